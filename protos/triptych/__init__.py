@@ -1,0 +1,1 @@
+"""Protocol definitions and gRPC stubs of Triptych."""

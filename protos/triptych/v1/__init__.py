@@ -1,0 +1,1 @@
+"""Version 1 of the gRPC API. The modules are generated from the .proto files by `make protos`."""
