@@ -1,0 +1,97 @@
+"""The CPU kernels behind the common interface."""
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from triptych_kernels.cpu import attention, kv_store, norms, target
+from triptych_kernels.cpu.linear import PackedLinear
+from triptych_kernels.cpu.memory import WeightArena
+from triptych_kernels.cpu.simd import LANES
+from triptych_kernels.interface import (
+    PAGE,
+    Activation,
+    CannotLoad,
+    Heads,
+    Kernels,
+    KvCache,
+    Linear,
+    PagedAttention,
+    PagedBatch,
+)
+
+
+class CpuAttention:
+    def __init__(self, batch: PagedBatch, heads: Heads, threads: int) -> None:
+        self._batch, self._threads = batch, threads
+        self._query_shape = (len(batch.slots), heads.query * heads.dim)
+        self._tasks = attention.plan_tasks(batch, heads)
+
+    def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
+        queries = np.empty(self._query_shape, np.float32)
+        keys, values = cache.keys.numpy(), cache.values.numpy()
+        kv_store.store_kv(qkv.numpy(), rotation.numpy(), True, self._batch.slots, queries, keys, values)
+        return torch.from_numpy(queries)
+
+    def attend(self, queries: Tensor, cache: KvCache, causal: bool = True) -> Tensor:
+        out, batch = np.empty(self._query_shape, np.float32), self._batch
+        attention.attend(
+            queries.numpy(), cache.keys.numpy(), cache.values.numpy(), self._tasks,
+            batch.query_starts, batch.context_lens, batch.page_table, causal, out, self._threads,
+        )  # fmt: skip
+        return torch.from_numpy(out)
+
+
+class CpuKernels(Kernels):
+    """Computes in float32. Weights keep the checkpoint's dtype unless `weight_dtype` is narrower."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, weight_dtype: torch.dtype | None = None) -> None:
+        self._weight_dtype = weight_dtype
+        self._arena = WeightArena()
+        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._threads)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
+        if self._weight_dtype in (torch.bfloat16, torch.float16):
+            weight = weight.to(self._weight_dtype)
+        if weight.dtype == torch.float16 and not target.READS_FLOAT16:
+            weight = weight.float()
+        return PackedLinear(weight, bias, activation, self._arena, self._threads)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = weight.numpy()
+        return _normalize(x.numpy(), scale, scale, False, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return _normalize(x.numpy(), weight.numpy(), bias.numpy(), True, eps)
+
+    def new_cache(self, pages: int, heads: Heads) -> KvCache:
+        if heads.dim > attention.MAX_HEAD_DIM:
+            raise CannotLoad(f"the CPU kernels take heads of up to {attention.MAX_HEAD_DIM}, not {heads.dim}")
+        keys = torch.empty(pages, heads.kv, heads.dim, PAGE)
+        return KvCache(keys, torch.empty(pages, heads.kv, -(-heads.dim // LANES), PAGE, LANES))
+
+    def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
+        return CpuAttention(batch, heads, self._threads)
+
+    def dense_attention(self, qkv: Tensor, items: int, heads: Heads) -> Tensor:
+        tokens = len(qkv) // items
+        pages = -(-tokens // PAGE)
+        batch = PagedBatch.build([(0, tokens, range(i * pages, (i + 1) * pages)) for i in range(items)], PAGE)
+        cache, rows = self.new_cache(items * pages, heads), qkv.numpy()
+        kv_store.store_kv(rows, rows, False, batch.slots, rows, cache.keys.numpy(), cache.values.numpy())
+        return CpuAttention(batch, heads, self._threads).attend(qkv, cache, causal=False)
+
+
+def _normalize(
+    x: NDArray[np.float32], weight: NDArray[np.float32], bias: NDArray[np.float32], center: bool, eps: float
+) -> Tensor:
+    out = np.empty(x.shape, np.float32)
+    norms.normalize(x, weight, bias, center, eps, out)
+    return torch.from_numpy(out)

@@ -1,0 +1,49 @@
+"""The CPU that kernels are compiled for, and how they are compiled."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+
+# A tile's sums must fit in registers beside its operands. AVX-512 has 32 registers of 16 floats, AVX2 has
+# 16 of 8 and NEON 32 of 4. The variable lets tests run AVX-512's shapes on any CPU.
+_WIDE = "+avx512f" in _FEATURES or os.environ.get("_TRIPTYCH_WIDE_TILES") == "1"
+TILE_ROWS = 8 if _WIDE else 6
+FULL_PANEL_ROWS = 8 if _WIDE else 2  # A taller tile takes a panel's halves one after the other.
+
+# x86 without F16C would call a runtime library for each float16, and the JIT has none.
+READS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES or "+fp-armv8" in _FEATURES
+
+
+def _cache_folder() -> str:
+    """numba notices edits only to a function's own file, so the folder is named after all of them."""
+    digest = hashlib.sha256(f"{TILE_ROWS},{FULL_PANEL_ROWS}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return str(Path(numba.config.CACHE_DIR or home / "triptych" / "kernels") / digest.hexdigest()[:16])
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def helper(function: Function) -> Function:
+    """Compiles a function that only kernels call."""
+    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compiles an entry point on first use and keeps it on disk. It runs threaded, without the GIL."""
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        return cast(Function, numba.njit(parallel=True, nogil=True, cache=True, error_model="numpy")(function))
+    finally:
+        numba.config.CACHE_DIR = users_folder

@@ -1,0 +1,123 @@
+"""The Triton kernels behind the common interface: launch shapes and the plan of a step."""
+
+import math
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from triptych_kernels.cuda import attention, elementwise
+from triptych_kernels.interface import PAGE, Heads, Integers, KvCache, PagedAttention, PagedBatch
+from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
+
+_SMALLEST_DOT = 16
+_PREFILL_ROWS = 64
+_MAX_SPLITS = 32
+_KEYS_PER_SPLIT = 256  # With fewer, merging costs more than splitting gains.
+_PROGRAMS_PER_SM = 4
+_SWIGLU_BLOCK = 1024
+
+
+def _padded(size: int) -> int:
+    return int(triton.next_power_of_2(size))
+
+
+def _upload(arrays: list[Integers], device: torch.device) -> list[Tensor]:
+    """One transfer for all. Each keeps 16-byte alignment, or Triton would compile again for it."""
+    flat = [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
+    return list(torch.from_numpy(np.concatenate(flat)).to(device).split_with_sizes([len(a) for a in flat]))
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    tokens, size = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(tokens, size)
+    elementwise.swiglu[tokens, triton.cdiv(size, _SWIGLU_BLOCK)](x, out, SIZE=size, BLOCK=_SWIGLU_BLOCK)
+    return out
+
+
+class TritonAttention:
+    """Sequences with one new token take small tiles, split over their keys. The others take tall tiles."""
+
+    def __init__(self, batch: PagedBatch, heads: Heads, device: torch.device, multiprocessors: int) -> None:
+        self._heads, self._padded_dim = heads, max(_SMALLEST_DOT, _padded(heads.dim))
+        counts = np.diff(batch.query_starts).tolist()
+        decodes = [(i, 0) for i, count in enumerate(counts) if count == 1]
+        prefills = [
+            (i, row)
+            for i, count in enumerate(counts)
+            if count > 1
+            for row in range(0, count * heads.group, _PREFILL_ROWS)
+        ]
+        self._decode_count, self._prefill_count = len(decodes), len(prefills)
+        longest = max((int(batch.context_lens[i]) for i, _ in decodes), default=0)
+        to_fill_card = _PROGRAMS_PER_SM * multiprocessors // max(1, len(decodes) * heads.kv)
+        self.splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
+        tasks = [np.array(decodes, np.int32), np.array(prefills[::-1], np.int32)]  # The longest start first.
+        (self._decodes, self._prefills, self._slots, self._query_starts, self._context_lens, self._page_table) = (
+            _upload([*tasks, batch.slots, batch.query_starts, batch.context_lens, batch.page_table], device)
+        )
+        self._table_stride = batch.page_table.shape[1]
+
+    def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
+        heads = self._heads
+        queries = qkv.new_empty(len(qkv), heads.query * heads.dim)
+        elementwise.rotate_and_store[(len(qkv),)](
+            qkv, rotation, self._slots, queries, cache.keys, cache.values,
+            HEADS=heads.query, PADDED_HEADS=_padded(heads.query), KV_HEADS=heads.kv,
+            PADDED_KV_HEADS=_padded(heads.kv), DIM=heads.dim, PADDED_DIM=self._padded_dim, PAGE=PAGE,
+        )  # fmt: skip
+        return queries
+
+    def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
+        heads, out = self._heads, torch.empty_like(queries)
+        decode_rows = max(_SMALLEST_DOT, _padded(heads.group))
+        if self._prefill_count:
+            self._launch(queries, cache, out, out, self._prefills, self._prefill_count, _PREFILL_ROWS, 1)
+        if self._decode_count and self.splits == 1:
+            self._launch(queries, cache, out, out, self._decodes, self._decode_count, decode_rows, 1)
+        elif self._decode_count:
+            shape = (self._decode_count, heads.query, self.splits)
+            log_totals = queries.new_empty(shape, dtype=torch.float32)
+            partials = log_totals.new_empty((*shape, heads.dim))
+            self._launch(queries, cache, partials, log_totals, self._decodes, shape[0], decode_rows, self.splits)
+            attention.merge_splits[shape[:2]](
+                partials, log_totals, out, self._decodes, self._query_starts, self.splits,
+                HEADS=heads.query, DIM=heads.dim, PADDED_DIM=self._padded_dim, MAX_SPLITS=_MAX_SPLITS,
+            )  # fmt: skip
+        return out
+
+    def _launch(
+        self, queries: Tensor, cache: KvCache, out: Tensor, log_totals: Tensor, tasks: Tensor, count: int,
+        rows: int, splits: int,
+    ) -> None:  # fmt: skip
+        heads = self._heads
+        row_bytes = self._padded_dim * queries.element_size()  # Consumer cards have 99 KiB of shared memory.
+        attention.attend[count, heads.kv, splits](
+            queries, cache.keys, cache.values, out, log_totals, tasks, self._query_starts, self._context_lens,
+            self._page_table, self._table_stride, math.log2(math.e) / math.sqrt(heads.dim),
+            KV_HEADS=heads.kv, GROUP=heads.group, DIM=heads.dim, PADDED_DIM=self._padded_dim, PAGE=PAGE,
+            ROWS=rows, KEYS=64 if row_bytes <= 256 else 32, SPLIT=splits > 1, num_warps=4, num_stages=2,
+        )  # fmt: skip
+
+
+class TritonKernels(ReferenceKernels):
+    """On a CPU device it needs TRITON_INTERPRET=1, and plans as if for a small card."""
+
+    name = "triton"
+    _activations = ACTIVATIONS | {"swiglu": _swiglu}
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        on_gpu = device.type == "cuda"
+        self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 16
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, size = torch.empty_like(x), x.shape[1]
+        elementwise.rms_norm[(len(x),)](
+            x, weight, out, eps, SIZE=size, PADDED_SIZE=_padded(size), num_warps=4 if size <= 2048 else 8
+        )
+        return out
+
+    def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
+        return TritonAttention(batch, heads, self.device, self._multiprocessors)

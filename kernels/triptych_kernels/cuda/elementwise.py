@@ -1,0 +1,77 @@
+"""Fused steps between the matrix products. Each computes in float32 and takes one token a program."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr
+) -> None:
+    columns = tl.arange(0, PADDED_SIZE)
+    homes, real = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    row = tl.load(x + homes, mask=real, other=0.0).to(tl.float32)
+    normed = row * tl.rsqrt(tl.sum(row * row, 0) / SIZE + eps)
+    scaled = normed * tl.load(weight + columns, mask=real).to(tl.float32)
+    tl.store(out + homes, scaled.to(out.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def swiglu(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """out[tokens, SIZE] = silu(gate) * up, where a row of `x` is [gate, up]."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real = columns < SIZE
+    gate = tl.load(x + token * 2 * SIZE + columns, mask=real, other=0.0).to(tl.float32)
+    up = tl.load(x + token * 2 * SIZE + SIZE + columns, mask=real, other=0.0).to(tl.float32)
+    tl.store(out + token * SIZE + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _rotate_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    target_stride: tl.constexpr,
+    rotation: tl.tensor,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+) -> None:
+    heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    real = (heads < HEADS) & (dims < HALF)
+    cos = tl.load(rotation + dims, mask=dims < HALF, other=0.0)
+    sin = tl.load(rotation + HALF + dims, mask=dims < HALF, other=0.0)
+    first = tl.load(source + heads * 2 * HALF + dims, mask=real, other=0.0).to(tl.float32)
+    second = tl.load(source + heads * 2 * HALF + HALF + dims, mask=real, other=0.0).to(tl.float32)
+    homes = target + heads * target_stride + dims
+    tl.store(homes, (first * cos - second * sin).to(target.dtype.element_ty), mask=real)
+    tl.store(homes + HALF, (second * cos + first * sin).to(target.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PADDED_KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    row, angles = qkv + token * (HEADS + 2 * KV_HEADS) * DIM, rotation + token * DIM
+    slot = tl.load(slots + token).to(tl.int64)
+    home = (slot // PAGE * KV_HEADS * PAGE + slot % PAGE) * DIM
+    _rotate_heads(row, queries + token * HEADS * DIM, DIM, angles, HEADS, PADDED_HEADS, DIM // 2, PADDED_DIM // 2)
+    key = row + HEADS * DIM
+    _rotate_heads(key, keys + home, PAGE * DIM, angles, KV_HEADS, PADDED_KV_HEADS, DIM // 2, PADDED_DIM // 2)
+    heads, dims = tl.arange(0, PADDED_KV_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    real = (heads < KV_HEADS) & (dims < DIM)
+    value = tl.load(key + (KV_HEADS + heads) * DIM + dims, mask=real, other=0.0)
+    tl.store(values + home + heads * PAGE * DIM + dims, value, mask=real)
