@@ -1,0 +1,74 @@
+"""A checkpoint's files: finding or downloading them, and what can be read without torch."""
+
+import functools
+import hashlib
+import json
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from triptych_common.errors import StartupError
+
+_INDEX = "model.safetensors.index.json"
+_SAMPLE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Empty if the checkpoint has no such file."""
+        path = self.folder / file
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError, OSError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        if not (config := self.read_json("config.json")):
+            raise StartupError(f"{self.name} has no config.json, so it is not a transformers checkpoint")
+        return config
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or ["(none)"])[0])
+
+    def weight_file_names(self) -> list[str]:
+        return sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+
+    def weight_files(self) -> list[Path]:
+        files = [self.folder / name for name in self.weight_file_names()]
+        for file in files:
+            if not file.is_file():
+                raise StartupError(f"{self.name} has no {file.name}; only safetensors weights are loaded")
+        return files
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells fine-tunes apart by a sample from the middle of every tensor, without reading them whole."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for path in self.weight_files():
+            try:
+                digest.update(_sample_tensors(path))
+            except (ValueError, KeyError, struct.error):
+                raise StartupError(f"{path} is damaged or incomplete; download it again") from None
+        return digest.hexdigest()[:32]
+
+
+def _sample_tensors(path: Path) -> bytes:
+    samples, size = [], path.stat().st_size
+    with path.open("rb") as file:
+        (header_bytes,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(min(header_bytes, size)))
+        header.pop("__metadata__", None)
+        for name, entry in sorted(header.items()):
+            start, end = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            if end > size:
+                raise ValueError(name)
+            file.seek((start + end) // 2)
+            samples += [name.encode(), file.read(min(_SAMPLE_BYTES, (end - start) // 2))]
+    return b"".join(samples)

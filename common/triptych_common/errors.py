@@ -1,0 +1,81 @@
+"""Every error that a caller can see. Each has one gRPC code and one HTTP status."""
+
+from typing import ClassVar
+
+
+class StartupError(Exception):
+    """A service cannot start. The message is one line, for the person who typed the command."""
+
+
+class RequestError(Exception):
+    """A request failed. `param` locates the cause, as in `messages[0].content[1]`."""
+
+    code: ClassVar[str] = "internal_error"
+    grpc_code: ClassVar[str] = "INTERNAL"
+    http_status: ClassVar[int] = 500
+    by_code: ClassVar[dict[str, type["RequestError"]]] = {}
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.param = message, param
+
+    def __init_subclass__(cls, code: str, grpc_code: str = "INVALID_ARGUMENT", http_status: int = 400) -> None:
+        cls.code, cls.grpc_code, cls.http_status = code, grpc_code, http_status
+        RequestError.by_code[code] = cls
+
+    def at(self, param: str) -> "RequestError":
+        """The same error, located. An error that is not the input's fault has no place in it."""
+        return type(self)(self.message, param) if self.http_status < 500 else self
+
+
+class InvalidRequest(RequestError, code="invalid_request"):
+    """A field is missing or out of range."""
+
+
+class Unsupported(RequestError, code="unsupported"):
+    """The request is well formed, but this server or model cannot honour it."""
+
+
+class InvalidMedia(RequestError, code="invalid_media"):
+    """A media item cannot be fetched or decoded."""
+
+
+class ContextLengthExceeded(RequestError, code="context_length_exceeded"):
+    """The prompt leaves no room for an answer."""
+
+
+class MediaBudgetExceeded(RequestError, code="media_budget_exceeded"):
+    """The media does not fit `max_mm_tokens` at its smallest sizes."""
+
+
+class InvalidApiKey(RequestError, code="invalid_api_key", grpc_code="UNAUTHENTICATED", http_status=401):
+    """The key is missing or wrong."""
+
+
+class ForbiddenUrl(RequestError, code="forbidden_url", grpc_code="PERMISSION_DENIED", http_status=403):
+    """A media URL points where the server may not go."""
+
+
+class ModelNotFound(RequestError, code="model_not_found", grpc_code="NOT_FOUND", http_status=404):
+    """No model is served under that name."""
+
+
+class TooLarge(RequestError, code="too_large", grpc_code="OUT_OF_RANGE", http_status=413):
+    """A body, file or image is over its limit."""
+
+
+class QueueFull(RequestError, code="queue_full", grpc_code="RESOURCE_EXHAUSTED", http_status=429):
+    """Too many requests are waiting."""
+
+
+class ModelMismatch(RequestError, code="model_mismatch", grpc_code="FAILED_PRECONDITION", http_status=503):
+    """The encoder holds another checkpoint than its caller."""
+
+
+class Unavailable(RequestError, code="unavailable", grpc_code="UNAVAILABLE", http_status=503):
+    """A service does not answer."""
+
+
+def quoted(text: str, limit: int = 80) -> str:
+    """A user's text for a message: short, with control characters escaped."""
+    return repr(text if len(text) <= limit else text[:limit] + "…")

@@ -1,0 +1,85 @@
+"""Idefics3 and SmolVLM: an image is scaled, stretched to whole tiles and cut up, with a tile of the whole."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from triptych_common.checkpoint import Checkpoint
+from triptych_common.errors import StartupError
+from triptych_common.families.base import MediaRules
+from triptych_common.media import Detail, Modality, Size
+
+_LONGEST_EDGE = 4096  # The processor's own ceiling.
+_FRAME = "<fake_token_around_image>"
+
+
+class Idefics3Rules(MediaRules):
+    modalities = (Modality.IMAGE,)
+    placeholder = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
+        if unknown := overrides.keys() - {"size", "do_image_splitting"}:
+            raise StartupError(
+                f"--mm-processor-kwargs: this model takes size and do_image_splitting, not {', '.join(sorted(unknown))}"
+            )
+        processor = checkpoint.read_json("processor_config.json")
+        stored = processor.get("image_processor") or checkpoint.read_json("preprocessor_config.json")
+        self.image_processor: dict[str, Any] = {**stored, **overrides}
+        self.tile: int = self.image_processor.get("max_image_size", {}).get("longest_edge", 364)
+        self.rows_per_tile: int = processor.get("image_seq_len", 169)
+        self.splits: bool = self.image_processor.get("do_image_splitting", True)
+        match self.image_processor.get("size", {"longest_edge": 4 * 364}):
+            case {"longest_edge": int(edge)} if 0 < edge <= _LONGEST_EDGE:
+                self._edge = edge
+            case _:
+                raise StartupError(f'the processor\'s size must be {{"longest_edge": N}}, with N up to {_LONGEST_EDGE}')
+
+    def sizes(self, original: Size, detail: Detail) -> list[Size]:
+        first = min(self._edge, self.tile) if detail == Detail.LOW else self._edge
+        sizes = [_scaled(original, first)]
+        for edge in range((first - 1) // self.tile * self.tile, 0, -self.tile):
+            if self.rows(size := _scaled(original, edge)) < self.rows(sizes[-1]):
+                sizes.append(size)
+        return sizes
+
+    def allows(self, size: Size) -> bool:
+        return min(size) >= 1 and max(size) <= _LONGEST_EDGE
+
+    def canvas(self, size: Size) -> Size:
+        if not self.splits:
+            return Size(self.tile, self.tile)
+        long = self._whole_tiles(max(size))
+        short = self._whole_tiles(_short_side(size, long))
+        return Size(long, short) if size.width >= size.height else Size(short, long)
+
+    def grid(self, size: Size) -> tuple[int, int]:
+        """Columns and rows of tiles before the tile of the whole. An image of one tile has none."""
+        columns, rows = (side // self.tile for side in self.canvas(size))
+        return (columns, rows) if columns * rows > 1 else (0, 0)
+
+    def rows(self, size: Size) -> int:
+        return (math.prod(self.grid(size)) + 1) * self.rows_per_tile
+
+    def expansion(self, size: Size) -> str:
+        columns, rows = self.grid(size)
+        slots = self.placeholder * self.rows_per_tile
+        lines = [
+            "".join(f"{_FRAME}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        return "".join(lines) + ("\n" if lines else "") + f"{_FRAME}<global-img>{slots}{_FRAME}"
+
+    def _whole_tiles(self, pixels: int) -> int:
+        return max(1, math.ceil(pixels / self.tile)) * self.tile
+
+
+def _short_side(size: Size, long: int) -> int:
+    """In the processor's order of operations, whose rounding decides some counts."""
+    aspect = size.width / size.height
+    return int(long / aspect) if size.width >= size.height else int(long * aspect)
+
+
+def _scaled(original: Size, edge: int) -> Size:
+    short = _short_side(original, edge)
+    short = max(1, short + short % 2)
+    return Size(edge, short) if original.width >= original.height else Size(short, edge)

@@ -1,0 +1,193 @@
+"""Every setting of the three services. A field `max_num_seqs` is the flag --max-num-seqs and the variable
+TRIPTYCH_MAX_NUM_SEQS; the CLI builds both from the metadata here."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MIB, GIB = 1 << 20, 1 << 30
+
+Parser = Callable[[str], Any]
+
+
+def setting(default: Any, parse: Parser, metavar: str, description: str) -> Any:
+    """`parse` turns the flag's text into the value, or raises ValueError. `bool` makes a switch."""
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": description})
+
+
+def byte_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise ValueError("expected a size such as 512MiB or 2GiB")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def token_count(text: str) -> int:
+    """As vLLM reads it: 8k is 8000 and 8K is 8192."""
+    scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(text[-1:])
+    return whole(1)(str(int(float(text[:-1]) * scale)) if scale else text)
+
+
+def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"-?\d+", text) or int(text) < least or (most is not None and int(text) > most):
+            raise ValueError(f"expected a whole number from {least}" + (f" to {most}" if most else " up"))
+        return int(text)
+
+    return parse
+
+
+def positive(most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not 0 < float(text) <= most:
+            raise ValueError(f"expected a number above 0 and at most {most:g}")
+        return float(text)
+
+    return parse
+
+
+def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if aliases.get(text, text) not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return aliases.get(text, text)
+
+    return parse
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def addresses(text: str) -> tuple[str, ...]:
+    if not all(re.fullmatch(r".+:\d{1,5}", address) for address in names(text)):
+        raise ValueError("expected HOST:PORT, or several joined by commas")
+    return names(text)
+
+
+def keys(text: str) -> tuple[str, ...]:
+    if not text.split():  # An unset shell variable must not open the server.
+        raise ValueError("expected a key")
+    return tuple(text.split())
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise ValueError("expected auto, cpu, cuda or cuda:N")
+    return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError("expected a JSON object")
+    return value
+
+
+def media_limits(text: str) -> dict[str, int]:
+    """Both of vLLM's spellings: {"image": 4} and image=4."""
+    limits = json_object(text) if "=" not in text else dict(pair.split("=") for pair in names(text))
+    counts = {kind: n.get("count") if isinstance(n, dict) else n for kind, n in limits.items()}
+    return {one_of("image", "audio", "video")(kind): whole(0)(str(n)) for kind, n in counts.items()}
+
+
+def block_size(text: str) -> int:
+    if whole(1)(text) % 16:
+        raise ValueError("expected a multiple of 16")
+    return int(text)
+
+
+def single_gpu(text: str) -> int:
+    if text != "1":
+        raise ValueError("tensor parallelism is not supported; a model runs on one device")
+    return 1
+
+
+def port(default: int) -> Any:
+    return setting(default, whole(0, 65535), "PORT", "Port to listen on.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
+    max_request_size: int = setting(128 * MIB, byte_size, "SIZE", "Largest request, media included.")
+    log_level: str = setting("info", one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(ServerSettings):
+    model: str = setting(DEFAULT_MODEL, str, "MODEL", "A hub name or a folder.")
+    revision: str | None = setting(None, str, "REV", "The hub branch, tag or commit.")
+    device: str = setting("auto", device_name, "DEVICE", "auto, cpu, cuda or cuda:N.")
+    dtype: str = setting(
+        "auto",
+        one_of("auto", "float32", "float16", "bfloat16", half="float16", float="float32"),
+        "DTYPE",
+        "auto, float32, float16 or bfloat16. A CPU computes in float32, and a 16-bit type rounds its weights.",
+    )
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        None, json_object, "JSON", 'Overrides for the image processor, such as {"size": {"longest_edge": 1024}}.'
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings(ModelSettings):
+    port: int = port(50051)
+    max_image_pixels: int = setting(150_000_000, whole(1), "N", "Largest image to decode.")
+    embedding_cache_memory: int = setting(512 * MIB, byte_size, "SIZE", "Memory for cached embeddings.")
+    encoder_batch_memory: int | None = setting(
+        None, byte_size, "SIZE", "Activation memory of one batch of tiles. Default: 48MiB on a CPU, 1GiB on a GPU."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlmSettings(ModelSettings):
+    port: int = port(50052)
+    encoder: tuple[str, ...] = setting(("127.0.0.1:50051",), addresses, "HOST:PORT[,…]", "The encoder services.")
+    served_model_name: tuple[str, ...] = setting((), names, "NAME…", "Names to answer to. Default: MODEL.")
+    chat_template: str | None = setting(None, str, "FILE", "A Jinja chat template, as a file or as text.")
+    max_model_len: int | None = setting(
+        None, token_count, "N", "Context length. Default: the model's, or what the KV cache holds if that is less."
+    )
+    max_num_seqs: int | None = setting(None, whole(1), "N", "Requests in one step. Default: 64 on a CPU, 256 on a GPU.")
+    max_num_batched_tokens: int | None = setting(
+        None, token_count, "N", "Tokens in one step. Default: 256 on a CPU, 4096 on a GPU."
+    )
+    max_num_queued_reqs: int = setting(256, whole(1), "N", "Requests that may wait. More get a 429.")
+    block_size: int = setting(16, block_size, "N", "Tokens in a KV block, a multiple of 16.")
+    kv_cache_memory: int | None = setting(
+        None, byte_size, "SIZE", "Size of the KV cache. Default: 2GiB on a CPU, what is left of a GPU's share."
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, positive(1), "SHARE", "Share of the GPU for this service and its encoders together."
+    )
+    enable_prefix_caching: bool = setting(True, bool, "", "Reuse the KV blocks of a prompt's known beginning.")
+    limit_mm_per_prompt: dict[str, int] | None = setting(
+        None, media_limits, "JSON", 'Most items in a request, such as {"image": 4}. Default: only tokens limit them.'
+    )
+    max_mm_tokens: int | None = setting(None, token_count, "N", "Ceiling on a request's encoder tokens.")
+    min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
+    enforce_eager: bool = setting(False, bool, "", "Accepted for vLLM's launch lines. Steps always run eagerly.")
+    tensor_parallel_size: int = setting(1, single_gpu, "1", "Only 1 is supported.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(ServerSettings):
+    port: int = port(8000)
+    llm: tuple[str, ...] = setting(("127.0.0.1:50052",), addresses, "HOST:PORT[,…]", "The LLM services.")
+    api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), names, "HOST…", "The only hosts to fetch media from. These may have private addresses."
+    )
+    allowed_local_media_path: str | None = setting(None, str, "DIR", "The folder that file:// URLs may name.")
+    media_fetch_timeout: float = setting(20.0, positive(3600), "SECONDS", "Deadline of each fetch.")
+    max_media_fetch_size: int = setting(64 * MIB, byte_size, "SIZE", "Largest file to fetch.")
+    uvicorn_log_level: str = setting(
+        "warning",
+        one_of("critical", "error", "warning", "info", "debug", "trace"),
+        "LEVEL",
+        "How much the HTTP server logs. From info on, it logs each request.",
+    )

@@ -1,0 +1,37 @@
+"""The plain media types to and from their protobuf forms."""
+
+from triptych.v1 import common_pb2
+from triptych_common.checkpoint import Checkpoint
+from triptych_common.errors import InvalidRequest
+from triptych_common.media import Detail, Modality, Size
+
+MODALITIES = {
+    Modality.IMAGE: common_pb2.MODALITY_IMAGE,
+    Modality.AUDIO: common_pb2.MODALITY_AUDIO,
+    Modality.VIDEO: common_pb2.MODALITY_VIDEO,
+}
+_MODALITIES_BY_NUMBER = {number: modality for modality, number in MODALITIES.items()}
+
+
+def read_modality(number: common_pb2.Modality.ValueType, param: str | None = None) -> Modality:
+    if number not in _MODALITIES_BY_NUMBER:
+        raise InvalidRequest("A media item needs a modality.", param)
+    return _MODALITIES_BY_NUMBER[number]
+
+
+def read_detail(number: common_pb2.Detail.ValueType) -> Detail:
+    return Detail.LOW if number == common_pb2.DETAIL_LOW else Detail.HIGH
+
+
+def read_size(size: common_pb2.MediaSize) -> Size:
+    return Size(size.width, size.height)
+
+
+def write_size(size: Size) -> common_pb2.MediaSize:
+    return common_pb2.MediaSize(width=size.width, height=size.height)
+
+
+def write_identity(checkpoint: Checkpoint) -> common_pb2.ModelIdentity:
+    return common_pb2.ModelIdentity(
+        name=checkpoint.name, architecture=checkpoint.architecture, fingerprint=checkpoint.fingerprint
+    )
