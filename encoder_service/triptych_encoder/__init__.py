@@ -1,0 +1,1 @@
+"""Private. The encoder service: media in, embedding rows out."""

@@ -1,0 +1,88 @@
+"""Loads the tower and serves it."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from PIL import Image
+from transformers import AutoConfig
+
+from triptych.v1 import encoder_pb2, encoder_pb2_grpc
+from triptych_common import VERSION, rpc, wire
+from triptych_common.checkpoint import Checkpoint
+from triptych_common.errors import StartupError
+from triptych_common.families import MediaRules, family_of
+from triptych_common.media import Detail, Size
+from triptych_common.settings import GIB, MIB, EncoderSettings
+from triptych_encoder.batcher import TileBatcher
+from triptych_encoder.encoder import Encoder
+from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
+from triptych_encoder.towers import TOWERS, Abandoned, Tower
+from triptych_kernels import CannotLoad, Kernels, select_kernels
+from triptych_kernels.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+SERVICE_NAME = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"].full_name
+
+
+def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
+    """One tile already fills a CPU, where a larger batch would only delay its first rows."""
+    return settings.encoder_batch_memory or (48 * MIB if kernels.device.type == "cpu" else GIB)
+
+
+def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, rules: MediaRules) -> tuple[Tower, Kernels]:
+    """Also compiles the kernels and, on a GPU, takes the memory of the largest batch."""
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    try:
+        kernels = select_kernels(settings.device, settings.dtype, config.dtype)
+        tower = TOWERS[checkpoint.architecture](config, rules, Weights(checkpoint.weight_files()), kernels)
+    except CannotLoad as error:
+        raise StartupError(str(error)) from None
+    tile = tower.cut(Image.new("RGB", (1, 1)), rules.sizes(Size(1, 1), Detail.LOW)[0])[0]
+    if kernels.device.type == "cpu":
+        with contextlib.suppress(Abandoned):  # One layer meets every kernel.
+            tower.run([tile], iter([True, False]).__next__)
+    else:
+        tower.run([tile] * max(1, _batch_bytes(settings, kernels) // tower.activation_bytes(tile)), lambda: True)
+    return tower, kernels
+
+
+@contextlib.asynccontextmanager
+async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
+    """Serves for the length of the block, and gives the port."""
+    make_rules = family_of(checkpoint).media_rules
+    if make_rules is None:
+        raise StartupError(f"{checkpoint.name} takes only text, so it needs no encoder")
+    rules, identity = (make_rules(checkpoint, settings.mm_processor_kwargs or {}), wire.write_identity(checkpoint))
+    # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
+    with ThreadPoolExecutor(1, "tower") as thread:
+        tower, kernels = await asyncio.wrap_future(thread.submit(load_tower, settings, checkpoint, rules))
+        info = encoder_pb2.EncoderServiceInfoResponse(
+            model=identity,
+            modalities=[wire.MODALITIES[modality] for modality in rules.modalities],
+            hidden_size=tower.hidden_size,
+            dtype=DATA_TYPES[kernels.dtype],
+            max_media_bytes=settings.max_request_size,
+            max_image_pixels=settings.max_image_pixels,
+            version=VERSION,
+        )
+        if kernels.device.type == "cuda":
+            info.gpu_uuid = str(torch.cuda.get_device_properties(kernels.device).uuid)
+            info.gpu_memory_bytes = torch.cuda.memory_reserved(kernels.device)
+        batcher = TileBatcher(tower, thread, _batch_bytes(settings, kernels), settings.embedding_cache_memory)
+        servicer = EncoderServicer(
+            Encoder(identity.fingerprint, tower, batcher, settings.max_image_pixels), rules, info
+        )
+        register = functools.partial(encoder_pb2_grpc.add_EncoderServiceServicer_to_server, servicer)
+        batching = asyncio.create_task(batcher.run())
+        try:
+            async with rpc.listening(settings.host, settings.port, SERVICE_NAME, register) as port:
+                logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
+                yield port
+        finally:
+            batching.cancel()

@@ -1,0 +1,133 @@
+"""The EncoderService protocol."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from collections import deque
+from typing import Any
+
+import grpc
+import torch
+
+from triptych.v1 import encoder_pb2 as pb
+from triptych_common import rpc, wire
+from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported, quoted
+from triptych_common.families import MediaRules
+from triptych_common.media import Size
+from triptych_encoder.encoder import Encoder, RangeCost
+
+logger = logging.getLogger(__name__)
+
+DATA_TYPES = {
+    torch.float32: pb.DATA_TYPE_FLOAT32,
+    torch.float16: pb.DATA_TYPE_FLOAT16,
+    torch.bfloat16: pb.DATA_TYPE_BFLOAT16,
+}
+_MAX_WAITING_RANGES = 4096
+
+
+class _Caller:
+    """The incoming side of one stream, in which the file's pieces and row ranges may interleave."""
+
+    def __init__(self, context: rpc.Context, opening: pb.OpenMedia) -> None:
+        self.sha256 = opening.sha256
+        self._context, self._missing_bytes = context, opening.size_bytes
+        self._pieces: list[bytes] = []
+        self._data: bytes | None = None
+        self._ranges: deque[pb.RowRange] = deque()
+
+    async def read(self) -> bytes:
+        if self._data is None:
+            if self._missing_bytes:
+                await self._context.write(pb.EncodeResponse(data_needed=pb.DataNeeded()))
+            while self._missing_bytes:
+                if not await self._receive():
+                    raise InvalidMedia(f"The stream ended {self._missing_bytes} bytes short of size_bytes.")
+            data, self._pieces = b"".join(self._pieces), []
+            if (await asyncio.to_thread(hashlib.sha256, data)).digest() != self.sha256:
+                raise InvalidMedia("The data does not match its sha256.")
+            self._data = data
+        return self._data
+
+    async def next_range(self) -> pb.RowRange | None:
+        while not self._ranges:
+            if not await self._receive():
+                return None
+        return self._ranges.popleft()
+
+    async def _receive(self) -> bool:
+        request: Any = await self._context.read()
+        if request is grpc.aio.EOF:
+            return False
+        match request.WhichOneof("message"):
+            case "data" if len(piece := request.data.data) <= self._missing_bytes:
+                self._pieces += [piece] if piece else []
+                self._missing_bytes -= len(piece)
+            case "data":
+                raise InvalidMedia("The data is longer than size_bytes.")
+            case "rows" if len(self._ranges) < _MAX_WAITING_RANGES:
+                self._ranges.append(request.rows)
+            case "rows":
+                raise InvalidRequest(f"More than {_MAX_WAITING_RANGES} ranges came before the data.")
+            case _:
+                raise InvalidRequest("After `open`, a stream takes only `data` and `rows`.")
+        return True
+
+
+class EncoderServicer:
+    def __init__(self, encoder: Encoder, rules: MediaRules, info: pb.EncoderServiceInfoResponse) -> None:
+        self._encoder, self._rules, self._info = encoder, rules, info
+
+    async def Info(self, request: pb.EncoderServiceInfoRequest, context: rpc.Context) -> pb.EncoderServiceInfoResponse:
+        return self._info
+
+    async def Encode(self, requests: object, context: rpc.Context) -> None:
+        async with rpc.reporting_errors(context):
+            caller = _Caller(context, self._check_opening(await context.read()))
+            original = await self._encoder.describe(caller)
+            await context.write(pb.EncodeResponse(description=pb.MediaDescription(size=wire.write_size(original))))
+            while (wanted := await caller.next_range()) is not None:
+                await self._send_range(context, caller, original, wanted)
+
+    def _check_opening(self, first: Any) -> pb.OpenMedia:
+        if first is grpc.aio.EOF or not first.HasField("open"):
+            raise InvalidRequest("A stream starts with `open`.")
+        opening: pb.OpenMedia = first.open
+        model = self._info.model
+        if opening.model_fingerprint not in ("", model.fingerprint):
+            raise ModelMismatch(f"The encoder holds {model.name}, which is not its caller's checkpoint.")
+        if (modality := wire.read_modality(opening.modality, "open.modality")) not in self._rules.modalities:
+            raise Unsupported(f"This model takes {', '.join(self._rules.modalities)}, not {modality}.", "open.modality")
+        if len(opening.sha256) != hashlib.sha256().digest_size:
+            raise InvalidRequest("sha256 must be the 32 bytes of the digest.", "open.sha256")
+        if opening.size_bytes > self._info.max_media_bytes:
+            raise TooLarge(f"The file is over {self._info.max_media_bytes:,} bytes (--max-request-size).")
+        logger.debug("request %s: %s of %d bytes", quoted(opening.request_id), modality, opening.size_bytes)
+        return opening
+
+    async def _send_range(self, context: rpc.Context, caller: _Caller, original: Size, wanted: pb.RowRange) -> None:
+        if not wanted.HasField("size"):
+            size = self._rules.sizes(original, wire.read_detail(wanted.detail))[0]
+        elif not self._rules.allows(size := wire.read_size(wanted.size)):
+            raise InvalidRequest(f"This model cannot take the size {size.width}×{size.height}.", "rows.size")
+        total = self._rules.rows(size)
+        start, end = wanted.start, wanted.end if wanted.HasField("end") else total
+        if not start < end <= total:
+            raise InvalidRequest(f"The range [{start}, {end}) is not within the item's {total} rows.", "rows")
+        cost = RangeCost()
+        async with contextlib.aclosing(self._encoder.rows(caller, size, start, end, cost)) as tiles:
+            async for tile in tiles:
+                for rows in tile.split(max(1, rpc.CHUNK_BYTES // tile[0].nbytes)):
+                    await context.write(pb.EncodeResponse(rows=_chunk(start, rows)))
+                    start += len(rows)
+        done = pb.RangeDone(
+            total_rows=total, cached=cost.cached, preprocess_ms=cost.preprocess_s * 1e3, encode_ms=cost.tower_s * 1e3
+        )
+        await context.write(pb.EncodeResponse(done=done))
+
+
+def _chunk(start: int, rows: torch.Tensor) -> pb.RowChunk:
+    data = rows.view(torch.uint8).numpy().tobytes()
+    tensor = pb.Tensor(name="embeddings", dtype=DATA_TYPES[rows.dtype], shape=rows.shape, data=data)
+    return pb.RowChunk(start=start, count=len(rows), tensors=[tensor])
