@@ -1,0 +1,60 @@
+"""Runs the engine on its own thread. Commands go in through one queue, and events come out once a step."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from triptych_llm.engine import Engine, Event, Events, Job
+
+
+class EngineLoop:
+    """`run` is for the engine's thread, and all else for the event loop."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._loop = engine, asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._listeners: dict[Job, Callable[[Event], None]] = {}
+
+    @contextlib.contextmanager
+    def running(self, job: Job, listener: Callable[[Event], None]) -> Iterator[None]:
+        """Leaving the block, for whatever reason, frees the job's blocks."""
+        self._listeners[job] = listener
+        self._commands.put(functools.partial(self._engine.add, job))
+        try:
+            yield
+        finally:
+            del self._listeners[job]
+            self._commands.put(functools.partial(self._engine.remove, job))
+
+    def deliver(self, job: Job, item: int, start: int, embeddings: Tensor) -> None:
+        self._commands.put(functools.partial(self._engine.deliver, job, item, start, embeddings))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+
+    def run(self) -> None:
+        idle = True
+        while True:
+            while idle or not self._commands.empty():  # When idle it sleeps here, and leaves the cores to others.
+                if (command := self._commands.get()) is None:
+                    return
+                command()
+                idle = False
+            step, row_requests = self._engine.choose()
+            self._emit(row_requests)
+            if step.work:
+                self._emit(self._engine.run(step))
+            idle = not step.work
+
+    def _emit(self, events: Events) -> None:
+        if events:
+            self._loop.call_soon_threadsafe(self._dispatch, events)
+
+    def _dispatch(self, events: Events) -> None:
+        for job, event in events:
+            if listener := self._listeners.get(job):
+                listener(event)

@@ -1,0 +1,1 @@
+"""The tensor side of a step: the KV cache, the forward pass and sampling."""

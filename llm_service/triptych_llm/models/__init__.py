@@ -1,0 +1,1 @@
+"""Decoders, written against the kernel interface."""

@@ -1,0 +1,68 @@
+"""A tokenizer for which a control token typed by a user is plain text.
+
+A chat template mixes its own control tokens with users' text in one string. So a mark goes into every control
+token that a user typed, before rendering; afterwards, the unmarked ones become secret aliases and the marks are
+removed. Only aliases are recognised. The string is then tokenized once, so the ids are the model's own.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+
+class Tokenizer:
+    """Safe on any thread."""
+
+    def __init__(self, backend: Backend, placeholders: Iterable[str] = ()) -> None:
+        """Takes over `backend`. `placeholders` are control tokens even if the checkpoint does not say so."""
+        self._backend = backend
+        backend.no_truncation()
+        backend.no_padding()
+        vocabulary = backend.get_vocab()
+        self.longest_token = max(map(len, vocabulary))
+        self._size = max(vocabulary.values()) + 1
+        backend.add_special_tokens([text for text in placeholders if text in vocabulary])
+        controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._control_ids = frozenset(controls)
+
+        self._mark = f"\ue000{secrets.randbits(64)}\ue001"  # Digits survive a template's filters.
+        secret = secrets.token_hex(8)
+        self._aliases = {token.content: f"\ue002{secret}{i}\ue003" for i, token in controls.items()}
+        backend.add_tokens(
+            [
+                AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
+                for t in controls.values()
+            ]
+        )
+        backend.encode_special_tokens = True  # Which means: as text.
+        self._real_ids = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
+        spellings = sorted(self._aliases, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._control_starts = {text[:end] for text in spellings for end in range(1, len(text))}
+        self._longest_control = len(spellings[0]) if spellings else 0
+
+    def escape(self, text: str) -> str:
+        """Marks control tokens, and any beginning of one at the end, which the next part could complete."""
+        text = self._control.sub(lambda typed: self._mark.join(typed[0]), text)
+        end = len(text.rstrip())  # Templates may trim.
+        for start in range(max(0, end - self._longest_control), end):
+            if text[start:end] in self._control_starts:
+                return text[:start] + "".join(char + self._mark for char in text[start:end]) + text[end:]
+        return text
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Recognises the control tokens that did not pass through `escape`."""
+        aliased = self._control.sub(lambda control: self._aliases[control[0]], text).replace(self._mark, "")
+        # The batch call is the one that lets go of the GIL.
+        (encoding,) = self._backend.encode_batch_fast([aliased], add_special_tokens=add_special_tokens)
+        return [self._real_ids.get(token, token) for token in encoding.ids]
+
+    def has_text(self, token: int) -> bool:
+        """False for control tokens, and for the unused ids that pad a model's vocabulary."""
+        return token < self._size and token not in self._control_ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode([token for token in tokens if self.has_text(token)]))

@@ -1,0 +1,96 @@
+"""A request, validated. Nothing downstream checks these again."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from triptych_common.errors import InvalidRequest
+from triptych_common.media import Detail, Modality
+
+_MAX_STOP_STRINGS, _MAX_STOP_CHARS = 64, 1024
+
+
+def require(holds: bool, param: str, what: str) -> None:
+    if not holds:
+        raise InvalidRequest(f"{param} must be {what}.", param)
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    modality: Modality
+    data: bytes
+    detail: Detail
+    param: str  # Where it stands in the request.
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | MediaPart, ...]
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, "temperature", "at least 0")
+        require(0 <= self.top_p <= 1, "top_p", "from 0 to 1")
+        require(self.top_k >= -1, "top_k", "at least 1, or 0 or -1 for no limit")
+        require(0 <= self.min_p <= 1, "min_p", "from 0 to 1")
+        require(-2 <= self.presence_penalty <= 2, "presence_penalty", "from -2 to 2")
+        require(-2 <= self.frequency_penalty <= 2, "frequency_penalty", "from -2 to 2")
+        require(1e-6 <= self.repetition_penalty <= 1e6, "repetition_penalty", "from 0.000001 to 1000000")
+
+    @classmethod
+    def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
+        keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        values = {key: config[key] for key in keys if config.get(key) is not None}
+        return cls(**values | ({"temperature": 0.0} if config.get("do_sample") is False else {}))
+
+
+@dataclass(frozen=True)
+class Stopping:
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    strings: tuple[str, ...] = ()
+    token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.max_tokens is None or self.max_tokens >= 1, "max_tokens", "at least 1")
+        require(self.max_tokens is None or self.min_tokens <= self.max_tokens, "min_tokens", "at most max_tokens")
+        require(
+            len(self.strings) <= _MAX_STOP_STRINGS and all(0 < len(text) <= _MAX_STOP_CHARS for text in self.strings),
+            "stop",
+            f"at most {_MAX_STOP_STRINGS} strings of 1 to {_MAX_STOP_CHARS} characters",
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    messages: tuple[Message, ...] = ()
+    raw_prompt: str | tuple[int, ...] | None = None
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    max_mm_tokens: int | None = None
+    cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        if self.raw_prompt is None:
+            require(bool(self.messages), "messages", "a list of at least one message")
+        else:
+            require(not self.messages, "prompt", "unset when there are messages")
+
+    def media(self) -> Iterator[MediaPart]:
+        return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))

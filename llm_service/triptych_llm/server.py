@@ -1,0 +1,73 @@
+"""Loads the decoder and serves it."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+from collections import Counter
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from triptych.v1 import llm_pb2, llm_pb2_grpc
+from triptych_common import rpc
+from triptych_common.checkpoint import Checkpoint
+from triptych_common.families import family_of
+from triptych_common.settings import LlmSettings
+from triptych_llm.encoder_client import EncoderPool
+from triptych_llm.engine_loop import EngineLoop
+from triptych_llm.generation import Generator
+from triptych_llm.loading import load_model
+from triptych_llm.servicer import LlmServicer
+
+logger = logging.getLogger(__name__)
+
+SERVICE_NAME = llm_pb2.DESCRIPTOR.services_by_name["LlmService"].full_name
+
+_ENCODER_WAIT_S = 120.0
+
+
+@contextlib.asynccontextmanager
+async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
+    """Serves for the length of the block, and gives the port."""
+    loop = asyncio.get_running_loop()
+    encoders = EncoderPool(settings.encoder if family_of(checkpoint).media_rules else (), checkpoint.fingerprint)
+
+    def encoder_gpu_bytes() -> Counter[str]:
+        """Encoders on the same card take their share before the KV cache takes the rest."""
+        taken: Counter[str] = Counter()
+        if settings.kv_cache_memory is None:
+            survey = asyncio.run_coroutine_threadsafe(encoders.survey(_ENCODER_WAIT_S, wait=True), loop)
+            for state in survey.result().values():
+                if not isinstance(state, str):
+                    taken[state.gpu_uuid] += state.gpu_memory_bytes
+        return taken
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(encoders.close)
+        # One thread loads and runs the decoder. A second one would get a second OpenMP team, and slow both.
+        thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
+        model = await asyncio.wrap_future(thread.submit(load_model, settings, checkpoint, encoder_gpu_bytes))
+        engine = EngineLoop(model.engine)
+        thread.submit(engine.run).add_done_callback(_exit_if_crashed)
+        stack.callback(engine.stop)
+        generator = Generator(model, engine, encoders, settings.max_num_queued_reqs)
+        servicer = LlmServicer(settings, checkpoint, model, generator, encoders)
+        register = functools.partial(llm_pb2_grpc.add_LlmServiceServicer_to_server, servicer)
+        port = await stack.enter_async_context(
+            rpc.listening(settings.host, settings.port, SERVICE_NAME, register, settings.max_request_size)
+        )
+        limits = model.engine.scheduler.limits
+        logger.info(
+            "serving the decoder of %s on port %d (%s kernels, context of %d tokens, KV cache of %d)",
+            checkpoint.name, port, model.kernels_name, model.prompts.limits.max_model_len,
+            limits.total_blocks * limits.block_size,
+        )  # fmt: skip
+        yield port
+
+
+def _exit_if_crashed(engine: Future[None]) -> None:
+    """Without its engine the service would look healthy and answer nothing."""
+    if error := engine.exception():
+        logger.critical("the engine crashed", exc_info=error)
+        os._exit(1)

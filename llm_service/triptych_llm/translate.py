@@ -1,0 +1,100 @@
+"""LlmService's messages to and from the service's own types."""
+
+import dataclasses
+import uuid
+
+from triptych.v1 import llm_pb2 as pb
+from triptych_common import wire
+from triptych_common.errors import InvalidRequest
+from triptych_common.media import Modality
+from triptych_llm.generation import Finished
+from triptych_llm.request import MediaPart, Message, Request, Sampling, Stopping, require
+from triptych_llm.usage import MediaReport, Usage
+
+_ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant"}
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_CACHE_OUTCOMES = {
+    None: pb.CACHE_OUTCOME_UNSPECIFIED,
+    "miss": pb.CACHE_OUTCOME_MISS,
+    "embedding": pb.CACHE_OUTCOME_EMBEDDING,
+    "kv": pb.CACHE_OUTCOME_KV,
+}
+_MAX_REQUEST_ID_CHARS = 256
+
+
+def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Request:
+    require(
+        len(request.request_id) <= _MAX_REQUEST_ID_CHARS, "request_id", f"at most {_MAX_REQUEST_ID_CHARS} characters"
+    )
+    stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
+    return Request(
+        id=request.request_id or uuid.uuid4().hex,
+        messages=tuple(_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)),
+        raw_prompt=_read_raw_prompt(request.prompt) if request.HasField("prompt") else None,
+        sampling=dataclasses.replace(default_sampling, **chosen),
+        stopping=Stopping(
+            max_tokens=stopping.max_tokens if stopping.HasField("max_tokens") else None,
+            min_tokens=stopping.min_tokens,
+            strings=tuple(stopping.stop),
+            token_ids=frozenset(stopping.stop_token_ids),
+            ignore_eos=stopping.ignore_eos,
+        ),
+        max_mm_tokens=request.max_mm_tokens if request.HasField("max_mm_tokens") else None,
+        cache_salt=request.cache_salt,
+    )
+
+
+def _read_raw_prompt(prompt: pb.RawPrompt) -> str | tuple[int, ...]:
+    return prompt.text if prompt.HasField("text") else tuple(prompt.token_ids.ids)
+
+
+def _read_message(message: pb.Message, param: str) -> Message:
+    require(message.role in _ROLES, f"{param}.role", "system, user or assistant")
+    parts = tuple(_read_part(part, f"{param}.content[{i}]") for i, part in enumerate(message.content))
+    return Message(_ROLES[message.role], parts, message.name)
+
+
+def _read_part(part: pb.Part, param: str) -> str | MediaPart:
+    if part.HasField("text"):
+        return part.text
+    if not part.HasField("media"):
+        raise InvalidRequest("A part needs text or media.", param)
+    media = part.media
+    return MediaPart(wire.read_modality(media.modality, param), media.data, wire.read_detail(media.detail), param)
+
+
+def write_usage(usage: Usage) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        total_tokens=usage.total_tokens,
+        prompt_tokens_details=pb.PromptUsage(
+            text_tokens=usage.text_tokens,
+            image_tokens=usage.media_tokens.get(Modality.IMAGE, 0),
+            audio_tokens=usage.media_tokens.get(Modality.AUDIO, 0),
+            video_tokens=usage.media_tokens.get(Modality.VIDEO, 0),
+            encoder_tokens=usage.encoder_tokens,
+            cached_tokens=usage.cached_tokens,
+        ),
+    )
+
+
+def write_media(report: MediaReport) -> pb.MediaReport:
+    return pb.MediaReport(
+        modality=wire.MODALITIES[report.modality],
+        tokens=report.tokens,
+        stored_rows=report.tokens,
+        size=wire.write_size(report.canvas),
+        downsized=report.downsized,
+        cache=_CACHE_OUTCOMES[report.cache],
+    )
+
+
+def write_finished(finished: Finished) -> pb.Finished:
+    seconds = dataclasses.asdict(finished.timings)
+    return pb.Finished(
+        choices=[pb.ChoiceEnd(finish_reason=_FINISH_REASONS[finished.reason])],
+        usage=write_usage(finished.usage),
+        media=map(write_media, finished.media),
+        timings=pb.Timings(**{name.removesuffix("_s") + "_ms": value * 1e3 for name, value in seconds.items()}),
+    )

@@ -1,0 +1,47 @@
+"""What a request cost. Every path reports these records, and nothing else counts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from triptych_common.media import Modality, Size
+
+
+@dataclass(frozen=True)
+class Usage:
+    text_tokens: int
+    media_tokens: Mapping[Modality, int]
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def encoder_tokens(self) -> int:
+        return sum(self.media_tokens.values())
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.text_tokens + self.encoder_tokens
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class MediaReport:
+    modality: Modality
+    tokens: int
+    canvas: Size
+    downsized: bool
+    cache: Literal["miss", "embedding", "kv"] | None = None
+
+
+@dataclass(frozen=True)
+class Timings:
+    preprocess_s: float
+    encode_s: float
+    queue_s: float
+    prefill_s: float
+    decode_s: float
+    first_token_s: float
+    total_s: float
