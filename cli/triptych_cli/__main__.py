@@ -1,0 +1,3 @@
+from triptych_cli.main import main
+
+main()

@@ -1,0 +1,114 @@
+"""`triptych chat`: a streaming client that ends with usage and timings."""
+
+import argparse
+import base64
+import http.client
+import json
+import re
+import sys
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from triptych_cli import flags
+from triptych_common.errors import StartupError
+from triptych_common.settings import one_of, setting, whole
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STAGES = ("fetch", "preprocess", "encode", "queue", "prefill", "decode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings:
+    url: str = setting("http://127.0.0.1:8000", str, "URL", "The gateway.")
+    api_key: str | None = setting(None, str, "KEY", "The gateway's key, if it has one.")
+    served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the one served.")
+    detail: str = setting("auto", one_of("auto", "low", "high"), "DETAIL", "auto, low or high, for images.")
+    max_tokens: int | None = setting(None, whole(1), "N", "The longest answer.")
+    temperature: float = setting(0.0, float, "T", "Default: 0, which is greedy.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT")
+    for kind in ("image", "audio"):
+        parser.add_argument(
+            f"--{kind}", dest="media", action="append", default=[], metavar="FILE",
+            type=lambda source, kind=kind: (kind, source), help=f"An {kind} file or URL. May be repeated.",
+        )  # fmt: skip
+    flags.add_flags(parser, flags.fields_of(ChatSettings))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = flags.build(ChatSettings, flags.chosen(arguments, flags.fields_of(ChatSettings)))
+    media = [_media_part(kind, source, settings.detail) for kind, source in arguments.media]
+    body = {
+        "model": settings.served_model_name,
+        "messages": [{"role": "user", "content": [*media, {"type": "text", "text": arguments.prompt}]}],
+        "max_tokens": settings.max_tokens,
+        "temperature": settings.temperature,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    started = False
+    for chunk in _chunks(settings, body):
+        text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+        text = _TERMINAL_CONTROLS.sub("", text if started else text.lstrip())
+        started = started or bool(text)
+        print(text, end="", flush=True)
+        if chunk.get("usage"):
+            print(flush=True)
+            print(_summary(chunk), file=sys.stderr)
+
+
+def _media_part(kind: str, source: str, detail: str) -> dict[str, Any]:
+    if not source.startswith(("http://", "https://", "data:")):
+        try:
+            source = "data:;base64," + base64.b64encode(Path(source).expanduser().read_bytes()).decode()
+        except OSError as error:
+            raise StartupError(f"cannot read {source}: {error.strerror}") from None
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": source, "detail": detail}}
+
+
+def _chunks(settings: ChatSettings, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    base = settings.url if "://" in settings.url else f"http://{settings.url}"
+    url = base.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {settings.api_key or 'none'}"}
+    try:
+        local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+        with opener.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: "):
+                    if "error" in (chunk := json.loads(line[6:])):
+                        raise StartupError(chunk["error"]["message"])
+                    yield chunk
+    except urllib.error.HTTPError as refusal:
+        try:
+            raise StartupError(json.load(refusal)["error"]["message"]) from None
+        except (ValueError, KeyError, TypeError):
+            raise StartupError(f"{url} answered with HTTP {refusal.code}") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", error)
+        raise StartupError(f"no answer from {base} ({cause}); is `triptych serve` running?") from None
+    raise StartupError("the answer broke off")
+
+
+def _summary(chunk: dict[str, Any]) -> str:
+    usage, timings = chunk["usage"], chunk["timings"]
+    details = usage["prompt_tokens_details"]
+    kinds = [
+        f"{details[f'{kind}_tokens']} {kind}"
+        for kind in ("text", "image", "audio", "video", "cached")
+        if details[f"{kind}_tokens"]
+    ]
+    stages = ", ".join(f"{stage} {timings[f'{stage}_ms']:.0f}" for stage in _STAGES)
+    return (
+        f"\ntokens: {usage['prompt_tokens']} in ({', '.join(kinds)}), {usage['completion_tokens']} out\n"
+        f"ms:     first token {timings['first_token_ms']:.0f}, total {timings['total_ms']:.0f} ({stages})"
+    )

@@ -1,0 +1,101 @@
+"""Flags and TRIPTYCH_* variables, both made from the fields of settings classes."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from triptych_common.errors import StartupError
+
+Settings = TypeVar("Settings")
+Field = dataclasses.Field[Any]
+
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"triptych: {message} (see --help)\n")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"TRIPTYCH_{name.upper()}"
+
+
+def with_dashes(arguments: Sequence[str]) -> list[str]:
+    """--max_model_len means --max-model-len."""
+    result = []
+    for i, argument in enumerate(arguments):
+        if argument == "--":
+            return [*result, *arguments[i:]]
+        name, equals, value = argument.partition("=")
+        result.append(name.replace("_", "-") + equals + value if argument.startswith("--") else argument)
+    return result
+
+
+def fields_of(*classes: Any, without: Iterable[str] = ()) -> list[Field]:
+    """Where two classes have a name, the first one's field counts."""
+    fields: dict[str, Field] = {}
+    for each in classes:
+        for field in dataclasses.fields(each):
+            fields.setdefault(field.name, field)
+    return [field for name, field in fields.items() if name not in without]
+
+
+def add_flags(parser: argparse.ArgumentParser, fields: Iterable[Field]) -> None:
+    for field in fields:
+        metavar, description = field.metadata["metavar"], field.metadata["help"]
+        if field.default:
+            description += f" Default: {_shown(field.default, metavar)}."
+        options: dict[str, Any] = {"metavar": metavar}
+        if field.metadata["parse"] is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif metavar.endswith("…"):
+            options = {"action": "extend", "nargs": "+", "metavar": metavar[:-1]}
+        short = ["-tp"] if field.name == "tensor_parallel_size" else []
+        parser.add_argument(flag(field.name), *short, help=description, **options)
+
+
+def _shown(default: Any, metavar: str) -> str:
+    if metavar == "SIZE":
+        return f"{default >> 20}MiB"
+    return ",".join(default) if isinstance(default, tuple) else "on" if default is True else str(default)
+
+
+def chosen(arguments: argparse.Namespace, fields: Iterable[Field]) -> dict[str, str]:
+    """The text of each setting that was given. A flag beats its variable, and an empty variable is unset."""
+    texts = {}
+    for field in fields:
+        value = getattr(arguments, field.name)
+        if value is not None:
+            texts[field.name] = " ".join(value) if isinstance(value, list) else str(value)
+        elif text := os.environ.get(variable(field.name)):
+            texts[field.name] = text
+    return texts
+
+
+def build(kind: type[Settings], texts: Mapping[str, str]) -> Settings:
+    values = {}
+    for field in fields_of(kind):
+        if (text := texts.get(field.name)) is None:
+            continue
+        try:
+            parse = field.metadata["parse"]
+            values[field.name] = _switch(text) if parse is bool else parse(text)
+        except (ValueError, OverflowError) as error:
+            raise StartupError(f"{flag(field.name)} {text!r}: {error}") from None
+    return kind(**values)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _SWITCH_WORDS:
+        raise ValueError("expected true or false")
+    return _SWITCH_WORDS[text.lower()]

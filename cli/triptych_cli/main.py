@@ -1,0 +1,59 @@
+"""The subcommands. Each imports its service only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from triptych_cli import chat, flags, services, supervisor
+from triptych_common import VERSION
+from triptych_common.errors import StartupError
+from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings
+
+_Command = tuple[str, list[flags.Field], Callable[[Mapping[str, str]], None]]
+
+SERVERS: dict[str, _Command] = {
+    "serve": (
+        "Start all three services, as processes joined by gRPC.",
+        flags.fields_of(
+            GatewaySettings, LlmSettings, EncoderSettings, supervisor.StackSettings, without=("encoder", "llm")
+        ),
+        supervisor.serve,
+    ),
+    "encoder": ("Start the encoder service.", flags.fields_of(EncoderSettings), services.encoder),
+    "llm": ("Start the LLM service.", flags.fields_of(LlmSettings), services.llm),
+    "gateway": ("Start the REST gateway.", flags.fields_of(GatewaySettings), services.gateway),
+}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    epilog = "A flag such as --max-model-len may also be spelled --max_model_len, or set as TRIPTYCH_MAX_MODEL_LEN."
+    parser = flags.Parser(prog="triptych", description="A multimodal inference server.", epilog=epilog)
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (description, fields, _) in SERVERS.items():
+        command = commands.add_parser(name, help=description, description=description, epilog=epilog)
+        if name != "gateway":
+            command.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
+        flags.add_flags(command, fields)
+    description = "Ask a running server, and stream its answer."
+    chat.add_arguments(commands.add_parser("chat", help=description, description=description))
+    arguments = parser.parse_args(flags.with_dashes(argv))
+    if (model := getattr(arguments, "positional_model", None)) is not None:
+        if arguments.model not in (None, model):
+            parser.error("MODEL and --model differ")
+        arguments.model = model
+    return arguments
+
+
+def main() -> None:
+    arguments = parse(sys.argv[1:])
+    try:
+        if arguments.command == "chat":
+            chat.run(arguments)
+        else:
+            _, fields, run = SERVERS[arguments.command]
+            run(flags.chosen(arguments, fields))
+    except StartupError as error:
+        sys.exit(f"triptych: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,95 @@
+"""Runs one service in this process."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+
+import uvloop
+
+from triptych_cli import flags
+from triptych_common import network
+from triptych_common.checkpoint import Checkpoint
+from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
+
+SUPERVISED = "_TRIPTYCH_SUPERVISED"
+"""Set for a child of `triptych serve`, whose standard input closes when the supervisor is gone."""
+
+_ENVIRONMENT = {
+    # An idle OpenMP thread spins across the gaps within a step, then sleeps, so the other service gets its core.
+    "GOMP_SPINCOUNT": "10000",
+    "KMP_BLOCKTIME": "1",
+    "OPENBLAS_NUM_THREADS": "1",  # numpy's own pool would only sit beside torch's.
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "GRPC_VERBOSITY": "NONE",
+}
+
+
+def encoder(texts: Mapping[str, str]) -> None:
+    settings = flags.build(EncoderSettings, texts)
+    _prepare("encoder", settings)
+    checkpoint = _checkpoint(settings, settings.port)
+    from triptych_encoder.server import running
+
+    _run(running(settings, checkpoint))
+
+
+def llm(texts: Mapping[str, str]) -> None:
+    settings = flags.build(LlmSettings, texts)
+    _prepare("llm", settings)
+    checkpoint = _checkpoint(settings, settings.port)
+    from triptych_llm.server import running
+
+    _run(running(settings, checkpoint))
+
+
+def gateway(texts: Mapping[str, str]) -> None:
+    settings = flags.build(GatewaySettings, texts)
+    _prepare("gateway", settings)
+    from triptych_gateway.server import running
+
+    _run(running(settings))
+
+
+def configure_process(role: str, log_level: str) -> None:
+    """Before torch or grpc is imported, since they read the environment once."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    logging.basicConfig(format=f"%(asctime)s {role:7} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("common", "kernels", "encoder", "llm", "gateway", "cli"):
+        logging.getLogger(f"triptych_{package}").setLevel(log_level.upper())
+
+
+def _prepare(role: str, settings: ServerSettings) -> None:
+    configure_process(role, settings.log_level)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until it serves, there is nothing to wind down.
+    if os.environ.get(SUPERVISED):
+        threading.Thread(target=_end_with_supervisor, daemon=True).start()
+
+
+def _end_with_supervisor() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _checkpoint(settings: ModelSettings, port: int) -> Checkpoint:
+    from triptych_common.hub import open_checkpoint
+
+    network.bind(settings.host, port).close()
+    return open_checkpoint(settings.model, settings.revision)
+
+
+def _run(service: AbstractAsyncContextManager[int]) -> None:
+    from triptych_common.rpc import until_stopped
+
+    async def serve() -> None:
+        async with service:
+            gc.freeze()  # A full collection would otherwise walk all of torch in the middle of a stream.
+            await until_stopped()
+
+    uvloop.run(serve())

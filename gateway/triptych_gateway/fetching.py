@@ -1,0 +1,112 @@
+"""Turns a media URL into bytes, within the limits."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import aiohttp
+from aiohttp.abc import AbstractResolver
+from yarl import URL
+
+from triptych_common import VERSION
+from triptych_common.errors import ForbiddenUrl, InvalidMedia, TooLarge, quoted
+from triptych_common.settings import GatewaySettings
+from triptych_gateway.data_urls import decode_data_url, is_data_url
+from triptych_gateway.url_guard import UrlGuard
+
+_MAX_REDIRECTS = 5
+_MAX_URL_CHARS = 16_384
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+class Allowance:
+    """What one request's media may still take, so that short URLs cannot get round the body limit."""
+
+    def __init__(self, total_bytes: int) -> None:
+        self._total_bytes = self._left_bytes = total_bytes
+
+    def spend(self, size_bytes: int) -> None:
+        self._left_bytes -= size_bytes
+        if self._left_bytes < 0:
+            raise TooLarge(f"The request's media is over {self._total_bytes:,} bytes in all (--max-request-size).")
+
+
+class MediaFetcher:
+    def __init__(self, settings: GatewaySettings, resolver: AbstractResolver | None = None) -> None:
+        self._settings = settings
+        self._guard = UrlGuard(resolver or aiohttp.ThreadedResolver(), settings.allowed_media_domains)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(resolver=self._guard, use_dns_cache=False, limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            headers={"User-Agent": f"triptych/{VERSION}", "Accept-Encoding": "identity"},
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+        await self._guard.close()
+
+    async def fetch(self, text: str, allowance: Allowance) -> bytes:
+        if is_data_url(text):
+            data = await asyncio.to_thread(decode_data_url, text)
+            allowance.spend(len(data))
+            return data
+        try:
+            url = URL(text.strip()) if len(text) <= _MAX_URL_CHARS else URL()
+        except ValueError:
+            url = URL()
+        if url.scheme == "file":
+            return await self._read_file(url, allowance)
+        try:
+            async with asyncio.timeout(self._settings.media_fetch_timeout):
+                return await self._download(url, allowance)
+        except TimeoutError:
+            cause = f"it took over {self._settings.media_fetch_timeout:g} s (--media-fetch-timeout)"
+        except aiohttp.ClientConnectorDNSError:
+            cause = "the name does not resolve"
+        except aiohttp.ClientSSLError:
+            cause = "the TLS handshake or certificate check failed"
+        except aiohttp.ClientConnectorError:
+            cause = "no connection could be made"
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause = f"the transfer failed ({type(error).__name__})"
+        # Only the host is named, since a URL may hold a signature.
+        raise InvalidMedia(f"Cannot fetch from {quoted(url.raw_host or '')}: {cause}.")
+
+    async def _download(self, url: URL, allowance: Allowance) -> bytes:
+        for _ in range(_MAX_REDIRECTS + 1):
+            self._guard.check(url)
+            async with self._session.get(url, allow_redirects=False) as response:
+                if response.status in _REDIRECTS and "Location" in response.headers:
+                    url = url.join(URL(response.headers["Location"]))
+                    continue
+                if response.status != 200:
+                    raise InvalidMedia(f"Cannot fetch from {quoted(url.raw_host or '')}: HTTP {response.status}.")
+                self._check_size(response.content_length or 0)
+                data = bytearray()
+                async for piece in response.content.iter_any():
+                    self._check_size(len(data) + len(piece))
+                    allowance.spend(len(piece))
+                    data += piece
+                return bytes(data)
+        raise InvalidMedia(f"The URL redirects more than {_MAX_REDIRECTS} times.")
+
+    async def _read_file(self, url: URL, allowance: Allowance) -> bytes:
+        if not (root := self._settings.allowed_local_media_path):
+            raise ForbiddenUrl("file:// URLs need --allowed-local-media-path.")
+        try:
+            path = Path(os.path.realpath(url.path))
+            if url.raw_host not in (None, "", "localhost") or not path.is_relative_to(os.path.realpath(root)):
+                raise ForbiddenUrl("The file is not under --allowed-local-media-path.")
+            if not path.is_file():
+                raise InvalidMedia(f"There is no file {quoted(url.path)}.")
+            self._check_size(size := path.stat().st_size)
+            allowance.spend(size)
+            with path.open("rb") as file:
+                return await asyncio.to_thread(file.read, size)
+        except (OSError, ValueError) as error:
+            raise InvalidMedia(f"Cannot read {quoted(url.path)}: {getattr(error, 'strerror', error)}.") from None
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._settings.max_media_fetch_size:
+            raise TooLarge(f"The file is over {self._settings.max_media_fetch_size:,} bytes (--max-media-fetch-size).")
