@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import functools
 import http.client
 import json
 import re
@@ -11,7 +12,7 @@ import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from triptych_cli import flags
@@ -20,6 +21,11 @@ from triptych_common.settings import one_of, setting, whole
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STAGES = ("fetch", "preprocess", "encode", "queue", "prefill", "decode")
+
+
+class _Attachment(NamedTuple):
+    kind: str
+    source: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for kind in ("image", "audio"):
         parser.add_argument(
             f"--{kind}", dest="media", action="append", default=[], metavar="FILE",
-            type=lambda source, kind=kind: (kind, source), help=f"An {kind} file or URL. May be repeated.",
+            type=functools.partial(_Attachment, kind), help=f"An {kind} file or URL. May be repeated.",
         )  # fmt: skip
     flags.add_flags(parser, flags.fields_of(ChatSettings))
 

@@ -32,7 +32,7 @@ def variable(name: str) -> str:
 
 def with_dashes(arguments: Sequence[str]) -> list[str]:
     """--max_model_len means --max-model-len."""
-    result = []
+    result: list[str] = []
     for i, argument in enumerate(arguments):
         if argument == "--":
             return [*result, *arguments[i:]]

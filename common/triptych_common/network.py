@@ -9,6 +9,10 @@ def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "localhost:", "[::1]:"))
+
+
 def bind(host: str, port: int) -> socket.socket:
     """A listening socket. Opened and closed before a slow start, it finds a taken port early."""
     try:

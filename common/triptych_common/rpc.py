@@ -30,7 +30,12 @@ _GRACE_S = 3.0
 
 @contextlib.asynccontextmanager
 async def listening(
-    host: str, port: int, service_name: str, register: Callable[[Any], None], max_message_bytes: int = 4 << 20
+    host: str,
+    port: int,
+    service_name: str,
+    register: Callable[[Any, Any], None],
+    servicer: object,
+    max_message_bytes: int = 4 << 20,
 ) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port, which `port` 0 leaves to the system."""
     server = grpc.aio.server(
@@ -40,7 +45,7 @@ async def listening(
             ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ]
     )
-    register(server)
+    register(servicer, server)
     checker = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

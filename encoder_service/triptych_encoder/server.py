@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -78,10 +77,10 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         servicer = EncoderServicer(
             Encoder(identity.fingerprint, tower, batcher, settings.max_image_pixels), rules, info
         )
-        register = functools.partial(encoder_pb2_grpc.add_EncoderServiceServicer_to_server, servicer)
+        register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
         batching = asyncio.create_task(batcher.run())
         try:
-            async with rpc.listening(settings.host, settings.port, SERVICE_NAME, register) as port:
+            async with rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer) as port:
                 logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
                 yield port
         finally:

@@ -52,7 +52,7 @@ class PagedBatch:
             row[: len(ids)] = ids
         pages_per_block = block_size // PAGE
         pages = block_table[:, :, None] * pages_per_block + np.arange(pages_per_block, dtype=np.int32)
-        page_table = pages.reshape(len(sequences), -1)
+        page_table = pages.reshape(len(sequences), -1).astype(np.int32)
         query_starts = np.cumsum((0, *new), dtype=np.int32)
         owners = np.repeat(np.arange(len(sequences)), new)
         places = np.arange(query_starts[-1]) + (np.array(cached) - query_starts[:-1])[owners]
@@ -104,6 +104,9 @@ class Kernels(ABC):
     def place(self, tensor: Tensor) -> Tensor:
         """A copy of `tensor` that can be an activation or a norm's weight."""
         return tensor.to(self.device, self.dtype, copy=True).contiguous()
+
+    def share_cores(self, sharing: bool) -> None:  # noqa: B027  # Only a CPU backend has anything to do.
+        """Says whether another process is computing on this machine's cores."""
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:

@@ -48,9 +48,9 @@ Events = list[tuple[Job, Event]]
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, encoder_is_local: bool = False) -> None:
         self.scheduler = scheduler
-        self._runner = runner
+        self._runner, self._encoder_is_local = runner, encoder_is_local
         self._jobs: dict[Sequence, Job] = {}
 
     def add(self, job: Job) -> None:
@@ -93,7 +93,8 @@ class Engine:
         started = time.perf_counter()
         pieces = {job: _piece(job, count) for job, count in work.items()}
         due = [job for job, piece in pieces.items() if piece.needs_logits]
-        logits = self._runner.run(list(pieces.values()))
+        sharing = self._encoder_is_local and any(sequence.rows.awaited for sequence in self._jobs)
+        logits = self._runner.run(list(pieces.values()), sharing)
         tokens = sample(logits, [job.sampler for job in due], [job.answer.banned for job in due])
         now = time.perf_counter()
         for job, count in work.items():

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import InvalidRequest, StartupError
 from triptych_common.families import family_of
+from triptych_common.network import is_loopback
 from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad, select_kernels
 from triptych_kernels.weights import Weights
@@ -65,8 +66,9 @@ def load_model(
         max_mm_tokens=settings.max_mm_tokens,
         max_items=settings.limit_mm_per_prompt or {},
     )
+    runner = Runner(decoder, limits.total_blocks, limits.block_size)
     return LoadedModel(
-        engine=Engine(Scheduler(limits), Runner(decoder, limits.total_blocks, limits.block_size)),
+        engine=Engine(Scheduler(limits), runner, encoder_is_local=any(map(is_loopback, settings.encoder))),
         kernels_name=kernels.name,
         tokenizer=tokenizer,
         prompts=PromptBuilder(tokenizer, template, rules, prompt_limits),

@@ -54,8 +54,10 @@ class Sampling:
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
         keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-        values = {key: config[key] for key in keys if config.get(key) is not None}
-        return cls(**values | ({"temperature": 0.0} if config.get("do_sample") is False else {}))
+        values: dict[str, Any] = {key: config[key] for key in keys if config.get(key) is not None}
+        if config.get("do_sample") is False:
+            values["temperature"] = 0.0
+        return cls(**values)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 from collections import Counter
@@ -53,9 +52,9 @@ async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterato
         stack.callback(engine.stop)
         generator = Generator(model, engine, encoders, settings.max_num_queued_reqs)
         servicer = LlmServicer(settings, checkpoint, model, generator, encoders)
-        register = functools.partial(llm_pb2_grpc.add_LlmServiceServicer_to_server, servicer)
+        register = llm_pb2_grpc.add_LlmServiceServicer_to_server
         port = await stack.enter_async_context(
-            rpc.listening(settings.host, settings.port, SERVICE_NAME, register, settings.max_request_size)
+            rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer, settings.max_request_size)
         )
         limits = model.engine.scheduler.limits
         logger.info(

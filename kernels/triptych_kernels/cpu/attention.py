@@ -136,8 +136,8 @@ def attend(
         number = claim(pointer(counter))
         while number < len(tasks) * kv_heads:
             head, task = number // len(tasks), number % len(tasks)
-            sequence, first_row = tasks[task, 0], np.int64(tasks[task, 1])
-            start, context = np.int64(query_starts[sequence]), np.int64(context_lens[sequence])
+            sequence, first_row = tasks[task, 0], int(tasks[task, 1])
+            start, context = int(query_starts[sequence]), int(context_lens[sequence])
             tokens = query_starts[sequence + 1] - start
             _attend_task(
                 at(pointer(queries), start * query_stride + head * group * dim), query_stride,

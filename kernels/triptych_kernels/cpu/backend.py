@@ -57,6 +57,10 @@ class CpuKernels(Kernels):
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
 
+    def share_cores(self, sharing: bool) -> None:
+        """A step has hundreds of barriers, and on shared cores each waits for a thread that is not running."""
+        numba.set_num_threads(max(1, self._threads // 2) if sharing else self._threads)
+
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         if self._weight_dtype in (torch.bfloat16, torch.float16):
             weight = weight.to(self._weight_dtype)

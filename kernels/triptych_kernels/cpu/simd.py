@@ -129,7 +129,7 @@ def _emit_exp2(builder: Any, x: Any) -> Any:
 
 
 # The interpolant at Chebyshev nodes. Its error is under float32's rounding, and p(0) is 1.
-_EXP2_COEFFICIENTS = (
+_EXP2_COEFFICIENTS: Any = (
     np.polynomial.Chebyshev.interpolate(np.exp2, 6, domain=[-0.5, 0.5])
     .convert(kind=np.polynomial.Polynomial)
     .coef.tolist()

@@ -36,9 +36,10 @@ class Runner:
         pages = total_blocks * block_size // PAGE
         self._caches = [decoder.kernels.new_cache(pages, decoder.heads) for _ in range(decoder.layer_count)]
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
+    def run(self, pieces: Sequence[Piece], sharing_cores: bool = False) -> Tensor:
         """Float32 logits of the last token of each piece that needs them."""
         decoder = self._decoder
+        decoder.kernels.share_cores(sharing_cores)
         batch = PagedBatch.build([(p.start, len(p.tokens), p.blocks) for p in pieces], self._block_size)
         offsets = batch.query_starts.tolist()
         tokens = [token for piece in pieces for token in piece.tokens]
