@@ -55,6 +55,7 @@ def load_model(
         kernels = select_kernels(settings.device, settings.dtype, config.dtype)
         decoder = LlamaDecoder(config, family.decoder_prefix, Weights(checkpoint.weight_files()), kernels)
         limits = plan_limits(settings, decoder, encoder_gpu_bytes() if kernels.device.type == "cuda" else {})
+        runner = Runner(decoder, limits.total_blocks, limits.block_size)
     except InvalidRequest as error:
         raise StartupError(f"generation_config.json: {error}") from None
     except CannotLoad as error:
@@ -66,7 +67,6 @@ def load_model(
         max_mm_tokens=settings.max_mm_tokens,
         max_items=settings.limit_mm_per_prompt or {},
     )
-    runner = Runner(decoder, limits.total_blocks, limits.block_size)
     return LoadedModel(
         engine=Engine(Scheduler(limits), runner, encoder_is_local=any(map(is_loopback, settings.encoder))),
         kernels_name=kernels.name,

@@ -99,6 +99,7 @@ def _attend_task(
             score_tile(
                 min(TILE_ROWS, rows - row), at(scores, row * _SCORE_STRIDE), _SCORE_STRIDE,
                 at(scaled, row * dim), dim, keys, kv_heads * dim * PAGE, chunk_pages, count,
+                values, kv_heads * padded_dim * PAGE,
             )  # fmt: skip
         for row in range(rows):
             visible = min(length, cached + (first_row + row) // group + 1 - chunk)

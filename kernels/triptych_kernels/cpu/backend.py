@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triptych_kernels.cpu import attention, kv_store, norms, target
 from triptych_kernels.cpu.linear import PackedLinear
-from triptych_kernels.cpu.memory import WeightArena
+from triptych_kernels.cpu.memory import Arena
 from triptych_kernels.cpu.simd import LANES
 from triptych_kernels.interface import (
     PAGE,
@@ -53,7 +53,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, weight_dtype: torch.dtype | None = None) -> None:
         self._weight_dtype = weight_dtype
-        self._arena = WeightArena()
+        self._arena = Arena()
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
 
@@ -76,10 +76,7 @@ class CpuKernels(Kernels):
         return _normalize(x.numpy(), weight.numpy(), bias.numpy(), True, eps)
 
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
-        if heads.dim > attention.MAX_HEAD_DIM:
-            raise CannotLoad(f"the CPU kernels take heads of up to {attention.MAX_HEAD_DIM}, not {heads.dim}")
-        keys = torch.empty(pages, heads.kv, heads.dim, PAGE)
-        return KvCache(keys, torch.empty(pages, heads.kv, -(-heads.dim // LANES), PAGE, LANES))
+        return KvCache(*(self._arena.empty(shape, self.dtype) for shape in _cache_shapes(pages, heads)))
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return CpuAttention(batch, heads, self._threads)
@@ -88,9 +85,15 @@ class CpuKernels(Kernels):
         tokens = len(qkv) // items
         pages = -(-tokens // PAGE)
         batch = PagedBatch.build([(0, tokens, range(i * pages, (i + 1) * pages)) for i in range(items)], PAGE)
-        cache, rows = self.new_cache(items * pages, heads), qkv.numpy()
+        cache, rows = KvCache(*map(torch.empty, _cache_shapes(items * pages, heads))), qkv.numpy()
         kv_store.store_kv(rows, rows, False, batch.slots, rows, cache.keys.numpy(), cache.values.numpy())
         return CpuAttention(batch, heads, self._threads).attend(qkv, cache, causal=False)
+
+
+def _cache_shapes(pages: int, heads: Heads) -> list[tuple[int, ...]]:
+    if heads.dim > attention.MAX_HEAD_DIM:
+        raise CannotLoad(f"the CPU kernels take heads of up to {attention.MAX_HEAD_DIM}, not {heads.dim}")
+    return [(pages, heads.kv, heads.dim, PAGE), (pages, heads.kv, -(-heads.dim // LANES), PAGE, LANES)]
 
 
 def _normalize(

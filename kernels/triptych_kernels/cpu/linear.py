@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from triptych_kernels.cpu import matmul, packing
-from triptych_kernels.cpu.memory import WeightArena
+from triptych_kernels.cpu.memory import Arena
 from triptych_kernels.cpu.simd import LANES
 from triptych_kernels.interface import Activation
 from triptych_kernels.reference import ACTIVATIONS
@@ -23,9 +23,7 @@ _CARRIERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.flo
 
 
 class PackedLinear:
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: WeightArena, threads: int
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: Arena, threads: int) -> None:
         gated = activation == "swiglu"
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
         self._bias = packing.order_outputs(bias[:, None], gated).flatten().numpy().copy()
@@ -62,7 +60,7 @@ def blas_is_faster(dtype: torch.dtype) -> bool:
 
     BLAS must win clearly, since its sums depend on the batch and the panels' do not.
     """
-    layer = PackedLinear(torch.ones(1024, 768, dtype=dtype), None, "none", WeightArena(), threads=1)
+    layer = PackedLinear(torch.ones(1024, 768, dtype=dtype), None, "none", Arena(), threads=1)
     x = torch.ones(LARGE_ROWS, 768)
 
     def seconds(product: Callable[[Tensor], Tensor]) -> float:

@@ -1,4 +1,4 @@
-"""Memory for packed weights."""
+"""Memory for packed weights and the KV cache."""
 
 import contextlib
 import math
@@ -7,12 +7,17 @@ import mmap
 import torch
 from torch import Tensor
 
+from triptych_kernels.interface import CannotLoad
+
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
 
 
-class WeightArena:
-    """Hands out tensors from huge pages. A decode step reads every weight, far more than the TLB covers."""
+class Arena:
+    """Hands out tensors from huge pages. A decode step reads far more memory than the TLB covers.
+
+    The system gives a page only when it is first written, so an unused part of the KV cache costs nothing.
+    """
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -20,7 +25,10 @@ class WeightArena:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            try:
+                slab = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            except OSError:
+                raise CannotLoad("this machine has too little memory for the weights and the KV cache") from None
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 with contextlib.suppress(OSError):  # The kernel may be built without them.
                     slab.madvise(mmap.MADV_HUGEPAGE)

@@ -39,6 +39,12 @@ def _step(builder: Any, base: Any, index: Any, stride: Any) -> Any:
     return builder.gep(base, [builder.mul(index, stride)])
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    """For reading, into L2. Any address is safe."""
+    pointer = builder.bitcast(address, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 def _widen(builder: Any, address: Any, element: Any) -> Any:
     """16 elements of B as floats."""
     if element == FLOAT16:
@@ -125,8 +131,7 @@ def weight_tile(_: Any, rows: Any, c: Any, a: Any, depth: Any, panel: Any, ahead
             tile = _Tile(builder, _step(builder, c, outer.index, LANES), 2 * LANES, rows, vectors, resume=False)
             with cgutils.for_range(builder, depth) as loop:
                 for base in wanted:
-                    address = builder.bitcast(_step(builder, base, loop.index, pace), cgutils.voidptr_t)
-                    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+                    _prefetch(builder, _step(builder, base, loop.index, pace))
                 line = [_widen(builder, _step(builder, base, loop.index, LANES), element) for base in columns]
                 tile.add(builder.gep(a, [loop.index]), depth, line)
             tile.save()
@@ -141,21 +146,32 @@ def _page(builder: Any, base: Any, pages: Any, index: Any, page_stride: Any) -> 
 @intrinsic
 def score_tile(
     _: Any, rows: Any, scores: Any, stride: Any, queries: Any, dim: Any,
-    keys: Any, page_stride: Any, pages: Any, count: Any,
+    keys: Any, page_stride: Any, pages: Any, count: Any, values: Any, value_page_stride: Any,
 ) -> Any:  # fmt: skip
-    """scores[rows, count * PAGE] = queries[rows, dim] @ the keys of `count` pages."""
+    """scores[rows, count * PAGE] = queries[rows, dim] @ the keys of `count` pages.
+
+    A short tile is a decode's, which finds its pages cold, so it prefetches the next keys and these values.
+    """
 
     def body(builder: Any, rows: int, *operands: Any) -> None:
-        scores, stride, queries, dim, keys, page_stride, pages, count = operands
+        scores, stride, queries, dim, keys, page_stride, pages, count, values, value_page_stride = operands
         with cgutils.for_range(builder, count) as outer:
             page = _page(builder, keys, pages, outer.index, page_stride)
+            following = builder.add(outer.index, I64(1))
+            following = builder.select(builder.icmp_signed("<", following, count), following, outer.index)
+            wanted = [
+                _page(builder, keys, pages, following, page_stride),
+                _page(builder, values, pages, outer.index, value_page_stride),
+            ]
             tile = _Tile(builder, _step(builder, scores, outer.index, PAGE), stride, rows, 1, resume=False)
             with cgutils.for_range(builder, dim) as loop:
+                for base in wanted if rows < TILE_ROWS else ():
+                    _prefetch(builder, _step(builder, base, loop.index, PAGE))
                 line = emit_load(builder, _step(builder, page, loop.index, PAGE))
                 tile.add(builder.gep(queries, [loop.index]), dim, [line])
             tile.save()
 
-    signature = types.none(_SIZE, scores, _SIZE, queries, _SIZE, keys, _SIZE, pages, _SIZE)
+    signature = types.none(_SIZE, scores, _SIZE, queries, _SIZE, keys, _SIZE, pages, _SIZE, values, _SIZE)
     return signature, _for_each_height("scores", body)
 
 

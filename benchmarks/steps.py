@@ -1,0 +1,80 @@
+"""Times the engine's steps and the tower in one process, with no gRPC or HTTP.
+
+    python benchmarks/steps.py [MODEL] [--device cuda]
+
+It shows how much of a served figure is the kernels', and how near they come to the memory's speed.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+from triptych_cli.services import configure_process
+
+configure_process("bench", "warning")  # As a service does, before torch is imported.
+
+import torch  # noqa: E402
+from PIL import Image  # noqa: E402
+from transformers import AutoConfig  # noqa: E402
+
+from triptych_common.families import family_of  # noqa: E402
+from triptych_common.hub import open_checkpoint  # noqa: E402
+from triptych_common.media import Detail, Size  # noqa: E402
+from triptych_common.settings import DEFAULT_MODEL, EncoderSettings  # noqa: E402
+from triptych_encoder.server import load_tower  # noqa: E402
+from triptych_kernels import PAGE, select_kernels  # noqa: E402
+from triptych_kernels.weights import Weights  # noqa: E402
+from triptych_llm.execution.runner import Piece, Runner  # noqa: E402
+from triptych_llm.models.llama import LlamaDecoder  # noqa: E402
+
+STEPS = [(1, 1, 128), (1, 1, 4096), (16, 1, 128), (1, 256, 0)]  # Sequences, new tokens of each, cached tokens.
+
+
+def median_ms(work: Callable[[], object]) -> float:
+    """`work` must wait for the device."""
+    work()
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < 2:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1e3
+
+
+def time_step(decoder: LlamaDecoder, sequences: int, new: int, cached: int) -> float:
+    pages = -(-(cached + new) // PAGE)
+    runner = Runner(decoder, sequences * pages, PAGE)
+    tables = [range(i * pages, (i + 1) * pages) for i in range(sequences)]
+    if cached:
+        runner.run([Piece(0, [1] * cached, blocks, (), False) for blocks in tables])
+    pieces = [Piece(cached, [1] * new, blocks, (), True) for blocks in tables]
+    return median_ms(lambda: runner.run(pieces)[0, 0].item())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("--device", default="auto")
+    arguments = parser.parse_args()
+    checkpoint = open_checkpoint(arguments.model)
+    family, config = family_of(checkpoint), AutoConfig.from_pretrained(checkpoint.folder)
+    kernels = select_kernels(arguments.device, "auto", config.dtype)
+
+    probe = torch.ones(1 << 27, device=kernels.device)
+    print(f"memory read: {probe.nbytes / median_ms(lambda: probe.sum().item()) / 1e6:.1f} GB/s")
+    decoder = LlamaDecoder(config, family.decoder_prefix, Weights(checkpoint.weight_files()), kernels)
+    for sequences, new, cached in STEPS:
+        ms = time_step(decoder, sequences, new, cached)
+        print(
+            f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {sequences * new / ms * 1e3:5.0f} tokens/s"
+        )
+    if family.media_rules:
+        rules = family.media_rules(checkpoint, {})
+        tower, _ = load_tower(EncoderSettings(device=arguments.device), checkpoint, rules)
+        tiles = tower.cut(Image.new("RGB", (64, 64)), rules.sizes(Size(64, 64), Detail.LOW)[0])
+        print(f"tower, one tile: {median_ms(lambda: tower.run(tiles, lambda: True)):.0f} ms")
+
+
+if __name__ == "__main__":
+    main()
