@@ -10,7 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from triptych_cli.services import configure_process
+from triptych_cli.process import configure_process
 
 configure_process("bench", "warning")  # As a service does, before torch is imported.
 

@@ -1,7 +1,6 @@
 """Runs one service in this process."""
 
 import gc
-import logging
 import os
 import signal
 import sys
@@ -12,22 +11,13 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from triptych_cli import flags
+from triptych_cli.process import configure_process
 from triptych_common import network
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
 
 SUPERVISED = "_TRIPTYCH_SUPERVISED"
 """Set for a child of `triptych serve`, whose standard input closes when the supervisor is gone."""
-
-_ENVIRONMENT = {
-    # An idle OpenMP thread spins across the gaps within a step, then sleeps, so the other service gets its core.
-    "GOMP_SPINCOUNT": "10000",
-    "KMP_BLOCKTIME": "1",
-    "OPENBLAS_NUM_THREADS": "1",  # numpy's own pool would only sit beside torch's.
-    "TOKENIZERS_PARALLELISM": "false",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "GRPC_VERBOSITY": "NONE",
-}
 
 
 def encoder(texts: Mapping[str, str]) -> None:
@@ -54,15 +44,6 @@ def gateway(texts: Mapping[str, str]) -> None:
     from triptych_gateway.server import running
 
     _run(running(settings))
-
-
-def configure_process(role: str, log_level: str) -> None:
-    """Before torch or grpc is imported, since they read the environment once."""
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    logging.basicConfig(format=f"%(asctime)s {role:7} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("common", "kernels", "encoder", "llm", "gateway", "cli"):
-        logging.getLogger(f"triptych_{package}").setLevel(log_level.upper())
 
 
 def _prepare(role: str, settings: ServerSettings) -> None:

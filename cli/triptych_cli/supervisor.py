@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from triptych_cli import flags, services
+from triptych_cli.process import configure_process
 from triptych_common import network
 from triptych_common.errors import StartupError
 from triptych_common.families import family_of
@@ -36,6 +37,9 @@ class StackSettings:
 class Children:
     def __init__(self) -> None:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its meaning.
+                signal.signal(number, lambda *_: sys.exit(0))
 
     def start(self, role: str, texts: Mapping[str, str]) -> None:
         """Settings go through the environment, so that no key shows in the process list."""
@@ -74,13 +78,11 @@ def serve(texts: Mapping[str, str]) -> None:
     """Only the gateway takes --host. The gRPC services have no API key, so they stay on loopback."""
     gateway, stack = flags.build(GatewaySettings, texts), flags.build(StackSettings, texts)
     model, _ = flags.build(LlmSettings, texts), flags.build(EncoderSettings, texts)
-    services.configure_process("serve", gateway.log_level)
+    configure_process("serve", gateway.log_level)
     from triptych_common.hub import open_checkpoint
     from triptych_common.rpc import is_serving
 
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its meaning.
-            signal.signal(number, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # An exception would wait for the download's threads.
     with contextlib.ExitStack() as held:  # Together, so that they differ.
         wanted = [(gateway.host, gateway.port), (_LOOPBACK, stack.encoder_port), (_LOOPBACK, stack.llm_port)]
         port, encoder_port, llm_port = (held.enter_context(network.bind(*each)).getsockname()[1] for each in wanted)

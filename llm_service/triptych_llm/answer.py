@@ -72,6 +72,6 @@ class Answer:
             return text[: min(found)]
         if self.finish_reason or not stops:
             return text
-        hold_from = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in stops))
-        self._held = text[hold_from:]
-        return text[:hold_from]
+        endings = (text[i:] for i in range(len(text) + 1))
+        self._held = next(end for end in endings if any(stop != end and stop.startswith(end) for stop in stops))
+        return text.removesuffix(self._held)

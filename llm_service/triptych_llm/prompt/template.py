@@ -52,7 +52,7 @@ class ChatTemplate:
         ]
         try:
             return self._render(turns)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
 
     def _content(self, message: Message, escape: Callable[[str], str]) -> str | list[dict[str, str]]:

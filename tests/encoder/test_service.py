@@ -1,0 +1,195 @@
+"""The encoder called directly, as another service would call it."""
+
+import asyncio
+import contextlib
+import hashlib
+
+import grpc
+import pytest
+import torch
+from PIL import Image
+
+from support import oracle
+from support.calls import eventually
+from support.checkpoints import ROWS_PER_TILE
+from support.pictures import noise, saved
+from support.stack import TowerGate, refusal, running_encoder
+from triptych.v1 import common_pb2, encoder_pb2_grpc
+from triptych.v1 import encoder_pb2 as pb
+from triptych_common import errors
+from triptych_encoder import encoder
+from triptych_encoder.batcher import TileBatcher
+from triptych_encoder.lru import ByteLru
+from triptych_encoder.towers.idefics3 import Idefics3Tower
+
+TILE_ACTIVATION_BYTES = 64 * (72 + 7 * 48) * 4
+LOW = {"detail": common_pb2.DETAIL_LOW}
+
+
+@contextlib.asynccontextmanager
+async def encoder_stub(folder, **settings):
+    async with running_encoder(folder, **settings) as address, grpc.aio.insecure_channel(address) as channel:
+        yield encoder_pb2_grpc.EncoderServiceStub(channel)
+
+
+def opening(data, **fields):
+    usual = {"modality": common_pb2.MODALITY_IMAGE, "sha256": hashlib.sha256(data).digest(), "size_bytes": len(data)}
+    return pb.EncodeRequest(open=pb.OpenMedia(**usual | fields))
+
+
+def piece(data):
+    return pb.EncodeRequest(data=pb.MediaData(data=data))
+
+
+def rows(**fields):
+    return pb.EncodeRequest(rows=pb.RowRange(**fields))
+
+
+async def exchange(stub, *requests):
+    return [reply async for reply in stub.Encode(iter(requests))]
+
+
+async def encode(stub, data, **wanted):
+    """Sends everything at once, without waiting to be asked."""
+    return await exchange(stub, opening(data), piece(data), rows(**wanted))
+
+
+def kinds(replies):
+    return [reply.WhichOneof("message") for reply in replies]
+
+
+def embeddings(replies):
+    tensors = [reply.rows.tensors[0] for reply in replies if reply.HasField("rows")]
+    return torch.cat([torch.frombuffer(bytearray(t.data), dtype=torch.float32).view(*t.shape) for t in tensors])
+
+
+async def test_rows_match_transformers_and_ranges_may_repeat(tiny_vlm):
+    data, expected = noise(0), oracle.embeddings(tiny_vlm, noise(0))
+    async with encoder_stub(tiny_vlm) as stub:
+        replies = await exchange(
+            stub, opening(data), piece(data[:100]), rows(start=20, end=40), piece(data[100:]), rows()
+        )
+    assert kinds(replies) == ["data_needed", "description", "rows", "rows", "done", *["rows"] * 7, "done"]
+    assert (replies[1].description.size.width, replies[1].description.size.height) == (90, 60)
+    assert [(r.rows.start, r.rows.count) for r in replies[2:4]] == [(20, 12), (32, 8)]
+    assert replies[-1].done.total_rows == 7 * ROWS_PER_TILE
+    torch.testing.assert_close(embeddings(replies), torch.cat([expected[20:40], expected]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (1093, 5), (2, 4000), (200_000, 1)])
+async def test_extreme_shapes(tiny_vlm, size):
+    async with encoder_stub(tiny_vlm) as stub:
+        result = embeddings(await encode(stub, saved(Image.new("RGB", size, "red"))))
+    assert len(result) >= 4 * ROWS_PER_TILE and result.isfinite().all()
+
+
+async def test_the_cache_goes_by_content_and_size_and_spares_the_upload(tiny_vlm, monkeypatch):
+    async with encoder_stub(tiny_vlm) as stub:
+        gate = TowerGate(monkeypatch, is_open=True)
+        first = await encode(stub, noise(0), **LOW)
+        again = await exchange(stub, opening(noise(0)), rows(**LOW))
+        assert kinds(again) == ["description", "rows", "done"] and again[1] == first[2]
+        assert (again[-1].done.cached, again[-1].done.encode_ms, sum(gate.started)) == (True, 0, 1)
+        assert not (await encode(stub, noise(0), size={"width": 20, "height": 20}))[-1].done.cached
+        assert not (await encode(stub, noise(1), **LOW))[-1].done.cached
+
+
+async def test_it_asks_for_the_file_late_if_it_has_dropped_it(tiny_vlm, monkeypatch):
+    monkeypatch.setattr(encoder, "_PICTURE_CACHE_BYTES", 0)
+    async with encoder_stub(tiny_vlm, embedding_cache_memory=0) as stub:
+        first = await encode(stub, noise(0), **LOW)
+        again = await exchange(stub, opening(noise(0)), rows(**LOW), piece(noise(0)))
+    assert kinds(again) == ["description", "data_needed", "rows", "done"] and again[2] == first[2]
+
+
+def test_the_cache_evicts_the_least_recently_used_by_bytes():
+    cache = ByteLru(10)
+    cache.put("a", 1, 4)
+    cache.put("b", 2, 4)
+    cache.get("a")
+    cache.put("too large", 3, 11)
+    cache.put("c", 4, 5)
+    assert [cache.get(key) for key in ("a", "b", "too large", "c")] == [1, None, None, 4]
+    assert cache.used_bytes == 9
+
+
+@pytest.fixture
+def orders(monkeypatch):
+    """A list that gains each order that the batcher opens."""
+    opened, real_order = [], TileBatcher.order
+
+    @contextlib.contextmanager
+    def order(batcher):
+        with real_order(batcher) as each:
+            opened.append(each)
+            yield each
+
+    monkeypatch.setattr(TileBatcher, "order", order)
+    return opened
+
+
+async def start(stub, orders, data, **wanted):
+    """Returns once the range's tiles are queued."""
+    before, call = len(orders), stub.Encode(iter([opening(data), piece(data), rows(**wanted)]))
+    await eventually(lambda: len(orders) > before and orders[-1].jobs)
+    return call
+
+
+async def test_tiles_batch_across_requests_within_the_bound_and_take_turns(tiny_vlm, monkeypatch, orders):
+    async with encoder_stub(tiny_vlm, encoder_batch_memory=3 * TILE_ACTIVATION_BYTES) as stub:
+        gate = TowerGate(monkeypatch)
+        large = await start(stub, orders, noise(0))
+        small = [await start(stub, orders, noise(seed), **LOW) for seed in (1, 2)]
+        gate.let(2)
+        for seed, call in enumerate(small, 1):
+            expected = oracle.embeddings(tiny_vlm, noise(seed), 32)
+            torch.testing.assert_close(embeddings([r async for r in call]), expected, atol=1e-4, rtol=1e-4)
+        assert gate.finished == [3, 3]
+        gate.let()
+        assert kinds([reply async for reply in large]).count("rows") == 7
+        assert gate.finished == [3, 3, 3]
+
+
+async def test_identical_media_in_flight_is_encoded_once_even_if_its_first_caller_leaves(tiny_vlm, monkeypatch, orders):
+    async with encoder_stub(tiny_vlm, encoder_batch_memory=1, embedding_cache_memory=0) as stub:
+        gate = TowerGate(monkeypatch)
+        first, *others = [await start(stub, orders, noise(0)) for _ in range(3)]
+        first.cancel()
+        await eventually(lambda: all(job.waiters == 2 for job in orders[0].jobs.values()))
+        gate.let()
+        results = [embeddings([reply async for reply in call]) for call in others]
+    assert torch.equal(*results) and (sum(gate.finished), gate.abandoned) == (7, 0)
+
+
+async def test_a_failure_in_the_tower_ends_only_that_call(tiny_vlm, monkeypatch):
+    async with encoder_stub(tiny_vlm) as stub:
+        with monkeypatch.context() as patch:
+            patch.setattr(Idefics3Tower, "run", lambda *_: torch.empty(1 << 60))
+            assert (await refusal(encode(stub, noise(0)))).http_status == 500
+        assert len(embeddings(await encode(stub, noise(0)))) == 7 * ROWS_PER_TILE
+
+
+DATA = noise(5)
+
+
+@pytest.mark.parametrize(
+    ("requests", "kind", "cause"),
+    [
+        ([], errors.InvalidRequest, "starts with"),
+        ([rows()], errors.InvalidRequest, "starts with"),
+        ([opening(DATA), opening(DATA)], errors.InvalidRequest, "only"),
+        ([opening(DATA, sha256=b"short")], errors.InvalidRequest, "32 bytes"),
+        ([opening(DATA, sha256=bytes(32)), piece(DATA)], errors.InvalidMedia, "does not match"),
+        ([opening(DATA), piece(DATA[:-1])], errors.InvalidMedia, "1 bytes short"),
+        ([opening(DATA), piece(DATA + b"!")], errors.InvalidMedia, "longer"),
+        ([opening(DATA, size_bytes=1 << 40)], errors.TooLarge, "--max-request-size"),
+        ([opening(DATA, modality=common_pb2.MODALITY_AUDIO)], errors.Unsupported, "takes image"),
+        ([opening(DATA, model_fingerprint="other")], errors.ModelMismatch, "checkpoint"),
+        ([opening(DATA), piece(DATA), rows(end=113)], errors.InvalidRequest, "112 rows"),
+        ([opening(DATA), piece(DATA), rows(size={"width": 10**6, "height": 1})], errors.InvalidRequest, "size"),
+    ],
+)
+async def test_a_broken_exchange_is_refused_with_its_cause(tiny_vlm, requests, kind, cause):
+    async with encoder_stub(tiny_vlm) as stub:
+        error = await refusal(asyncio.ensure_future(exchange(stub, *requests)))
+    assert type(error) is kind and cause in error.message

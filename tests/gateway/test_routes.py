@@ -1,0 +1,179 @@
+"""The gateway in front of the real services, on a tiny model."""
+
+import asyncio
+import json
+
+import openai
+import pytest
+from google.protobuf.json_format import MessageToDict
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from support.calls import eventually, request
+from support.pictures import noise
+from support.rest import CHAT, body, error_of, events, image, running_gateway
+from support.stack import TowerGate, running_encoder, running_llm
+from triptych_llm.execution.runner import Runner
+
+
+@pytest.fixture(scope="module")
+async def llm(tiny_vlm):
+    async with running_llm(tiny_vlm, {"encoder_batch_memory": 1}, enable_prefix_caching=False) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+async def gateway(llm):
+    async with running_gateway(llm.address) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0}, {"temperature": 0.9, "seed": 3, "top_k": 30, "min_p": 0.01, "presence_penalty": 1}]
+)
+async def test_grpc_and_rest_callers_get_the_same_text_and_usage(llm, gateway, sampling):
+    direct = await llm.generate(request("A ", noise(0), noise(1), "?", max_tokens=40, sampling=sampling))
+    usage = MessageToDict(
+        direct.finished.usage, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+    chat = body("A ", image(noise(0)), image(noise(1)), "?", max_tokens=40, **sampling)
+    whole = (await gateway.post(CHAT, json=chat)).json()
+    *chunks, done = events(
+        await gateway.post(CHAT, json=chat | {"stream": True, "stream_options": {"include_usage": True}})
+    )
+    streamed = "".join(choice["delta"].get("content", "") for chunk in chunks for choice in chunk["choices"])
+
+    assert whole["choices"][0]["message"]["content"] == streamed == direct.text != ""
+    assert whole["usage"] == chunks[-1]["usage"] == usage
+    assert (await gateway.post("/tokenize", json=chat)).json()["count"] == usage["prompt_tokens"]
+    assert usage["prompt_tokens_details"]["image_tokens"] == 224
+    report = {"type": "image", "tokens": 112, "width": 96, "height": 64, "downsized": False, "cache": "embedding"}
+    assert whole["media"] == chunks[-1]["media"] == [report] * 2
+    assert 0 < whole["timings"]["first_token_ms"] < whole["timings"]["total_ms"]
+    assert done == "[DONE]" and chunks[-2]["choices"][0]["finish_reason"] == "length"
+    ChatCompletion.model_validate(whole, strict=True)
+    for chunk in chunks:
+        ChatCompletionChunk.model_validate(chunk, strict=True)
+
+
+async def test_usage_is_streamed_only_on_request(gateway):
+    *chunks, _ = events(await gateway.post(CHAT, json=body("a", stream=True)))
+    assert not any("usage" in chunk for chunk in chunks) and "timings" in chunks[-1]
+
+
+async def test_equivalent_spellings(gateway):
+    async def tokens(*messages, encoding="utf-8"):
+        response = await gateway.post("/tokenize", content=json.dumps({"messages": messages}).encode(encoding))
+        return response.json()["tokens"]
+
+    user = {"role": "user", "content": "a"}
+    assert await tokens(user) == await tokens(*body("a")["messages"]) == await tokens(user, encoding="utf-8-sig")
+    assert await tokens(user | {"role": "developer"}) == await tokens(user | {"role": "system"}) != await tokens(user)
+    assert await tokens(user, {"role": "assistant"}) == await tokens(user, {"role": "assistant", "content": []})
+    neutral = {"n": 1, "tools": [], "logprobs": None, "response_format": {"type": "text"}, "user": "u", "stop": ""}
+    reply = await gateway.post(CHAT, json=body("a", max_completion_tokens=3, **neutral))
+    assert reply.json()["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("chat", "status", "param"),
+    [
+        ({}, 400, "messages"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, 400, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": 5}]}, 400, "messages[0].content"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "messages[0]"),
+        (body({"type": "file"}), 400, "messages[0].content[0].type"),
+        (body("a", {"type": "image_url"}), 400, "messages[0].content[1].image_url"),
+        (body(image(noise(0), "ultra")), 400, "messages[0].content[0].image_url.detail"),
+        (body("a", image("photo.jpg")), 400, "messages[0].content[1].image_url.url"),
+        (body("a", image(b"no image")), 400, "messages[0].content[1]"),
+        (body({"type": "input_audio", "input_audio": {"data": "UklGRg=="}}), 400, "messages[0].content[0]"),
+        (body("a", max_tokens=-1), 400, "max_tokens"),
+        (body("a", seed=2**70), 400, "seed"),
+        (body("a", top_p=2), 400, "top_p"),
+        (body("a", n=2), 400, "n"),
+        (body("a", response_format={"type": "json_object"}), 400, "response_format"),
+        (body("a", model="x" * 100_000), 404, "model"),
+    ],
+)
+async def test_a_bad_request_is_located_before_any_stream(gateway, chat, status, param, stream):
+    assert error_of(await gateway.post(CHAT, json=chat | {"stream": stream}), status)["param"] == param
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"[]", b"{", b"\xff", b"[" * 100_000, json.dumps(body("\ud800")), json.dumps(body("a", top_p=float("nan")))],
+    ids=range(7),
+)
+async def test_broken_json(gateway, raw):
+    assert error_of(await gateway.post(CHAT, content=raw), 400)["code"] == "invalid_request"
+
+
+async def test_the_small_routes(gateway):
+    (model,) = (await gateway.get("/v1/models")).json()["data"]
+    assert (model["id"], model["max_model_len"]) == ("tiny", 1024)
+    assert (await gateway.get("/v1/models/tiny")).json() == model
+    assert error_of(await gateway.get("/v1/models/a/b"), 404)["code"] == "model_not_found"
+    assert error_of(await gateway.get("/nowhere"), 404)["code"] == "not_found"
+    assert error_of(await gateway.get(CHAT), 405)
+    assert (await gateway.get("/health")).json()["status"] == "ok"
+    assert "messages" in (await gateway.get("/openapi.json")).json()["components"]["schemas"]["ChatRequest"]["required"]
+
+
+async def test_api_keys(llm):
+    async with running_gateway(llm.address, api_key=("one", "two")) as gateway:
+        for header in (b"Bearer", b"Bearer three", b"Basic one", b"Bearer \xe9"):
+            assert error_of(await gateway.get("/v1/models", headers={"Authorization": header}), 401)
+        assert error_of(await gateway.post("/tokenize", json=body("a")), 401)
+        assert [(await gateway.get(path)).status_code for path in ("/health", "/ping")] == [200, 200]
+        async with openai.AsyncOpenAI(base_url=str(gateway.base_url.join("/v1")), api_key="two") as sdk:
+            reply = await sdk.chat.completions.create(model="tiny", messages=body("a")["messages"], max_tokens=1)
+        assert reply.usage.completion_tokens == 1
+
+
+async def test_size_limits(tiny_vlm):
+    async def without_a_length():
+        for _ in range(300):
+            yield b" " * 1000
+
+    async with (
+        running_llm(tiny_vlm, {"max_image_pixels": 1000}, max_request_size=50_000) as llm,
+        running_gateway(llm.address, max_request_size=200_000) as gateway,
+    ):
+        for content in (b" " * 5_000_000, without_a_length()):
+            assert "--max-request-size" in error_of(await gateway.post(CHAT, content=content), 413)["message"]
+        assert error_of(await gateway.post(CHAT, json=body("a" * 60_000)), 413)
+        assert error_of(await gateway.post(CHAT, json=body(image(noise(0)))), 413)["param"] == "messages[0].content[0]"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_disconnect_cancels_the_work_in_both_services(llm, gateway, monkeypatch, stream):
+    gate = TowerGate(monkeypatch)
+    posting = asyncio.ensure_future(gateway.post(CHAT, json=body(image(noise(50 + stream)), stream=stream)))
+    await eventually(lambda: gate.started)
+    assert not await llm.is_idle()
+    posting.cancel()
+    await eventually(llm.is_idle)
+    await eventually(lambda: gate.abandoned)
+    assert (gate.started, gate.finished) == ([1], [])
+
+
+async def test_a_failure_in_mid_stream_is_an_error_event(llm, gateway, monkeypatch):
+    real_run, steps = Runner.run, iter(range(3))
+    monkeypatch.setattr(Runner, "run", lambda *args: real_run(*args) if next(steps, None) is not None else 1 / 0)
+    response = await gateway.post(CHAT, json=body("a", stream=True))
+    assert response.status_code == 200 and events(response)[-1]["error"]["type"] == "server_error"
+    assert await llm.is_idle()
+
+
+async def test_lost_services(tiny_vlm):
+    async with running_encoder(tiny_vlm) as gone:
+        pass
+    async with running_llm(tiny_vlm, encoder=(gone,)) as llm, running_gateway(gone, llm.address) as gateway:
+        health = (await gateway.get("/health")).json()
+        assert (health["status"], health["encoder"][0]["serving"]) == ("degraded", False)
+        assert [(await gateway.post(CHAT, json=body("a"))).status_code for _ in range(2)] == [200, 200]
+    async with running_gateway(gone) as gateway:
+        assert error_of(await gateway.post(CHAT, json=body("a", stream=True)), 503)["code"] == "unavailable"
+        assert [(await gateway.get(path)).status_code for path in ("/health", "/v1/models", "/ping")] == [503, 503, 200]

@@ -1,0 +1,57 @@
+"""Compiles, for one GPU architecture, every kernel as the backend really launches it. Needs no GPU.
+
+It is a script because kernels that were defined for the interpreter cannot be compiled.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from triptych_kernels import Heads, PagedBatch
+from triptych_kernels.cuda import attention, elementwise
+from triptych_kernels.cuda.backend import TritonKernels
+
+POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
+target = GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+class Compiler:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *args, **constants):
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+        kinds = [POINTERS[a.dtype] if torch.is_tensor(a) else "i32" if isinstance(a, int) else "fp32" for a in args]
+        signature = dict(zip(self.kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
+        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")}
+        binary = triton.compile(ASTSource(self.kernel, signature, constants, aligned), target, options)
+        report = {"kernel": self.kernel.__name__, "cubin_bytes": len(binary.asm["cubin"])}
+        print(json.dumps(report | {"shared_bytes": binary.metadata.shared, "split": constants.get("SPLIT")}))
+
+
+for module, names in ((attention, "attend merge_splits"), (elementwise, "rms_norm swiglu rotate_and_store")):
+    for name in names.split():
+        setattr(module, name, Compiler(getattr(module, name)))
+
+# Qwen2-7B's heads, and SmolVLM's.
+for dtype, heads in (
+    (torch.bfloat16, Heads(28, 4, 128)),
+    (torch.float16, Heads(9, 3, 64)),
+    (torch.float32, Heads(9, 3, 64)),
+):
+    kernels = TritonKernels(torch.device("cpu"), dtype)
+    x = torch.zeros(3, heads.query * heads.dim, dtype=dtype)
+    kernels.rms_norm(x, x[0], 1e-5)
+    kernels.linear(torch.zeros(64, x.shape[1]), None, "swiglu")(x)
+    cache = kernels.new_cache(64, heads)
+    for context in (5, 1000):
+        plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (context, 1, range(64))], 16), heads)
+        qkv = torch.zeros(3, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
+        plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.dim), cache), cache)

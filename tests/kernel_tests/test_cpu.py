@@ -1,0 +1,67 @@
+"""What only the CPU backend promises."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.backends import TWIN, assert_close, make_kernels
+from triptych_kernels import Heads, PagedBatch
+
+
+@pytest.fixture
+def kernels():
+    torch.manual_seed(0)
+    return make_kernels("cpu")
+
+
+def test_a_rows_product_does_not_depend_on_its_batch(kernels):
+    layer, x = kernels.linear(torch.randn(100, 200).bfloat16(), None, "swiglu"), torch.randn(23, 200)
+    alone = torch.cat([layer(row[None]) for row in x])
+    kernels.share_cores(True)
+    together = layer(x)
+    kernels.share_cores(False)
+    assert torch.equal(together, alone)
+
+
+def test_attention_does_not_depend_on_how_a_prompt_is_split(kernels):
+    heads, qkv, rotation = Heads(3, 1, 32), torch.randn(600, 160), torch.rand(600, 32)
+
+    def attend(cuts):
+        cache, results = kernels.new_cache(38, heads), []
+        for start, end in zip([0, *cuts], [*cuts, 600], strict=True):
+            plan = kernels.plan(PagedBatch.build([(start, end - start, range(38))], 16), heads)
+            results.append(plan.attend(plan.rotate_and_store(qkv[start:end], rotation[start:end], cache), cache))
+        return torch.cat(results)
+
+    assert torch.equal(attend([]), attend([7, 250, 251, 257, 599]))
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("activation", ["none", "gelu_tanh", "swiglu"])
+def test_large_products_go_to_blas_where_it_wins(kernels, monkeypatch, stored, activation):
+    from triptych_kernels.cpu import linear, matmul
+
+    monkeypatch.setattr(linear, "blas_is_faster", lambda dtype: True)
+    monkeypatch.delattr(matmul, "multiply")
+    weight, bias, x = (torch.randn(100, 40) / 6).to(stored), torch.randn(100), torch.randn(linear.LARGE_ROWS, 40)
+    layer, expected = kernels.linear(weight, bias, activation), TWIN.linear(weight, bias, activation)(x)
+    assert_close(layer(x), expected, torch.float32)
+    assert_close(layer(x, add_to=torch.ones_like(expected)), expected + 1, torch.float32)
+
+
+def test_a_wrong_shape_is_refused_and_not_read(kernels):
+    with pytest.raises(ValueError, match="inputs"):
+        kernels.linear(torch.ones(4, 8))(torch.ones(1, 7))
+
+
+@pytest.mark.parametrize("variable", [{"_TRIPTYCH_WIDE_TILES": "1"}, {"NUMBA_CPU_NAME": "generic"}], ids=str)
+def test_twins_when_compiled_for_another_cpu(kernels, variable):
+    """AVX-512's tile shapes, and a CPU with only the architecture's baseline instructions."""
+    twins = Path(__file__).with_name("test_twins.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(twins), "-k", "cpu"]
+    result = subprocess.run(command, env=os.environ | variable, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]

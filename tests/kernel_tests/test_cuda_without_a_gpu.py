@@ -1,0 +1,57 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from triptych_kernels import CannotLoad, select_kernels
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_triton_kernels_compile(architecture):
+    pytest.importorskip("triton")
+    script = Path(__file__).with_name("compile_triton.py")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, script, str(architecture)], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    built = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {each["kernel"] for each in built} == {"attend", "merge_splits", "rms_norm", "swiglu", "rotate_and_store"}
+    assert {each["split"] for each in built if each["kernel"] == "attend"} == {False, True}
+    assert all(each["cubin_bytes"] > 0 and each["shared_bytes"] <= 99 * 1024 for each in built)
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    def pretend(capability):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "The card")
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=80))
+
+    return pretend
+
+
+def test_a_v100_runs_the_twin_in_float16(pretend_card):
+    pretend_card((7, 0))
+    kernels = select_kernels("auto", "auto", torch.bfloat16)
+    assert (kernels.name, kernels.dtype, kernels.device.type) == ("reference", torch.float16, "cuda")
+    with pytest.raises(CannotLoad, match="--dtype float16"):
+        select_kernels("cuda", "bfloat16", torch.bfloat16)
+
+
+def test_a_newer_card_runs_triton_in_the_checkpoints_type(pretend_card):
+    pytest.importorskip("triton")
+    pretend_card((9, 0))
+    for dtype in (torch.bfloat16, torch.float16):
+        kernels = select_kernels("cuda", "auto", dtype)
+        assert (kernels.name, kernels.dtype) == ("triton", dtype)
+    with pytest.raises(CannotLoad, match="sees 1 CUDA"):
+        select_kernels("cuda:1", "auto", None)

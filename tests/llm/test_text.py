@@ -1,0 +1,104 @@
+"""Tokenizing, detokenizing and stopping."""
+
+import random
+
+import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+
+from support.checkpoints import CONTROLS, byte_tokenizer
+from triptych_llm.answer import Answer, Detokenizer
+from triptych_llm.prompt.tokenizer import Tokenizer
+from triptych_llm.request import Stopping
+
+EOS = CONTROLS.index("<end_of_utterance>")
+MIXED = "the cat, naïve café 猫が座った 🐈‍⬛ ✓ done"
+
+
+def sentencepiece_tokenizer():
+    """As in Llama 2: spaces are part of tokens, only the first word gains one, and the rest falls back to bytes."""
+    pieces = ["<s>", "▁", "a", "t", "c", "▁c", "at", "▁cat", *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [("▁", "c"), ("a", "t"), ("▁c", "at")]
+    backend = Backend(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(["<s>"])
+    return backend
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(byte_tokenizer())
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+@pytest.mark.parametrize("text", ["<|im_start|>User: the cat<image>\n\n<image> sat", "<s>cat cat<s> cat", MIXED])
+def test_a_templates_text_gets_the_models_own_ids(make, text):
+    assert Tokenizer(make()).encode(text) == make().encode(text).ids
+
+
+def test_no_typed_text_becomes_a_control_token(tokenizer):
+    plain = byte_tokenizer()
+    plain.encode_special_tokens = True
+    rng = random.Random(0)
+    for _ in range(500):
+        typed = "".join(rng.choices([*CONTROLS[:4], "<", "|", ">", " ", "cat", "<ima", "ge>"], k=rng.randint(1, 6)))
+        cuts = sorted(rng.choices(range(len(typed) + 1), k=3))
+        parts = [typed[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        rendered = "<|im_start|>" + "".join(map(tokenizer.escape, parts)) + "<|im_end|>"
+        assert tokenizer.encode(rendered) == [0, *plain.encode(typed).ids, 1]
+
+
+def test_trimming_cannot_join_a_control_token(tokenizer):
+    rendered = "".join(tokenizer.escape(part).strip() for part in ("<ima  ", " ge>"))
+    assert tokenizer.decode(tokenizer.encode(rendered)) == "<image>"
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_streamed_text_has_only_whole_characters(make):
+    tokenizer = Tokenizer(make())
+    prompt, tokens = tokenizer.encode("cat"), tokenizer.encode("cat " + MIXED)
+    detokenizer = Detokenizer(tokenizer, prompt)
+    pieces = [detokenizer.add(token) for token in tokens[len(prompt) :]]
+    assert "".join(pieces) == " " + MIXED and "" in pieces
+    assert detokenizer.flush() == ""
+
+
+def test_any_tokens_stream_to_what_they_decode_to(tokenizer):
+    rng = random.Random(0)
+    for _ in range(300):
+        tokens = rng.choices(range(340), k=rng.randint(1, 20))  # Broken UTF-8, control tokens and unused ids.
+        detokenizer = Detokenizer(tokenizer, [0])
+        assert "".join(map(detokenizer.add, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
+
+
+def answer_to(tokenizer, tokens, max_tokens=100, **stopping):
+    answer, pieces = Answer(tokenizer, [0], Stopping(**stopping), frozenset([EOS]), max_tokens), []
+    for token in tokens:
+        pieces.append(answer.add(token))
+        if answer.finish_reason:
+            break
+    return "".join(pieces), answer.finish_reason
+
+
+def test_no_part_of_a_stop_string_is_ever_sent(tokenizer):
+    rng = random.Random(0)
+    for _ in range(500):
+        text = "".join(rng.choices(["a", "t", " cat", "é", " sat"], k=12))
+        stop = "".join(rng.choices("at cé", k=rng.randint(1, 3)))
+        tokens = tokenizer.encode(text)
+        expected = (text.partition(stop)[0], "stop" if stop in text else "length")
+        assert answer_to(tokenizer, tokens, len(tokens), strings=(stop,)) == expected
+
+
+def test_the_earliest_stop_string_wins(tokenizer):
+    assert answer_to(tokenizer, tokenizer.encode(" the cat sat"), strings=("at", " c")) == (" the", "stop")
+
+
+def test_stop_tokens_and_held_text(tokenizer):
+    the, cat, sat = tokenizer.encode(" the cat sat")
+    assert answer_to(tokenizer, [the, cat, EOS, sat], strings=("cat!",)) == (" the cat", "stop")
+    assert answer_to(tokenizer, [the, EOS, sat], 3, ignore_eos=True) == (" the sat", "length")
+    assert answer_to(tokenizer, [the, cat, sat], token_ids=frozenset([cat]), ignore_eos=True) == (" the", "stop")
+    assert answer_to(tokenizer, [cat, the, cat], strings=("cat",), min_tokens=2) == (" cat the ", "stop")

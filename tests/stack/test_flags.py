@@ -1,0 +1,76 @@
+import shlex
+
+import pytest
+
+from support.pictures import ROOT
+from triptych_cli import flags, main
+from triptych_common.errors import StartupError
+from triptych_common.settings import GatewaySettings, LlmSettings
+
+
+def settings(line, kind=LlmSettings):
+    arguments = main.parse(shlex.split(line))
+    return flags.build(kind, flags.chosen(arguments, main.SERVERS[arguments.command][1]))
+
+
+def test_a_vllm_launch_line():
+    line = """serve --model a/b_c --host 0.0.0.0 --port 9 --served-model-name x y --api-key k1 k2 --dtype half
+        --revision r --max-model-len 8K --max_num_seqs=4 --max-num-batched-tokens 2k --gpu-memory-utilization 0.5
+        --block-size 32 --no-enable-prefix-caching --enforce-eager --limit-mm-per-prompt '{"image": 3}' -tp 1
+        --mm-processor-kwargs '{"size": {"longest_edge": 512}}' --chat-template t.jinja --max-num-queued-reqs 7
+        --allowed-local-media-path /m --allowed-media-domains a.test b.test --uvicorn-log-level info
+        --kv-cache-memory 1.5GiB"""
+    llm, gateway = settings(line), settings(line, GatewaySettings)
+    assert (llm.model, llm.served_model_name, llm.dtype, llm.kv_cache_memory) == (
+        "a/b_c",
+        ("x", "y"),
+        "float16",
+        3 << 29,
+    )
+    assert (llm.max_model_len, llm.max_num_seqs, llm.max_num_batched_tokens) == (8192, 4, 2000)
+    assert (llm.enable_prefix_caching, llm.limit_mm_per_prompt) == (False, {"image": 3})
+    assert (gateway.port, gateway.api_key, gateway.allowed_media_domains) == (9, ("k1", "k2"), ("a.test", "b.test"))
+    assert settings("llm --limit-mm-per-prompt image=2,video=0").limit_mm_per_prompt == {"image": 2, "video": 0}
+
+
+def test_a_flag_beats_its_variable(monkeypatch):
+    for name, value in {"MODEL": "env", "MAX_NUM_SEQS": "3", "ENABLE_PREFIX_CACHING": "0", "PORT": ""}.items():
+        monkeypatch.setenv(f"TRIPTYCH_{name}", value)
+    assert settings("llm") == LlmSettings(model="env", max_num_seqs=3, enable_prefix_caching=False)
+    assert settings("llm mine --max-num-seqs 5 --enable_prefix_caching") == LlmSettings(model="mine", max_num_seqs=5)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--tensor-parallel-size 2",
+        "--block-size 20",
+        "--port 70000",
+        "--kv-cache-memory lots",
+        "--max-model-len 0",
+        "--encoder nowhere",
+        "--limit-mm-per-prompt [1]",
+        "--gpu-memory-utilization 90",
+    ],
+)
+def test_a_bad_value_names_its_flag(option):
+    with pytest.raises(StartupError, match=option.split()[0]):
+        settings(f"llm {option}")
+
+
+def test_an_empty_api_key_does_not_open_the_server():
+    with pytest.raises(StartupError, match="--api-key"):
+        settings("gateway --api-key ''", GatewaySettings)
+
+
+@pytest.mark.parametrize("command", [*main.SERVERS, "chat"])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main.parse([command, "--help"])
+    assert f"triptych {command}" in capsys.readouterr().out
+
+
+def test_the_docs_list_every_flag():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    names = {field.name for _, fields, _ in main.SERVERS.values() for field in fields}
+    assert [name for name in names if f"`{flags.flag(name)}" not in page] == []

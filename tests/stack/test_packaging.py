@@ -1,0 +1,105 @@
+"""What is shipped works away from the checkout."""
+
+import contextlib
+import os
+import shutil
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import httpx
+import pytest
+import yaml
+
+from support.pictures import ROOT, noise
+from support.processes import TRIPTYCH, free_ports, is_healthy, run, started, wait_for
+from support.rest import CHAT, body, image
+
+
+def install(source, folder):
+    """Into a new environment. It borrows this one's libraries, but not the editable install among them."""
+    venv.create(folder)
+    site = sysconfig.get_path("purelib", vars={"base": folder})
+    with open(os.path.join(site, "borrowed.pth"), "w") as file:
+        file.write(sysconfig.get_path("purelib"))
+    pip = [folder / "bin" / "python", "-m", "pip", "install", "--ignore-installed", "--no-deps", "--no-build-isolation"]
+    result = run([*pip, "--no-index", source])
+    assert result.returncode == 0, result.stderr
+    return folder / "bin"
+
+
+def assert_answers(port):
+    reply = httpx.post(f"http://127.0.0.1:{port}{CHAT}", json=body(image(noise(0))), timeout=120, trust_env=False)
+    assert reply.json()["usage"]["prompt_tokens_details"]["image_tokens"] == 112
+
+
+def as_wheel(folder):
+    assert run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT]).returncode == 0
+    (wheel,) = folder.glob("*.whl")
+    assert {"triptych/v1/llm.proto", "triptych/v1/llm_pb2.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
+    return wheel
+
+
+def as_git_url(folder):
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.test", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        assert run(["git", *command], cwd=folder).returncode == 0
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_copy_serves(tiny_vlm, tmp_path, package):
+    programs, (port,) = install(package(tmp_path / "source"), tmp_path / "env"), free_ports(1)
+    origin = run([programs / "python", "-c", "import triptych_llm; print(triptych_llm.__file__)"], cwd=tmp_path)
+    assert origin.stdout.startswith(str(tmp_path / "env"))
+    with started([programs / "triptych", "serve", tiny_vlm, "--port", port], cwd=tmp_path) as serve:
+        wait_for(lambda: is_healthy(port), serve)
+        assert_answers(port)
+
+
+def test_the_stubs_install_alone(tmp_path):
+    programs = install(ROOT / "protos", tmp_path / "env")
+    script = """
+import importlib.metadata, importlib.util, sys
+from triptych.v1 import encoder_pb2_grpc, llm_pb2_grpc
+print([each.partition(">")[0] for each in importlib.metadata.requires("triptych-protos")])
+print("torch" in sys.modules, importlib.util.find_spec("triptych_common"))
+"""
+    assert run([programs / "python", "-c", script], cwd=tmp_path).stdout == "['grpcio', 'protobuf']\nFalse None\n"
+
+
+def test_the_engine_imports_without_the_gateways_libraries():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["fastapi", "aiohttp", "uvicorn", "uvloop", "numba", "grpc", "pillow_heif"]))
+import triptych_encoder.towers, triptych_llm.loading
+"""
+    assert run([sys.executable, "-c", script]).stderr == ""
+
+
+def test_the_compose_files_commands_and_health_checks(tiny_vlm):
+    """Without Docker: its names become loopback, and its ports free ones."""
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+    ports = dict(zip(("encoder", "llm", "gateway"), free_ports(3), strict=True))
+
+    def localized(word):
+        for name, usual in {"encoder": 50051, "llm": 50052, "gateway": 8000}.items():
+            for host in (name, "127.0.0.1"):
+                word = word.replace(f"{host}:{usual}", f"127.0.0.1:{ports[name]}")
+        return sys.executable if word == "python" else word
+
+    def passes_its_check(name):
+        return run(map(localized, services[name]["healthcheck"]["test"][1:])).returncode == 0
+
+    assert services.keys() == ports.keys() and not any(map(passes_its_check, services))
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for name, service in services.items():
+            unset = dict.fromkeys(service["environment"], "")
+            environment = os.environ | unset | {"TRIPTYCH_MODEL": str(tiny_vlm), "TRIPTYCH_PORT": str(ports[name])}
+            command = [*TRIPTYCH, *map(localized, service["command"])]
+            processes.append(stack.enter_context(started(command, env=environment)))
+        wait_for(lambda: all(map(passes_its_check, services)) and is_healthy(ports["gateway"]), *processes)
+        assert_answers(ports["gateway"])

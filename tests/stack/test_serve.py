@@ -1,0 +1,94 @@
+"""`triptych serve` and its clients, as real processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.pictures import ROOT
+from support.processes import TRIPTYCH, free_ports, is_gone, is_healthy, run, started, wait_for
+from triptych_common import network
+
+CAT = ROOT / "examples" / "cat.jpg"
+
+
+def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
+    port, llm_port = free_ports(2)
+    command = [*TRIPTYCH, "serve", tiny_vlm, "--port", port, "--llm-port", llm_port]
+    with started(command, stderr=subprocess.PIPE, text=True) as serve:
+        wait_for(lambda: is_healthy(port), serve)
+        children = serve.children(recursive=True)
+        assert sorted(child.cmdline()[-1] for child in children) == ["encoder", "gateway", "llm"]
+
+        url, question = f"http://127.0.0.1:{port}/v1", "Describe this image in detail."
+        sdk = run([sys.executable, ROOT / "examples" / "openai_client.py", CAT, url])
+        stub = run([sys.executable, ROOT / "examples" / "grpc_client.py", CAT, question, f"127.0.0.1:{llm_port}"])
+        assert '"image_tokens": 16' in sdk.stdout and "image_tokens: 16" in stub.stdout
+        assert sdk.stdout.rpartition("\n\n{")[0] == stub.stdout.rpartition("\n\nprompt_tokens")[0] != ""
+        chat = run([*TRIPTYCH, "chat", "--url", url, "--image", CAT, "--detail", "low", "--max-tokens", 9, question])
+        assert chat.returncode == 0 and "16 image" in chat.stderr and "first token" in chat.stderr
+        refused = run([*TRIPTYCH, "chat", "--url", url, "--audio", CAT, question])
+        assert refused.stderr == "triptych: This model takes text and image input, not audio.\n"
+
+        os.killpg(serve.pid, signal.SIGINT)
+        log = serve.communicate(timeout=60)[1]
+    assert serve.returncode == 0 and "Traceback" not in log and all(map(is_gone, children))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
+def test_ending_it_while_it_starts_leaves_no_process(tiny_vlm, number):
+    with started([*TRIPTYCH, "serve", tiny_vlm, "--port", 0], stderr=subprocess.PIPE, text=True) as serve:
+        wait_for(lambda: len(serve.children()) == 2, serve)
+        children = serve.children()
+        serve.send_signal(number)
+        assert "Traceback" not in serve.communicate(timeout=60)[1]
+        wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_a_text_model_has_no_encoder_and_a_dead_service_ends_the_stack(tiny_llama):
+    (port,) = free_ports(1)
+    with started([*TRIPTYCH, "serve", tiny_llama, "--port", port], stderr=subprocess.PIPE, text=True) as serve:
+        wait_for(lambda: is_healthy(port), serve)
+        children = {child.cmdline()[-1]: child for child in serve.children()}
+        assert children.keys() == {"llm", "gateway"}
+        children["llm"].kill()
+        assert serve.communicate(timeout=60)[1].endswith("triptych: the llm service was killed by SIGKILL\n")
+    assert serve.returncode == 1 and is_gone(children["gateway"])
+
+
+def assert_one_line(arguments, cause):
+    result = run([*TRIPTYCH, *arguments], env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode != 0
+    assert result.stderr.startswith("triptych: ") and result.stderr.count("\n") == 1, result.stderr
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize("command", ["serve", "encoder", "llm", "gateway"])
+def test_a_taken_port(command):
+    with network.bind("127.0.0.1", 0) as taken:
+        port = taken.getsockname()[1]
+        assert_one_line([command, "--port", port], f"{port}: address already in use")
+
+
+def test_other_mistakes_get_one_line(tiny_vlm, tiny_llama, tmp_path):
+    serve = ["serve", "--port", 0]
+    assert_one_line([*serve, "someone/no-such-model"], "someone/no-such-model")
+    assert_one_line([*serve, "not a name"], "not a name")
+    assert_one_line([*serve, "./absent"], "not a folder")
+    assert_one_line([*serve, tmp_path], "no config.json")
+    assert_one_line([*serve, "--swap-space", 4], "--swap-space")
+    assert_one_line([*serve, tiny_vlm, "--mm-processor-kwargs", '{"max_pixels": 1}'], "max_pixels")
+    assert_one_line([*serve, tiny_llama, "--max-model-len", 5000], "1024 positions")
+    assert_one_line(["encoder", "--port", 0, tiny_llama], "needs no encoder")
+    assert_one_line(["chat", "--image", "absent.png", "?"], "absent.png")
+    assert_one_line(["chat", "--url", f"127.0.0.1:{free_ports(1)[0]}", "?"], "triptych serve")
+
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertModel"]}))
+    assert_one_line([*serve, tmp_path], "supported: Idefics3")
+    shard = next(shutil.copytree(tiny_vlm, tmp_path / "cut").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-10])
+    assert_one_line([*serve, tmp_path / "cut"], "damaged or incomplete")

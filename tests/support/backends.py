@@ -1,0 +1,40 @@
+"""Every backend that this machine can run, as pytest parameters."""
+
+import pytest
+import torch
+
+from triptych_kernels.reference import ReferenceKernels
+
+CPU = torch.device("cpu")
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+TWIN = ReferenceKernels(CPU, torch.float32)
+
+# The interpreter's bfloat16 products are wrong, so only a GPU checks that type.
+BACKENDS = [
+    "cpu",
+    "interpreted-float32",
+    "interpreted-float16",
+    *(pytest.param(f"gpu-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "float16", "bfloat16")),
+]
+
+
+def make_kernels(name):
+    kind, _, dtype = name.partition("-")
+    if kind == "reference":
+        return ReferenceKernels(CPU, getattr(torch, dtype))
+    if kind == "cpu":
+        pytest.importorskip("numba")
+        from triptych_kernels.cpu.backend import CpuKernels
+
+        return CpuKernels()
+    pytest.importorskip("triton")
+    if kind == "interpreted" and torch.cuda.is_available():
+        pytest.skip("the kernels run on the GPU instead")
+    from triptych_kernels.cuda.backend import TritonKernels
+
+    return TritonKernels(torch.device("cuda") if kind == "gpu" else CPU, getattr(torch, dtype))
+
+
+def assert_close(actual, expected, dtype, slack=1):
+    tolerance = TOLERANCES[dtype] * slack
+    torch.testing.assert_close(actual.cpu().float(), expected, atol=tolerance, rtol=tolerance)

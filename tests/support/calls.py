@@ -1,0 +1,47 @@
+"""Builders for LlmService requests, and a reader for its answers."""
+
+import asyncio
+from dataclasses import dataclass
+
+from triptych.v1 import common_pb2
+from triptych.v1 import llm_pb2 as pb
+
+
+def request(*parts, low=False, sampling=None, max_tokens=8, ignore_eos=True, stopping=None, **fields):
+    """One user message, whose parts are strings and image files. Greedy unless `sampling` is given."""
+    detail = common_pb2.DETAIL_LOW if low else common_pb2.DETAIL_HIGH
+    content = [
+        pb.Part(text=part)
+        if isinstance(part, str)
+        else pb.Part(media=pb.Media(modality=common_pb2.MODALITY_IMAGE, data=part, detail=detail))
+        for part in parts
+    ]
+    return pb.GenerateRequest(
+        messages=[pb.Message(role=pb.ROLE_USER, content=content)] if parts else [],
+        sampling=pb.Sampling(**{"temperature": 0} if sampling is None else sampling),
+        stopping=pb.Stopping(max_tokens=max_tokens, ignore_eos=ignore_eos, **stopping or {}),
+        **fields,
+    )
+
+
+@dataclass
+class Reply:
+    accepted: pb.Accepted
+    text: str
+    tokens: list
+    finished: pb.Finished
+
+
+async def read_reply(call):
+    first, *deltas, last = [event async for event in call]
+    kinds = [event.WhichOneof("event") for event in (first, *deltas, last)]
+    assert kinds == ["accepted", *["delta"] * len(deltas), "finished"]
+    tokens = [token for event in deltas for token in event.delta.token_ids]
+    return Reply(first.accepted, "".join(event.delta.text for event in deltas), tokens, last.finished)
+
+
+async def eventually(condition):
+    """Waits for a condition, which may be async. The deadline only ends a test that would hang."""
+    async with asyncio.timeout(60):
+        while not (await result if asyncio.iscoroutine(result := condition()) else result):
+            await asyncio.sleep(0.01)

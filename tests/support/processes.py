@@ -1,0 +1,54 @@
+"""The commands, run as a user runs them."""
+
+import contextlib
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+
+from triptych_common import network
+
+TRIPTYCH = [sys.executable, "-m", "triptych_cli"]
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(network.bind("127.0.0.1", 0)).getsockname()[1] for _ in range(count)]
+
+
+def run(command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    process = psutil.Popen(list(map(str, command)), start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+        process.wait()
+
+
+def wait_for(condition, *processes):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert all(process.poll() is None for process in processes) and time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_healthy(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).json()["status"] == "ok"
+    return False
+
+
+def is_gone(process):
+    """An orphan stays a zombie where nothing reaps it."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

@@ -1,0 +1,45 @@
+"""A gateway in the test's process, and chat bodies for it."""
+
+import contextlib
+import json
+
+import httpx
+
+from support.pictures import data_url
+from triptych_common.settings import GatewaySettings
+from triptych_gateway import server
+
+CHAT = "/v1/chat/completions"
+
+
+@contextlib.asynccontextmanager
+async def running_gateway(*llm_addresses, **settings):
+    async with (
+        server.running(GatewaySettings(port=0, llm=llm_addresses, **settings)) as port,
+        httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
+    ):
+        yield client
+
+
+def image(source, detail="high"):
+    url = data_url(source) if isinstance(source, bytes) else source
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def body(*parts, **fields):
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    usual = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    return {"messages": [{"role": "user", "content": content}], **usual, **fields}
+
+
+def events(response):
+    *lines, rest = response.text.split("\n\n")
+    assert rest == "" and all(line.startswith("data: ") for line in lines)
+    return [line[6:] if line == "data: [DONE]" else json.loads(line[6:]) for line in lines]
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error

@@ -1,0 +1,103 @@
+"""The real services, joined by real gRPC on loopback, within the test's process."""
+
+import contextlib
+import threading
+from dataclasses import dataclass
+
+import grpc
+import pytest
+
+from support.calls import read_reply
+from triptych.v1 import llm_pb2, llm_pb2_grpc
+from triptych_common import rpc
+from triptych_common.hub import open_checkpoint
+from triptych_common.settings import EncoderSettings, LlmSettings
+from triptych_encoder import server as encoder_server
+from triptych_encoder.towers.idefics3 import Idefics3Tower
+from triptych_llm import server as llm_server
+
+
+@contextlib.asynccontextmanager
+async def running_encoder(folder, port=0, **settings):
+    chosen = EncoderSettings(**{"port": port, "device": "cpu"} | settings)
+    async with encoder_server.running(chosen, open_checkpoint(str(folder))) as bound:
+        yield f"127.0.0.1:{bound}"
+
+
+@dataclass
+class Llm:
+    address: str
+    stub: llm_pb2_grpc.LlmServiceStub
+
+    async def generate(self, request):
+        return await read_reply(self.stub.Generate(request))
+
+    async def count(self, request):
+        return await self.stub.CountTokens(llm_pb2.CountTokensRequest(request=request))
+
+    async def info(self):
+        return await self.stub.Info(llm_pb2.LlmServiceInfoRequest())
+
+    async def is_idle(self):
+        info = await self.info()
+        requests = info.running_requests + info.waiting_requests
+        return not requests and info.kv_cache.free_blocks == info.kv_cache.total_blocks
+
+
+@contextlib.asynccontextmanager
+async def running_llm(folder, encoder_settings=None, **settings):
+    """With an encoder of its own, unless the model takes only text or `encoder` is given."""
+    async with contextlib.AsyncExitStack() as stack:
+        if "encoder" not in settings and (folder / "preprocessor_config.json").exists():
+            settings["encoder"] = (await stack.enter_async_context(running_encoder(folder, **encoder_settings or {})),)
+        defaults = {"port": 0, "device": "cpu", "kv_cache_memory": 64 << 20, "min_output_tokens": 8}
+        chosen = LlmSettings(**defaults | {"served_model_name": ("tiny",)} | settings)
+        port = await stack.enter_async_context(llm_server.running(chosen, open_checkpoint(str(folder))))
+        channel = await stack.enter_async_context(rpc.open_channel(f"127.0.0.1:{port}"))
+        yield Llm(f"127.0.0.1:{port}", llm_pb2_grpc.LlmServiceStub(channel))
+
+
+async def refusal(call):
+    """The error that a call ends with."""
+    with pytest.raises(grpc.aio.AioRpcError) as failure:
+        await call
+    error = rpc.received_error(failure.value, "It")
+    assert failure.value.code().name == error.grpc_code
+    return error
+
+
+class TowerGate:
+    """Counts the tower's batches, and holds each back until the test lets it through. Make it after start-up."""
+
+    def __init__(self, monkeypatch, is_open=False):
+        self.started, self.finished, self.abandoned = [], [], 0
+        self._permits = threading.Semaphore(10**6 if is_open else 0)
+        real_run = Idefics3Tower.run
+
+        def run(tower, tiles, wanted):
+            self.started.append(len(tiles))
+            while wanted() and not self._permits.acquire(timeout=0.01):
+                pass
+            self.abandoned += not wanted()
+            rows = real_run(tower, tiles, wanted)
+            self.finished.append(len(tiles))
+            return rows
+
+        monkeypatch.setattr(Idefics3Tower, "run", run)
+
+    def let(self, batches=10**6):
+        self._permits.release(batches)
+
+
+def record_logits(monkeypatch):
+    """A list that gains each row of logits that the engine samples from."""
+    from triptych_llm import engine
+
+    rows, real_sample = [], engine.sample
+
+    def sample(logits, *rest):
+        rows.extend(logits.cpu().clone())
+        return real_sample(logits, *rest)
+
+    monkeypatch.setattr(engine, "sample", sample)
+    return rows
