@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTO_BIN := .venv-protos/bin
+BUF ?= npx --yes @bufbuild/buf@1.76.0
+
+.PHONY: run test lint protos check-protos
+
+# make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
+run: .venv/installed
+	exec $(BIN)/triptych serve $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: .venv-protos/installed
+	protos/generate.sh $(PROTO_BIN) protos
+
+check-protos: .venv-protos/installed
+	$(BUF) lint protos
+	$(BUF) format --diff --exit-code protos
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && protos/generate.sh $(PROTO_BIN) "$$fresh" && \
+	diff -r -x '*.proto' -x '__*' -x py.typed "$$fresh/triptych" protos/triptych || \
+	{ echo "The stubs are out of date; run make protos."; exit 1; }
+
+%/bin/pip:
+	$(PYTHON) -m venv $*
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@ .venv/installed
+
+.venv-protos/installed: protos/requirements.txt | .venv-protos/bin/pip
+	$(PROTO_BIN)/pip install -q -r $<
+	touch $@
