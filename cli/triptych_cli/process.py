@@ -1,7 +1,11 @@
-"""The environment and logging of a process that runs models."""
+"""The environment, logging and signals of a process that runs models."""
 
 import logging
 import os
+import signal
+import sys
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _ENVIRONMENT = {
     # An idle OpenMP thread spins across the gaps within a step, then sleeps, so the other service gets its core.
@@ -10,6 +14,7 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's own pool would only sit beside torch's.
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
     "GRPC_VERBOSITY": "NONE",
 }
 
@@ -21,3 +26,17 @@ def configure_process(role: str, log_level: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {role:7} %(levelname)s %(message)s", datefmt="%H:%M:%S")
     for package in ("common", "kernels", "encoder", "llm", "gateway", "cli"):
         logging.getLogger(f"triptych_{package}").setLevel(log_level.upper())
+
+
+def unwind_on_signals() -> None:
+    """A stop signal becomes an exception, so that partial downloads and child processes are cleaned up."""
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning.
+            signal.signal(number, lambda *_: sys.exit(0))
+
+
+def die_on_signals() -> None:
+    """For while a model loads: there is nothing to clean up, and an exception would wait for the loading thread."""
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import sys
 import threading
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from triptych_cli import flags
-from triptych_cli.process import configure_process
+from triptych_cli.process import configure_process, die_on_signals, unwind_on_signals
 from triptych_common import network
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
@@ -48,7 +47,7 @@ def gateway(texts: Mapping[str, str]) -> None:
 
 def _prepare(role: str, settings: ServerSettings) -> None:
     configure_process(role, settings.log_level)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until it serves, there is nothing to wind down.
+    unwind_on_signals()
     if os.environ.get(SUPERVISED):
         threading.Thread(target=_end_with_supervisor, daemon=True).start()
 
@@ -73,4 +72,5 @@ def _run(service: AbstractAsyncContextManager[int]) -> None:
             gc.freeze()  # A full collection would otherwise walk all of torch in the middle of a stream.
             await until_stopped()
 
+    die_on_signals()
     uvloop.run(serve())

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from triptych_cli import flags, services
-from triptych_cli.process import configure_process
+from triptych_cli.process import STOP_SIGNALS, configure_process, unwind_on_signals
 from triptych_common import network
 from triptych_common.errors import StartupError
 from triptych_common.families import family_of
@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 _POLL_S = 0.1
 _STOP_S = 8.0
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +36,6 @@ class StackSettings:
 class Children:
     def __init__(self) -> None:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        for number in _STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its meaning.
-                signal.signal(number, lambda *_: sys.exit(0))
 
     def start(self, role: str, texts: Mapping[str, str]) -> None:
         """Settings go through the environment, so that no key shows in the process list."""
@@ -62,7 +58,7 @@ class Children:
             time.sleep(_POLL_S)
 
     def close(self) -> None:
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         deadline = time.monotonic() + _STOP_S
         for process in reversed(self._processes.values()):  # Callers first, so that they finish cleanly.
@@ -82,7 +78,7 @@ def serve(texts: Mapping[str, str]) -> None:
     from triptych_common.hub import open_checkpoint
     from triptych_common.rpc import is_serving
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # An exception would wait for the download's threads.
+    unwind_on_signals()
     with contextlib.ExitStack() as held:  # Together, so that they differ.
         wanted = [(gateway.host, gateway.port), (_LOOPBACK, stack.encoder_port), (_LOOPBACK, stack.llm_port)]
         port, encoder_port, llm_port = (held.enter_context(network.bind(*each)).getsockname()[1] for each in wanted)

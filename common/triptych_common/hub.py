@@ -1,9 +1,10 @@
 """Turns the MODEL of a command line into a folder, downloading what is missing."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych_common.checkpoint import Checkpoint
@@ -18,21 +19,26 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     folder = Path(model).expanduser()
     if folder.is_dir():
         checkpoint = Checkpoint(model, folder)
-    elif model.startswith(("/", ".", "~")) or folder.exists():
-        raise StartupError(f"{model} is not a folder")
-    else:
-        checkpoint = Checkpoint(model, _download(model, revision, _SMALL_FILES))
         family_of(checkpoint)
-        if missing := [name for name in checkpoint.weight_file_names() if not (checkpoint.folder / name).exists()]:
-            _download(model, checkpoint.folder.name, missing, progress=True)  # The folder is named by its commit.
+        return checkpoint
+    if model.startswith(("/", ".", "~")) or folder.exists():
+        raise StartupError(f"{model} is not a folder")
+    with _explaining_failures(model, revision), disable_progress_bars():
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
+    checkpoint = Checkpoint(model, folder)
     family_of(checkpoint)
+    for name in checkpoint.weight_file_names():
+        # On this thread, so that Ctrl-C stops it and removes the partial file. The folder's name is its commit.
+        with _explaining_failures(model, revision):
+            hf_hub_download(model, name, revision=folder.name)
     return checkpoint
 
 
-def _download(model: str, revision: str | None, patterns: list[str], progress: bool = False) -> Path:
+@contextlib.contextmanager
+def _explaining_failures(model: str, revision: str | None) -> Iterator[None]:
     try:
-        with contextlib.nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        yield
+        return
     except errors.GatedRepoError:
         cause = "it is gated; accept its licence on the hub and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -40,7 +46,9 @@ def _download(model: str, revision: str | None, patterns: list[str], progress: b
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "no folder or hub model has that name (a private model needs HF_TOKEN)"
     except errors.LocalEntryNotFoundError:
-        cause = "it is not a folder, is not in the local cache, and the hub did not provide it; check the name"
+        cause = "it is not a folder or in the local cache, and the hub did not provide it; check the name and network"
+    except errors.EntryNotFoundError:
+        cause = "it has no safetensors weights"
     except Exception as error:  # The hub's client passes on its HTTP library's errors, and the disk's.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     raise StartupError(f"cannot load {model}: {cause}")

@@ -1,4 +1,7 @@
-"""The plain media types to and from their protobuf forms."""
+"""The plain types to and from their protobuf forms, and what a request on the wire may hold."""
+
+import itertools
+from collections.abc import Iterable
 
 from triptych.v1 import common_pb2
 from triptych_common.checkpoint import Checkpoint
@@ -11,6 +14,13 @@ MODALITIES = {
     Modality.VIDEO: common_pb2.MODALITY_VIDEO,
 }
 _MODALITIES_BY_NUMBER = {number: modality for modality, number in MODALITIES.items()}
+_MAX_PARTS = 16_384
+
+
+def check_part_count(parts_by_message: Iterable[int]) -> None:
+    """Empty parts cost no tokens, so the context does not bound the time spent on them."""
+    if any(total > _MAX_PARTS for total in itertools.accumulate(max(1, count) for count in parts_by_message)):
+        raise InvalidRequest(f"The messages may have at most {_MAX_PARTS} parts in all.", "messages")
 
 
 def read_modality(number: common_pb2.Modality.ValueType, param: str | None = None) -> Modality:

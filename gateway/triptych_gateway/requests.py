@@ -6,12 +6,12 @@ from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, RequestError, Unsupported
 from triptych_common.tasks import in_turns
+from triptych_common.wire import check_part_count
 from triptych_gateway.data_urls import is_data_url
 from triptych_gateway.fetching import Allowance, MediaFetcher
 from triptych_gateway.schema import ChatRequest, InputAudio, Message
 
 _FETCHES_AT_ONCE = 8
-_MAX_MEDIA_ITEMS = 4096
 _ROLES = {"system": pb.ROLE_SYSTEM, "developer": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
 _MODALITIES = {
     "image_url": common_pb2.MODALITY_IMAGE,
@@ -26,6 +26,7 @@ _Source = tuple[pb.Media, str, str]  # Where the bytes go, their URL and its pla
 async def generate_request(
     chat: ChatRequest, request_id: str, fetcher: MediaFetcher, allowance: Allowance
 ) -> pb.GenerateRequest:
+    check_part_count(len(message.content or ()) for message in chat.messages)
     request = pb.GenerateRequest(
         model=chat.model or "",
         sampling=pb.Sampling(**{field.name: getattr(chat, field.name) for field in pb.Sampling.DESCRIPTOR.fields}),
@@ -43,8 +44,6 @@ async def generate_request(
     sources = [
         source for i, message in enumerate(chat.messages) for source in _add_message(request, message, f"messages[{i}]")
     ]
-    if len(sources) > _MAX_MEDIA_ITEMS:
-        raise InvalidRequest(f"A request may have at most {_MAX_MEDIA_ITEMS} media items.", "messages")
 
     async def fill(media: pb.Media, url: str, param: str) -> None:
         try:

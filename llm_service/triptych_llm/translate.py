@@ -26,6 +26,7 @@ def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Req
     require(
         len(request.request_id) <= _MAX_REQUEST_ID_CHARS, "request_id", f"at most {_MAX_REQUEST_ID_CHARS} characters"
     )
+    wire.check_part_count(len(message.content) for message in request.messages)
     stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
     return Request(
         id=request.request_id or uuid.uuid4().hex,

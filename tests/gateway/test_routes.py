@@ -89,6 +89,7 @@ async def test_equivalent_spellings(gateway):
         (body("a", image("photo.jpg")), 400, "messages[0].content[1].image_url.url"),
         (body("a", image(b"no image")), 400, "messages[0].content[1]"),
         (body({"type": "input_audio", "input_audio": {"data": "UklGRg=="}}), 400, "messages[0].content[0]"),
+        (body(*[image("")] * 20_000), 400, "messages"),
         (body("a", max_tokens=-1), 400, "max_tokens"),
         (body("a", seed=2**70), 400, "seed"),
         (body("a", top_p=2), 400, "top_p"),

@@ -128,6 +128,7 @@ BAD_REQUESTS = [
     (request("a", stopping={"stop": [""]}), errors.InvalidRequest, "stop"),
     (request("a", stopping={"stop_token_ids": [10**6]}), errors.InvalidRequest, "stop_token_ids"),
     (request("a", model="other"), errors.ModelNotFound, "model"),
+    (request(*[""] * 20_000), errors.InvalidRequest, "messages"),
     (request("z" * 2000), errors.ContextLengthExceeded, "messages"),
     (request("z" * 20_000_000), errors.ContextLengthExceeded, "messages"),
     (request(pictures.noise(0), "a", pictures.CAT[:3000]), errors.InvalidMedia, "messages[0].content[2]"),
