@@ -3,6 +3,7 @@
 import asyncio
 import os
 from pathlib import Path
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
@@ -17,6 +18,18 @@ from triptych_gateway.url_guard import UrlGuard
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARS = 16_384
 _REDIRECTS = (301, 302, 303, 307, 308)
+
+
+def _parse(text: str) -> URL:
+    """Empty if it is no URL. Escapes stay as they were written, or a signed URL would lose its signature."""
+    if len(text) > _MAX_URL_CHARS:
+        return URL()
+    try:
+        url, written = URL(text.strip()), urlsplit(text.strip())
+        path, query = (quote(part, safe="%/:?@!$&'()*+,;=[]") for part in (written.path, written.query))
+        return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
+    except ValueError:
+        return URL()
 
 
 class Allowance:
@@ -51,10 +64,7 @@ class MediaFetcher:
             data = await asyncio.to_thread(decode_data_url, text)
             allowance.spend(len(data))
             return data
-        try:
-            url = URL(text.strip()) if len(text) <= _MAX_URL_CHARS else URL()
-        except ValueError:
-            url = URL()
+        url = _parse(text)
         if url.scheme == "file":
             return await self._read_file(url, allowance)
         try:
@@ -78,7 +88,7 @@ class MediaFetcher:
             self._guard.check(url)
             async with self._session.get(url, allow_redirects=False) as response:
                 if response.status in _REDIRECTS and "Location" in response.headers:
-                    url = url.join(URL(response.headers["Location"]))
+                    url = _parse(urljoin(str(url), response.headers["Location"]))
                     continue
                 if response.status != 200:
                     raise InvalidMedia(f"Cannot fetch from {quoted(url.raw_host or '')}: HTTP {response.status}.")

@@ -166,6 +166,12 @@ async def test_a_fetch_fails_with_its_cause(site, path, options, kind, cause):
     assert "secret" not in failure.value.message
 
 
+async def test_a_signed_url_is_sent_as_written(site):
+    target = "/%70hoto?key=a%2Fb%3Ac%7E+d%2b"
+    await fetch(site.url(target), site.url("/photo?name=a é"), **ALLOWED)
+    assert [visit.raw_path for visit in site.visits] == [target, "/photo?name=a%20%C3%A9"]
+
+
 async def test_a_name_that_does_not_resolve(site):
     with pytest.raises(InvalidMedia, match="does not resolve"):
         await fetch(site.url("/photo", "missing.test"), **ALLOWED)

@@ -62,12 +62,12 @@ def test_an_installed_copy_serves(tiny_vlm, tmp_path, package):
 def test_the_stubs_install_alone(tmp_path):
     programs = install(ROOT / "protos", tmp_path / "env")
     script = """
-import importlib.metadata, importlib.util, sys
+import importlib.metadata, sys
 from triptych.v1 import encoder_pb2_grpc, llm_pb2_grpc
 print([each.partition(">")[0] for each in importlib.metadata.requires("triptych-protos")])
-print("torch" in sys.modules, importlib.util.find_spec("triptych_common"))
+print("torch" in sys.modules, llm_pb2_grpc.__file__.startswith(sys.prefix))
 """
-    assert run([programs / "python", "-c", script], cwd=tmp_path).stdout == "['grpcio', 'protobuf']\nFalse None\n"
+    assert run([programs / "python", "-c", script], cwd=tmp_path).stdout == "['grpcio', 'protobuf']\nFalse True\n"
 
 
 def test_the_engine_imports_without_the_gateways_libraries():

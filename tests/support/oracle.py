@@ -6,6 +6,7 @@ import io
 import torch
 import transformers
 from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 
 @functools.cache
@@ -17,10 +18,13 @@ def _load(folder):
 
 @functools.cache
 def processor(folder):
-    loaded = transformers.AutoProcessor.from_pretrained(folder)
-    if hasattr(loaded, "image_processor"):  # With torchvision installed, the default would resample differently.
-        loaded.image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
-    return loaded
+    """Put together here, since AutoProcessor's choice of image backend depends on whether torchvision is there."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if not (folder / "preprocessor_config.json").exists():
+        return tokenizer
+    stored, _ = transformers.Idefics3Processor.get_processor_dict(folder)
+    options = {name: stored[name] for name in ("image_seq_len", "chat_template")}
+    return transformers.Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, **options)
 
 
 def inputs(folder, parts, longest_edge=None):
