@@ -1,0 +1,51 @@
+"""Tiny random checkpoints in the hub's layout. They need no download, and they answer nonsense."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from triptych_common.errors import StartupError, quoted
+
+# Named, not imported, so that listing the families needs no torch.
+_WRITERS = {
+    "smolvlm": ("smolvlm", "write_smolvlm"),
+    "qwen2-vl": ("qwen_vl", "write_qwen2_vl"),
+    "qwen2.5-vl": ("qwen_vl", "write_qwen2_5_vl"),
+    "qwen3-vl": ("qwen_vl", "write_qwen3_vl"),
+    "qwen2-audio": ("audio", "write_qwen2_audio"),
+    "mllama": ("mllama", "write_mllama"),
+    "whisper": ("audio", "write_whisper"),
+    "llama": ("text", "write_llama"),
+    "qwen2": ("text", "write_qwen2"),
+}
+FAMILY_NAMES = tuple(_WRITERS)
+
+
+def write(family: str, folder: Path, seed: int = 0) -> Path:
+    """Fills a new or empty folder. The same seed gives the same weights."""
+    if family not in _WRITERS:
+        raise StartupError(f"there is no family {quoted(family)}; choose from {', '.join(FAMILY_NAMES)}")
+    module, function = _WRITERS[family]
+    try:
+        with _whole_or_nothing(folder):
+            getattr(importlib.import_module(f"{__name__}.{module}"), function)(folder, seed)
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot write {folder}: {getattr(error, 'strerror', None) or error}") from None
+    return folder
+
+
+@contextlib.contextmanager
+def _whole_or_nothing(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for path in reversed([folder, *folder.parents]):
+            if not path.exists():
+                path.mkdir()
+                undo.callback(path.rmdir)
+        if not folder.is_dir() or any(folder.iterdir()):
+            raise StartupError(f"{folder} exists and is not an empty folder")
+        undo.callback(lambda: [file.unlink() for file in folder.iterdir()])
+        yield
+        undo.pop_all()
