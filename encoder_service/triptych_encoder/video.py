@@ -1,0 +1,234 @@
+"""Decodes a video file to what a player shows: upright RGB frames, evenly spaced in time."""
+
+import contextlib
+import errno
+import itertools
+import math
+import struct
+from collections.abc import Generator, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import av
+from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
+from av.video.reformatter import Colorspace, VideoReformatter
+from PIL import Image
+
+from triptych_common.errors import InvalidMedia, TooLarge
+from triptych_common.media import Size
+from triptych_encoder.containers import Wanted, always, opened, packets
+
+_THREADS = 4  # Each holds a frame.
+_SPLICED = ("mpegts", "mpeg")  # Their clocks may jump.
+_LONGEST_STEP_S = 10  # In those, a longer one is a jump.
+_TURNS = {  # By the signs of the display matrix's a, b, c and d.
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+_SIDEWAYS = [turn for signs, turn in _TURNS.items() if not signs[0]]
+
+
+class _Shown(NamedTuple):
+    frame: av.VideoFrame
+    start_s: float
+    length_s: float
+
+
+class _Limits(NamedTuple):
+    seconds: float
+    frame_pixels: int
+    total_pixels: int
+
+    def check(self, width: int = 0, height: int = 0, total_pixels: int = 0, seconds: float = 0) -> None:
+        if width * height > self.frame_pixels:
+            raise TooLarge(
+                f"The video is {width}×{height}; the limit is {self.frame_pixels:,} pixels (--max-image-pixels)."
+            )
+        if seconds > self.seconds:
+            raise TooLarge(f"The video is longer than {self.seconds:g} seconds (--max-media-duration).")
+        if total_pixels > self.total_pixels:
+            raise TooLarge(f"The video's frames have more than {self.total_pixels:,} pixels (--max-video-pixels).")
+
+
+def measure_video(
+    data: bytes, max_seconds: float, max_frame_pixels: int, max_total_pixels: int, wanted: Wanted
+) -> Size:
+    """Decodes all of it, because headers lie or say nothing."""
+    limits = _Limits(max_seconds, max_frame_pixels, max_total_pixels)
+    _check_packets(data, limits, wanted)
+    # The decoder's own guard counts its padding, so it gets room, and the exact check comes after.
+    guard = {"max_pixels": str(min(2 * max_frame_pixels + (1 << 16), 2**31 - 1))}
+    with opened(data, "video", **guard) as (file, stream):
+        stream.codec_context.options = guard
+        count = pixels = width = height = 0
+        for last in _timed(file, stream, _decoded(file, stream, wanted, limits)):
+            if not count:
+                width, height = _display_sides(stream, last.frame)
+                limits.check(width, height)
+            count, pixels = count + 1, pixels + max(last.frame.width * last.frame.height, width * height)
+            limits.check(last.frame.width, last.frame.height, pixels, last.start_s)
+        if not count:
+            raise InvalidMedia("The video has no frames: it is empty, damaged or truncated.")
+        duration_s = _duration(stream, count, last)
+    limits.check(seconds=duration_s)
+    return Size(width, height, count, duration_s)
+
+
+class VideoReader:
+    """The frames of a video that `measure_video` gave `size` for. It never seeks, as indices may be wrong or absent."""
+
+    def __init__(self, data: bytes, size: Size) -> None:
+        self._data, self._size = data, size
+        self._wanted: Wanted = always
+        self._spans: Generator[tuple[av.VideoFrame, float], None, None] | None = None
+        self._turn: Image.Transpose | None = None
+        self._frame: av.VideoFrame | None = None
+        self._from_s = self._until_s = 0.0  # When that frame is on screen.
+        self._reformatter = VideoReformatter()
+
+    def frame(self, index: int, wanted: Wanted = always) -> Image.Image:
+        """What is on screen at `index / frames` of the duration. Going back decodes from the top."""
+        if not 0 <= index < self._size.frames:
+            raise IndexError(f"There is no frame {index} among {self._size.frames}.")
+        step_s = self._size.duration_s / self._size.frames
+        time_s = index * step_s + _rounding(step_s)
+        if time_s < self._from_s:
+            self.close()
+        self._wanted = wanted
+        self._spans = self._spans or self._play()
+        try:
+            while self._frame is None or self._until_s <= time_s:
+                self._from_s = self._until_s
+                self._frame, self._until_s = next(self._spans)
+        except BaseException:  # It has ended the generator.
+            self.close()
+            raise
+        return self._picture(self._frame)
+
+    def close(self) -> None:
+        if self._spans:
+            self._spans.close()
+        self._spans, self._frame, self._from_s, self._until_s = None, None, 0.0, 0.0
+
+    def _play(self) -> Generator[tuple[av.VideoFrame, float], None, None]:
+        """Each frame, and when the next replaces it."""
+        previous = None
+        with opened(self._data, "video") as (file, stream):
+            for shown in _timed(file, stream, _decoded(file, stream, lambda: self._wanted())):
+                if previous is None:
+                    self._turn = _turn(shown.frame)
+                else:
+                    yield previous, shown.start_s
+                previous = shown.frame
+        if previous is None:
+            raise InvalidMedia("The video has no frames.")
+        yield previous, math.inf
+
+    def _picture(self, frame: av.VideoFrame) -> Image.Image:
+        sides = self._size.sides[::-1] if self._turn in _SIDEWAYS else self._size.sides
+        image = _to_rgb(frame, self._reformatter)
+        if image.size != sides:
+            image = image.resize(sides, Image.Resampling.BICUBIC)
+        return image if self._turn is None else image.transpose(self._turn)
+
+
+def _check_packets(data: bytes, limits: _Limits, wanted: Wanted) -> None:
+    """Refuses what is plainly too large before any of it is decoded."""
+    with opened(data, "video", codec_whitelist="none") as (file, stream):
+        width, height = stream.codec_context.width, stream.codec_context.height
+        limits.check(width, height)
+        first, seconds = None, 0.0
+        for count, packet in enumerate(each for each in packets(file, stream, wanted) if not each.is_discard):
+            if packet.pts is not None and file.format.name not in _SPLICED:
+                first = packet.pts if first is None else first
+                seconds = float((packet.pts - first) * stream.time_base)
+            limits.check(total_pixels=count // 2 * width * height, seconds=seconds)  # A frame may be two fields.
+
+
+def _decoded(
+    file: InputContainer, stream: av.VideoStream, wanted: Wanted, limits: _Limits | None = None
+) -> Iterator[av.VideoFrame]:
+    decoder = stream.codec_context
+    decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
+    for packet in itertools.chain(packets(file, stream, wanted), [None]):
+        if packet and packet.is_corrupt and file.format.name not in _SPLICED:
+            continue  # Cut short. Its error would cost the frames that the decoder still holds.
+        try:
+            yield from decoder.decode(packet)
+        except av.FFmpegError as error:  # Players skip a bad packet.
+            if limits:
+                limits.check(decoder.width, decoder.height)
+                if error.errno == errno.ERANGE or (error.errno == errno.EINVAL and not decoder.width):
+                    raise TooLarge(
+                        f"A frame of the video has more than {limits.frame_pixels:,} pixels (--max-image-pixels)."
+                    ) from None
+
+
+def _timed(file: InputContainer, stream: av.VideoStream, frames: Iterator[av.VideoFrame]) -> Iterator[_Shown]:
+    """Times that start at 0 and always rise, whatever the file's stamps do."""
+    tick = stream.time_base or Fraction(1)
+    longest = _LONGEST_STEP_S if file.format.name in _SPLICED else math.inf
+    clock = "dts" if file.format.name in ("avi", "asf") else "pts"  # Those two store no other.
+    start, length, previous = Fraction(0), 1 / (stream.guessed_rate or Fraction(25)), None
+    for frame in frames:
+        if previous is not None:
+            before, now = getattr(previous, clock), getattr(frame, clock)
+            if before is not None and now is not None:
+                if 0 < (step := (now - before) * tick) <= longest:
+                    length = step
+                elif -1 < step < 0:  # Stamped in the order of decoding.
+                    clock = "dts"
+            start += length
+        length, previous = frame.duration * tick if frame.duration > 0 else length, frame
+        yield _Shown(frame, float(start), float(length))
+
+
+def _duration(stream: av.VideoStream, count: int, last: _Shown) -> float:
+    """By the nominal rate if the last frame keeps to it, since time stamps are rounded."""
+    for stated in filter(None, (stream.guessed_rate, stream.average_rate)):
+        ntsc = Fraction(round(stated * 1.001) * 1000, 1001)  # Matroska rounds these rates too.
+        step = 1 / (ntsc if math.isclose(stated, ntsc, rel_tol=1e-6) else stated)
+        if abs(last.start_s - (count - 1) * step) < _rounding(float(step)) and last.length_s < 2 * step:
+            return float(count * step)
+    return last.start_s + last.length_s
+
+
+def _rounding(step_s: float) -> float:
+    """How far from its exact time a frame may be stamped. QuickTime's clock ticks 600 times a second."""
+    return min(0.002, 0.45 * step_s)
+
+
+def _display_sides(stream: av.VideoStream, frame: av.VideoFrame) -> tuple[int, int]:
+    stretch = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+    width = max(round(frame.width * stretch), 1)
+    return (frame.height, width) if _turn(frame) in _SIDEWAYS else (width, frame.height)
+
+
+def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
+    """To the nearest quarter turn."""
+    # `frame.side_data` would tie the frame in a cycle, and keep its pixels until a collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return None
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    a, b, c, d = ((n > 0) - (n < 0) for n in ((a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)))
+    return _TURNS.get((a, b, c, d))
+
+
+def _to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Image.Image:
+    """On white, as images are."""
+    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    for matrix in (None, Colorspace.ITU709):  # FFmpeg refuses a few rare and reserved ones.
+        with contextlib.suppress(av.FFmpegError):
+            rgb = reformatter.reformat(frame, format="rgba" if clear else "rgb24", src_colorspace=matrix, threads=1)
+            image = Image.fromarray(rgb.to_ndarray())
+            if clear:
+                return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+            return image
+    raise InvalidMedia(f"The video's pixel format, {frame.format.name}, cannot be converted to RGB.")
