@@ -46,6 +46,8 @@ def opened(data: bytes, kind: Kind, **options: str) -> Iterator[tuple[InputConta
     try:
         with file:
             yield file, _main_stream(file, kind)
+    except av.error.PatchWelcomeError:
+        raise InvalidMedia(f"The {kind} changes format midway, or uses a feature that cannot be decoded.") from None
     except av.FFmpegError as error:
         raise InvalidMedia(f"The {kind} is damaged or cannot be decoded: {error.strerror}.") from None
 

@@ -2,12 +2,11 @@
 
 import contextlib
 import errno
-import itertools
 import math
 import struct
 from collections.abc import Generator, Iterator
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -156,18 +155,29 @@ def _decoded(
 ) -> Iterator[av.VideoFrame]:
     decoder = stream.codec_context
     decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
-    for packet in itertools.chain(packets(file, stream, wanted), [None]):
-        if packet and packet.is_corrupt and file.format.name not in _SPLICED:
-            continue  # Cut short. Its error would cost the frames that the decoder still holds.
-        try:
-            yield from decoder.decode(packet)
-        except av.FFmpegError as error:  # Players skip a bad packet.
-            if limits:
-                limits.check(decoder.width, decoder.height)
-                if error.errno == errno.ERANGE or (error.errno == errno.EINVAL and not decoder.width):
-                    raise TooLarge(
-                        f"A frame of the video has more than {limits.frame_pixels:,} pixels (--max-image-pixels)."
-                    ) from None
+    cut = False
+    for packet in packets(file, stream, wanted):
+        # Half a packet's error would cost the frames that the decoder still holds.
+        if not (cut := packet.is_corrupt and file.format.name not in _SPLICED):
+            yield from _decode(decoder, packet, limits)
+    for frame in _decode(decoder, None, limits):
+        if cut:  # Frames are stored out of order, so the last ones have gaps that are no change of rate.
+            frame.pts = None
+        yield frame
+
+
+def _decode(decoder: av.VideoCodecContext, packet: Any, limits: _Limits | None) -> list[av.VideoFrame]:
+    """Skips a bad packet, as players do, unless it was the decoder's guard that refused it."""
+    try:
+        return decoder.decode(packet)
+    except av.FFmpegError as error:
+        if limits:
+            limits.check(decoder.width, decoder.height)
+            if error.errno == errno.ERANGE or (error.errno == errno.EINVAL and not decoder.width):
+                raise TooLarge(
+                    f"A frame of the video has more than {limits.frame_pixels:,} pixels (--max-image-pixels)."
+                ) from None
+        return []
 
 
 def _timed(file: InputContainer, stream: av.VideoStream, frames: Iterator[av.VideoFrame]) -> Iterator[_Shown]:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from support.recordings import audio_track, clip, clip_frames, encoded, sound, video_track, wav
+from support.recordings import audio_track, clip, clip_frames, encoded, index_first, sound, video_track, wav
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import SAMPLE_RATE, Size
 from triptych_encoder.audio import AudioReader, measure_audio
@@ -59,16 +59,6 @@ def recorded(name):
     options = rest.pop() if rest and isinstance(rest[-1], dict) else {}
     extra = {"vorbis": {"strict": "experimental"}, "wmav2": {"b": "128k"}}.get(codec, {})
     return encoded(container, audio_track(SOUND, codec, *rest, **extra), **options)
-
-
-def index_first(data):
-    """An MP4 as it is served for streaming."""
-    mdat, moov = data.index(b"mdat") - 4, data.rindex(b"moov") - 4
-    index = bytearray(data[moov:])
-    table = index.index(b"stco") + 12
-    for at in range(table, table + 4 * int.from_bytes(index[table - 4 : table]), 4):
-        index[at : at + 4] = (int.from_bytes(index[at : at + 4]) + len(index)).to_bytes(4)
-    return data[:mdat] + bytes(index) + data[mdat:moov]
 
 
 def picture(kind):
@@ -155,6 +145,8 @@ def test_chained_ogg(name):
     container, codec, *form = FORMS[name]
     second = encoded(container, audio_track(SOUND, codec, *form, strict="experimental"))
     assert len(decode(recorded(name) + second)) == pytest.approx(2 * len(SOUND), rel=0.02)
+    with pytest.raises(InvalidMedia, match="changes format"):  # Not cut off at the join.
+        measure(second + encoded(container, audio_track(SOUND, codec, 24000, "stereo", strict="experimental")))
 
 
 @pytest.mark.parametrize("rate", [16000, 44100])

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from support.recordings import audio_track, clip, clip_frames, encoded, sound, video_track, wav
+from support.recordings import audio_track, clip, clip_frames, encoded, index_first, sound, video_track, wav
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import Size
 from triptych_encoder import video
@@ -192,6 +192,16 @@ def test_a_video_cut_short_gives_the_frames_that_are_there(container, codec):
     assert 5 < size.frames < 16
     assert size.duration_s == size.frames / 25
     assert which(play(data)) == list(range(size.frames))
+
+
+@pytest.mark.parametrize("kept", [0.5, 0.6, 0.7, 0.8])
+def test_a_cut_among_reordered_frames_keeps_the_rate(kept):
+    data = index_first(sample("mp4", "libx264"))
+    data = data[: int(len(data) * kept)]
+    size, shown = measure(data), which(play(data))
+    assert size.duration_s == size.frames / 25
+    assert shown[:-1] == list(range(size.frames - 1))
+    assert shown[-1] > shown[-2]
 
 
 def growing(container, codec, side):

@@ -51,6 +51,16 @@ def encoded(container, *tracks, **options):
     return buffer.getvalue()
 
 
+def index_first(data):
+    """An MP4 as it is served for streaming."""
+    mdat, moov = data.index(b"mdat") - 4, data.rindex(b"moov") - 4
+    index = bytearray(data[moov:])
+    table = index.index(b"stco") + 12
+    for at in range(table, table + 4 * int.from_bytes(index[table - 4 : table]), 4):
+        index[at : at + 4] = (int.from_bytes(index[at : at + 4]) + len(index)).to_bytes(4)
+    return data[:mdat] + bytes(index) + data[mdat:moov]
+
+
 def audio_track(samples, codec, rate=SAMPLE_RATE, layout="mono", **options):
     """16 kHz `samples`, resampled to `rate` and the same in every channel. `options` go to the encoder."""
 
