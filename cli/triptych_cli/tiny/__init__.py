@@ -46,6 +46,11 @@ def _whole_or_nothing(folder: Path) -> Iterator[None]:
                 undo.callback(path.rmdir)
         if not folder.is_dir() or any(folder.iterdir()):
             raise StartupError(f"{folder} exists and is not an empty folder")
-        undo.callback(lambda: [file.unlink() for file in folder.iterdir()])
+        undo.callback(_empty, folder)
         yield
         undo.pop_all()
+
+
+def _empty(folder: Path) -> None:
+    for file in folder.iterdir():
+        file.unlink()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tokenizers import processors
-from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from triptych_cli.tiny.files import NESTED_DECODER, random_tensors, write_json, write_shards
 from triptych_cli.tiny.templates import MLLAMA_TEMPLATE

@@ -13,7 +13,8 @@ TILE, ROWS_PER_TILE = 32, 16
 
 def write_smolvlm(folder: Path, seed: int = 0) -> Path:
     vision = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.Idefics3Config(
+    config = transformers.AutoConfig.for_model(
+        "idefics3",
         text_config=write_decoder_tokenizer(folder, PARTS_TEMPLATE) | {"model_type": "llama"},
         vision_config=vision | {"image_size": TILE, "patch_size": 4},
         image_token_id=CONTROLS.index("<image>"),

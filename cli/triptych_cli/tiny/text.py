@@ -35,6 +35,7 @@ def write_decoder_tokenizer(folder: Path, template: str) -> dict[str, Any]:
 
 def save_model(folder: Path, model: Any, dtype: torch.dtype = torch.bfloat16) -> Path:
     """For the families that transformers still saves in the hub's layout."""
+    transformers.utils.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     return folder
 
