@@ -1,0 +1,25 @@
+"""`triptych bench`: a load test of any OpenAI-compatible server. Its libraries load only when it runs."""
+
+import argparse
+import shlex
+
+from triptych_cli import flags
+from triptych_cli.bench.settings import BenchSettings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_flags(parser, flags.fields_of(BenchSettings))
+    # Not a setting: TRIPTYCH_MODEL says what a server loads, which need not be the name that it serves.
+    parser.add_argument("--model", dest="served_model_name", metavar="NAME", help="The same as --served-model-name.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    texts = flags.chosen(arguments, flags.fields_of(BenchSettings))
+    for name in ("image", "audio"):
+        if paths := getattr(arguments, name):
+            texts[name] = shlex.join(paths)  # A path may hold spaces.
+    settings = flags.build(BenchSettings, texts)
+
+    from triptych_cli.bench.command import bench
+
+    bench(settings)
