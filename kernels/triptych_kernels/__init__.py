@@ -4,12 +4,15 @@ from triptych_kernels.interface import (
     PAGE,
     Activation,
     CannotLoad,
+    DenseAttention,
     Heads,
     Kernels,
     KvCache,
     Linear,
     PagedAttention,
     PagedBatch,
+    Run,
+    pages_of,
 )
 from triptych_kernels.selection import select_kernels
 
@@ -17,11 +20,14 @@ __all__ = [
     "PAGE",
     "Activation",
     "CannotLoad",
+    "DenseAttention",
     "Heads",
     "Kernels",
     "KvCache",
     "Linear",
     "PagedAttention",
     "PagedBatch",
+    "Run",
+    "pages_of",
     "select_kernels",
 ]

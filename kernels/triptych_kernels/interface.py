@@ -6,7 +6,7 @@ Activations are contiguous tensors on the backend's device, in its dtype, with o
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 PAGE = 16
 """Tokens in a page of the KV cache. A scheduler's block is a whole number of pages."""
 
-Activation = Literal["none", "gelu_tanh", "swiglu"]
+Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu"]
 """What follows a product. With "swiglu" the weight is [gate; up] and the result silu(gate) * up."""
 
 Integers = NDArray[np.int32]
@@ -36,28 +36,60 @@ class KvCache:
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where a step's tokens sit. Each sequence's new tokens are the last of its context."""
+    """Where a step's tokens sit, and what they see.
+
+    If `causal`, a sequence's new tokens are the last of its context. Otherwise they are not in it, and each sees
+    all of it.
+    """
 
     query_starts: Integers  # [sequences + 1]: sequence i owns rows query_starts[i]:query_starts[i + 1]
     context_lens: Integers  # [sequences], new tokens included
     page_table: Integers  # [sequences, most pages]
     slots: Integers  # [tokens]: page * PAGE + offset, where each new token's key and value go
+    skips: Integers  # [sequences]: how many keys at the start of the context are hidden, fewer than PAGE
+    causal: bool
 
     @classmethod
     def build(cls, sequences: Sequence[tuple[int, int, Sequence[int]]], block_size: int) -> "PagedBatch":
         """Lays out sequences given as (tokens already cached, new tokens, blocks)."""
         cached, new, blocks = zip(*sequences, strict=True)
-        block_table = np.zeros((len(sequences), max(map(len, blocks))), np.int32)
-        for row, ids in zip(block_table, blocks, strict=True):
-            row[: len(ids)] = ids
-        pages_per_block = block_size // PAGE
-        pages = block_table[:, :, None] * pages_per_block + np.arange(pages_per_block, dtype=np.int32)
-        page_table = pages.reshape(len(sequences), -1).astype(np.int32)
+        page_table = pages_of(_table(blocks), block_size)
         query_starts = np.cumsum((0, *new), dtype=np.int32)
         owners = np.repeat(np.arange(len(sequences)), new)
         places = np.arange(query_starts[-1]) + (np.array(cached) - query_starts[:-1])[owners]
         slots = page_table[owners, places // PAGE] * PAGE + places % PAGE
-        return cls(query_starts, np.add(cached, new, dtype=np.int32), page_table, slots.astype(np.int32))
+        context_lens = np.add(cached, new, dtype=np.int32)
+        return cls(query_starts, context_lens, page_table, slots.astype(np.int32), np.zeros_like(context_lens), True)
+
+    @classmethod
+    def of_views(cls, views: Sequence[tuple[int, range, Integers]]) -> "PagedBatch":
+        """Lays out cross-attention, given as (tokens, the keys that they see, the pages that count the keys)."""
+        query_starts = np.cumsum([0, *(tokens for tokens, _, _ in views)], dtype=np.int32)
+        page_table = _table([pages[keys.start // PAGE : -(-keys.stop // PAGE)] for _, keys, pages in views])
+        skips = np.array([keys.start % PAGE for _, keys, _ in views], np.int32)
+        context_lens = skips + np.array([len(keys) for _, keys, _ in views], np.int32)
+        return cls(query_starts, context_lens, page_table, np.empty(0, np.int32), skips, False)
+
+
+def _table(rows: Sequence[Sequence[int] | Integers]) -> Integers:
+    table = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for row, ids in zip(table, rows, strict=True):
+        row[: len(ids)] = ids
+    return table
+
+
+def pages_of(blocks: Integers, block_size: int) -> Integers:
+    """Along the last axis."""
+    pages_per_block = block_size // PAGE
+    pages = blocks[..., None] * pages_per_block + np.arange(pages_per_block, dtype=np.int32)
+    return pages.reshape(*blocks.shape[:-1], -1).astype(np.int32)
+
+
+class Run(NamedTuple):
+    """Consecutive rows of a tower's batch that see only each other."""
+
+    rows: int
+    padding: int = 0  # This many of the last rows see only the rows before them.
 
 
 class Linear(Protocol):
@@ -68,7 +100,7 @@ class Linear(Protocol):
 
 
 class PagedAttention(Protocol):
-    """Causal attention, planned once for a step and run for each layer."""
+    """Attention over a cache, planned once for a step and run for each layer."""
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
@@ -79,6 +111,13 @@ class PagedAttention(Protocol):
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         """[tokens, heads * head_dim] in and out."""
+
+
+class DenseAttention(Protocol):
+    """A tower's attention, planned once for a batch and run for each layer."""
+
+    def __call__(self, qkv: Tensor, rotation: Tensor | None = None) -> Tensor:
+        """The arguments are those of `rotate_and_store`."""
 
 
 @dataclass(frozen=True)
@@ -119,12 +158,19 @@ class Kernels(ABC):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     @abstractmethod
+    def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        """Normalises in place the first heads of each row, one for each row of `weights`, and returns `x`."""
+
+    @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
         """An uninitialised cache. No kernel lets an unwritten slot affect its result."""
+
+    @abstractmethod
+    def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
+        """Writes rows of [2 * kv_heads * head_dim], keys and then values, as they are."""
 
     @abstractmethod
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention: ...
 
     @abstractmethod
-    def dense_attention(self, qkv: Tensor, items: int, heads: Heads) -> Tensor:
-        """Unmasked attention within each of `items` equally long runs of rows, as in a tower."""
+    def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention: ...

@@ -1,13 +1,27 @@
 """The plain PyTorch twin of every kernel. It runs on any device, and tests compare the others with it."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych_kernels.interface import PAGE, Activation, Heads, Kernels, KvCache, Linear, PagedAttention, PagedBatch
+from triptych_kernels.interface import (
+    PAGE,
+    Activation,
+    DenseAttention,
+    Heads,
+    Integers,
+    Kernels,
+    KvCache,
+    Linear,
+    PagedAttention,
+    PagedBatch,
+    Run,
+)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -17,7 +31,9 @@ def swiglu(x: Tensor) -> Tensor:
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
+    "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "swiglu": swiglu,
 }
 
@@ -25,6 +41,29 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 def split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     """Queries, keys and values as [..., heads, head_dim] views."""
     return qkv.unflatten(-1, (-1, heads.dim)).split_with_sizes([heads.query, heads.kv, heads.kv], dim=-2)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    (cos, sin), (first, second) = rotation[:, None].chunk(2, dim=-1), x.float().chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: Tensor | None = None) -> Tensor:
+    """Neighbouring runs of one shape share a call."""
+    queries, keys, values = split_heads(qkv, heads)
+    if rotation is not None:
+        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+    attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=heads.group > 1)
+    out, end = queries.new_empty(queries.shape), 0
+    for run, alike in itertools.groupby(runs):
+        start, end, real = end, end + run.rows * len([*alike]), run.rows - run.padding
+        q, k, v, mixed = (
+            x[start:end].unflatten(0, (-1, run.rows)).transpose(1, 2) for x in (queries, keys, values, out)
+        )
+        mixed[:, :, :real] = attend(q[:, :, :real], k, v)
+        if run.padding:
+            mixed[:, :, real:] = attend(q[:, :, real:], k[:, :, :real], v[:, :, :real])
+    return out.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -47,17 +86,11 @@ class ReferenceAttention:
         self._page_table = torch.from_numpy(batch.page_table).to(device, torch.long)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
-        cos, sin = rotation[:, None].chunk(2, dim=-1)
-
-        def rotate(x: Tensor) -> Tensor:
-            first, second = x.float().chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
-
         queries, keys, values = split_heads(qkv, self._heads)
         pages, offsets = self._slots // PAGE, self._slots % PAGE
-        cache.keys[pages, :, offsets] = rotate(keys)
+        cache.keys[pages, :, offsets] = _rotate(keys, rotation)
         cache.values[pages, :, offsets] = values
-        return rotate(queries).flatten(1)
+        return _rotate(queries, rotation).flatten(1)
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         out = torch.empty_like(queries)
@@ -67,7 +100,9 @@ class ReferenceAttention:
             pages = self._page_table[i, : -(-length // PAGE)]
             k, v = (part[pages].transpose(0, 1).flatten(1, 2)[:, :length] for part in (cache.keys, cache.values))
             q = queries[rows].unflatten(1, (-1, self._heads.dim)).transpose(0, 1)
-            visible = torch.ones(q.shape[1], length, dtype=torch.bool, device=q.device).tril(length - q.shape[1])
+            visible = torch.ones(q.shape[1], length, dtype=torch.bool, device=q.device)
+            visible = visible.tril(length - q.shape[1]) if self._batch.causal else visible
+            visible[:, : self._batch.skips[i]] = False
             mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], visible, enable_gqa=True)
             out[rows] = mixed[0].transpose(0, 1).flatten(1)
         return out
@@ -91,14 +126,22 @@ class ReferenceKernels(Kernels):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
+    def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+        heads.copy_(ReferenceKernels.rms_norm(self, heads, weights, eps))
+        return x
+
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
         both = torch.empty(2, pages, heads.kv, PAGE, heads.dim, device=self.device, dtype=self.dtype)
         return KvCache(both[0], both[1])
 
+    def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
+        places = torch.from_numpy(slots).to(self.device, torch.long)
+        for home, part in zip((cache.keys, cache.values), kv.chunk(2, dim=1), strict=True):
+            home[places // PAGE, :, places % PAGE] = part.unflatten(1, (home.shape[1], -1))
+
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return ReferenceAttention(batch, heads, self.device)
 
-    def dense_attention(self, qkv: Tensor, items: int, heads: Heads) -> Tensor:
-        q, k, v = (part.transpose(1, 2) for part in split_heads(qkv.unflatten(0, (items, -1)), heads))
-        mixed = functional.scaled_dot_product_attention(q, k, v, enable_gqa=heads.group > 1)
-        return mixed.transpose(1, 2).reshape(qkv.shape[0], -1)
+    def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
+        return functools.partial(_dense_attention, runs, heads)

@@ -18,7 +18,7 @@ class Weights:
         for path in files:
             with safe_open(path, "pt") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
-        self.read: set[str] = set()
+        self.names, self.read = self._files.keys(), set[str]()
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -34,6 +34,11 @@ class Weights:
     def stacked(self, *modules: str) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of one product that gives the outputs of all these linear modules."""
         weight = torch.cat([self[f"{module}.weight"] for module in modules])
-        if f"{modules[0]}.bias" not in self:
+        if not any(f"{module}.bias" in self for module in modules):
             return weight, None
-        return weight, torch.cat([self[f"{module}.bias"] for module in modules])
+        biases = [self[f"{m}.bias"] if f"{m}.bias" in self else torch.zeros(len(self[f"{m}.weight"])) for m in modules]
+        return weight, torch.cat(biases)
+
+    def find(self, *spellings: str) -> str:
+        """The first prefix that some tensor has. transformers has saved one model under several."""
+        return next((prefix for prefix in spellings if any(n.startswith(prefix) for n in self._files)), spellings[0])

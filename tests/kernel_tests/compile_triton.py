@@ -6,6 +6,7 @@ It is a script because kernels that were defined for the interpreter cannot be c
 import json
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -36,7 +37,10 @@ class Compiler:
         print(json.dumps(report | {"shared_bytes": binary.metadata.shared, "split": constants.get("SPLIT")}))
 
 
-for module, names in ((attention, "attend merge_splits"), (elementwise, "rms_norm swiglu rotate_and_store")):
+for module, names in (
+    (attention, "attend merge_splits"),
+    (elementwise, "rms_norm rms_norm_heads swiglu rotate_and_store"),
+):
     for name in names.split():
         setattr(module, name, Compiler(getattr(module, name)))
 
@@ -50,8 +54,11 @@ for dtype, heads in (
     x = torch.zeros(3, heads.query * heads.dim, dtype=dtype)
     kernels.rms_norm(x, x[0], 1e-5)
     kernels.linear(torch.zeros(64, x.shape[1]), None, "swiglu")(x)
+    kernels.rms_norm_heads(x, x[0].view(-1, heads.dim), 1e-5)
     cache = kernels.new_cache(64, heads)
     for context in (5, 1000):
         plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (context, 1, range(64))], 16), heads)
         qkv = torch.zeros(3, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
         plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.dim), cache), cache)
+        views = [(tokens, range(3, context), np.arange(64)) for tokens in (2, 1)]
+        kernels.plan(PagedBatch.of_views(views), heads).attend(x, cache)

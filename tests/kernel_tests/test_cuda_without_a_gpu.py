@@ -21,7 +21,14 @@ def test_triton_kernels_compile(architecture):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     built = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {each["kernel"] for each in built} == {"attend", "merge_splits", "rms_norm", "swiglu", "rotate_and_store"}
+    assert {each["kernel"] for each in built} == {
+        "attend",
+        "merge_splits",
+        "rms_norm",
+        "rms_norm_heads",
+        "swiglu",
+        "rotate_and_store",
+    }
     assert {each["split"] for each in built if each["kernel"] == "attend"} == {False, True}
     assert all(each["cubin_bytes"] > 0 and each["shared_bytes"] <= 99 * 1024 for each in built)
 

@@ -1,10 +1,11 @@
 """Each backend against the plain PyTorch twin, on shapes that leave every kind of remainder."""
 
+import numpy as np
 import pytest
 import torch
 
 from support.backends import BACKENDS, TWIN, assert_close, make_kernels
-from triptych_kernels import PAGE, Heads, PagedBatch
+from triptych_kernels import PAGE, Heads, PagedBatch, Run
 
 
 @pytest.fixture(params=BACKENDS)
@@ -19,7 +20,7 @@ def random(kernels, *shape):
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("activation", ["none", "gelu_tanh", "swiglu"])
+@pytest.mark.parametrize("activation", ["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu"])
 @pytest.mark.parametrize(("inputs", "outputs", "biased"), [(64, 96, False), (37, 50, True), (2500, 2, True)])
 def test_linear(kernels, stored, activation, inputs, outputs, biased):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored)
@@ -35,7 +36,7 @@ def test_linear(kernels, stored, activation, inputs, outputs, biased):
     assert_close(target, residual + expected, kernels.dtype)
 
 
-@pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "swiglu"])
 def test_activations_at_extreme_values(kernels, activation):
     x = torch.tensor([-200.0, -90, -20, -1, 0, 1e-3, 1, 20, 90, 200])[:, None].to(kernels.dtype).float()
     weight = torch.ones(2, 1)
@@ -51,11 +52,43 @@ def test_norms(kernels, shape):
     assert_close(kernels.layer_norm(*placed, 1e-2), TWIN.layer_norm(x, weight, bias, 1e-2), kernels.dtype)
 
 
-@pytest.mark.parametrize(("items", "tokens", "heads"), [(1, 300, Heads(2, 2, 64)), (3, 21, Heads(2, 2, 72))])
-def test_dense_attention(kernels, items, tokens, heads):
-    qkv = random(kernels, items * tokens, 3 * heads.query * heads.dim)
-    expected = TWIN.dense_attention(qkv, items, heads)
-    assert_close(kernels.dense_attention(kernels.place(qkv), items, heads), expected, kernels.dtype)
+def test_head_norms(kernels):
+    x, weights = random(kernels, 5, 7 * 24), random(kernels, 5, 24)
+    normed = kernels.rms_norm_heads(kernels.place(x), kernels.place(weights), 1e-2)
+    heads = torch.nn.functional.rms_norm(x.view(5, 7, 24)[:, :5], [24], eps=1e-2) * weights
+    assert_close(normed, torch.cat([heads.flatten(1), x[:, 5 * 24 :]], dim=1), kernels.dtype)
+
+
+def random_rotation(tokens, heads):
+    angles = torch.rand(tokens, heads.dim // 2) * 6
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize(
+    ("runs", "heads"), [([Run(300)], Heads(2, 2, 64)), ([Run(21), Run(21), Run(4), Run(40, 23)], Heads(2, 2, 72))]
+)
+def test_dense_attention(kernels, runs, heads, rotated):
+    qkv = random(kernels, sum(run.rows for run in runs), 3 * heads.query * heads.dim)
+    rotation = [random_rotation(len(qkv), heads)] * rotated
+    mixed = kernels.plan_dense(runs, heads)(kernels.place(qkv), *(each.to(kernels.device) for each in rotation))
+    assert_close(mixed, TWIN.plan_dense(runs, heads)(qkv, *rotation), kernels.dtype)
+
+
+def test_cross_attention_sees_only_its_range_of_keys(kernels):
+    heads, pages = Heads(4, 2, 24), torch.randperm(50).int().numpy()
+    views = [(1, range(790)), (1, range(15, 16)), (20, range(37, 300)), (3, range(32, 40)), (1, range(250, 790))]
+    kv, queries = random(kernels, 790, 2 * 48), random(kernels, 26, 96)
+    cache, rows = kernels.new_cache(50, heads), np.arange(790, dtype=np.int32)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    kernels.store(kernels.place(kv), pages[rows // PAGE] * PAGE + rows % PAGE, cache)
+    plan = kernels.plan(PagedBatch.of_views([(*view, pages) for view in views]), heads)
+    expected = []
+    for (_, keys), rows in zip(views, queries.split([tokens for tokens, _ in views]), strict=True):
+        q, k, v = (x.unflatten(1, (-1, 24)).transpose(0, 1) for x in (rows, *kv[keys].chunk(2, dim=1)))
+        expected.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(0, 1))
+    assert_close(plan.attend(kernels.place(queries), cache), torch.cat(expected).flatten(1), kernels.dtype)
 
 
 def run_steps(kernels, heads, block_size, steps):
@@ -72,8 +105,7 @@ def run_steps(kernels, heads, block_size, steps):
         batch = PagedBatch.build([each for each in zip(cached, counts, tables, strict=True) if each[1]], block_size)
         cached = [a + b for a, b in zip(cached, counts, strict=True)]
         qkv = random(kernels, sum(counts), (heads.query + 2 * heads.kv) * heads.dim)
-        angles = torch.rand(sum(counts), heads.dim // 2) * 6
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        rotation = random_rotation(sum(counts), heads)
         plan, twin = kernels.plan(batch, heads), TWIN.plan(batch, heads)
         queries = plan.rotate_and_store(kernels.place(qkv), rotation.to(kernels.device), caches[0])
         twin_queries = twin.rotate_and_store(qkv, rotation, caches[1])

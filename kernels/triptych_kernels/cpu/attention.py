@@ -76,9 +76,10 @@ def _softmax_step(
 def _attend_task(
     queries: Pointer, query_stride: int, out: Pointer, out_stride: int, first_row: int, rows: int, group: int,
     dim: int, keys: Pointer, values: Pointer, kv_heads: int, pages: Pointer, cached: int, context: int,
+    skip: int,
 ) -> None:  # fmt: skip
     """`queries` and `out` start at the sequence's first token and the group's first head, `keys` and `values`
-    at the KV head. Token t sees min(context, cached + t + 1) keys."""
+    at the KV head. Token t sees the keys from `skip` up to min(context, cached + t + 1)."""
     scaled, mixed, scores = scratch(_HEAD_FLOATS), scratch(_HEAD_FLOATS), scratch(_SCORE_FLOATS)
     peaks, totals = scratch(TASK_ROWS), scratch(TASK_ROWS)
     padded_dim = ceil_div(dim, LANES) * LANES
@@ -102,6 +103,8 @@ def _attend_task(
                 values, kv_heads * padded_dim * PAGE,
             )  # fmt: skip
         for row in range(rows):
+            for key in range(skip - chunk):
+                scores[row * _SCORE_STRIDE + key] = -np.inf
             visible = min(length, cached + (first_row + row) // group + 1 - chunk)
             _softmax_step(
                 at(scores, row * _SCORE_STRIDE), visible, count * PAGE,
@@ -125,7 +128,7 @@ def _attend_task(
 @kernel
 def attend(
     queries: Any, keys: Any, values: Any, tasks: Any, query_starts: Any, context_lens: Any, page_table: Any,
-    causal: bool, out: Any, threads: int,
+    skips: Any, causal: bool, out: Any, threads: int,
 ) -> None:  # fmt: skip
     """Each row of `queries` starts with the query heads, and may go on with anything."""
     counter = np.empty(1, np.int64)
@@ -146,6 +149,6 @@ def attend(
                 first_row, min(TASK_ROWS, tokens * group - first_row), group, dim,
                 at(pointer(keys), head * dim * PAGE), at(pointer(values), head * values.shape[2] * PAGE * LANES),
                 kv_heads, at(pointer(page_table), sequence * page_table.shape[1]),
-                context - tokens if causal else context, context,
+                context - tokens if causal else context, context, int(skips[sequence]),
             )  # fmt: skip
             number = claim(pointer(counter))

@@ -1,5 +1,8 @@
 """The CPU kernels behind the common interface."""
 
+import dataclasses
+from collections.abc import Sequence
+
 import numba
 import numpy as np
 import torch
@@ -14,19 +17,22 @@ from triptych_kernels.interface import (
     PAGE,
     Activation,
     CannotLoad,
+    DenseAttention,
     Heads,
+    Integers,
     Kernels,
     KvCache,
     Linear,
     PagedAttention,
     PagedBatch,
+    Run,
 )
 
 
 class CpuAttention:
     def __init__(self, batch: PagedBatch, heads: Heads, threads: int) -> None:
         self._batch, self._threads = batch, threads
-        self._query_shape = (len(batch.slots), heads.query * heads.dim)
+        self._query_shape = (int(batch.query_starts[-1]), heads.query * heads.dim)
         self._tasks = attention.plan_tasks(batch, heads)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
@@ -35,17 +41,38 @@ class CpuAttention:
         kv_store.store_kv(qkv.numpy(), rotation.numpy(), True, self._batch.slots, queries, keys, values)
         return torch.from_numpy(queries)
 
-    def attend(self, queries: Tensor, cache: KvCache, causal: bool = True) -> Tensor:
+    def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         out, batch = np.empty(self._query_shape, np.float32), self._batch
         attention.attend(
             queries.numpy(), cache.keys.numpy(), cache.values.numpy(), self._tasks,
-            batch.query_starts, batch.context_lens, batch.page_table, causal, out, self._threads,
+            batch.query_starts, batch.context_lens, batch.page_table, batch.skips, batch.causal, out, self._threads,
         )  # fmt: skip
         return torch.from_numpy(out)
 
 
+class CpuDenseAttention:
+    """Paged attention on a cache of its own. Each run starts a page, so its result does not depend on the batch."""
+
+    def __init__(self, runs: Sequence[Run], heads: Heads, threads: int) -> None:
+        views, slots, page_count = [], [], 0
+        for rows, padding in runs:
+            pages = np.arange(page_count, page_count + -(-rows // PAGE), dtype=np.int32)
+            views += [(rows - padding, range(rows), pages), (padding, range(rows - padding), pages)]
+            slots.append(page_count * PAGE + np.arange(rows, dtype=np.int32))
+            page_count += len(pages)
+        self._slots = np.concatenate(slots)
+        self._cache = KvCache(*map(torch.empty, _cache_shapes(page_count, heads)))
+        self._paged = CpuAttention(dataclasses.replace(PagedBatch.of_views(views), slots=self._slots), heads, threads)
+
+    def __call__(self, qkv: Tensor, rotation: Tensor | None = None) -> Tensor:
+        if rotation is None:
+            _store(qkv, self._slots, self._cache)
+        queries = qkv if rotation is None else self._paged.rotate_and_store(qkv, rotation, self._cache)
+        return self._paged.attend(queries, self._cache)
+
+
 class CpuKernels(Kernels):
-    """Computes in float32. Weights keep the checkpoint's dtype unless `weight_dtype` is narrower."""
+    """Computes in float32. Weights are rounded only if `weight_dtype` is narrower than theirs."""
 
     name = "cpu"
     device = torch.device("cpu")
@@ -64,6 +91,8 @@ class CpuKernels(Kernels):
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         if self._weight_dtype in (torch.bfloat16, torch.float16):
             weight = weight.to(self._weight_dtype)
+        elif weight.dtype == torch.float32:
+            weight = _narrowest(weight)
         if weight.dtype == torch.float16 and not target.READS_FLOAT16:
             weight = weight.float()
         return PackedLinear(weight, bias, activation, self._arena, self._threads)
@@ -75,19 +104,33 @@ class CpuKernels(Kernels):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return _normalize(x.numpy(), weight.numpy(), bias.numpy(), True, eps)
 
+    def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        norms.normalize_heads(x.numpy(), weights.numpy(), eps)
+        return x
+
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
         return KvCache(*(self._arena.empty(shape, self.dtype) for shape in _cache_shapes(pages, heads)))
+
+    def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
+        _store(kv, slots, cache)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return CpuAttention(batch, heads, self._threads)
 
-    def dense_attention(self, qkv: Tensor, items: int, heads: Heads) -> Tensor:
-        tokens = len(qkv) // items
-        pages = -(-tokens // PAGE)
-        batch = PagedBatch.build([(0, tokens, range(i * pages, (i + 1) * pages)) for i in range(items)], PAGE)
-        cache, rows = KvCache(*map(torch.empty, _cache_shapes(items * pages, heads))), qkv.numpy()
-        kv_store.store_kv(rows, rows, False, batch.slots, rows, cache.keys.numpy(), cache.values.numpy())
-        return CpuAttention(batch, heads, self._threads).attend(qkv, cache, causal=False)
+    def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
+        return CpuDenseAttention(runs, heads, self._threads)
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """Many float32 checkpoints, Whisper's among them, hold values that were trained in 16 bits."""
+    copies = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    return next((copy for copy in copies if torch.equal(copy.float(), weight)), weight)
+
+
+def _store(rows: Tensor, slots: Integers, cache: KvCache) -> None:
+    """Each row ends with its keys and values."""
+    array = rows.numpy()
+    kv_store.store_kv(array, array, False, slots, array, cache.keys.numpy(), cache.values.numpy())
 
 
 def _cache_shapes(pages: int, heads: Heads) -> list[tuple[int, ...]]:

@@ -18,7 +18,6 @@ from triptych_kernels.reference import ACTIVATIONS
 LARGE_ROWS = 256
 """From this many rows on, a BLAS library could win back the cost of widening the weight."""
 
-_CODES = {"none": matmul.NONE, "gelu_tanh": matmul.GELU_TANH, "swiglu": matmul.SWIGLU}
 _CARRIERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
 
 
@@ -31,7 +30,7 @@ class PackedLinear:
         self._panels = arena.empty((len(self._bias) // matmul.PANEL, 2, self._inputs, LANES), weight.dtype)
         packing.pack(weight, gated, self._panels)
         self._array = self._panels.view(_CARRIERS[weight.dtype]).numpy()
-        self._activation, self._code, self._threads = activation, _CODES[activation], threads
+        self._activation, self._code, self._threads = activation, getattr(matmul, activation.upper()), threads
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         if x.shape[0] >= LARGE_ROWS and blas_is_faster(self._panels.dtype):

@@ -20,15 +20,17 @@ from triptych_kernels.cpu.simd import (
     exp2,
     fma,
     load,
+    maximum,
     pointer,
     scratch,
+    splat,
     store,
 )
 from triptych_kernels.cpu.target import TILE_ROWS, helper, kernel
 from triptych_kernels.cpu.tile import weight_tile
 
 PANEL = 2 * LANES
-NONE, GELU_TANH, SWIGLU = range(3)
+NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU = range(5)
 
 _TILE_FLOATS = TILE_ROWS * PANEL
 _BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in L2 while the panels pass by.
@@ -38,8 +40,20 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 @helper
-def _gelu_tanh(x: Vector) -> Vector:
-    return x / (1.0 + exp2(x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR)))
+def _gelu(x: Vector) -> Vector:
+    """By Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is about float32's rounding."""
+    size = maximum(x, 0.0 - x)
+    t = 1.0 / fma(size, 0.3275911 / math.sqrt(2), 1.0)
+    series = t * fma(t, fma(t, fma(t, fma(t, 1.061405429, -1.453152027), 1.421413741), -0.284496736), 0.254829592)
+    return fma(size * -0.5, series * exp2(x * x * (-0.5 * _LOG2_E)), maximum(x, 0.0))
+
+
+@helper
+def _activate(x: Vector, activation: int) -> Vector:
+    if activation == GELU:
+        return _gelu(x)
+    slope = fma(x * x, _GELU_CUBIC, _GELU_LINEAR) if activation == GELU_TANH else splat(-1.702 * _LOG2_E)
+    return x / (1.0 + exp2(x * slope))
 
 
 @helper
@@ -65,8 +79,8 @@ def _finish(
             gated = low / (1.0 + exp2(low * -_LOG2_E)) * high
             _write(at(out, row * outputs + panel * LANES), outputs - panel * LANES, gated, add)
             continue
-        if activation == GELU_TANH:
-            low, high = _gelu_tanh(low), _gelu_tanh(high)
+        if activation != NONE:
+            low, high = _activate(low, activation), _activate(high, activation)
         column = panel * PANEL
         _write(at(out, row * outputs + column), outputs - column, low, add)
         _write(at(out, row * outputs + column + LANES), outputs - column - LANES, high, add)

@@ -50,3 +50,13 @@ def normalize(x: Any, weight: Any, bias: Any, center: bool, eps: float, out: Any
         for row in prange(rows):
             source, target = at(pointer(x), row * size), at(pointer(out), row * size)
             _normalize(source, size, pointer(weight), pointer(bias), center, eps, target)
+
+
+@kernel
+def normalize_heads(x: Any, weights: Any, eps: float) -> None:
+    """RMSNorm in place, of one head of each row for each row of `weights`."""
+    heads, dim = weights.shape
+    for row in prange(len(x)):
+        for head in range(heads):
+            home, weight = at(pointer(x), row * x.shape[1] + head * dim), at(pointer(weights), head * dim)
+            _normalize(home, dim, weight, weight, False, eps, home)

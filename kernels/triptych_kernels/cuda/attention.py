@@ -19,6 +19,7 @@ def attend(
     tasks: tl.tensor,  # [tasks, 2]: sequence, first row
     query_starts: tl.tensor,
     context_lens: tl.tensor,
+    skips: tl.tensor,
     page_table: tl.tensor,
     table_stride: int,
     scale_log2: float,
@@ -30,6 +31,7 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     task, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     sequence, first_row = tl.load(tasks + 2 * task), tl.load(tasks + 2 * task + 1)
@@ -44,8 +46,9 @@ def attend(
     homes = (((start + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims[None, :]
     query = tl.load(queries + homes, mask=real, other=0.0)
 
-    first_key = 0
-    end_key = tl.minimum(context, context - tokens + (first_row + ROWS - 1) // GROUP + 1)
+    first_key, end_key, skip = 0, context, tl.load(skips + sequence)
+    if CAUSAL:
+        end_key = tl.minimum(context, context - tokens + (first_row + ROWS - 1) // GROUP + 1)
     if SPLIT:
         share = tl.cdiv(tl.cdiv(context, tl.num_programs(2)), KEYS) * KEYS
         first_key = split * share
@@ -54,7 +57,7 @@ def attend(
     peak = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
-    # Every row sees `first_key`, so `peak` is finite after the first turn.
+    # Every row sees a key of the first chunk, so `peak` is finite after the first turn.
     for chunk in range(first_key, end_key, KEYS):
         places = chunk + tl.arange(0, KEYS)
         written = places < end_key
@@ -63,7 +66,10 @@ def attend(
         readable = written[:, None] & (dims < DIM)[None, :]
         key = tl.load(keys + slots, mask=readable, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
-        visible = written[None, :] & (places[None, :] <= (context - tokens + token)[:, None])
+        if CAUSAL:
+            visible = written[None, :] & (places[None, :] <= (context - tokens + token)[:, None])
+        else:
+            visible = (written & (places >= skip))[None, :]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

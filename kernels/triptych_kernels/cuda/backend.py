@@ -54,10 +54,9 @@ class TritonAttention:
         to_fill_card = _PROGRAMS_PER_SM * multiprocessors // max(1, len(decodes) * heads.kv)
         self.splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
         tasks = [np.array(decodes, np.int32), np.array(prefills[::-1], np.int32)]  # The longest start first.
-        (self._decodes, self._prefills, self._slots, self._query_starts, self._context_lens, self._page_table) = (
-            _upload([*tasks, batch.slots, batch.query_starts, batch.context_lens, batch.page_table], device)
-        )
-        self._table_stride = batch.page_table.shape[1]
+        layout = [batch.query_starts, batch.context_lens, batch.skips, batch.page_table]
+        self._decodes, self._prefills, self._slots, *self._layout = _upload([*tasks, batch.slots, *layout], device)
+        self._table_stride, self._causal = batch.page_table.shape[1], batch.causal
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         heads = self._heads
@@ -82,7 +81,7 @@ class TritonAttention:
             partials = log_totals.new_empty((*shape, heads.dim))
             self._launch(queries, cache, partials, log_totals, self._decodes, shape[0], decode_rows, self.splits)
             attention.merge_splits[shape[:2]](
-                partials, log_totals, out, self._decodes, self._query_starts, self.splits,
+                partials, log_totals, out, self._decodes, self._layout[0], self.splits,
                 HEADS=heads.query, DIM=heads.dim, PADDED_DIM=self._padded_dim, MAX_SPLITS=_MAX_SPLITS,
             )  # fmt: skip
         return out
@@ -94,10 +93,11 @@ class TritonAttention:
         heads = self._heads
         row_bytes = self._padded_dim * queries.element_size()  # Consumer cards have 99 KiB of shared memory.
         attention.attend[count, heads.kv, splits](
-            queries, cache.keys, cache.values, out, log_totals, tasks, self._query_starts, self._context_lens,
-            self._page_table, self._table_stride, math.log2(math.e) / math.sqrt(heads.dim),
+            queries, cache.keys, cache.values, out, log_totals, tasks, *self._layout,
+            self._table_stride, math.log2(math.e) / math.sqrt(heads.dim),
             KV_HEADS=heads.kv, GROUP=heads.group, DIM=heads.dim, PADDED_DIM=self._padded_dim, PAGE=PAGE,
-            ROWS=rows, KEYS=64 if row_bytes <= 256 else 32, SPLIT=splits > 1, num_warps=4, num_stages=2,
+            ROWS=rows, KEYS=64 if row_bytes <= 256 else 32, SPLIT=splits > 1, CAUSAL=self._causal,
+            num_warps=4, num_stages=2,
         )  # fmt: skip
 
 
@@ -118,6 +118,20 @@ class TritonKernels(ReferenceKernels):
             x, weight, out, eps, SIZE=size, PADDED_SIZE=_padded(size), num_warps=4 if size <= 2048 else 8
         )
         return out
+
+    def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        heads, dim = weights.shape
+        elementwise.rms_norm_heads[(len(x),)](
+            x,
+            weights,
+            eps,
+            WIDTH=x.shape[1],
+            HEADS=heads,
+            PADDED_HEADS=_padded(heads),
+            DIM=dim,
+            PADDED_DIM=_padded(dim),
+        )
+        return x
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return TritonAttention(batch, heads, self.device, self._multiprocessors)

@@ -17,6 +17,26 @@ def rms_norm(
 
 
 @triton.jit
+def rms_norm_heads(
+    x: tl.tensor,
+    weights: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """In place, on the first HEADS heads of a row."""
+    heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    columns, real = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    homes = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row = tl.load(homes, mask=real, other=0.0).to(tl.float32)
+    normed = row * tl.rsqrt(tl.sum(row * row, 1) / DIM + eps)[:, None]
+    tl.store(homes, (normed * tl.load(weights + columns, mask=real).to(tl.float32)).to(x.dtype.element_ty), mask=real)
+
+
+@triton.jit
 def swiglu(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """out[tokens, SIZE] = silu(gate) * up, where a row of `x` is [gate, up]."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
