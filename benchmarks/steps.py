@@ -15,18 +15,16 @@ from triptych_cli.process import configure_process
 configure_process("bench", "warning")  # As a service does, before torch is imported.
 
 import torch  # noqa: E402
-from PIL import Image  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
 
-from triptych_common.families import family_of  # noqa: E402
+from triptych_common.families import media_rules  # noqa: E402
 from triptych_common.hub import open_checkpoint  # noqa: E402
-from triptych_common.media import Detail, Size  # noqa: E402
 from triptych_common.settings import DEFAULT_MODEL, EncoderSettings  # noqa: E402
 from triptych_encoder.server import load_tower  # noqa: E402
 from triptych_kernels import PAGE, select_kernels  # noqa: E402
 from triptych_kernels.weights import Weights  # noqa: E402
 from triptych_llm.execution.runner import Piece, Runner  # noqa: E402
-from triptych_llm.models.llama import LlamaDecoder  # noqa: E402
+from triptych_llm.models import Decoder, load_decoder  # noqa: E402
 
 STEPS = [(1, 1, 128), (1, 1, 4096), (16, 1, 128), (1, 256, 0)]  # Sequences, new tokens of each, cached tokens.
 
@@ -42,7 +40,7 @@ def median_ms(work: Callable[[], object]) -> float:
     return statistics.median(times) * 1e3
 
 
-def time_step(decoder: LlamaDecoder, sequences: int, new: int, cached: int) -> float:
+def time_step(decoder: Decoder, sequences: int, new: int, cached: int) -> float:
     pages = -(-(cached + new) // PAGE)
     runner = Runner(decoder, sequences * pages, PAGE)
     tables = [range(i * pages, (i + 1) * pages) for i in range(sequences)]
@@ -58,21 +56,22 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     checkpoint = open_checkpoint(arguments.model)
-    family, config = family_of(checkpoint), AutoConfig.from_pretrained(checkpoint.folder)
+    rules, config = media_rules(checkpoint), AutoConfig.from_pretrained(checkpoint.folder)
     kernels = select_kernels(arguments.device, "auto", config.dtype)
 
     probe = torch.ones(1 << 27, device=kernels.device)
     print(f"memory read: {probe.nbytes / median_ms(lambda: probe.sum().item()) / 1e6:.1f} GB/s")
-    decoder = LlamaDecoder(config, family.decoder_prefix, Weights(checkpoint.weight_files()), kernels)
+    decoder = load_decoder(config, Weights(checkpoint.weight_files()), kernels)
     for sequences, new, cached in STEPS:
+        if new + cached > decoder.shape.max_positions:
+            continue
         ms = time_step(decoder, sequences, new, cached)
         print(
             f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {sequences * new / ms * 1e3:5.0f} tokens/s"
         )
-    if family.media_rules:
-        rules = family.media_rules(checkpoint, {})
+    if rules:
         tower, _ = load_tower(EncoderSettings(device=arguments.device), checkpoint, rules)
-        tiles = tower.cut(Image.new("RGB", (64, 64)), rules.sizes(Size(64, 64), Detail.LOW)[0])
+        tiles = [tower.blank_tile(largest=False)]
         print(f"tower, one tile: {median_ms(lambda: tower.run(tiles, lambda: True)):.0f} ms")
 
 

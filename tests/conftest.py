@@ -1,3 +1,4 @@
+import functools
 import os
 
 from triptych_cli.process import configure_process
@@ -16,6 +17,12 @@ from support import checkpoints  # noqa: E402
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a family's tiny checkpoint."""
+    return functools.cache(lambda family: checkpoints.tiny(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")

@@ -33,17 +33,17 @@ class ChatSettings:
     url: str = setting("http://127.0.0.1:8000", str, "URL", "The gateway.")
     api_key: str | None = setting(None, str, "KEY", "The gateway's key, if it has one.")
     served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the one served.")
-    detail: str = setting("auto", one_of("auto", "low", "high"), "DETAIL", "auto, low or high, for images.")
+    detail: str = setting("auto", one_of("auto", "low", "high"), "DETAIL", "auto, low or high, for images and video.")
     max_tokens: int | None = setting(None, whole(1), "N", "The longest answer.")
     temperature: float = setting(0.0, float, "T", "Default: 0, which is greedy.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT")
-    for kind in ("image", "audio"):
+    for kind in ("image", "audio", "video"):
         parser.add_argument(
             f"--{kind}", dest="media", action="append", default=[], metavar="FILE",
-            type=functools.partial(_Attachment, kind), help=f"An {kind} file or URL. May be repeated.",
+            type=functools.partial(_Attachment, kind), help=f"A file or URL of {kind}. May be repeated.",
         )  # fmt: skip
     flags.add_flags(parser, flags.fields_of(ChatSettings))
 

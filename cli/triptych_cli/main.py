@@ -3,8 +3,9 @@
 import argparse
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 
-from triptych_cli import chat, flags, services, supervisor
+from triptych_cli import bench, chat, flags, services, supervisor, tiny
 from triptych_common import VERSION
 from triptych_common.errors import StartupError
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings
@@ -23,6 +24,11 @@ SERVERS: dict[str, _Command] = {
     "llm": ("Start the LLM service.", flags.fields_of(LlmSettings), services.llm),
     "gateway": ("Start the REST gateway.", flags.fields_of(GatewaySettings), services.gateway),
 }
+TOOLS: dict[str, tuple[str, ModuleType]] = {
+    "chat": ("Ask a running server, and stream its answer.", chat),
+    "bench": ("Load-test any OpenAI-compatible server.", bench),
+    "tiny": ("Write a tiny random checkpoint, to try a family without its weights.", tiny),
+}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -35,8 +41,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if name != "gateway":
             command.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
         flags.add_flags(command, fields)
-    description = "Ask a running server, and stream its answer."
-    chat.add_arguments(commands.add_parser("chat", help=description, description=description))
+    for name, (description, tool) in TOOLS.items():
+        tool.add_arguments(commands.add_parser(name, help=description, description=description))
     arguments = parser.parse_args(flags.with_dashes(argv))
     if (model := getattr(arguments, "positional_model", None)) is not None:
         if arguments.model not in (None, model):
@@ -48,8 +54,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def main() -> None:
     arguments = parse(sys.argv[1:])
     try:
-        if arguments.command == "chat":
-            chat.run(arguments)
+        if arguments.command in TOOLS:
+            TOOLS[arguments.command][1].run(arguments)
         else:
             _, fields, run = SERVERS[arguments.command]
             run(flags.chosen(arguments, fields))

@@ -16,7 +16,6 @@ from triptych_cli import flags, services
 from triptych_cli.process import STOP_SIGNALS, configure_process, unwind_on_signals
 from triptych_common import network
 from triptych_common.errors import StartupError
-from triptych_common.families import family_of
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, device_name, setting, whole
 
 logger = logging.getLogger(__name__)
@@ -75,6 +74,7 @@ def serve(texts: Mapping[str, str]) -> None:
     gateway, stack = flags.build(GatewaySettings, texts), flags.build(StackSettings, texts)
     model, _ = flags.build(LlmSettings, texts), flags.build(EncoderSettings, texts)
     configure_process("serve", gateway.log_level)
+    from triptych_common.families import media_rules
     from triptych_common.hub import open_checkpoint
     from triptych_common.rpc import is_serving
 
@@ -88,8 +88,7 @@ def serve(texts: Mapping[str, str]) -> None:
     addresses = {"llm": f"{_LOOPBACK}:{llm_port}"}
 
     with contextlib.closing(Children()) as children:
-        if media_rules := family_of(checkpoint).media_rules:
-            media_rules(checkpoint, model.mm_processor_kwargs or {})
+        if media_rules(checkpoint, model.mm_processor_kwargs):
             addresses["encoder"] = f"{_LOOPBACK}:{encoder_port}"
             device = stack.encoder_device or model.device
             children.start("encoder", shared | {"port": str(encoder_port), "device": device})

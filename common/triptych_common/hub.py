@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
-from triptych_common.families import family_of
+from triptych_common.families import check_supported
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -19,14 +19,14 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     folder = Path(model).expanduser()
     if folder.is_dir():
         checkpoint = Checkpoint(model, folder)
-        family_of(checkpoint)
+        check_supported(checkpoint)
         return checkpoint
     if model.startswith(("/", ".", "~")) or folder.exists():
         raise StartupError(f"{model} is not a folder")
     with _explaining_failures(model, revision), disable_progress_bars():
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
     checkpoint = Checkpoint(model, folder)
-    family_of(checkpoint)
+    check_supported(checkpoint)
     for name in checkpoint.weight_file_names():
         # On this thread, so that Ctrl-C stops it and removes the partial file. The folder's name is its commit.
         with _explaining_failures(model, revision):

@@ -111,6 +111,19 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
         await _abort(context, RequestError("Internal error; the service's log has the cause."))
 
 
+@contextlib.asynccontextmanager
+async def heard_out(messages: AsyncIterator[Any]) -> AsyncIterator[None]:
+    """Discards the rest of an upload before a refusal. To a grpc.aio caller in mid-write, any status is INTERNAL."""
+    try:
+        yield
+    except RequestError:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE_S):
+                async for _ in messages:
+                    pass
+        raise
+
+
 async def _abort(context: Context, error: RequestError) -> None:
     code, message = grpc.StatusCode[error.grpc_code], error.message[:_MESSAGE_CHARS]
     detail, metadata = any_pb2.Any(), {"param": error.param} if error.param else {}

@@ -129,14 +129,16 @@ class ModelSettings(ServerSettings):
         "auto, float32, float16 or bfloat16. A CPU computes in float32, and a 16-bit type rounds its weights.",
     )
     mm_processor_kwargs: dict[str, Any] | None = setting(
-        None, json_object, "JSON", 'Overrides for the image processor, such as {"size": {"longest_edge": 1024}}.'
+        None, json_object, "JSON", 'Overrides for the media processor, such as {"max_pixels": 1003520}.'
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSettings(ModelSettings):
     port: int = port(50051)
-    max_image_pixels: int = setting(150_000_000, whole(1), "N", "Largest image to decode.")
+    max_image_pixels: int = setting(150_000_000, whole(1), "N", "Largest image or frame to decode.")
+    max_media_duration: float = setting(7200.0, positive(86_400), "SECONDS", "Longest recording or video to decode.")
+    max_video_pixels: int = setting(10**11, whole(1), "N", "Largest video to decode, as frames × pixels.")
     embedding_cache_memory: int = setting(512 * MIB, byte_size, "SIZE", "Memory for cached embeddings.")
     encoder_batch_memory: int | None = setting(
         None, byte_size, "SIZE", "Activation memory of one batch of tiles. Default: 48MiB on a CPU, 1GiB on a GPU."

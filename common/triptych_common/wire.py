@@ -1,5 +1,6 @@
 """The plain types to and from their protobuf forms, and what a request on the wire may hold."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 
@@ -34,11 +35,11 @@ def read_detail(number: common_pb2.Detail.ValueType) -> Detail:
 
 
 def read_size(size: common_pb2.MediaSize) -> Size:
-    return Size(size.width, size.height)
+    return Size(size.width, size.height, size.frames, size.duration_s, size.samples, size.first_sample)
 
 
 def write_size(size: Size) -> common_pb2.MediaSize:
-    return common_pb2.MediaSize(width=size.width, height=size.height)
+    return common_pb2.MediaSize(**dataclasses.asdict(size))
 
 
 def write_identity(checkpoint: Checkpoint) -> common_pb2.ModelIdentity:

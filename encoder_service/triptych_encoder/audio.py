@@ -14,7 +14,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from triptych_common.errors import InvalidMedia, TooLarge
-from triptych_common.media import SAMPLE_RATE, Size
+from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
 from triptych_encoder.containers import Wanted, always, opened, packets
 
 Samples = NDArray[np.float32]
@@ -30,15 +30,22 @@ _ASF_SIZE = rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}\x02"  # File pro
 _NOTHING: Samples = np.empty(0, np.float32)
 
 
-def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Size:
+def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Description:
     """Decodes all of it, because headers lie or say nothing."""
-    count = 0
+    count, rest, loudness = 0, _NOTHING, bytearray()
     with contextlib.closing(_blocks(data, wanted)) as blocks:
         for block in blocks:
             count += len(block)
             if count > max_seconds * SAMPLE_RATE:
                 raise TooLarge(f"The audio is longer than {max_seconds:g} seconds (--max-media-duration).")
-    return Size(samples=count)
+            rest = np.concatenate([rest, block])
+            whole, rest = np.split(rest, [len(rest) - len(rest) % LOUDNESS_SAMPLES])
+            loudness += _decibels(whole.reshape(-1, LOUDNESS_SAMPLES))
+    return Description(Size(samples=count), bytes(loudness) + (_decibels(rest[None]) if len(rest) else b""))
+
+
+def _decibels(frames: Samples) -> bytes:
+    return bytes((-10 * np.log10(np.square(frames).mean(1).clip(1e-25, 1))).round().astype(np.uint8))
 
 
 class AudioReader:

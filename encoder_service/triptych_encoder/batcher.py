@@ -89,7 +89,7 @@ class TileBatcher:
         return key in order.cached or key in order.jobs
 
     async def room(self) -> None:
-        """Waits until the queue can take another image's pixels."""
+        """Waits until the queue can take more tiles."""
         while self._queued_bytes >= _QUEUED_PIXEL_BYTES:
             self._tile_left.clear()
             await self._tile_left.wait()

@@ -1,28 +1,34 @@
 """From a media file to its rows: decoding, cutting and the caches in between."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from PIL import Image
 from torch import Tensor
 
-from triptych_common.media import Size
-from triptych_encoder.batcher import TileBatcher, TileKey
-from triptych_encoder.images import decode_image
+from triptych_common.media import Description, Modality, Size
+from triptych_common.settings import EncoderSettings
+from triptych_encoder.batcher import Order, TileBatcher, TileKey
 from triptych_encoder.lru import ByteLru
+from triptych_encoder.sources import FileSource, decode
 from triptych_encoder.towers import Tile, Tower
 
-_PIXEL_THREADS = 2  # This is what bounds the memory of images being decoded.
+Result = TypeVar("Result")
+
+_LANE_THREADS = 2  # This is what bounds the memory of files being decoded.
 _PICTURE_CACHE_BYTES = 256 << 20
-_SIZE_CACHE_BYTES, _SIZE_ENTRY_BYTES = 16 << 20, 256
+_DESCRIPTION_CACHE_BYTES, _ENTRY_BYTES = 16 << 20, 256
+_UNKNOWN = Description(Size())
+_ROWS_AT_ONCE = 8192  # A long recording or video is cut this much at a time.
 
 
 class MediaFile(Protocol):
+    modality: Modality
     sha256: bytes
 
     async def read(self) -> bytes:
@@ -36,50 +42,105 @@ class RangeCost:
     tower_s: float = 0.0
 
 
+@dataclass
+class Item:
+    """One caller's file."""
+
+    file: MediaFile
+    description: Description = _UNKNOWN
+    source: FileSource | None = None  # Of audio or video, which keeps its place from one cut to the next.
+    wanted: bool = True
+
+
+class _Lane:
+    """Threads for one kind of media, so that an image never waits for an hour of video."""
+
+    def __init__(self, modality: Modality) -> None:
+        self.cutting = asyncio.Semaphore(_LANE_THREADS)
+        self._threads = ThreadPoolExecutor(_LANE_THREADS, modality)
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+
 class Encoder:
-    def __init__(self, model: str, tower: Tower, batcher: TileBatcher, max_image_pixels: int) -> None:
-        self._model, self._tower, self._batcher, self._max_pixels = model, tower, batcher, max_image_pixels
-        self._sizes: ByteLru[bytes, Size] = ByteLru(_SIZE_CACHE_BYTES)  # Of files known to decode.
-        self._pictures: ByteLru[bytes, Image.Image] = ByteLru(_PICTURE_CACHE_BYTES)  # From `describe` to `rows`.
-        self._pixel_threads = ThreadPoolExecutor(_PIXEL_THREADS, "pixels")
-        self._cutting = asyncio.Semaphore(_PIXEL_THREADS)
+    def __init__(self, model: str, tower: Tower, batcher: TileBatcher, limits: EncoderSettings) -> None:
+        self._model, self._tower, self._batcher, self._limits = model, tower, batcher, limits
+        self._known: ByteLru[tuple[Modality, bytes], Description] = ByteLru(_DESCRIPTION_CACHE_BYTES)
+        self._pictures: ByteLru[bytes, FileSource] = ByteLru(_PICTURE_CACHE_BYTES)  # From `open` to `rows`.
+        self._lanes = {modality: _Lane(modality) for modality in Modality}
 
-    async def describe(self, file: MediaFile) -> Size:
-        if (size := self._sizes.get(file.sha256)) is None:
-            data, loop = await file.read(), asyncio.get_running_loop()
-            picture = await loop.run_in_executor(self._pixel_threads, decode_image, data, self._max_pixels)
-            size = Size(*picture.size)
-            self._sizes.put(file.sha256, size, _SIZE_ENTRY_BYTES)
-            self._pictures.put(file.sha256, picture, 4 * size.width * size.height)
-        return size
+    @contextlib.asynccontextmanager
+    async def open(self, file: MediaFile) -> AsyncIterator[Item]:
+        """Enters once the file is known to decode. Leaving stops any decoding."""
+        item = Item(file, self._known.get((file.modality, file.sha256)) or _UNKNOWN)
+        try:
+            if item.description is _UNKNOWN:
+                await self._describe(item)
+            yield item
+        finally:
+            item.wanted = False
+            _drop_source(item)
 
-    async def rows(
-        self, file: MediaFile, size: Size, start: int, end: int, cost: RangeCost
-    ) -> AsyncGenerator[Tensor, None]:
+    async def rows(self, item: Item, size: Size, start: int, end: int, cost: RangeCost) -> AsyncGenerator[Tensor, None]:
         """The rows [start, end), tile by tile. Closing the generator drops the work that only it waits for."""
         started = time.perf_counter()
         bounds = itertools.pairwise(itertools.accumulate(self._tower.tile_rows(size), initial=0))
-        first_rows = {
-            TileKey(self._model, file.sha256, size, number): first
+        tiles = {
+            TileKey(self._model, item.file.sha256, size, number): range(first, last)
             for number, (first, last) in enumerate(bounds)
             if first < end and last > start
         }
-        with self._batcher.order() as order:
-            if lacking := [key for key in first_rows if not self._batcher.join(order, key)]:
-                source = self._pictures.get(file.sha256) or await file.read()
-                async with self._cutting:
-                    await self._batcher.room()
-                    cut_at, loop = time.perf_counter(), asyncio.get_running_loop()
-                    tiles = await loop.run_in_executor(self._pixel_threads, self._cut, source, size)
-                    cost.preprocess_s = time.perf_counter() - cut_at
-                    self._batcher.add(order, {key: tiles[key.number] for key in lacking})
-                del source, tiles
-            cost.cached = not order.jobs
-            for key, first in first_rows.items():
-                rows, tower_s = await order.result(key)
-                # A tile that another caller asked for may have been running before this range began.
-                cost.tower_s = min(cost.tower_s + tower_s, time.perf_counter() - started)
-                yield rows[max(start - first, 0) : end - first]
+        for group in _in_groups(tiles):
+            with self._batcher.order() as order:
+                if lacking := [key for key in group if not self._batcher.join(order, key)]:
+                    cost.preprocess_s += await self._queue(item, order, lacking)
+                cost.cached &= not order.jobs
+                for key in group:
+                    rows, tower_s = await order.result(key)
+                    # A tile that another caller asked for may have been running before this range began.
+                    cost.tower_s = min(cost.tower_s + tower_s, time.perf_counter() - started)
+                    yield rows[max(start - tiles[key].start, 0) : end - tiles[key].start]
+        if item.file.modality == Modality.VIDEO:  # Its decoder holds many frames.
+            _drop_source(item)
 
-    def _cut(self, source: Image.Image | bytes, size: Size) -> list[Tile]:
-        return self._tower.cut(decode_image(source, self._max_pixels) if isinstance(source, bytes) else source, size)
+    async def _describe(self, item: Item) -> None:
+        file, data = item.file, await item.file.read()
+        item.description, source = await self._lanes[file.modality].run(lambda: self._decode(item, data))
+        self._known.put((file.modality, file.sha256), item.description, _ENTRY_BYTES + len(item.description.loudness))
+        if file.modality == Modality.IMAGE:
+            self._pictures.put(file.sha256, source, 4 * source.original.width * source.original.height)
+
+    async def _queue(self, item: Item, order: Order, keys: list[TileKey]) -> float:
+        """Cuts the tiles and hands them to the batcher. Returns the seconds spent cutting."""
+        file, lane = item.file, self._lanes[item.file.modality]
+        if file.modality != Modality.IMAGE and item.source is None:
+            item.source = FileSource(item.description.size, await file.read())
+        if item.source is None and self._pictures.get(file.sha256) is None:
+            await file.read()  # Before it takes a turn, since a caller may be slow.
+        async with lane.cutting:
+            await self._batcher.room()
+            started, source = time.perf_counter(), item.source or self._pictures.get(file.sha256)
+            data = b"" if source else await file.read()
+
+            def cut() -> list[Tile]:
+                numbers = [key.number for key in keys]
+                return self._tower.cut(source or self._decode(item, data)[1], keys[0].size, numbers)
+
+            self._batcher.add(order, dict(zip(keys, await lane.run(cut), strict=True)))
+            return time.perf_counter() - started
+
+    def _decode(self, item: Item, data: bytes) -> tuple[Description, FileSource]:
+        return decode(item.file.modality, data, self._limits, lambda: item.wanted)
+
+
+def _drop_source(item: Item) -> None:
+    if item.source:
+        asyncio.get_running_loop().run_in_executor(None, item.source.close)
+        item.source = None
+
+
+def _in_groups(tiles: Mapping[TileKey, range]) -> Iterator[list[TileKey]]:
+    first = next(iter(tiles.values())).start
+    for _, group in itertools.groupby(tiles, lambda key: (tiles[key].start - first) // _ROWS_AT_ONCE):
+        yield list(group)

@@ -7,15 +7,13 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from PIL import Image
 from transformers import AutoConfig
 
 from triptych.v1 import encoder_pb2, encoder_pb2_grpc
 from triptych_common import VERSION, rpc, wire
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
-from triptych_common.families import MediaRules, family_of
-from triptych_common.media import Detail, Size
+from triptych_common.families import MediaRules, media_rules
 from triptych_common.settings import GIB, MIB, EncoderSettings
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
@@ -42,7 +40,7 @@ def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, rules: MediaRu
         tower = TOWERS[checkpoint.architecture](config, rules, Weights(checkpoint.weight_files()), kernels)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    tile = tower.cut(Image.new("RGB", (1, 1)), rules.sizes(Size(1, 1), Detail.LOW)[0])[0]
+    tile = tower.blank_tile(largest=kernels.device.type != "cpu")
     if kernels.device.type == "cpu":
         with contextlib.suppress(Abandoned):  # One layer meets every kernel.
             tower.run([tile], iter([True, False]).__next__)
@@ -54,10 +52,9 @@ def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, rules: MediaRu
 @contextlib.asynccontextmanager
 async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
-    make_rules = family_of(checkpoint).media_rules
-    if make_rules is None:
+    if (rules := media_rules(checkpoint, settings.mm_processor_kwargs)) is None:
         raise StartupError(f"{checkpoint.name} takes only text, so it needs no encoder")
-    rules, identity = (make_rules(checkpoint, settings.mm_processor_kwargs or {}), wire.write_identity(checkpoint))
+    identity = wire.write_identity(checkpoint)
     # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
     with ThreadPoolExecutor(1, "tower") as thread:
         tower, kernels = await asyncio.wrap_future(thread.submit(load_tower, settings, checkpoint, rules))
@@ -75,7 +72,7 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
             info.gpu_memory_bytes = torch.cuda.memory_reserved(kernels.device)
         batcher = TileBatcher(tower, thread, _batch_bytes(settings, kernels), settings.embedding_cache_memory)
         servicer = EncoderServicer(
-            Encoder(identity.fingerprint, tower, batcher, settings.max_image_pixels), rules, info
+            Encoder(identity.fingerprint, tower, batcher, settings), rules, tower.tensor_names, info
         )
         register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
         batching = asyncio.create_task(batcher.run())

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import logging
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -14,8 +15,7 @@ from triptych.v1 import encoder_pb2 as pb
 from triptych_common import rpc, wire
 from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported, quoted
 from triptych_common.families import MediaRules
-from triptych_common.media import Size
-from triptych_encoder.encoder import Encoder, RangeCost
+from triptych_encoder.encoder import Encoder, Item, RangeCost
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _Caller:
     """The incoming side of one stream, in which the file's pieces and row ranges may interleave."""
 
     def __init__(self, context: rpc.Context, opening: pb.OpenMedia) -> None:
-        self.sha256 = opening.sha256
+        self.modality, self.sha256 = wire.read_modality(opening.modality), opening.sha256
         self._context, self._missing_bytes = context, opening.size_bytes
         self._pieces: list[bytes] = []
         self._data: bytes | None = None
@@ -76,8 +76,10 @@ class _Caller:
 
 
 class EncoderServicer:
-    def __init__(self, encoder: Encoder, rules: MediaRules, info: pb.EncoderServiceInfoResponse) -> None:
-        self._encoder, self._rules, self._info = encoder, rules, info
+    def __init__(
+        self, encoder: Encoder, rules: MediaRules, tensor_names: Sequence[str], info: pb.EncoderServiceInfoResponse
+    ) -> None:
+        self._encoder, self._rules, self._tensor_names, self._info = encoder, rules, tensor_names, info
 
     async def Info(self, request: pb.EncoderServiceInfoRequest, context: rpc.Context) -> pb.EncoderServiceInfoResponse:
         return self._info
@@ -85,10 +87,11 @@ class EncoderServicer:
     async def Encode(self, requests: object, context: rpc.Context) -> None:
         async with rpc.reporting_errors(context):
             caller = _Caller(context, self._check_opening(await context.read()))
-            original = await self._encoder.describe(caller)
-            await context.write(pb.EncodeResponse(description=pb.MediaDescription(size=wire.write_size(original))))
-            while (wanted := await caller.next_range()) is not None:
-                await self._send_range(context, caller, original, wanted)
+            async with self._encoder.open(caller) as item:
+                size, loudness = wire.write_size(item.description.size), item.description.loudness
+                await context.write(pb.EncodeResponse(description=pb.MediaDescription(size=size, loudness=loudness)))
+                while (wanted := await caller.next_range()) is not None:
+                    await self._send_range(context, item, wanted)
 
     def _check_opening(self, first: Any) -> pb.OpenMedia:
         if first is grpc.aio.EOF or not first.HasField("open"):
@@ -106,20 +109,20 @@ class EncoderServicer:
         logger.debug("request %s: %s of %d bytes", quoted(opening.request_id), modality, opening.size_bytes)
         return opening
 
-    async def _send_range(self, context: rpc.Context, caller: _Caller, original: Size, wanted: pb.RowRange) -> None:
+    async def _send_range(self, context: rpc.Context, item: Item, wanted: pb.RowRange) -> None:
         if not wanted.HasField("size"):
-            size = self._rules.sizes(original, wire.read_detail(wanted.detail))[0]
-        elif not self._rules.allows(size := wire.read_size(wanted.size)):
-            raise InvalidRequest(f"This model cannot take the size {size.width}×{size.height}.", "rows.size")
-        total = self._rules.rows(size)
+            size = self._rules.sizes(item.description.size, wire.read_detail(wanted.detail))[0]
+        elif not self._rules.allows(item.description.size, size := wire.read_size(wanted.size)):
+            raise InvalidRequest(f"This model cannot take this {item.file.modality} at that size.", "rows.size")
+        total = self._rules.stored_rows(size)
         start, end = wanted.start, wanted.end if wanted.HasField("end") else total
         if not start < end <= total:
             raise InvalidRequest(f"The range [{start}, {end}) is not within the item's {total} rows.", "rows")
         cost = RangeCost()
-        async with contextlib.aclosing(self._encoder.rows(caller, size, start, end, cost)) as tiles:
+        async with contextlib.aclosing(self._encoder.rows(item, size, start, end, cost)) as tiles:
             async for tile in tiles:
                 for rows in tile.split(max(1, rpc.CHUNK_BYTES // tile[0].nbytes)):
-                    await context.write(pb.EncodeResponse(rows=_chunk(start, rows)))
+                    await context.write(pb.EncodeResponse(rows=_chunk(start, rows, self._tensor_names)))
                     start += len(rows)
         done = pb.RangeDone(
             total_rows=total, cached=cost.cached, preprocess_ms=cost.preprocess_s * 1e3, encode_ms=cost.tower_s * 1e3
@@ -127,7 +130,9 @@ class EncoderServicer:
         await context.write(pb.EncodeResponse(done=done))
 
 
-def _chunk(start: int, rows: torch.Tensor) -> pb.RowChunk:
-    data = rows.view(torch.uint8).numpy().tobytes()
-    tensor = pb.Tensor(name="embeddings", dtype=DATA_TYPES[rows.dtype], shape=rows.shape, data=data)
-    return pb.RowChunk(start=start, count=len(rows), tensors=[tensor])
+def _chunk(start: int, rows: torch.Tensor, names: Sequence[str]) -> pb.RowChunk:
+    chunk = pb.RowChunk(start=start, count=len(rows))
+    for name, part in zip(names, rows.chunk(len(names), dim=1), strict=True):
+        data = part.view(torch.uint8).numpy().tobytes()
+        chunk.tensors.add(name=name, dtype=DATA_TYPES[part.dtype], shape=part.shape, data=data)
+    return chunk

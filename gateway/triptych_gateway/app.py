@@ -12,11 +12,12 @@ from starlette.exceptions import HTTPException
 from triptych_common import VERSION
 from triptych_common.errors import RequestError, quoted
 from triptych_common.settings import GatewaySettings
+from triptych_gateway import routes, speech_routes
+from triptych_gateway.backends import Backends
 from triptych_gateway.fetching import MediaFetcher
 from triptych_gateway.llm_client import LlmClient
 from triptych_gateway.middleware import RequestGuard
 from triptych_gateway.replies import error_json, error_response
-from triptych_gateway.routes import Backends, router
 from triptych_gateway.schema import ChatRequest
 
 
@@ -30,7 +31,8 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         await llm.close()
 
     app = FastAPI(title="Triptych", version=VERSION, lifespan=lifespan, redoc_url=None)
-    app.include_router(router)
+    app.include_router(routes.router)
+    app.include_router(speech_routes.router)
     app.add_middleware(RequestGuard, api_keys=settings.api_key, max_body_bytes=settings.max_request_size)
 
     @app.exception_handler(RequestError)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -36,14 +36,17 @@ class LlmClient:
         self, request: pb.GenerateRequest, cleanup: contextlib.ExitStack
     ) -> tuple[pb.Accepted, AsyncIterator[pb.GenerateResponse]]:
         """Returns once the request is accepted. Closing `cleanup` cancels the call."""
+        return await self._on_any_replica(lambda stub: _accepted(stub.Generate(request), cleanup))
 
-        async def start(stub: Any) -> tuple[pb.Accepted, AsyncIterator[pb.GenerateResponse]]:
-            call = stub.Generate(request)
-            cleanup.callback(call.cancel)
-            events = _until_finished(call)
-            return (await anext(events)).accepted, events
+    async def transcribe(
+        self, options: pb.TranscribeOptions, data: bytes, cleanup: contextlib.ExitStack
+    ) -> tuple[pb.TranscriptStart, AsyncIterator[pb.TranscribeResponse]]:
+        def messages() -> Iterator[pb.TranscribeRequest]:
+            yield pb.TranscribeRequest(options=options)
+            for start in range(0, len(data), rpc.CHUNK_BYTES):
+                yield pb.TranscribeRequest(data=data[start : start + rpc.CHUNK_BYTES])
 
-        return await self._on_any_replica(start)
+        return await self._on_any_replica(lambda stub: _accepted(stub.Transcribe(messages()), cleanup))
 
     async def count(self, request: pb.GenerateRequest) -> pb.CountTokensResponse:
         return await self._on_any_replica(lambda stub: _reply(stub.CountTokens(pb.CountTokensRequest(request=request))))
@@ -73,7 +76,13 @@ async def _reply(call: Awaitable[Result]) -> Result:
         raise rpc.received_error(failure, _PEER) from None
 
 
-async def _until_finished(call: Any) -> AsyncIterator[pb.GenerateResponse]:
+async def _accepted(call: Any, cleanup: contextlib.ExitStack) -> tuple[Any, AsyncIterator[Any]]:
+    cleanup.callback(call.cancel)
+    events = _until_finished(call)
+    return (await anext(events)).accepted, events
+
+
+async def _until_finished(call: Any) -> AsyncIterator[Any]:
     while (event := await _reply(call.read())) is not grpc.aio.EOF:
         yield event
         if event.HasField("finished"):

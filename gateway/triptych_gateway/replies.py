@@ -5,13 +5,16 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 
 from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
+from triptych_common.media import SAMPLE_RATE
 
 Json = dict[str, Any]
+
+DONE = "data: [DONE]\n\n"
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -39,12 +42,32 @@ def _fields(message: Any) -> Json:
 def media_json(report: pb.MediaReport) -> Json:
     cache = {"cache": pb.CacheOutcome.Name(report.cache).removeprefix("CACHE_OUTCOME_").lower()} if report.cache else {}
     kind = common_pb2.Modality.Name(report.modality).removeprefix("MODALITY_").lower()
-    return {"type": kind, "tokens": report.tokens, **_fields(report.size), "downsized": report.downsized, **cache}
+    size = {field.name: value for field, value in report.size.ListFields()}
+    if samples := size.pop("samples", 0):
+        size["duration_s"] = samples / SAMPLE_RATE
+    return {"type": kind, "tokens": report.tokens, **size, "downsized": report.downsized, **cache}
 
 
-def _server_sent(payload: Json) -> str:
+def timings_json(timings: pb.Timings, fetch_ms: float) -> Json:
+    stages = {"fetch_ms": fetch_ms} | _fields(timings)
+    for since_arrival in ("first_token_ms", "total_ms"):
+        stages[since_arrival] += fetch_ms
+    return {name: round(value, 3) for name, value in stages.items()}
+
+
+def server_sent(payload: Json) -> str:
     """ASCII only, since some clients split lines at U+2028 and its kin."""
     return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+def error_event(error: RequestError) -> str:
+    """No [DONE] follows it, so that the stream cannot pass for a whole answer."""
+    return server_sent(error_json(error.http_status, error.message, error.code, error.param))
+
+
+def event_stream(events: AsyncIterator[str]) -> StreamingResponse:
+    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
 
 
 class ChatReply:
@@ -70,27 +93,24 @@ class ChatReply:
         def chunk(delta: Json, finish_reason: str | None = None) -> Json:
             return head | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}]}
 
-        yield _server_sent(chunk({"role": "assistant", "content": ""}))
+        yield server_sent(chunk({"role": "assistant", "content": ""}))
         try:
             async for event in self._events:
                 if event.delta.text:
-                    yield _server_sent(chunk({"content": event.delta.text}))
+                    yield server_sent(chunk({"content": event.delta.text}))
                 elif event.HasField("finished"):
                     last = chunk({}, _reason(event.finished))
                     if include_usage:
-                        yield _server_sent(last)
+                        yield server_sent(last)
                         last = head | {"choices": [], "usage": _fields(event.finished.usage)}
-                    yield _server_sent(last | self._report(event.finished))
-            yield "data: [DONE]\n\n"
-        except RequestError as error:  # No [DONE] follows, so that it cannot pass for a whole answer.
-            yield _server_sent(error_json(error.http_status, error.message, error.code, error.param))
+                    yield server_sent(last | self._report(event.finished))
+            yield DONE
+        except RequestError as error:
+            yield error_event(error)
 
     def _report(self, finished: pb.Finished) -> Json:
-        timings = {"fetch_ms": self._fetch_ms} | _fields(finished.timings)
-        for since_arrival in ("first_token_ms", "total_ms"):
-            timings[since_arrival] += self._fetch_ms
-        rounded = {name: round(value, 3) for name, value in timings.items()}
-        return {"media": [media_json(report) for report in finished.media], "timings": rounded}
+        media = [media_json(report) for report in finished.media]
+        return {"media": media, "timings": timings_json(finished.timings, self._fetch_ms)}
 
 
 def _reason(finished: pb.Finished) -> str:

@@ -3,18 +3,17 @@
 import asyncio
 import time
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 
 from triptych.v1 import llm_pb2
 from triptych_common import VERSION
 from triptych_common.errors import ModelNotFound, RequestError, quoted
-from triptych_gateway.fetching import Allowance, MediaFetcher
-from triptych_gateway.llm_client import LlmClient
-from triptych_gateway.replies import ChatReply, Json, media_json
+from triptych_gateway.backends import Backends, backends_of, take_body
+from triptych_gateway.fetching import Allowance
+from triptych_gateway.replies import ChatReply, Json, event_stream, media_json
 from triptych_gateway.requests import generate_request
 from triptych_gateway.schema import ChatRequest, parse_chat
 
@@ -29,22 +28,8 @@ _CHAT_BODY: dict[str, Any] = {
 _INLINE_PARSE_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Backends:
-    llm: LlmClient
-    fetcher: MediaFetcher
-    max_request_bytes: int
-    started: int
-
-
-def _backends(request: Request) -> Backends:
-    backends: Backends = request.app.state.backends
-    return backends
-
-
 async def _read_chat(request: Request) -> tuple[ChatRequest, llm_pb2.GenerateRequest]:
-    backends, body = _backends(request), request.state.body
-    request.state.body = b""
+    backends, body = backends_of(request), take_body(request)
     chat = parse_chat(body) if len(body) < _INLINE_PARSE_BYTES else await asyncio.to_thread(parse_chat, body)
     allowance = Allowance(backends.max_request_bytes)
     return chat, await generate_request(chat, f"chatcmpl-{uuid.uuid4().hex}", backends.fetcher, allowance)
@@ -56,20 +41,18 @@ async def chat_completions(request: Request) -> Response:
     started = time.perf_counter()
     chat, call = await _read_chat(request)
     fetch_ms = (time.perf_counter() - started) * 1e3
-    reply = ChatReply(*await _backends(request).llm.generate(call, request.state.cleanup), fetch_ms)
-    headers = {"X-Request-Id": call.request_id}
-    if not chat.stream:
-        return JSONResponse(await reply.whole(), headers=headers)
-    chunks = reply.chunks(include_usage=bool(chat.stream_options and chat.stream_options.include_usage))
-    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(chunks, headers=headers | unbuffered, media_type="text/event-stream")
+    reply = ChatReply(*await backends_of(request).llm.generate(call, request.state.cleanup), fetch_ms)
+    include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
+    response = event_stream(reply.chunks(include_usage)) if chat.stream else JSONResponse(await reply.whole())
+    response.headers["X-Request-Id"] = call.request_id
+    return response
 
 
 @router.post("/tokenize", openapi_extra=_CHAT_BODY)
 async def tokenize(request: Request) -> Json:
     """Counts a chat body's prompt tokens without running the model."""
     _, call = await _read_chat(request)
-    counted = await _backends(request).llm.count(call)
+    counted = await backends_of(request).llm.count(call)
     return {
         "count": counted.usage.prompt_tokens,
         "max_model_len": counted.max_model_len,
@@ -93,12 +76,12 @@ async def _models(backends: Backends) -> dict[str, Json]:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Json:
-    return {"object": "list", "data": list((await _models(_backends(request))).values())}
+    return {"object": "list", "data": list((await _models(backends_of(request))).values())}
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, request: Request) -> Json:
-    if (model := (await _models(_backends(request))).get(name)) is None:
+    if (model := (await _models(backends_of(request))).get(name)) is None:
         raise ModelNotFound(f"The model {quoted(name)} does not exist.", "model")
     return model
 
@@ -108,7 +91,7 @@ async def health(request: Request) -> Response:
     """200 while an LLM service answers. The status is "degraded" if any other service does not."""
     llms: list[Json] = []
     encoders: dict[str, Json] = {}
-    for address, state in (await _backends(request).llm.survey()).items():
+    for address, state in (await backends_of(request).llm.survey()).items():
         if isinstance(state, RequestError):
             llms.append({"address": address, "serving": False, "problem": state.message})
             continue

@@ -103,17 +103,21 @@ class ChatRequest(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    max_mm_tokens: Count | None = Field(None, description="A bound on the encoder tokens; images shrink to fit.")
+    max_mm_tokens: Count | None = Field(None, description="A bound on the encoder tokens; images and video shrink.")
     cache_salt: str | None = None
+
+
+def first_fault(invalid: ValidationError) -> InvalidRequest:
+    first = invalid.errors(include_input=False)[0]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
+    return InvalidRequest(f"{param or 'The body'}: {first['msg']}.", param or None)
 
 
 def parse_chat(body: bytes) -> ChatRequest:
     try:
         request = ChatRequest.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:
-        first = invalid.errors(include_input=False)[0]
-        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
-        raise InvalidRequest(f"{param or 'The body'}: {first['msg']}.", param or None) from None
+        raise first_fault(invalid) from None
     for name, value in (request.model_extra or {}).items():
         if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name]:
             raise Unsupported(f"This server does not support `{name}`; leave it out.", name)

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import grpc
+import numpy as np
 import torch
 
 from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
 from triptych_common import rpc, wire
 from triptych_common.errors import ModelMismatch, RequestError, Unavailable
-from triptych_common.media import Size
+from triptych_common.media import Description, Size
 from triptych_llm.request import MediaPart
 
 Result = TypeVar("Result")
@@ -77,12 +79,12 @@ class MediaStream:
     def __init__(self, stubs: Sequence[Any], opening: pb.OpenMedia, part: MediaPart) -> None:
         self._stubs, self._opening, self._part = stubs, opening, part
         self._call: Any = None
-        self._original = Size(0, 0)
+        self._description = Description(Size())
         self._in_use = asyncio.Lock()  # A request may hold one file several times.
 
-    async def describe(self) -> Size:
-        async def described() -> Size:
-            return self._original
+    async def describe(self) -> Description:
+        async def described() -> Description:
+            return self._description
 
         return await self._with_failover(described)
 
@@ -119,7 +121,8 @@ class MediaStream:
                     if stub is not None:
                         self._call = stub.Encode()
                         await self._send(pb.EncodeRequest(open=self._opening))
-                        self._original = wire.read_size((await self._receive("description")).description.size)
+                        told = (await self._receive("description")).description
+                        self._description = Description(wire.read_size(told.size), told.loudness)
                     return await exchange()
                 except (Unavailable, ModelMismatch) as error:
                     self.close()
@@ -150,5 +153,14 @@ class MediaStream:
 
 
 def _embeddings(chunk: pb.RowChunk) -> torch.Tensor:
-    tensor = next(tensor for tensor in chunk.tensors if tensor.name == "embeddings")
-    return torch.frombuffer(bytearray(tensor.data), dtype=_DATA_TYPES[tensor.dtype]).view(chunk.count, -1)
+    """With any deepstack rows beside them."""
+    by_name = {tensor.name: tensor for tensor in chunk.tensors}
+    names = ["embeddings", *itertools.takewhile(by_name.__contains__, (f"deepstack_{i}" for i in itertools.count()))]
+    parts = [torch.frombuffer(bytearray(by_name[n].data), dtype=_DATA_TYPES[by_name[n].dtype]) for n in names]
+    return parts[0].view(chunk.count, -1) if len(parts) == 1 else _side_by_side(parts, chunk.count)
+
+
+def _side_by_side(parts: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
+    """Through numpy, since torch would start a second team of threads on the event loop's."""
+    joined = np.concatenate([part.view(torch.uint8).numpy().reshape(rows, -1) for part in parts], axis=1)
+    return torch.from_numpy(joined).view(parts[0].dtype)

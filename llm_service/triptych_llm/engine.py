@@ -12,6 +12,7 @@ from triptych_common.errors import RequestError
 from triptych_llm.answer import Answer
 from triptych_llm.execution.runner import Piece, Rows, Runner
 from triptych_llm.execution.sampler import SamplerState, sample
+from triptych_llm.prompt.layout import Layout
 from triptych_llm.scheduling.media import RowRange
 from triptych_llm.scheduling.scheduler import Scheduler, Step
 from triptych_llm.scheduling.sequence import Sequence
@@ -26,8 +27,10 @@ class Job:
     sequence: Sequence
     sampler: SamplerState
     answer: Answer
+    layout: Layout = field(default_factory=Layout)
     rows: list[Rows] = field(default_factory=list)  # Kept until the whole prompt has been computed.
-    admitted_at: float = 0.0  # These are by time.perf_counter.
+    created_at: float = field(default_factory=time.perf_counter)
+    admitted_at: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     prefill_s: float = 0.0
@@ -118,4 +121,4 @@ class Engine:
 def _piece(job: Job, count: int) -> Piece:
     sequence = job.sequence
     start, end = sequence.computed, sequence.computed + count
-    return Piece(start, sequence.tokens[start:end], sequence.blocks, job.rows, end == len(sequence.tokens))
+    return Piece(start, sequence.tokens[start:end], sequence.blocks, job.rows, end == len(sequence.tokens), job.layout)

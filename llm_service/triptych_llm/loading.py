@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import InvalidRequest, StartupError
-from triptych_common.families import family_of
+from triptych_common.families import MediaRules, media_rules
+from triptych_common.families.audio import WINDOW_POSITIONS
 from triptych_common.network import is_loopback
 from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad, select_kernels
@@ -16,12 +17,22 @@ from triptych_kernels.weights import Weights
 from triptych_llm.engine import Engine
 from triptych_llm.execution.runner import Runner
 from triptych_llm.execution.sizing import context_length, plan_limits
-from triptych_llm.models.llama import LlamaDecoder
-from triptych_llm.prompt.builder import PromptBuilder, PromptLimits
+from triptych_llm.models import load_decoder
+from triptych_llm.prompt.builder import PromptBuilder
+from triptych_llm.prompt.prompt import PromptLimits
 from triptych_llm.prompt.template import ChatTemplate, find_template
 from triptych_llm.prompt.tokenizer import Tokenizer
 from triptych_llm.request import Sampling
 from triptych_llm.scheduling.scheduler import Scheduler
+from triptych_llm.speech.vocabulary import SpeechVocabulary
+
+
+@dataclass(frozen=True)
+class Chat:
+    prompts: PromptBuilder
+    default_sampling: Sampling
+    default_max_tokens: int | None
+    eos: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -29,53 +40,58 @@ class LoadedModel:
     engine: Engine
     kernels_name: str
     tokenizer: Tokenizer
-    prompts: PromptBuilder
-    default_sampling: Sampling
-    default_max_tokens: int | None
-    eos: frozenset[int]
+    rules: MediaRules | None
+    limits: PromptLimits
+    task: Chat | SpeechVocabulary
 
 
 def load_model(
     settings: LlmSettings, checkpoint: Checkpoint, encoder_gpu_bytes: Callable[[], Mapping[str, int]] = dict
 ) -> LoadedModel:
     """Call it on the thread that will run the engine. Only on a GPU does it call `encoder_gpu_bytes`."""
-    family = family_of(checkpoint)
-    rules = family.media_rules(checkpoint, settings.mm_processor_kwargs or {}) if family.media_rules else None
+    rules = media_rules(checkpoint, settings.mm_processor_kwargs)
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    original = _load_tokenizer(checkpoint)
+    original, generation = _load_tokenizer(checkpoint), checkpoint.read_json("generation_config.json")
+    eos = _as_set(generation.get("eos_token_id", config.get_text_config().eos_token_id), original.eos_token_id)
+    speech = SpeechVocabulary.of(original.get_vocab(), checkpoint) if rules and rules.transcribes else None
     source = find_template(checkpoint, settings.chat_template, original.chat_template)
-    template = ChatTemplate(source, original.apply_chat_template, rules.placeholder if rules else None)
-    generation = checkpoint.read_json("generation_config.json")
-    eos = _as_set(generation.get("eos_token_id", config.get_text_config().eos_token_id)) | _as_set(
-        original.eos_token_id
-    )
-    tokenizer = Tokenizer(original.backend_tokenizer, [rules.placeholder] if rules else [])
+    template = ChatTemplate(source, original.apply_chat_template, rules)
+    controls = original.get_added_vocab() if speech else rules.placeholders.values() if rules else ()
+    tokenizer = Tokenizer(original.backend_tokenizer, controls)
     try:
         sampling = Sampling.from_generation_config(generation)
-        kernels = select_kernels(settings.device, settings.dtype, config.dtype)
-        decoder = LlamaDecoder(config, family.decoder_prefix, Weights(checkpoint.weight_files()), kernels)
-        limits = plan_limits(settings, decoder, encoder_gpu_bytes() if kernels.device.type == "cuda" else {})
-        runner = Runner(decoder, limits.total_blocks, limits.block_size)
+        kernels = select_kernels(settings.device, settings.dtype, config.dtype or config.get_text_config().dtype)
+        decoder = load_decoder(config, Weights(checkpoint.weight_files()), kernels)
+        sizes = plan_limits(settings, decoder, encoder_gpu_bytes() if kernels.device.type == "cuda" else {})
+        runner = Runner(decoder, sizes.total_blocks, sizes.block_size)
     except InvalidRequest as error:
         raise StartupError(f"generation_config.json: {error}") from None
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    prompt_limits = PromptLimits(
+    limits = PromptLimits(
         vocab_size=decoder.vocab_size,
-        max_model_len=context_length(settings, decoder, limits),
+        input_vocab_size=decoder.input_vocab_size,
+        max_model_len=context_length(settings, decoder, sizes),
+        kv_tokens=sizes.total_blocks * sizes.block_size,
+        block_size=sizes.block_size,
+        packing=decoder.shape.packing,
         min_output_tokens=settings.min_output_tokens,
         max_mm_tokens=settings.max_mm_tokens,
         max_items=settings.limit_mm_per_prompt or {},
     )
-    return LoadedModel(
-        engine=Engine(Scheduler(limits), runner, encoder_is_local=any(map(is_loopback, settings.encoder))),
-        kernels_name=kernels.name,
-        tokenizer=tokenizer,
-        prompts=PromptBuilder(tokenizer, template, rules, prompt_limits),
+    if speech and limits.context(WINDOW_POSITIONS) < (needed := decoder.shape.max_positions):
+        raise StartupError(
+            f"a window of speech needs a context of {needed} tokens and {WINDOW_POSITIONS} rows of KV cache beside "
+            "it; raise --max-model-len or --kv-cache-memory"
+        )
+    task = speech or Chat(
+        PromptBuilder(tokenizer, template, rules, limits),
         default_sampling=sampling,
         default_max_tokens=generation.get("max_new_tokens"),
         eos=frozenset(token for token in eos if token < decoder.vocab_size),
     )
+    engine = Engine(Scheduler(sizes), runner, encoder_is_local=any(map(is_loopback, settings.encoder)))
+    return LoadedModel(engine, kernels.name, tokenizer, rules, limits, task)
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -84,5 +100,5 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 
-def _as_set(ids: int | list[int] | None) -> set[int]:
-    return {ids} if isinstance(ids, int) else set(ids or ())
+def _as_set(*groups: int | list[int] | None) -> set[int]:
+    return {token for ids in groups for token in ([ids] if isinstance(ids, int) else ids or ())}

@@ -3,14 +3,15 @@
 import asyncio
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from triptych_common.media import Size
+from triptych_common.media import Description, Modality, Size
 from triptych_common.tasks import in_turns
-from triptych_llm.encoder_client import EncoderPool, MediaStream, RangeCost
-from triptych_llm.request import Request
+from triptych_llm.account import Account
+from triptych_llm.encoder_client import EncoderPool, MediaStream
+from triptych_llm.request import MediaPart
 from triptych_llm.scheduling.media import RowRange
 
 _ITEMS_AT_ONCE = 4  # Enough to keep an encoder busy, without taking every turn in its queue.
@@ -19,23 +20,27 @@ _ITEMS_AT_ONCE = 4  # Enough to keep an encoder busy, without taking every turn 
 class MediaFeed:
     """Keeps the files until the request ends, so that rows can be asked for again."""
 
-    def __init__(self, pool: EncoderPool, request: Request) -> None:
-        self.digests: list[bytes] = []
-        self.costs: dict[int, RangeCost] = {}  # Of each item's first range.
-        self._pool, self._request = pool, request
-        self._streams: dict[bytes, MediaStream] = {}
+    def __init__(self, pool: EncoderPool, parts: Iterable[MediaPart], account: Account) -> None:
+        self.cached: dict[int, bool] = {}  # Whether the encoder had the first range of each item that needed rows.
+        self._pool, self._parts, self._account = pool, list(parts), account
+        self._files: list[tuple[Modality, bytes]] = []
+        self._streams: dict[tuple[Modality, bytes], MediaStream] = {}
 
-    async def describe(self) -> list[Size]:
-        """Each item's own size, once all are known to decode."""
-        if not (parts := list(self._request.media())):
+    async def describe(self) -> list[Description]:
+        """Returns once all items are known to decode."""
+        if not (parts := self._parts):
             return []
-        self.digests = await asyncio.to_thread(lambda: [hashlib.sha256(part.data).digest() for part in parts])
-        for part, digest in zip(parts, self.digests, strict=True):
-            if digest not in self._streams:
-                self._streams[digest] = self._pool.stream(part, digest, self._request.id)
-        sizes = await in_turns((stream.describe for stream in self._streams.values()), _ITEMS_AT_ONCE)
-        by_digest = dict(zip(self._streams, sizes, strict=True))
-        return [by_digest[digest] for digest in self.digests]
+        self._files = await asyncio.to_thread(lambda: [(p.modality, hashlib.sha256(p.data).digest()) for p in parts])
+        for part, file in zip(parts, self._files, strict=True):
+            if file not in self._streams:
+                self._streams[file] = self._pool.stream(part, file[1], self._account.request_id)
+        described = await in_turns((stream.describe for stream in self._streams.values()), _ITEMS_AT_ONCE)
+        by_file = dict(zip(self._streams, described, strict=True))
+        return [by_file[file] for file in self._files]
+
+    def key(self, item: int, size: Size) -> bytes:
+        """Equal only for items with equal rows."""
+        return self._files[item][1] + repr(size).encode()
 
     async def fetch(
         self, ranges: Sequence[RowRange], sizes: Sequence[Size], deliver: Callable[[int, int, Tensor], None]
@@ -43,8 +48,10 @@ class MediaFeed:
         """Calls `deliver(item, first row, embeddings)` as rows arrive."""
 
         async def fetch_range(item: int, start: int, end: int) -> None:
-            stream = self._streams[self.digests[item]]
-            self.costs.setdefault(item, await stream.fetch(sizes[item], start, end, functools.partial(deliver, item)))
+            stream = self._streams[self._files[item]]
+            cost = await stream.fetch(sizes[item], start, end, functools.partial(deliver, item))
+            self.cached.setdefault(item, cost.cached)
+            self._account.add_range(cost)
 
         await in_turns((functools.partial(fetch_range, *rows) for rows in ranges), _ITEMS_AT_ONCE)
 

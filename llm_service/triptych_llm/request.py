@@ -96,3 +96,15 @@ class Request:
 
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))
+
+
+@dataclass(frozen=True)
+class SpeechRequest:
+    audio: MediaPart
+    language: str = ""
+    translate: bool = False
+    prompt: str = ""
+    temperature: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature <= 2, "temperature", "from 0 to 2")

@@ -11,11 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from triptych.v1 import llm_pb2, llm_pb2_grpc
 from triptych_common import rpc
 from triptych_common.checkpoint import Checkpoint
-from triptych_common.families import family_of
+from triptych_common.families import FAMILIES
 from triptych_common.settings import LlmSettings
+from triptych_llm.dispatch import Dispatcher
 from triptych_llm.encoder_client import EncoderPool
 from triptych_llm.engine_loop import EngineLoop
-from triptych_llm.generation import Generator
 from triptych_llm.loading import load_model
 from triptych_llm.servicer import LlmServicer
 
@@ -30,7 +30,7 @@ _ENCODER_WAIT_S = 120.0
 async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
     loop = asyncio.get_running_loop()
-    encoders = EncoderPool(settings.encoder if family_of(checkpoint).media_rules else (), checkpoint.fingerprint)
+    encoders = EncoderPool(settings.encoder if FAMILIES[checkpoint.architecture] else (), checkpoint.fingerprint)
 
     def encoder_gpu_bytes() -> Counter[str]:
         """Encoders on the same card take their share before the KV cache takes the rest."""
@@ -50,8 +50,7 @@ async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterato
         engine = EngineLoop(model.engine)
         thread.submit(engine.run).add_done_callback(_exit_if_crashed)
         stack.callback(engine.stop)
-        generator = Generator(model, engine, encoders, settings.max_num_queued_reqs)
-        servicer = LlmServicer(settings, checkpoint, model, generator, encoders)
+        servicer = LlmServicer(settings, checkpoint, model, Dispatcher(engine, model.limits.packing), encoders)
         register = llm_pb2_grpc.add_LlmServiceServicer_to_server
         port = await stack.enter_async_context(
             rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer, settings.max_request_size)
@@ -59,7 +58,7 @@ async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterato
         limits = model.engine.scheduler.limits
         logger.info(
             "serving the decoder of %s on port %d (%s kernels, context of %d tokens, KV cache of %d)",
-            checkpoint.name, port, model.kernels_name, model.prompts.limits.max_model_len,
+            checkpoint.name, port, model.kernels_name, model.limits.max_model_len,
             limits.total_blocks * limits.block_size,
         )  # fmt: skip
         yield port

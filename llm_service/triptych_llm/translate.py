@@ -6,10 +6,12 @@ import uuid
 from triptych.v1 import llm_pb2 as pb
 from triptych_common import wire
 from triptych_common.errors import InvalidRequest
-from triptych_common.media import Modality
-from triptych_llm.generation import Finished
-from triptych_llm.request import MediaPart, Message, Request, Sampling, Stopping, require
-from triptych_llm.usage import MediaReport, Usage
+from triptych_common.media import Detail, Modality
+from triptych_llm.generation import Accepted, Delta, Finished
+from triptych_llm.request import MediaPart, Message, Request, Sampling, SpeechRequest, Stopping, require
+from triptych_llm.speech.transcriber import Segment, Started, Transcript
+from triptych_llm.speech.vocabulary import language_name
+from triptych_llm.usage import MediaReport, Timings, Usage
 
 _ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant"}
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
@@ -22,14 +24,21 @@ _CACHE_OUTCOMES = {
 _MAX_REQUEST_ID_CHARS = 256
 
 
+def read_request_id(text: str) -> str:
+    require(len(text) <= _MAX_REQUEST_ID_CHARS, "request_id", f"at most {_MAX_REQUEST_ID_CHARS} characters")
+    return text or uuid.uuid4().hex
+
+
+def read_speech_request(options: pb.TranscribeOptions, data: bytes) -> SpeechRequest:
+    audio = MediaPart(Modality.AUDIO, data, Detail.HIGH, "file")
+    return SpeechRequest(audio, options.language, options.translate, options.prompt, options.temperature)
+
+
 def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Request:
-    require(
-        len(request.request_id) <= _MAX_REQUEST_ID_CHARS, "request_id", f"at most {_MAX_REQUEST_ID_CHARS} characters"
-    )
     wire.check_part_count(len(message.content) for message in request.messages)
     stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
     return Request(
-        id=request.request_id or uuid.uuid4().hex,
+        id=read_request_id(request.request_id),
         messages=tuple(_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)),
         raw_prompt=_read_raw_prompt(request.prompt) if request.HasField("prompt") else None,
         sampling=dataclasses.replace(default_sampling, **chosen),
@@ -84,18 +93,51 @@ def write_media(report: MediaReport) -> pb.MediaReport:
     return pb.MediaReport(
         modality=wire.MODALITIES[report.modality],
         tokens=report.tokens,
-        stored_rows=report.tokens,
+        stored_rows=report.stored_rows,
         size=wire.write_size(report.canvas),
         downsized=report.downsized,
         cache=_CACHE_OUTCOMES[report.cache],
     )
 
 
-def write_finished(finished: Finished) -> pb.Finished:
-    seconds = dataclasses.asdict(finished.timings)
-    return pb.Finished(
-        choices=[pb.ChoiceEnd(finish_reason=_FINISH_REASONS[finished.reason])],
-        usage=write_usage(finished.usage),
-        media=map(write_media, finished.media),
-        timings=pb.Timings(**{name.removesuffix("_s") + "_ms": value * 1e3 for name, value in seconds.items()}),
+def _write_timings(timings: Timings) -> pb.Timings:
+    return pb.Timings(**{name.removesuffix("_s") + "_ms": s * 1e3 for name, s in dataclasses.asdict(timings).items()})
+
+
+def write_event(event: Accepted | Delta | Finished, request_id: str, model: str) -> pb.GenerateResponse:
+    if isinstance(event, Delta):
+        return pb.GenerateResponse(delta=pb.Delta(text=event.text, token_ids=event.token_ids))
+    usage = write_usage(event.usage)
+    if isinstance(event, Accepted):
+        return pb.GenerateResponse(accepted=pb.Accepted(request_id=request_id, model=model, usage=usage))
+    choices, media = [pb.ChoiceEnd(finish_reason=_FINISH_REASONS[event.reason])], map(write_media, event.media)
+    finished = pb.Finished(choices=choices, usage=usage, media=media, timings=_write_timings(event.timings))
+    return pb.GenerateResponse(finished=finished)
+
+
+def write_speech_event(event: Started | Segment | Transcript, request_id: str, model: str) -> pb.TranscribeResponse:
+    if isinstance(event, Started):
+        usage, duration_s = write_usage(event.usage), event.duration_s
+        start = pb.TranscriptStart(request_id=request_id, model=model, usage=usage, duration_s=duration_s)
+        return pb.TranscribeResponse(accepted=start)
+    if isinstance(event, Transcript):
+        end = pb.TranscriptEnd(
+            text=event.text,
+            language=event.language,
+            language_name=language_name(event.language),
+            usage=write_usage(event.usage),
+            timings=_write_timings(event.timings),
+        )
+        return pb.TranscribeResponse(finished=end)
+    segment = pb.Segment(
+        start_s=event.start_s,
+        end_s=event.end_s,
+        text=event.text,
+        token_ids=event.tokens,
+        window_start_s=event.window_start_s,
+        temperature=event.hearing.temperature,
+        avg_logprob=event.hearing.avg_logprob,
+        compression_ratio=event.hearing.compression_ratio,
+        no_speech_prob=event.hearing.no_speech_prob,
     )
+    return pb.TranscribeResponse(segment=segment)

@@ -1,7 +1,7 @@
 """What a request cost. Every path reports these records, and nothing else counts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from triptych_common.media import Modality, Size
@@ -9,8 +9,8 @@ from triptych_common.media import Modality, Size
 
 @dataclass(frozen=True)
 class Usage:
-    text_tokens: int
-    media_tokens: Mapping[Modality, int]
+    text_tokens: int = 0
+    media_tokens: Mapping[Modality, int] = field(default_factory=dict)
     cached_tokens: int = 0
     completion_tokens: int = 0
 
@@ -26,11 +26,15 @@ class Usage:
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
+    def with_more(self, completion_tokens: int) -> "Usage":
+        return replace(self, completion_tokens=self.completion_tokens + completion_tokens)
+
 
 @dataclass(frozen=True)
 class MediaReport:
     modality: Modality
     tokens: int
+    stored_rows: int
     canvas: Size
     downsized: bool
     cache: Literal["miss", "embedding", "kv"] | None = None

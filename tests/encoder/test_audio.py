@@ -73,7 +73,7 @@ def id3(name, body):
 
 
 def measure(data, max_seconds=7200):
-    return measure_audio(data, max_seconds, lambda: True)
+    return measure_audio(data, max_seconds, lambda: True).size
 
 
 def decode(data):
@@ -258,7 +258,7 @@ class Polls:
 
 def test_the_limit_stops_the_decoding():
     data, whole, refused = wav(sound(2, 60)), Polls(), Polls()
-    assert measure_audio(data, 60, whole).samples == 60 * SAMPLE_RATE
+    assert measure_audio(data, 60, whole).size.samples == 60 * SAMPLE_RATE
     with pytest.raises(TooLarge, match="--max-media-duration"):
         measure_audio(data, 1, refused)
     assert refused.count < whole.count / 10

@@ -22,7 +22,7 @@ from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.lru import ByteLru
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
-TILE_ACTIVATION_BYTES = 64 * (72 + 7 * 48) * 4
+TILE_ACTIVATION_BYTES = 64 * (72 + 9 * 48) * 4
 LOW = {"detail": common_pb2.DETAIL_LOW}
 
 

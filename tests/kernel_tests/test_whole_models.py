@@ -1,7 +1,9 @@
-"""Whole tiny models on each backend against transformers. No gRPC, so these run wherever the kernels do."""
+"""Whole tiny models on each backend against transformers. No gRPC or FFmpeg, so these run wherever the kernels do."""
 
 import io
+import re
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -10,12 +12,16 @@ from transformers import AutoConfig
 from support import checkpoints, oracle, pictures
 from support.backends import BACKENDS, assert_close, make_kernels
 from triptych_common.checkpoint import Checkpoint
-from triptych_common.families import family_of
+from triptych_common.families import media_rules
 from triptych_common.media import Detail, Size
-from triptych_encoder.towers.idefics3 import Idefics3Tower
+from triptych_common.settings import LlmSettings
+from triptych_encoder.towers import TOWERS
 from triptych_kernels.weights import Weights
 from triptych_llm.execution.runner import Piece, Rows, Runner
-from triptych_llm.models.llama import LlamaDecoder
+from triptych_llm.loading import load_model
+from triptych_llm.models import load_decoder
+from triptych_llm.prompt.layout import Layout, View
+from triptych_llm.request import MediaPart, Message, Request
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -25,6 +31,21 @@ TEXT_MODELS = {
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True, "dtype": torch.float16}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}}),
 }
+SOUND = oracle.Audio(np.random.default_rng(0).normal(0, 0.1, 9000).astype(np.float32))
+IMAGES = [pictures.noise(0, 100, 30), pictures.noise(1, 20, 30)]
+MEDIA = dict.fromkeys(("smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "mllama"), IMAGES) | {"qwen2-audio": [SOUND]}
+
+
+class Source:
+    def __init__(self, item):
+        self._item = item if item is SOUND else Image.open(io.BytesIO(item))
+        self.original = Size(samples=len(item.samples)) if item is SOUND else Size(*self._item.size)
+
+    def picture(self, frame=0):
+        return self._item
+
+    def samples(self, window):
+        return self._item.samples[window.start : window.stop]
 
 
 def load(folder):
@@ -32,39 +53,69 @@ def load(folder):
     return checkpoint, AutoConfig.from_pretrained(folder), Weights(checkpoint.weight_files())
 
 
-def check_decoder(folder, kernels, model_inputs, rows=()):
-    """Two copies of the prompt, out of step, so that prefill chunks and decodes share batches."""
+def encode(folder, kernels, sources, sizes):
+    """Each item's rows, from one batch."""
     checkpoint, config, weights = load(folder)
-    runner = Runner(LlamaDecoder(config, family_of(checkpoint).decoder_prefix, weights, kernels), 40, 16)
-    tokens, expected = model_inputs["input_ids"][0].tolist(), oracle.logits(folder, model_inputs)
-    n = len(tokens)
-    tables, done = (range(39, 19, -1), range(20)), (0, 0)
-    for ends in ((n - 20, 3), (n - 19, n - 2), (n - 1, n - 1), (n, n)):
-        pieces = [Piece(a, tokens[a:b], blocks, rows, True) for a, b, blocks in zip(done, ends, tables, strict=True)]
-        assert_close(runner.run(pieces), expected[[end - 1 for end in ends]], kernels.dtype, slack=5)
+    tower = TOWERS[checkpoint.architecture](config, media_rules(checkpoint), weights, kernels)
+    counts = [tower.tile_rows(size) for size in sizes]
+    tiles = [
+        tile for s, size, n in zip(sources, sizes, counts, strict=True) for tile in tower.cut(s, size, range(len(n)))
+    ]
+    return torch.cat(tower.run(tiles, lambda: True)).split([sum(rows) for rows in counts])
+
+
+def check_decoder(folder, kernels, tokens, expected, rows=(), layout=None):
+    """Two copies of the prompt, out of step, so that prefill chunks and decodes share batches."""
+    _, config, weights = load(folder)
+    layout = layout or Layout()
+    runner, tokens = Runner(load_decoder(config, weights, kernels), 200, 16), [0] * layout.cross_len + tokens
+    n, tables, done = len(tokens), (range(199, 99, -1), range(100)), (0, 0)
+    for ends in ((n - 10, 3), (n - 9, n - 2), (n - 1, n - 1), (n, n)):
+        spans = zip(done, ends, tables, strict=True)
+        pieces = [Piece(a, tokens[a:b], blocks, rows, b > layout.cross_len, layout) for a, b, blocks in spans]
+        due = [end - 1 - layout.cross_len for end in ends if end > layout.cross_len]
+        assert_close(runner.run(pieces), expected[due], kernels.dtype, slack=5)
         done = ends
-    return weights.read
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_text_model(tmp_path, name):
     model_type, options = TEXT_MODELS[name]
-    folder = checkpoints.write_text_model(tmp_path, model_type, **options)
-    check_decoder(folder, make_kernels("cpu"), {"input_ids": torch.arange(30, 110)[None]})
+    folder, tokens = checkpoints.write_text_model(tmp_path, model_type, **options), torch.arange(30, 110)
+    check_decoder(folder, make_kernels("cpu"), tokens.tolist(), oracle.logits(folder, {"input_ids": tokens[None]}))
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "reference-float16"])
-def test_vision_model(tiny_vlm, backend):
-    kernels, image = make_kernels(backend), pictures.noise(0, 60, 20)
-    checkpoint, config, weights = load(tiny_vlm)
-    rules = family_of(checkpoint).media_rules(checkpoint, {})
-    tower = Idefics3Tower(config, rules, weights, kernels)
-    tiles = tower.cut(Image.open(io.BytesIO(image)), rules.sizes(Size(60, 20), Detail.HIGH)[0])
-    embeddings = torch.cat(tower.run(tiles, lambda: True))
-    assert_close(embeddings, oracle.embeddings(tiny_vlm, image), kernels.dtype, slack=5)
+@pytest.mark.parametrize("family", MEDIA)
+def test_chat_model(tiny, family, backend):
+    if backend == "interpreted-float32" and family != "smolvlm":
+        pytest.skip("the interpreter is slow, and float16 runs the same code")
+    folder, kernels, sources = tiny(family), make_kernels(backend), [Source(item) for item in MEDIA[family]]
+    parts = [MediaPart(source.original.modality, b"", Detail.HIGH, "") for source in sources]
+    request = Request("", (Message("user", (*parts, "What is it?")),))
+    prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), load(folder)[0]).task.prompts
+    prompt = prompts.build(request, prompts.outline(request), [source.original for source in sources])
+    embeddings = encode(folder, kernels, sources, [item.size for item in prompt.media])
+    rows = [Rows(item.places, each) for item, each in zip(prompt.media, embeddings, strict=True)]
+    expected = oracle.logits(folder, oracle.inputs(folder, [*MEDIA[family], "What is it?"]))
+    check_decoder(folder, kernels, prompt.tokens, expected, rows, prompt.layout)
 
-    model_inputs = oracle.inputs(tiny_vlm, [image, "What is it?"])
-    places = (model_inputs["input_ids"][0] == config.image_token_id).nonzero().flatten().tolist()
-    decoder_read = check_decoder(tiny_vlm, kernels, model_inputs, [Rows(places, embeddings)])
-    assert not decoder_read & weights.read
-    assert decoder_read | weights.read == set(checkpoint.read_json("model.safetensors.index.json")["weight_map"])
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference-float16"])
+def test_whisper(tiny, backend):
+    folder, kernels, source, tokens = tiny("whisper"), make_kernels(backend), Source(SOUND), list(range(300, 314))
+    (embeddings,) = encode(folder, kernels, [source], [source.original])
+    expected, layout = oracle.whisper_logits(folder, SOUND.samples, tokens), Layout(1504, [View(0, range(1500))])
+    check_decoder(folder, kernels, tokens, expected, [Rows(range(1500), embeddings)], layout)
+
+
+@pytest.mark.parametrize("family", [*MEDIA, "whisper"])
+def test_each_tensor_is_claimed_by_exactly_one_service(tiny, family):
+    (checkpoint, config, towers), (_, _, decoders) = load(tiny(family)), load(tiny(family))
+    TOWERS[checkpoint.architecture](config, media_rules(checkpoint), towers, make_kernels("reference-float32"))
+    load_decoder(config, decoders, make_kernels("reference-float32"))
+    claimed = towers.read | decoders.read
+    assert not towers.read & decoders.read and claimed == set(towers.names)
+    if real := checkpoints.real_file(family, "tensor_names.txt"):  # The tiny Qwen2-VL and Qwen3-VL tie their heads.
+        numberless = {re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in claimed}
+        assert set(real.read_text().split()) - {"lm_head.weight"} == numberless - {"lm_head.weight"}

@@ -11,12 +11,13 @@ from triptych_common.errors import RequestError
 from triptych_llm.answer import Answer
 from triptych_llm.engine import Engine, Job, Token
 from triptych_llm.execution.sampler import SamplerState
+from triptych_llm.prompt.layout import Layout
 from triptych_llm.request import Sampling, Stopping
 from triptych_llm.scheduling.media import MediaSlots, RowRange
 from triptych_llm.scheduling.scheduler import Limits, Scheduler
 from triptych_llm.scheduling.sequence import Sequence
 
-BLOCK, VOCAB, SLOT, MARKER = 4, 50, 0, 1
+BLOCK, VOCAB, SLOT, MARKER, PACKING = 4, 50, 0, 1, 3
 
 
 def next_token(inputs):
@@ -38,7 +39,11 @@ class PagedChecksum:
 
     def run(self, pieces, sharing_cores):
         def slot(piece, place):
-            return piece.blocks[place // BLOCK], place % BLOCK
+            cross_len = piece.layout.cross_len
+            index, share = (
+                divmod(place, PACKING) if place < cross_len else (place - cross_len + cross_len // PACKING, 0)
+            )
+            return piece.blocks[index // BLOCK], index % BLOCK, share
 
         for piece in pieces:
             rows = {p: int(v) for places, values in piece.rows for p, v in zip(places, values, strict=True)}
@@ -57,10 +62,15 @@ class NoText:
 
 
 class Client:
-    """A request. Each of its parts is a list of tokens, or (image, rows)."""
+    """A request. Each of its parts is a list of tokens, or (image, rows). `cross` are images outside its text."""
 
-    def __init__(self, parts, max_tokens, salt=""):
-        tokens, inputs, slots, self.images = [], [], [], []
+    def __init__(self, parts, max_tokens, salt="", cross=()):
+        inputs, slots, self.images = [], [], [image for image, _ in cross]
+        for image, rows in cross:
+            slots.append(MediaSlots(b"%d" % image, range(len(inputs), len(inputs) + rows)))
+            inputs += [row_value(image, row) for row in range(rows)]
+        inputs += [0] * (-len(inputs) % (BLOCK * PACKING))
+        tokens, cross_len = [0] * len(inputs), len(inputs)
         for part in parts:
             if isinstance(part, list):
                 tokens, inputs = tokens + part, inputs + part
@@ -75,8 +85,9 @@ class Client:
         self.solo = []
         for _ in range(max_tokens):
             self.solo.append(next_token(inputs + self.solo))
+        sequence = Sequence(tokens[cross_len:], slots, salt, cross_len, PACKING)
         answer = Answer(NoText(), tokens, Stopping(), frozenset(), max_tokens)
-        self.job = Job(Sequence(tokens, slots, salt), SamplerState(Sampling(temperature=0), tokens), answer)
+        self.job = Job(sequence, SamplerState(Sampling(temperature=0), tokens), answer, Layout(cross_len))
         self.got, self.owed, self.asked, self.ended = [], [], [], False
 
 
@@ -135,13 +146,15 @@ class Harness:
 
 def random_run(seed):
     rng = random.Random(seed)
-    harness = Harness(rng.randint(18, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75)
+    harness = Harness(rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75)
     texts = [[rng.randrange(2, VOCAB) for _ in range(rng.randint(1, 12))] for _ in range(4)]
     parts = texts + [(image, rng.choice((6, 6, 11))) for image in range(4)]  # Few, so that prefixes recur.
     encoder_speed, cancelled = rng.choice((0.05, 0.3, 0.9)), set()
     for _ in range(150):
         if rng.random() < 0.2:
-            harness.add(rng.choices(parts, k=rng.randint(1, 3)), rng.randint(1, 30), rng.choice(("", "", "salt")))
+            cross = rng.choices(parts[4:], k=rng.randint(0, 2)) if seed % 3 == 0 else ()
+            own = rng.choices(texts if seed % 3 == 0 else parts, k=rng.randint(1, 3))
+            harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross)
         if harness.clients and rng.random() < 0.05:
             client = rng.choice(list(harness.clients.values()))
             harness.engine.remove(client.job)

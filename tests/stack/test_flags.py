@@ -63,7 +63,7 @@ def test_an_empty_api_key_does_not_open_the_server():
         settings("gateway --api-key ''", GatewaySettings)
 
 
-@pytest.mark.parametrize("command", [*main.SERVERS, "chat"])
+@pytest.mark.parametrize("command", [*main.SERVERS, *main.TOOLS])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main.parse([command, "--help"])

@@ -2,22 +2,30 @@
 
 import asyncio
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 
 
-def request(*parts, low=False, sampling=None, max_tokens=8, ignore_eos=True, stopping=None, **fields):
-    """One user message, whose parts are strings and image files. Greedy unless `sampling` is given."""
+@dataclass
+class File:
+    modality: str
+    data: bytes
+    decoded: object = None  # As the oracle takes it.
+
+    def media(self, detail):
+        return pb.Media(modality=f"MODALITY_{self.modality.upper()}", data=self.data, detail=detail)
+
+
+def request(*parts, low=False, system=None, sampling=None, max_tokens=8, ignore_eos=True, stopping=None, **fields):
+    """One user message, whose parts are strings, image files and Files. Greedy unless `sampling` is given."""
     detail = common_pb2.DETAIL_LOW if low else common_pb2.DETAIL_HIGH
-    content = [
-        pb.Part(text=part)
-        if isinstance(part, str)
-        else pb.Part(media=pb.Media(modality=common_pb2.MODALITY_IMAGE, data=part, detail=detail))
-        for part in parts
-    ]
+    files = [File("image", part) if isinstance(part, bytes) else part for part in parts]
+    content = [pb.Part(text=part) if isinstance(part, str) else pb.Part(media=part.media(detail)) for part in files]
+    opening = [pb.Message(role=pb.ROLE_SYSTEM, content=[{"text": system}])] if system else []
     return pb.GenerateRequest(
-        messages=[pb.Message(role=pb.ROLE_USER, content=content)] if parts else [],
+        messages=[*opening, pb.Message(role=pb.ROLE_USER, content=content)] if parts else [],
         sampling=pb.Sampling(**{"temperature": 0} if sampling is None else sampling),
         stopping=pb.Stopping(max_tokens=max_tokens, ignore_eos=ignore_eos, **stopping or {}),
         **fields,
@@ -38,6 +46,17 @@ async def read_reply(call):
     assert kinds == ["accepted", *["delta"] * len(deltas), "finished"]
     tokens = [token for event in deltas for token in event.delta.token_ids]
     return Reply(first.accepted, "".join(event.delta.text for event in deltas), tokens, last.finished)
+
+
+def speech_messages(data, **options):
+    pieces = [pb.TranscribeRequest(data=data[at : at + 100_000]) for at in range(0, len(data), 100_000)]
+    return [pb.TranscribeRequest(options=options), *pieces]
+
+
+async def read_transcript(call):
+    first, *middle, last = [event async for event in call]
+    assert first.HasField("accepted") and last.HasField("finished")
+    return SimpleNamespace(accepted=first.accepted, segments=[e.segment for e in middle], finished=last.finished)
 
 
 async def eventually(condition):

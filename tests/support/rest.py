@@ -5,6 +5,7 @@ import json
 
 import httpx
 
+from support.calls import File
 from support.pictures import data_url
 from triptych_common.settings import GatewaySettings
 from triptych_gateway import server
@@ -26,8 +27,14 @@ def image(source, detail="high"):
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
+def _part(part):
+    if isinstance(part, File):
+        return {"type": f"{part.modality}_url", f"{part.modality}_url": {"url": data_url(part.data)}}
+    return {"type": "text", "text": part} if isinstance(part, str) else image(part) if isinstance(part, bytes) else part
+
+
 def body(*parts, **fields):
-    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    content = [_part(part) for part in parts]
     usual = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
     return {"messages": [{"role": "user", "content": content}], **usual, **fields}
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
 
 import grpc
 import pytest
 
-from support.calls import read_reply
+from support.calls import read_reply, read_transcript, speech_messages
 from triptych.v1 import llm_pb2, llm_pb2_grpc
 from triptych_common import rpc
 from triptych_common.hub import open_checkpoint
@@ -15,6 +16,7 @@ from triptych_common.settings import EncoderSettings, LlmSettings
 from triptych_encoder import server as encoder_server
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm import server as llm_server
+from triptych_llm.scheduling.scheduler import Scheduler, Step
 
 
 @contextlib.asynccontextmanager
@@ -31,6 +33,9 @@ class Llm:
 
     async def generate(self, request):
         return await read_reply(self.stub.Generate(request))
+
+    async def transcribe(self, data, **options):
+        return await read_transcript(self.stub.Transcribe(iter(speech_messages(data, **options))))
 
     async def count(self, request):
         return await self.stub.CountTokens(llm_pb2.CountTokensRequest(request=request))
@@ -69,21 +74,21 @@ async def refusal(call):
 class TowerGate:
     """Counts the tower's batches, and holds each back until the test lets it through. Make it after start-up."""
 
-    def __init__(self, monkeypatch, is_open=False):
+    def __init__(self, monkeypatch, is_open=False, tower=Idefics3Tower):
         self.started, self.finished, self.abandoned = [], [], 0
         self._permits = threading.Semaphore(10**6 if is_open else 0)
-        real_run = Idefics3Tower.run
+        real_run = tower.run
 
-        def run(tower, tiles, wanted):
+        def run(instance, tiles, wanted):
             self.started.append(len(tiles))
             while wanted() and not self._permits.acquire(timeout=0.01):
                 pass
             self.abandoned += not wanted()
-            rows = real_run(tower, tiles, wanted)
+            rows = real_run(instance, tiles, wanted)
             self.finished.append(len(tiles))
             return rows
 
-        monkeypatch.setattr(Idefics3Tower, "run", run)
+        monkeypatch.setattr(tower, "run", run)
 
     def let(self, batches=10**6):
         self._permits.release(batches)
@@ -101,3 +106,39 @@ def record_logits(monkeypatch):
 
     monkeypatch.setattr(engine, "sample", sample)
     return rows
+
+
+def record_logits_by_tag(monkeypatch, tag=lambda state: state.settings.seed):
+    """The same, for requests that run together. A greedy request's seed does nothing else."""
+    from triptych_llm import engine
+
+    rows, real_sample = defaultdict(list), engine.sample
+
+    def sample(logits, states, *rest):
+        for row, state in zip(logits.cpu().clone(), states, strict=True):
+            rows[tag(state)].append(row)
+        return real_sample(logits, states, *rest)
+
+    monkeypatch.setattr(engine, "sample", sample)
+    return rows
+
+
+class Lockstep:
+    """Holds the engine until `count` requests have come, and whenever rows are on their way, so that they meet."""
+
+    def __init__(self, monkeypatch, count):
+        self.widest, self.preemptions, self._released = 0, 0, False
+        real_schedule = Scheduler.schedule
+
+        def schedule(scheduler):
+            self._released = self._released or len(scheduler.waiting) >= count
+            if not self._released:
+                return Step(0, 0)
+            before, step = scheduler.preemptions, real_schedule(scheduler)
+            if any(sequence.rows.awaited for sequence in scheduler.running):
+                step.work.clear()
+            self.widest = max(self.widest, len(step.work))
+            self.preemptions += scheduler.preemptions - before
+            return step
+
+        monkeypatch.setattr(Scheduler, "schedule", schedule)

@@ -1,12 +1,15 @@
 """Tiny random checkpoints in the hub's layout. They need no download, and they answer nonsense."""
 
+import argparse
 import contextlib
 import importlib
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from triptych_cli.process import configure_process, unwind_on_signals
 from triptych_common.errors import StartupError, quoted
 
 # Named, not imported, so that listing the families needs no torch.
@@ -22,6 +25,18 @@ _WRITERS = {
     "qwen2": ("text", "write_qwen2"),
 }
 FAMILY_NAMES = tuple(_WRITERS)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("family", choices=FAMILY_NAMES, metavar="FAMILY", help=", ".join(FAMILY_NAMES))
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="A new or empty folder.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    configure_process("tiny", "warning")
+    unwind_on_signals()
+    folder = write(arguments.family, arguments.folder.expanduser())
+    print(f"Its answers are nonsense. Serve it with: triptych serve {shlex.quote(str(folder))}")
 
 
 def write(family: str, folder: Path, seed: int = 0) -> Path:

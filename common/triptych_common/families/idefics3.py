@@ -6,27 +6,21 @@ from typing import Any
 
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
-from triptych_common.families.base import MediaRules
+from triptych_common.families.base import Expansion, MediaRules, check_overrides, processor_settings
 from triptych_common.media import Detail, Modality, Size
 
 _LONGEST_EDGE = 4096  # The processor's own ceiling.
-_FRAME = "<fake_token_around_image>"
+_FRAME, _SLOT = "<fake_token_around_image>", "<image>"
 
 
 class Idefics3Rules(MediaRules):
-    modalities = (Modality.IMAGE,)
-    placeholder = "<image>"
-
     def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
-        if unknown := overrides.keys() - {"size", "do_image_splitting"}:
-            raise StartupError(
-                f"--mm-processor-kwargs: this model takes size and do_image_splitting, not {', '.join(sorted(unknown))}"
-            )
-        processor = checkpoint.read_json("processor_config.json")
-        stored = processor.get("image_processor") or checkpoint.read_json("preprocessor_config.json")
-        self.image_processor: dict[str, Any] = {**stored, **overrides}
+        check_overrides(overrides, "size", "do_image_splitting")
+        self.placeholders = {Modality.IMAGE: _SLOT}
+        self.image_processor: dict[str, Any] = {**processor_settings(checkpoint), **overrides}
         self.tile: int = self.image_processor.get("max_image_size", {}).get("longest_edge", 364)
-        self.rows_per_tile: int = processor.get("image_seq_len", 169)
+        self.rows_per_tile: int = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
+        self.least_stored_rows = self.rows_per_tile
         self.splits: bool = self.image_processor.get("do_image_splitting", True)
         match self.image_processor.get("size", {"longest_edge": 4 * 364}):
             case {"longest_edge": int(edge)} if 0 < edge <= _LONGEST_EDGE:
@@ -42,32 +36,32 @@ class Idefics3Rules(MediaRules):
                 sizes.append(size)
         return sizes
 
-    def allows(self, size: Size) -> bool:
-        return min(size) >= 1 and max(size) <= _LONGEST_EDGE
+    def allows(self, original: Size, size: Size) -> bool:
+        return size == Size(*size.sides) and all(1 <= side <= _LONGEST_EDGE for side in size.sides)
 
     def canvas(self, size: Size) -> Size:
         if not self.splits:
             return Size(self.tile, self.tile)
-        long = self._whole_tiles(max(size))
+        long = self._whole_tiles(max(size.sides))
         short = self._whole_tiles(_short_side(size, long))
         return Size(long, short) if size.width >= size.height else Size(short, long)
 
     def grid(self, size: Size) -> tuple[int, int]:
         """Columns and rows of tiles before the tile of the whole. An image of one tile has none."""
-        columns, rows = (side // self.tile for side in self.canvas(size))
+        columns, rows = (side // self.tile for side in self.canvas(size).sides)
         return (columns, rows) if columns * rows > 1 else (0, 0)
 
     def rows(self, size: Size) -> int:
         return (math.prod(self.grid(size)) + 1) * self.rows_per_tile
 
-    def expansion(self, size: Size) -> str:
+    def expansion(self, original: Size, size: Size) -> Expansion:
         columns, rows = self.grid(size)
-        slots = self.placeholder * self.rows_per_tile
         lines = [
-            "".join(f"{_FRAME}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
+            "".join(f"{_FRAME}<row_{row + 1}_col_{column + 1}>{_SLOT}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        return "".join(lines) + ("\n" if lines else "") + f"{_FRAME}<global-img>{slots}{_FRAME}"
+        text = "".join(lines) + ("\n" if lines else "") + f"{_FRAME}<global-img>{_SLOT}{_FRAME}"
+        return Expansion(text, [self.rows_per_tile] * (columns * rows + 1))
 
     def _whole_tiles(self, pixels: int) -> int:
         return max(1, math.ceil(pixels / self.tile)) * self.tile

@@ -1,7 +1,7 @@
 """What the encoder needs from a model's tower."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,22 +10,40 @@ from torch import Tensor
 
 from triptych_common.media import Size
 
-Tile = NDArray[np.uint8]
-"""The unit that a tower encodes independently, and so the unit of batching, caching and streaming."""
+Tile = NDArray[Any]
+"""The unit that a tower encodes independently, and so the unit of batching, caching and streaming.
+
+It is a square of an image, a whole image, a pair of frames or a window of samples.
+"""
 
 
 class Abandoned(Exception):
     """Nobody waits for the batch any more."""
 
 
+class Source(Protocol):
+    """A decoded item. Reading forward is cheap."""
+
+    original: Size
+
+    def picture(self, frame: int = 0) -> Image.Image:
+        """Upright, in RGB."""
+
+    def samples(self, window: range) -> NDArray[np.float32]: ...
+
+
 class Tower(Protocol):
     hidden_size: int
+    tensor_names: Sequence[str] = ("embeddings",)  # A row is these side by side, each of `hidden_size`.
 
     def tile_rows(self, size: Size) -> list[int]:
-        """How many rows each tile of an image scaled to `size` gives."""
+        """How many rows each tile of an item at `size` gives."""
 
-    def cut(self, image: Image.Image, size: Size) -> list[Tile]:
-        """Safe on any thread."""
+    def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
+        """The tiles with these numbers, which ascend. Safe on any thread."""
+
+    def blank_tile(self, largest: bool) -> Tile:
+        """The smallest or largest that `run` can be given, for warming up."""
 
     def activation_bytes(self, tile: Tile) -> int:
         """The memory that `run` needs for this tile."""

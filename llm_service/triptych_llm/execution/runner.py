@@ -1,18 +1,21 @@
 """Runs one step's tokens through the decoder."""
 
 import bisect
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from triptych_kernels import PAGE, PagedBatch
-from triptych_llm.models.llama import LlamaDecoder
+from triptych_llm.execution.kv_pool import KvPool
+from triptych_llm.models.base import Batch, Cross, Decoder, Spliced
+from triptych_llm.prompt.layout import Layout
 
 
 class Rows(NamedTuple):
-    """Encoder output, and the token index that each row stands at."""
+    """Encoder output, and the index in the sequence that each row stands at."""
 
     places: Sequence[int]
     embeddings: Tensor
@@ -26,39 +29,79 @@ class Piece(NamedTuple):
     blocks: Sequence[int]
     rows: Sequence[Rows]  # May reach beyond the piece.
     needs_logits: bool
+    layout: Layout = Layout()
+
+    @property
+    def span(self) -> range:
+        """Its real tokens, counted from the sequence's first."""
+        start = self.start - self.layout.cross_len
+        return range(max(0, start), start + len(self.tokens))
+
+    def own_rows(self) -> Iterator[Rows]:
+        for places, embeddings in self.rows:
+            first, end = (bisect.bisect_left(places, at) for at in (self.start, self.start + len(self.tokens)))
+            if first < end:
+                yield Rows(places[first:end], embeddings[first:end])
 
 
 class Runner:
-    """Owns the KV cache."""
-
-    def __init__(self, decoder: LlamaDecoder, total_blocks: int, block_size: int) -> None:
-        self._decoder, self._block_size, self._device = decoder, block_size, decoder.kernels.device
-        pages = total_blocks * block_size // PAGE
-        self._caches = [decoder.kernels.new_cache(pages, decoder.heads) for _ in range(decoder.layer_count)]
+    def __init__(self, decoder: Decoder, total_blocks: int, block_size: int) -> None:
+        self._decoder, self._kernels, self._block_size = decoder, decoder.kernels, block_size
+        self._pool = KvPool(decoder.kernels, decoder.shape, total_blocks, block_size)
 
     def run(self, pieces: Sequence[Piece], sharing_cores: bool = False) -> Tensor:
         """Float32 logits of the last token of each piece that needs them."""
-        decoder = self._decoder
-        decoder.kernels.share_cores(sharing_cores)
-        batch = PagedBatch.build([(p.start, len(p.tokens), p.blocks) for p in pieces], self._block_size)
-        offsets = batch.query_starts.tolist()
-        tokens = [token for piece in pieces for token in piece.tokens]
-        positions = [piece.start + i for piece in pieces for i in range(len(piece.tokens))]
-        last = [end - 1 for piece, end in zip(pieces, offsets[1:], strict=True) if piece.needs_logits]
-        indices = self._indices(tokens + positions + last).split_with_sizes([len(tokens), len(tokens), len(last)])
+        self._kernels.share_cores(sharing_cores)
+        self._store_cross_rows([piece for piece in pieces if piece.start < piece.layout.cross_len])
+        if pieces := [piece for piece in pieces if piece.span]:
+            layouts = [(p.span.start, len(p.span), self._pool.split(p.blocks, p.layout.cross_len)[1]) for p in pieces]
+            paged = PagedBatch.build(layouts, self._block_size)
+            offsets = paged.query_starts.tolist()
+            x = self._decoder.forward(self._batch(pieces, paged, offsets), self._pool.caches)
+            if last := [end - 1 for piece, end in zip(pieces, offsets[1:], strict=True) if piece.needs_logits]:
+                return self._decoder.logits(x.index_select(0, self._indices(last)))
+        return torch.empty(0, self._decoder.vocab_size)
 
-        x = decoder.embed(indices[0])
-        for piece, offset in zip(pieces, offsets, strict=False):
-            self._splice(x, offset, piece)
-        x = decoder.forward(x, indices[1], decoder.kernels.plan(batch, decoder.heads), self._caches)
-        return decoder.logits(x.index_select(0, indices[2])) if last else torch.empty(0, decoder.vocab_size)
+    def _batch(self, pieces: Sequence[Piece], paged: PagedBatch, offsets: Sequence[int]) -> Batch:
+        tokens = [token for piece in pieces for token in piece.tokens[-len(piece.span) :]]
+        positions = np.concatenate([p.layout.positions(p.span.start, p.span.stop) for p in pieces], axis=1)
+        indices = self._indices(np.concatenate([[tokens], positions]))
+        attention = self._kernels.plan(paged, self._decoder.shape.heads)
+        placed = list(zip(pieces, offsets, strict=False))
+        return Batch(indices[0], indices[1:], attention, self._spliced(placed), self._cross(placed))
 
-    def _splice(self, x: Tensor, offset: int, piece: Piece) -> None:
-        for places, embeddings in piece.rows:
-            first, end = (bisect.bisect_left(places, at) for at in (piece.start, piece.start + len(piece.tokens)))
-            if first < end:
-                targets = self._indices([offset + place - piece.start for place in places[first:end]])
-                x.index_copy_(0, targets, embeddings[first:end].to(x))
+    def _spliced(self, placed: Sequence[tuple[Piece, int]]) -> Spliced | None:
+        found = [(rows, at - p.start) for p, at in placed if not p.layout.cross_len for rows in p.own_rows()]
+        if not found:
+            return None
+        at = self._indices([place + shift for rows, shift in found for place in rows.places])
+        return Spliced(at, self._joined([rows for rows, _ in found]))
 
-    def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self._device)
+    def _cross(self, placed: Sequence[tuple[Piece, int]]) -> Cross | None:
+        views, at, follows = [], list[int](), list[bool]()
+        for piece, offset in placed:
+            for tokens, view in piece.layout.views_within(piece.span.start, piece.span.stop):
+                views.append((len(tokens), view.rows, self._cross_pages(piece)))
+                at += (offset + token - piece.span.start for token in tokens)
+                follows += [view.follows_media] * len(tokens)
+        if not views:
+            return None
+        attention = self._kernels.plan(PagedBatch.of_views(views), self._decoder.shape.heads)
+        return Cross(self._indices(at), attention, self._kernels.place(torch.tensor(follows)[:, None]))
+
+    def _store_cross_rows(self, pieces: Sequence[Piece]) -> None:
+        if found := [(rows, self._cross_pages(piece)) for piece in pieces for rows in piece.own_rows()]:
+            places = [(np.array(rows.places, np.int32), pages) for rows, pages in found]
+            slots = np.concatenate([pages[at // PAGE] * PAGE + at % PAGE for at, pages in places])
+            projections = self._decoder.project_rows(self._joined([rows for rows, _ in found]))
+            for kv, cache in zip(projections, self._pool.caches, strict=False):
+                self._kernels.store(kv, slots, cache)
+
+    def _cross_pages(self, piece: Piece) -> Any:
+        return self._pool.cross_pages(self._pool.split(piece.blocks, piece.layout.cross_len)[0])
+
+    def _joined(self, rows: Sequence[Rows]) -> Tensor:
+        return torch.cat([each.embeddings for each in rows]).to(self._kernels.device, self._kernels.dtype)
+
+    def _indices(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self._kernels.device)

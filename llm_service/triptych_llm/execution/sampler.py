@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,11 +14,21 @@ _GREEDY_BELOW = 1e-5
 _FIRST_CANDIDATES = 256  # The nucleus is nearly always among these, which spares sorting the vocabulary.
 
 
+class Guide(Protocol):
+    """Rules on what may follow an answer's tokens so far."""
+
+    def restrict(self, logits: Tensor) -> None:
+        """Sets those of the tokens ruled out to -inf."""
+
+    def record(self, token: int, logits: Tensor) -> None:
+        """`logits` are those that it was chosen from."""
+
+
 class SamplerState:
     """One request's settings, history and random stream, so that its sample does not depend on the batch."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
-        self.settings = settings
+    def __init__(self, settings: Sampling, prompt: Sequence[int], guide: Guide | None = None) -> None:
+        self.settings, self.guide = settings, guide
         self.random = random.Random(None if settings.seed is None else settings.seed % 2**64)
         self.seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self.generated: Counter[int] = Counter()
@@ -32,6 +43,8 @@ def sample(logits: Tensor, states: Sequence[SamplerState], banned: Sequence[Coll
     for row, (state, excluded) in enumerate(zip(states, banned, strict=True)):
         if excluded or _is_penalized(state.settings):
             penalize(logits[row], state, excluded)
+        if state.guide:
+            state.guide.restrict(logits[row])
     # numpy's argmax is vectorized, and torch's on a CPU is not.
     tokens: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
     if drawn := [row for row, state in enumerate(states) if state.settings.temperature >= _GREEDY_BELOW]:
@@ -40,8 +53,10 @@ def sample(logits: Tensor, states: Sequence[SamplerState], banned: Sequence[Coll
         picks = torch.searchsorted(sums, points).clamp_(max=logits.shape[1] - 1)
         for row, (token,) in zip(drawn, picks.tolist(), strict=True):
             tokens[row] = token
-    for state, token in zip(states, tokens, strict=True):
+    for row, (state, token) in enumerate(zip(states, tokens, strict=True)):
         state.record(token)
+        if state.guide:
+            state.guide.record(token, logits[row])
     return tokens
 
 
@@ -55,7 +70,7 @@ def penalize(logits: Tensor, state: SamplerState, banned: Collection[int]) -> No
 
     settings = state.settings
     if settings.repetition_penalty != 1:
-        seen = indices(state.seen)
+        seen = indices([token for token in state.seen if token < len(logits)])  # Some tokens are only inputs.
         values = logits[seen]
         logits[seen] = torch.where(
             values > 0, values / settings.repetition_penalty, values * settings.repetition_penalty

@@ -8,7 +8,7 @@ from triptych_common.errors import StartupError
 from triptych_common.settings import GIB, MIB, LlmSettings
 from triptych_llm.execution.runner import Piece, Runner
 from triptych_llm.execution.sampler import SamplerState, sample
-from triptych_llm.models.llama import LlamaDecoder
+from triptych_llm.models import Decoder
 from triptych_llm.request import Sampling
 from triptych_llm.scheduling.scheduler import Limits
 
@@ -16,7 +16,7 @@ _CPU_KV_BYTES = 2 * GIB
 _CUDA_CONTEXT_BYTES = 768 * MIB  # An allowance for what each process takes outside torch's allocator.
 
 
-def plan_limits(settings: LlmSettings, decoder: LlamaDecoder, encoder_bytes: Mapping[str, int]) -> Limits:
+def plan_limits(settings: LlmSettings, decoder: Decoder, encoder_bytes: Mapping[str, int]) -> Limits:
     """Runs the decoder once, which also compiles its kernels. `encoder_bytes` is by GPU UUID."""
     device = decoder.kernels.device
     on_cpu = device.type == "cpu"
@@ -27,27 +27,26 @@ def plan_limits(settings: LlmSettings, decoder: LlamaDecoder, encoder_bytes: Map
     kv_bytes = settings.kv_cache_memory
     if kv_bytes is None:
         kv_bytes = _CPU_KV_BYTES if on_cpu else _left_on_gpu(device, settings.gpu_memory_utilization, encoder_bytes)
-    token_bytes = 2 * decoder.layer_count * decoder.heads.kv * decoder.heads.dim * decoder.kernels.dtype.itemsize
-    blocks = kv_bytes // (token_bytes * settings.block_size)
+    blocks = kv_bytes // (decoder.shape.token_bytes(decoder.kernels.dtype.itemsize) * settings.block_size)
     if blocks < 1:
         raise StartupError("no memory is left for the KV cache; raise --kv-cache-memory or --gpu-memory-utilization")
     return Limits(blocks, settings.block_size, max_seqs, max_tokens, settings.enable_prefix_caching)
 
 
-def context_length(settings: LlmSettings, decoder: LlamaDecoder, limits: Limits) -> int:
+def context_length(settings: LlmSettings, decoder: Decoder, limits: Limits) -> int:
     """Never more than the cache holds, so that any accepted request can run."""
     kv_tokens, asked = limits.total_blocks * limits.block_size, settings.max_model_len
-    if asked and asked > decoder.max_positions:
-        raise StartupError(f"--max-model-len {asked} is more than the model's {decoder.max_positions} positions")
+    if asked and asked > decoder.shape.max_positions:
+        raise StartupError(f"--max-model-len {asked} is more than the model's {decoder.shape.max_positions} positions")
     if asked and asked > kv_tokens:
         raise StartupError(
             f"--max-model-len {asked} is more than the KV cache's {kv_tokens} tokens; raise --kv-cache-memory"
         )
-    return asked or min(decoder.max_positions, kv_tokens)
+    return asked or min(decoder.shape.max_positions, kv_tokens)
 
 
-def _trial_step(decoder: LlamaDecoder, block_size: int, tokens: int, sequences: int) -> None:
-    length = min(-(-tokens // sequences), decoder.max_positions)
+def _trial_step(decoder: Decoder, block_size: int, tokens: int, sequences: int) -> None:
+    length = min(-(-tokens // sequences), decoder.shape.max_positions)
     blocks = range(-(-length // block_size))  # All write the same values, so they can share.
     logits = Runner(decoder, len(blocks), block_size).run([Piece(0, [0] * length, blocks, (), True)] * sequences)
     sample(logits, [SamplerState(Sampling(top_p=0.99), ())] * sequences, [()] * sequences)

@@ -1,63 +1,86 @@
-"""The Llama decoder. Qwen2 is the same with biases, and SmolVLM with other tensor names."""
+"""The Llama decoder. Qwen2 is the same with biases, and Qwen3 with a norm on each head."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from triptych_kernels import CannotLoad, Heads, Kernels, KvCache, PagedAttention
+from triptych_kernels.layers import RmsNorm
 from triptych_kernels.weights import Weights
-from triptych_llm.models.rotary import rotation_table
+from triptych_llm.models.base import Batch, Decoder, Shape
+from triptych_llm.models.rotary import Rotary
+
+_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
+
+
+class Mlp:
+    def __init__(self, kernels: Kernels, weights: Weights, layer: str, eps: float) -> None:
+        self._norm = RmsNorm(kernels, weights, f"{layer}.post_attention_layernorm", eps)
+        self._gated = kernels.linear(*weights.stacked(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), "swiglu")
+        self._down = kernels.linear(*weights.stacked(f"{layer}.mlp.down_proj"))
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return self._down(self._gated(self._norm(x)), add_to)
 
 
 class _Layer:
-    def __init__(self, kernels: Kernels, weights: Weights, name: str) -> None:
-        self.attention_norm = kernels.place(weights[f"{name}.input_layernorm.weight"])
-        self.qkv = kernels.linear(*weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv")))
-        self.out = kernels.linear(*weights.stacked(f"{name}.self_attn.o_proj"))
-        self.mlp_norm = kernels.place(weights[f"{name}.post_attention_layernorm.weight"])
-        gate_and_up = weights.stacked(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj")
-        self.gated = kernels.linear(*gate_and_up, activation="swiglu")
-        self.down = kernels.linear(*weights.stacked(f"{name}.mlp.down_proj"))
+    def __init__(self, kernels: Kernels, weights: Weights, name: str, heads: Heads, eps: float) -> None:
+        self._kernels, self._eps, self._head_norms = kernels, eps, None
+        self._norm = RmsNorm(kernels, weights, f"{name}.input_layernorm", eps)
+        self._qkv = kernels.linear(*weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv")))
+        if f"{name}.self_attn.q_norm.weight" in weights:
+            query, key = (weights[f"{name}.self_attn.{part}_norm.weight"] for part in "qk")
+            self._head_norms = kernels.place(torch.stack([query] * heads.query + [key] * heads.kv))
+        self._out = kernels.linear(*weights.stacked(f"{name}.self_attn.o_proj"))
+        self._mlp = Mlp(kernels, weights, name, eps)
+
+    def __call__(self, x: Tensor, rotation: Tensor, attention: PagedAttention, cache: KvCache) -> None:
+        """In place."""
+        qkv = self._qkv(self._norm(x))
+        if self._head_norms is not None:
+            self._kernels.rms_norm_heads(qkv, self._head_norms, self._eps)
+        self._out(attention.attend(attention.rotate_and_store(qkv, rotation, cache), cache), add_to=x)
+        self._mlp(x, add_to=x)
 
 
-class LlamaDecoder:
-    def __init__(self, config: Any, prefix: str, weights: Weights, kernels: Kernels) -> None:
-        """`config` is the checkpoint's whole transformers config."""
-        text = config.get_text_config()
+class LlamaDecoder(Decoder):
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+        text, prefix = config.get_text_config(), weights.find(*_PREFIXES)
         if text.hidden_act != "silu":
             raise CannotLoad(f"the activation {text.hidden_act} is not supported")
         if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
             raise CannotLoad("sliding-window attention is not supported")
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self.kernels = kernels
-        self.heads = Heads(text.num_attention_heads, text.num_key_value_heads, head_dim)
-        self.layer_count: int = text.num_hidden_layers
-        self.max_positions: int = text.max_position_embeddings
-        self._eps: float = text.rms_norm_eps
-
-        self._rotations = rotation_table(text, head_dim).to(kernels.device)
+        self.kernels, self.shape, self._prefix = kernels, Shape.of(config), prefix
+        self._rotary = Rotary(text, self.shape.heads.dim, kernels.device)
         table = weights[f"{prefix}embed_tokens.weight"]
         self._embeddings = table.to(kernels.device, copy=True)  # As stored: lookups widen what they read.
-        self._layers = [_Layer(kernels, weights, f"{prefix}layers.{i}") for i in range(self.layer_count)]
-        self._norm = kernels.place(weights[f"{prefix}norm.weight"])
-        tied = "lm_head.weight" not in weights and (config.tie_word_embeddings or text.tie_word_embeddings)
-        head = table if tied else weights["lm_head.weight"]
+        self._layers = [
+            _Layer(kernels, weights, f"{prefix}layers.{number}", self.shape.heads, text.rms_norm_eps)
+            for number in range(text.num_hidden_layers)
+            if number not in getattr(text, "cross_attention_layers", ())
+        ]
+        self._norm = RmsNorm(kernels, weights, f"{prefix}norm", text.rms_norm_eps)
+        own_head = weights.find("lm_head.weight", "language_model.lm_head.weight")
+        tied = own_head not in weights and any(getattr(c, "tie_word_embeddings", False) for c in (config, text))
+        head = table if tied else weights[own_head]
         self._head = kernels.linear(head)
-        self.vocab_size = len(head)
+        self.vocab_size, self.input_vocab_size = len(head), len(table)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self._embeddings.index_select(0, tokens).to(self.kernels.dtype)
-
-    def forward(self, x: Tensor, positions: Tensor, attention: PagedAttention, caches: Sequence[KvCache]) -> Tensor:
-        """Takes x, [tokens, hidden], through every layer in place."""
-        norm, eps = self.kernels.rms_norm, self._eps
-        rotation = self._rotations.index_select(0, positions)
+    def forward(self, batch: Batch, caches: Sequence[KvCache]) -> Tensor:
+        x, rotation, deepstack = self._embed(batch.tokens), self._rotary(batch.positions), []
+        if spliced := batch.spliced:
+            embeddings, *deepstack = spliced.rows.split(x.shape[1], dim=1)
+            x.index_copy_(0, spliced.at, embeddings)
         for layer, cache in zip(self._layers, caches, strict=True):
-            queries = attention.rotate_and_store(layer.qkv(norm(x, layer.attention_norm, eps)), rotation, cache)
-            layer.out(attention.attend(queries, cache), add_to=x)
-            layer.down(layer.gated(norm(x, layer.mlp_norm, eps)), add_to=x)
+            layer(x, rotation, batch.attention, cache)
+            if spliced and deepstack:
+                x.index_add_(0, spliced.at, deepstack.pop(0))
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._head(self.kernels.rms_norm(x, self._norm, self._eps)).float()
+        return self._head(self._norm(x)).float()
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return self._embeddings.index_select(0, tokens).to(self.kernels.dtype)

@@ -2,46 +2,34 @@
 
 import functools
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from triptych_common.errors import ContextLengthExceeded, InvalidRequest, MediaBudgetExceeded, Unsupported
-from triptych_common.families import MediaRules
-from triptych_common.media import Detail, Modality, Size
+from triptych_common.errors import ContextLengthExceeded, InvalidRequest, MediaBudgetExceeded, RequestError, Unsupported
+from triptych_common.families import Expansion, Grid, MediaRules
+from triptych_common.media import Modality, Size
 from triptych_llm.prompt.budget import Cost, fit
+from triptych_llm.prompt.layout import Layout, cross_places, latest_item_views, spatial_positions
+from triptych_llm.prompt.prompt import PlacedMedia, Prompt, PromptLimits
 from triptych_llm.prompt.template import ChatTemplate
 from triptych_llm.prompt.tokenizer import Tokenizer
-from triptych_llm.request import Request, require
-from triptych_llm.usage import MediaReport, Usage
+from triptych_llm.request import MediaPart, Request, require
+from triptych_llm.usage import MediaReport
 
 
-@dataclass(frozen=True)
-class PromptLimits:
-    vocab_size: int
-    max_model_len: int
-    min_output_tokens: int
-    max_mm_tokens: int | None
-    max_items: Mapping[str, int]
+class Outline(NamedTuple):
+    """The prompt with a single placeholder for each media item."""
 
-
-@dataclass(frozen=True)
-class PlacedMedia:
-    size: Size  # What the encoder scales it to.
-    places: list[int]  # The token index of each row.
-    report: MediaReport
-
-
-@dataclass(frozen=True)
-class Prompt:
+    text: str
     tokens: list[int]
-    media: list[PlacedMedia]
 
-    def usage(self) -> Usage:
-        by_modality: Counter[Modality] = Counter()
-        for item in self.media:
-            by_modality[item.report.modality] += item.report.tokens
-        return Usage(len(self.tokens) - sum(len(item.places) for item in self.media), by_modality)
+
+class _Item(NamedTuple):
+    size: Size
+    expansion: Expansion
+    report: MediaReport
 
 
 class PromptBuilder:
@@ -50,102 +38,130 @@ class PromptBuilder:
     def __init__(
         self, tokenizer: Tokenizer, template: ChatTemplate, rules: MediaRules | None, limits: PromptLimits
     ) -> None:
-        self._tokenizer, self._template, self._rules, self.limits = tokenizer, template, rules, limits
-        self.modalities = rules.modalities if rules else ()
-        self._placeholder = tokenizer.encode(rules.placeholder)[0] if rules else -1
-        self._tokenize_expansion = functools.lru_cache(256)(tokenizer.encode)
+        self._tokenizer, self._template, self._rules, self._limits = tokenizer, template, rules, limits
+        placeholders = list(rules.placeholders.values()) if rules else []
+        self._placeholder_ids = {tokenizer.encode(text)[0] for text in placeholders}
+        self._placeholder = re.compile("|".join(map(re.escape, placeholders)))
+        self._count_tokens = functools.lru_cache(256)(lambda text: len(tokenizer.encode(text)))
 
-    def outline(self, request: Request) -> list[int]:
-        """The prompt with a single placeholder for each media item."""
+    def outline(self, request: Request) -> Outline:
         self._check_media(request)
         param = "messages" if request.messages else "prompt"
-        tokens, items = self._tokenize(request, param), sum(1 for _ in request.media())
-        require(bool(tokens), param, "at least one token")
-        require(max(tokens) < self.limits.vocab_size, param, f"tokens below {self.limits.vocab_size}")
-        if request.messages and self._rules and (found := tokens.count(self._placeholder)) != items:
-            raise InvalidRequest(f"The chat template placed {found} of the {items} media items.", param)
+        outline, items = self._tokenize(request, param), sum(1 for _ in request.media())
+        require(bool(outline.tokens), param, "at least one token")
+        most = self._limits.input_vocab_size
+        require(max(outline.tokens) < most, param, f"tokens below {most}")
         if items and self._rules:
-            least = len(self._expand(self._rules.sizes(Size(1, 1), Detail.LOW)[-1]))
-            self._check_room_for_media(len(tokens) - items, items * least)
-        elif len(tokens) >= self.limits.max_model_len:
-            raise self._too_long(f"{len(tokens)} tokens", param)
-        return tokens
+            least = items * self._rules.least_stored_rows
+            self._room(len(outline.tokens) - items, *((items, least) if self._rules.cross_attends else (least, 0)))
+        elif len(outline.tokens) >= self._limits.max_model_len:
+            raise self._too_long(f"{len(outline.tokens)} tokens", param)
+        return outline
 
-    def build(self, request: Request, outline: list[int], originals: Sequence[Size]) -> Prompt:
+    def build(self, request: Request, outline: Outline, originals: Sequence[Size]) -> Prompt:
         """`originals` has the own size of each media item."""
-        if not (originals and self._rules):
-            return Prompt(outline, [])
-        rules, parts = self._rules, list(request.media())
-        ladders = [rules.sizes(size, part.detail) for size, part in zip(originals, parts, strict=True)]
-        costs = [[Cost(rules.rows(size), len(self._expand(size))) for size in ladder] for ladder in ladders]
-        room = self._check_room_for_media(len(outline) - len(parts), sum(ladder[-1].tokens for ladder in costs))
-        rungs = fit(costs, self._row_budget(request, sum(ladder[-1].rows for ladder in costs)), room)
-
-        tokens: list[int] = []
-        media: list[PlacedMedia] = []
-        for token in outline:
-            if token != self._placeholder:
-                tokens.append(token)
-                continue
-            item = len(media)
-            size = ladders[item][rungs[item]]
-            expansion = self._expand(size)
-            places = [len(tokens) + i for i, slot in enumerate(expansion) if slot == self._placeholder]
-            report = MediaReport(parts[item].modality, len(places), rules.canvas(size), rungs[item] > 0)
-            media.append(PlacedMedia(size, places, report))
-            tokens += expansion
-        return Prompt(tokens, media)
-
-    def _expand(self, size: Size) -> list[int]:
-        """It starts and ends with control tokens, so it tokenizes alone as it would in place."""
         assert self._rules
-        return self._tokenize_expansion(self._rules.expansion(size))
+        items = self._fit(self._rules, request, len(outline.tokens) - len(originals), originals)
+        if self._rules.cross_attends:
+            return self._beside(outline.tokens, items)
+        texts = (item.expansion.text for item in items)  # Tokenized in place, where they may merge with neighbours.
+        prompt = self._spliced(
+            self._tokenizer.encode(self._placeholder.sub(lambda _: next(texts), outline.text)), items
+        )
+        if len(prompt.tokens) >= self._limits.max_model_len:
+            raise self._too_long(f"{len(prompt.tokens)} tokens", "messages")
+        return prompt
+
+    def _fit(self, rules: MediaRules, request: Request, text_tokens: int, originals: Sequence[Size]) -> list[_Item]:
+        def cost(original: Size, size: Size) -> Cost:
+            text, runs, _ = rules.expansion(original, size)
+            return Cost(rules.rows(size), self._count_tokens(text) - len(runs) + sum(runs))
+
+        ladders = [_sizes(rules, original, part) for original, part in zip(originals, request.media(), strict=True)]
+        costs = [[cost(own, size) for size in ladder] for own, ladder in zip(originals, ladders, strict=True)]
+        cross_rows = sum(rules.stored_rows(ladder[0]) for ladder in ladders) if rules.cross_attends else 0
+        room = self._room(text_tokens, sum(ladder[-1].tokens for ladder in costs), cross_rows)
+        rungs = fit(costs, self._row_budget(request, sum(ladder[-1].rows for ladder in costs)), room)
+        items = []
+        for original, ladder, rung in zip(originals, ladders, rungs, strict=True):
+            size = ladder[rung]
+            report = MediaReport(size.modality, rules.rows(size), rules.stored_rows(size), rules.canvas(size), rung > 0)
+            items.append(_Item(size, rules.expansion(original, size), report))
+        return items
+
+    def _spliced(self, outline: list[int], items: Sequence[_Item]) -> Prompt:
+        """Repeats each placeholder for the rows of its run."""
+        runs = ((number, run) for number, item in enumerate(items) for run in range(len(item.expansion.runs)))
+        tokens, places, grids = list[int](), [list[int]() for _ in items], list[tuple[int, Grid]]()
+        for token in outline:
+            count = 1
+            if token in self._placeholder_ids:
+                number, run = next(runs)
+                count = items[number].expansion.runs[run]
+                places[number] += range(len(tokens), len(tokens) + count)
+                grids += [(len(tokens), grid) for grid in items[number].expansion.grids[run : run + 1]]
+            tokens += [token] * count
+        layout = Layout(prompt_positions=spatial_positions(len(tokens), grids) if grids else None)
+        return Prompt(tokens, _placed(items, places), layout)
+
+    def _beside(self, tokens: list[int], items: Sequence[_Item]) -> Prompt:
+        rows, stored = [item.report.tokens for item in items], [item.report.stored_rows for item in items]
+        item_tokens = [index for index, token in enumerate(tokens) if token in self._placeholder_ids]
+        layout = Layout(self._limits.cross_len(sum(stored)), latest_item_views(item_tokens, rows, sum(stored)))
+        return Prompt(tokens, _placed(items, cross_places(rows, stored)), layout)
 
     def _check_media(self, request: Request) -> None:
-        counts: Counter[Modality] = Counter()
+        counts, modalities = Counter[Modality](), self._rules.modalities if self._rules else ()
         for part in request.media():
-            if part.modality not in self.modalities:
-                takes = " and ".join(("text", *self.modalities))
+            if part.modality not in modalities:
+                takes = " and ".join(("text", *modalities)).replace(" and", ",", len(modalities) - 1)
                 raise Unsupported(f"This model takes {takes} input, not {part.modality}.", part.param)
             counts[part.modality] += 1
-            if counts[part.modality] > (most := self.limits.max_items.get(part.modality, math.inf)):
+            if counts[part.modality] > (most := self._limits.max_items.get(part.modality, math.inf)):
                 raise InvalidRequest(
                     f"A request may have at most {most} {part.modality} items (--limit-mm-per-prompt).", part.param
                 )
 
-    def _tokenize(self, request: Request, param: str) -> list[int]:
+    def _tokenize(self, request: Request, param: str) -> Outline:
         if isinstance(request.raw_prompt, tuple):
-            return list(request.raw_prompt)
+            return Outline("", list(request.raw_prompt))
         texts = [part for message in request.messages for part in (message.name, *message.parts)]
         characters = len(request.raw_prompt or "") + sum(len(text) for text in texts if isinstance(text, str))
         # Tokenizing takes far more memory than the text does, so refuse what cannot possibly fit.
-        if max(characters // self._tokenizer.longest_token, len(request.messages)) > self.limits.max_model_len:
-            raise self._too_long(f"more than {self.limits.max_model_len} tokens", param)
+        if max(characters // self._tokenizer.longest_token, len(request.messages)) > self._limits.max_model_len:
+            raise self._too_long(f"more than {self._limits.max_model_len} tokens", param)
         if request.raw_prompt is not None:
-            return self._tokenizer.encode(request.raw_prompt, add_special_tokens=True)
-        return self._tokenizer.encode(self._template.render(request.messages, self._tokenizer.escape))
+            return Outline("", self._tokenizer.encode(request.raw_prompt, add_special_tokens=True))
+        text = self._template.render(request.messages, self._tokenizer.escape)
+        return Outline(text, self._tokenizer.encode(text))
 
     def _too_long(self, length: str, param: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(
-            f"The prompt has {length}, but this model's maximum context length is {self.limits.max_model_len} "
+            f"The prompt has {length}, but this model's maximum context length is {self._limits.max_model_len} "
             "tokens, the answer included.",
             param,
         )
 
-    def _check_room_for_media(self, text_tokens: int, least_media_tokens: int) -> int:
+    def _room(self, text_tokens: int, least_media_tokens: int, cross_rows: int) -> int:
         """The tokens that media may take. max_tokens plays no part, so a count holds for any answer length."""
-        reserved = self.limits.min_output_tokens
-        room = self.limits.max_model_len - text_tokens - reserved
-        if least_media_tokens > room:
+        limits, reserved = self._limits, self._limits.min_output_tokens
+        if (needed := text_tokens + least_media_tokens + reserved) > limits.max_model_len:
             raise self._too_long(
                 f"{text_tokens} tokens of text and at least {least_media_tokens} for media; with {reserved} kept "
-                f"for the answer (--min-output-tokens) it needs {text_tokens + least_media_tokens + reserved}",
+                f"for the answer (--min-output-tokens) it needs {needed}",
                 "messages",
             )
-        return room
+        if needed > limits.context(cross_rows):
+            raise ContextLengthExceeded(
+                f"The images keep {cross_rows} rows in the KV cache, at any size. With the text and the answer that "
+                f"is the room of {needed + limits.cross_len(cross_rows) // limits.packing} tokens, but the cache has "
+                f"{limits.kv_tokens} (--kv-cache-memory).",
+                "messages",
+            )
+        return limits.context(cross_rows) - text_tokens - reserved
 
     def _row_budget(self, request: Request, least_rows: int) -> float:
-        budgets = {"max_mm_tokens": request.max_mm_tokens, "the server's --max-mm-tokens": self.limits.max_mm_tokens}
+        budgets = {"max_mm_tokens": request.max_mm_tokens, "the server's --max-mm-tokens": self._limits.max_mm_tokens}
         for name, budget in budgets.items():
             if budget is not None and least_rows > budget:
                 raise MediaBudgetExceeded(
@@ -153,3 +169,14 @@ class PromptBuilder:
                     "max_mm_tokens",
                 )
         return min((budget for budget in budgets.values() if budget is not None), default=math.inf)
+
+
+def _sizes(rules: MediaRules, original: Size, part: MediaPart) -> list[Size]:
+    try:
+        return rules.sizes(original, part.detail)
+    except RequestError as error:
+        raise error.at(part.param) from None
+
+
+def _placed(items: Sequence[_Item], places: Sequence[Sequence[int]]) -> list[PlacedMedia]:
+    return [PlacedMedia(item.size, at, item.report) for item, at in zip(items, places, strict=True)]

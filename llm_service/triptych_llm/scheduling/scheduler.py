@@ -74,7 +74,7 @@ class Scheduler:
     def record(self, sequence: Sequence, count: int) -> None:
         """`count` more of its tokens have been computed."""
         size = self.limits.block_size
-        first, end = sequence.computed // size, (sequence.computed + count) // size
+        first, end = sequence.slots(sequence.computed) // size, sequence.slots(sequence.computed + count) // size
         sequence.computed += count
         if self.limits.prefix_caching and end > first:
             for block, block_hash in zip(
@@ -83,7 +83,10 @@ class Scheduler:
                 self.pool.publish(block, block_hash)
 
     def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.limits.block_size)
+        return -(-sequence.slots(len(sequence.tokens)) // self.limits.block_size)
+
+    def _tokens_in(self, sequence: Sequence, hits: list[int]) -> int:
+        return sequence.tokens_in(len(hits) * self.limits.block_size)
 
     def _grow(self, sequence: Sequence) -> None:
         """Finds a block for its newest token. The victim is a stalled sequence, or else the youngest."""
@@ -108,7 +111,7 @@ class Scheduler:
                 continue
             hits = self._prefix_hits(sequence)
             fresh = self._blocks_for(sequence) - len(hits)
-            needs_rows = sequence.rows.first_absent(len(hits) * self.limits.block_size) is not None
+            needs_rows = sequence.rows.first_absent(self._tokens_in(sequence, hits)) is not None
             if needs_rows and encoder_is_behind:
                 continue
             if shortfall := self.pool.shortfall(hits, fresh):
@@ -127,14 +130,14 @@ class Scheduler:
     def _prefix_hits(self, sequence: Sequence) -> list[int]:
         """The last token is always computed, for its logits."""
         size = self.limits.block_size
-        reusable = (len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0
+        reusable = sequence.slots(len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0
         return self.pool.lookup(sequence.block_hashes(0, reusable, size))
 
     def _start(self, sequence: Sequence, hits: list[int], fresh: int, step: Step) -> None:
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_ARRIVAL)
         sequence.blocks = self.pool.take(hits, fresh)
-        sequence.computed = len(hits) * self.limits.block_size
+        sequence.computed = self._tokens_in(sequence, hits)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         if ranges := sequence.rows.ask(sequence.computed):

@@ -11,13 +11,25 @@ _arrivals = itertools.count()
 
 
 class Sequence:
-    """There are no phases. Prefill, decode and recompute all close the gap from `computed` to `tokens`."""
+    """There are no phases. Prefill, decode and recompute all close the gap from `computed` to `tokens`.
 
-    def __init__(self, prompt: abc.Sequence[int], media: abc.Sequence[MediaSlots] = (), salt: str = "") -> None:
+    Places for `cross_len` cross-attention rows may lead the prompt. They count as tokens, except that `packing` of
+    them share a slot of a block.
+    """
+
+    def __init__(
+        self,
+        prompt: abc.Sequence[int],
+        media: abc.Sequence[MediaSlots] = (),
+        salt: str = "",
+        cross_len: int = 0,
+        packing: int = 1,
+    ) -> None:
         self.arrival = next(_arrivals)
-        self.tokens = list(prompt)
-        self.prompt_len = len(prompt)
-        self.rows = RowLedger(media, len(prompt))
+        self.tokens = [0] * cross_len + list(prompt)
+        self.prompt_len = len(self.tokens)
+        self.rows = RowLedger(media, self.prompt_len)
+        self._cross_len, self._packing = cross_len, packing
         self.computed = 0  # Tokens whose keys and values are in `blocks`.
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None  # The prefix hit at its first admission.
@@ -33,12 +45,21 @@ class Sequence:
     def decoding(self) -> bool:
         return self.computed == len(self.tokens) - 1 >= self.prompt_len
 
+    def slots(self, tokens: int) -> int:
+        """How many slots its first `tokens` fill."""
+        return max(0, tokens - self._cross_len) + min(tokens, self._cross_len) // self._packing
+
+    def tokens_in(self, slots: int) -> int:
+        return slots + min(slots, self._cross_len // self._packing) * (self._packing - 1)
+
     def block_hashes(self, first: int, end: int, block_size: int) -> list[bytes]:
         """Each covers all tokens up to its block's end, and the identity of every media item among them."""
-        for start in range((len(self._hashes) - 1) * block_size, end * block_size, block_size):
-            digest = hashlib.sha256(self._hashes[-1] + array("I", self.tokens[start : start + block_size]).tobytes())
+        for block in range(len(self._hashes) - 1, end):
+            start, stop = self.tokens_in(block * block_size), self.tokens_in((block + 1) * block_size)
+            digest = hashlib.sha256(self._hashes[-1] + array("I", self.tokens[start:stop]).tobytes())
             for item in self.rows.items:
-                if rows := item.rows_within(start, start + block_size):
-                    digest.update(b"%d %d %d " % (item.places[rows.start], rows.start, len(rows)) + item.key)
+                if rows := item.rows_within(start, stop):
+                    ends = item.places[rows[0]], item.places[rows[-1]]
+                    digest.update(b"%d %d %d %d " % (*ends, rows.start, len(rows)) + item.key)
             self._hashes.append(digest.digest())
         return self._hashes[first + 1 : end + 1]

@@ -82,17 +82,33 @@ class MediaSize(google.protobuf.message.Message):
 
     WIDTH_FIELD_NUMBER: builtins.int
     HEIGHT_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    DURATION_S_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    FIRST_SAMPLE_FIELD_NUMBER: builtins.int
     width: builtins.int
     """In pixels, with the picture upright."""
     height: builtins.int
     """In pixels, with the picture upright."""
+    frames: builtins.int
+    """Of a video: the frames that decode, or those that are sampled from them at even intervals."""
+    duration_s: builtins.float
+    """Of a video: how long it plays."""
+    samples: builtins.int
+    """Of audio: its length as mono at 16 kHz."""
+    first_sample: builtins.int
+    """Of an excerpt of audio: where it starts."""
     def __init__(
         self,
         *,
         width: builtins.int = ...,
         height: builtins.int = ...,
+        frames: builtins.int = ...,
+        duration_s: builtins.float = ...,
+        samples: builtins.int = ...,
+        first_sample: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["height", b"height", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["duration_s", b"duration_s", "first_sample", b"first_sample", "frames", b"frames", "height", b"height", "samples", b"samples", "width", b"width"]) -> None: ...
 
 global___MediaSize = MediaSize
 

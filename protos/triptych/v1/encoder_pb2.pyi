@@ -154,7 +154,7 @@ class RowRange(google.protobuf.message.Message):
     """One past the last row. Unset means all remaining rows."""
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
-        """An exact size to scale the item to, before the model's own tiling."""
+        """An exact size to scale the item to, before the model's own tiling, or an excerpt of audio."""
 
     def __init__(
         self,
@@ -232,6 +232,11 @@ class MediaDescription(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SIZE_FIELD_NUMBER: builtins.int
+    LOUDNESS_FIELD_NUMBER: builtins.int
+    loudness: builtins.bytes
+    """Of audio: for each started tenth of a second, one byte with the decibels by which its RMS is
+    below full scale.
+    """
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
         """The item's own size."""
@@ -240,9 +245,10 @@ class MediaDescription(google.protobuf.message.Message):
         self,
         *,
         size: triptych.v1.common_pb2.MediaSize | None = ...,
+        loudness: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["loudness", b"loudness", "size", b"size"]) -> None: ...
 
 global___MediaDescription = MediaDescription
 
@@ -261,9 +267,7 @@ class RowChunk(google.protobuf.message.Message):
     """The number of rows, which is the first dimension of every tensor."""
     @property
     def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tensor]:
-        """"embeddings", shaped [count, hidden_size], and any further tensors that the model's decoder
-        takes for each row.
-        """
+        """"embeddings", and for Qwen3-VL also "deepstack_0" and so on. Each is [count, hidden_size]."""
 
     def __init__(
         self,
@@ -319,11 +323,11 @@ class RangeDone(google.protobuf.message.Message):
     PREPROCESS_MS_FIELD_NUMBER: builtins.int
     ENCODE_MS_FIELD_NUMBER: builtins.int
     total_rows: builtins.int
-    """How many rows the whole item has at this size."""
+    """How many rows the whole item has at this size, any padding rows at its end included."""
     cached: builtins.bool
     """Whether every row of the range came from the embedding cache."""
     preprocess_ms: builtins.float
-    """Time spent getting pixels ready for the tower."""
+    """Time spent getting pixels or samples ready for the tower."""
     encode_ms: builtins.float
     """The range's share of the time in the tower. Zero when cached."""
     def __init__(

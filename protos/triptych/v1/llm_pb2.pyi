@@ -117,7 +117,7 @@ class GenerateRequest(google.protobuf.message.Message):
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means whichever model is served."""
     max_mm_tokens: builtins.int
-    """A bound on PromptUsage.encoder_tokens. Images shrink, largest first, until they fit."""
+    """A bound on PromptUsage.encoder_tokens. Images and video shrink, largest first, to fit."""
     cache_salt: builtins.str
     """Requests share prefix-cache blocks only if their salts are equal."""
     request_id: builtins.str
@@ -759,6 +759,234 @@ class CountTokensResponse(google.protobuf.message.Message):
 global___CountTokensResponse = CountTokensResponse
 
 @typing.final
+class TranscribeRequest(google.protobuf.message.Message):
+    """One message from the caller of Transcribe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes of the file, whose format is recognised from the content. The pieces may add
+    up to LlmServiceInfoResponse.max_request_bytes.
+    """
+    @property
+    def options(self) -> global___TranscribeOptions:
+        """First, and only once."""
+
+    def __init__(
+        self,
+        *,
+        options: global___TranscribeOptions | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "message", b"message", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "message", b"message", "options", b"options"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["options", "data"] | None: ...
+
+global___TranscribeRequest = TranscribeRequest
+
+@typing.final
+class TranscribeOptions(google.protobuf.message.Message):
+    """How to transcribe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    TRANSLATE_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """As GenerateRequest.model."""
+    language: builtins.str
+    """The language spoken, as a code such as "de" or an English name. Empty means: detect it."""
+    translate: builtins.bool
+    """Writes English, whatever is spoken."""
+    prompt: builtins.str
+    """Text that each window is heard as following, which guides spelling and style. Of a long one,
+    the last 223 tokens count. Control tokens spelled here stay text.
+    """
+    temperature: builtins.float
+    """From 0 to 2. At 0 the choice is greedy, and a window that comes out as a loop or unlikely is
+    tried again at higher temperatures, with a fixed seed.
+    """
+    request_id: builtins.str
+    """As GenerateRequest.request_id."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        language: builtins.str = ...,
+        translate: builtins.bool = ...,
+        prompt: builtins.str = ...,
+        temperature: builtins.float = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["language", b"language", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "temperature", b"temperature", "translate", b"translate"]) -> None: ...
+
+global___TranscribeOptions = TranscribeOptions
+
+@typing.final
+class TranscribeResponse(google.protobuf.message.Message):
+    """One event of a transcript. Callers should skip kinds that they do not know."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    SEGMENT_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    @property
+    def accepted(self) -> global___TranscriptStart:
+        """Always first."""
+
+    @property
+    def segment(self) -> global___Segment:
+        """More of the transcript. It will not change."""
+
+    @property
+    def finished(self) -> global___TranscriptEnd:
+        """Always last."""
+
+    def __init__(
+        self,
+        *,
+        accepted: global___TranscriptStart | None = ...,
+        segment: global___Segment | None = ...,
+        finished: global___TranscriptEnd | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "event", b"event", "finished", b"finished", "segment", b"segment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "event", b"event", "finished", b"finished", "segment", b"segment"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["accepted", "segment", "finished"] | None: ...
+
+global___TranscribeResponse = TranscribeResponse
+
+@typing.final
+class TranscriptStart(google.protobuf.message.Message):
+    """The request is valid, and its audio decodes in full."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    DURATION_S_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """TranscribeOptions.request_id, or the one made up for it."""
+    model: builtins.str
+    """The served name of the model that answers."""
+    duration_s: builtins.float
+    """The length of the recording."""
+    @property
+    def usage(self) -> global___Usage:
+        """The input's usage: 1500 audio tokens for each started 30 s, and the tokens of the prompt."""
+
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        model: builtins.str = ...,
+        usage: global___Usage | None = ...,
+        duration_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["duration_s", b"duration_s", "model", b"model", "request_id", b"request_id", "usage", b"usage"]) -> None: ...
+
+global___TranscriptStart = TranscriptStart
+
+@typing.final
+class Segment(google.protobuf.message.Message):
+    """A stretch of speech. Segments come in order and do not overlap."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_S_FIELD_NUMBER: builtins.int
+    END_S_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    WINDOW_START_S_FIELD_NUMBER: builtins.int
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    AVG_LOGPROB_FIELD_NUMBER: builtins.int
+    COMPRESSION_RATIO_FIELD_NUMBER: builtins.int
+    NO_SPEECH_PROB_FIELD_NUMBER: builtins.int
+    start_s: builtins.float
+    """From the start of the recording."""
+    end_s: builtins.float
+    """From the start of the recording."""
+    text: builtins.str
+    """With the space, if any, that joins it to the segment before."""
+    window_start_s: builtins.float
+    """Where its window of 30 s starts. The remaining fields describe that window."""
+    temperature: builtins.float
+    """The temperature that gave this text."""
+    avg_logprob: builtins.float
+    """The mean log probability of a token."""
+    compression_ratio: builtins.float
+    """The text's bytes over its zlib-compressed bytes. Repetition raises it."""
+    no_speech_prob: builtins.float
+    """The model's probability that nobody speaks."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Its tokens, timestamps included."""
+
+    def __init__(
+        self,
+        *,
+        start_s: builtins.float = ...,
+        end_s: builtins.float = ...,
+        text: builtins.str = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        window_start_s: builtins.float = ...,
+        temperature: builtins.float = ...,
+        avg_logprob: builtins.float = ...,
+        compression_ratio: builtins.float = ...,
+        no_speech_prob: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end_s", b"end_s", "no_speech_prob", b"no_speech_prob", "start_s", b"start_s", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "window_start_s", b"window_start_s"]) -> None: ...
+
+global___Segment = Segment
+
+@typing.final
+class TranscriptEnd(google.protobuf.message.Message):
+    """The transcript is complete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    LANGUAGE_NAME_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """The segments' texts, joined and trimmed."""
+    language: builtins.str
+    """The code of the language given or detected."""
+    language_name: builtins.str
+    """Its English name, in lower case."""
+    @property
+    def usage(self) -> global___Usage:
+        """completion_tokens counts the segments' token_ids. REST reports the same record."""
+
+    @property
+    def timings(self) -> global___Timings:
+        """Where the time went, summed over the windows."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        language: builtins.str = ...,
+        language_name: builtins.str = ...,
+        usage: global___Usage | None = ...,
+        timings: global___Timings | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["language", b"language", "language_name", b"language_name", "text", b"text", "timings", b"timings", "usage", b"usage"]) -> None: ...
+
+global___TranscriptEnd = TranscriptEnd
+
+@typing.final
 class LlmServiceInfoRequest(google.protobuf.message.Message):
     """Asks for the LLM service's description."""
 
@@ -786,6 +1014,7 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
     WAITING_REQUESTS_FIELD_NUMBER: builtins.int
     ENCODERS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    TRANSCRIBES_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
     """The context length: prompt and answer together."""
     max_request_bytes: builtins.int
@@ -796,6 +1025,8 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
     """Requests that wait for KV blocks or a place in the batch."""
     version: builtins.str
     """The version of Triptych."""
+    transcribes: builtins.bool
+    """Whether the model answers Transcribe. If so, it does not answer Generate."""
     @property
     def model(self) -> triptych.v1.common_pb2.ModelIdentity:
         """The checkpoint."""
@@ -829,9 +1060,10 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
         waiting_requests: builtins.int = ...,
         encoders: collections.abc.Iterable[global___EncoderState] | None = ...,
         version: builtins.str = ...,
+        transcribes: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv_cache", b"kv_cache", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["encoders", b"encoders", "kv_cache", b"kv_cache", "max_model_len", b"max_model_len", "max_request_bytes", b"max_request_bytes", "modalities", b"modalities", "model", b"model", "running_requests", b"running_requests", "served_names", b"served_names", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["encoders", b"encoders", "kv_cache", b"kv_cache", "max_model_len", b"max_model_len", "max_request_bytes", b"max_request_bytes", "modalities", b"modalities", "model", b"model", "running_requests", b"running_requests", "served_names", b"served_names", "transcribes", b"transcribes", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___LlmServiceInfoResponse = LlmServiceInfoResponse
 

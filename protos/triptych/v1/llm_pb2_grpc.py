@@ -48,6 +48,11 @@ class LlmServiceStub(object):
                 request_serializer=triptych_dot_v1_dot_llm__pb2.CountTokensRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_llm__pb2.CountTokensResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.stream_stream(
+                '/triptych.v1.LlmService/Transcribe',
+                request_serializer=triptych_dot_v1_dot_llm__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_llm__pb2.TranscribeResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/triptych.v1.LlmService/Info',
                 request_serializer=triptych_dot_v1_dot_llm__pb2.LlmServiceInfoRequest.SerializeToString,
@@ -77,6 +82,15 @@ class LlmServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcribe(self, request_iterator, context):
+        """Turns speech into text, on a model whose Info says `transcribes`. Send `options`, then the file
+        in pieces, then close the sending side. The answer is one TranscriptStart, any number of
+        Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Info(self, request, context):
         """Describes the model and the service.
         """
@@ -96,6 +110,11 @@ def add_LlmServiceServicer_to_server(servicer, server):
                     servicer.CountTokens,
                     request_deserializer=triptych_dot_v1_dot_llm__pb2.CountTokensRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_llm__pb2.CountTokensResponse.SerializeToString,
+            ),
+            'Transcribe': grpc.stream_stream_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=triptych_dot_v1_dot_llm__pb2.TranscribeRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_llm__pb2.TranscribeResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -161,6 +180,33 @@ class LlmService(object):
             '/triptych.v1.LlmService/CountTokens',
             triptych_dot_v1_dot_llm__pb2.CountTokensRequest.SerializeToString,
             triptych_dot_v1_dot_llm__pb2.CountTokensResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/triptych.v1.LlmService/Transcribe',
+            triptych_dot_v1_dot_llm__pb2.TranscribeRequest.SerializeToString,
+            triptych_dot_v1_dot_llm__pb2.TranscribeResponse.FromString,
             options,
             channel_credentials,
             insecure,

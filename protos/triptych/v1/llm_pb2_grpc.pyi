@@ -39,6 +39,15 @@ class LlmServiceStub:
     ]
     """Counts a prompt exactly as Generate would, running neither tower nor decoder."""
 
+    Transcribe: grpc.StreamStreamMultiCallable[
+        triptych.v1.llm_pb2.TranscribeRequest,
+        triptych.v1.llm_pb2.TranscribeResponse,
+    ]
+    """Turns speech into text, on a model whose Info says `transcribes`. Send `options`, then the file
+    in pieces, then close the sending side. The answer is one TranscriptStart, any number of
+    Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
+    """
+
     Info: grpc.UnaryUnaryMultiCallable[
         triptych.v1.llm_pb2.LlmServiceInfoRequest,
         triptych.v1.llm_pb2.LlmServiceInfoResponse,
@@ -65,6 +74,15 @@ class LlmServiceAsyncStub:
         triptych.v1.llm_pb2.CountTokensResponse,
     ]
     """Counts a prompt exactly as Generate would, running neither tower nor decoder."""
+
+    Transcribe: grpc.aio.StreamStreamMultiCallable[
+        triptych.v1.llm_pb2.TranscribeRequest,
+        triptych.v1.llm_pb2.TranscribeResponse,
+    ]
+    """Turns speech into text, on a model whose Info says `transcribes`. Send `options`, then the file
+    in pieces, then close the sending side. The answer is one TranscriptStart, any number of
+    Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
+    """
 
     Info: grpc.aio.UnaryUnaryMultiCallable[
         triptych.v1.llm_pb2.LlmServiceInfoRequest,
@@ -96,6 +114,17 @@ class LlmServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[triptych.v1.llm_pb2.CountTokensResponse, collections.abc.Awaitable[triptych.v1.llm_pb2.CountTokensResponse]]:
         """Counts a prompt exactly as Generate would, running neither tower nor decoder."""
+
+    @abc.abstractmethod
+    def Transcribe(
+        self,
+        request_iterator: _MaybeAsyncIterator[triptych.v1.llm_pb2.TranscribeRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[triptych.v1.llm_pb2.TranscribeResponse], collections.abc.AsyncIterator[triptych.v1.llm_pb2.TranscribeResponse]]:
+        """Turns speech into text, on a model whose Info says `transcribes`. Send `options`, then the file
+        in pieces, then close the sending side. The answer is one TranscriptStart, any number of
+        Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
+        """
 
     @abc.abstractmethod
     def Info(

@@ -1,0 +1,60 @@
+"""A media file of any kind as a tower's `Source`. Everything here blocks, and so runs on a worker thread."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from triptych_common.media import Description, Modality, Size
+from triptych_common.settings import EncoderSettings
+from triptych_encoder.audio import AudioReader, measure_audio
+from triptych_encoder.images import decode_image
+from triptych_encoder.video import VideoReader, measure_video
+
+
+class FileSource:
+    """An image is held decoded. Audio and video are decoded as they are read, until `close`."""
+
+    def __init__(self, original: Size, content: bytes | Image.Image) -> None:
+        self.original, self._content = original, content
+        self._audio: AudioReader | None = None
+        self._video: VideoReader | None = None
+        self._open, self._reading = True, threading.Lock()
+
+    def picture(self, frame: int = 0) -> Image.Image:
+        if isinstance(self._content, Image.Image):
+            return self._content
+        with self._reading:
+            self._video = self._video or VideoReader(self._content, self.original)
+            return self._video.frame(frame, lambda: self._open)
+
+    def samples(self, window: range) -> NDArray[np.float32]:
+        assert isinstance(self._content, bytes)
+        with self._reading:
+            self._audio = self._audio or AudioReader(self._content)
+            return self._audio.read(window.start, len(window), lambda: self._open)
+
+    def close(self) -> None:
+        """Safe on any thread. It interrupts a read, and waits only for that to notice."""
+        self._open = False
+        with self._reading:
+            for reader in (self._audio, self._video):
+                if reader:
+                    reader.close()
+
+
+def decode(
+    modality: Modality, data: bytes, limits: EncoderSettings, wanted: Callable[[], bool]
+) -> tuple[Description, FileSource]:
+    """All of the file, so that any fault in it is found now."""
+    if modality == Modality.IMAGE:
+        picture = decode_image(data, limits.max_image_pixels)
+        size = Size(picture.width, picture.height)
+        return Description(size), FileSource(size, picture)
+    if modality == Modality.AUDIO:
+        description = measure_audio(data, limits.max_media_duration, wanted)
+        return description, FileSource(description.size, data)
+    size = measure_video(data, limits.max_media_duration, limits.max_image_pixels, limits.max_video_pixels, wanted)
+    return Description(size), FileSource(size, data)

@@ -1,0 +1,27 @@
+"""What the routes work with."""
+
+from dataclasses import dataclass
+
+from fastapi import Request
+
+from triptych_gateway.fetching import MediaFetcher
+from triptych_gateway.llm_client import LlmClient
+
+
+@dataclass(frozen=True)
+class Backends:
+    llm: LlmClient
+    fetcher: MediaFetcher
+    max_request_bytes: int
+    started: int
+
+
+def backends_of(request: Request) -> Backends:
+    backends: Backends = request.app.state.backends
+    return backends
+
+
+def take_body(request: Request) -> bytes:
+    """So that its memory is freed once it is parsed."""
+    body, request.state.body = request.state.body, b""
+    return body

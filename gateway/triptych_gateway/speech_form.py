@@ -1,0 +1,62 @@
+"""The multipart form of a transcription or translation."""
+
+from collections.abc import AsyncGenerator
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+from starlette.datastructures import Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from triptych_common.errors import InvalidRequest, Unsupported
+from triptych_gateway.schema import first_fault
+
+_PIECE_BYTES = 1 << 20
+_MAX_FIELDS = 64
+# Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
+_NEUTRAL: dict[str, tuple[str, ...]] = {
+    "timestamp_granularities": ("segment",),
+    "chunking_strategy": ("auto",),
+    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "to_language", "hotwords"), ()),
+    **dict.fromkeys(("keywords", "languages"), ()),
+}
+
+
+class SpeechForm(BaseModel):
+    file: bytes = Field(json_schema_extra={"format": "binary"})
+    model: str = ""
+    language: str = Field("", description="A code such as `de`. Default: detected.")
+    prompt: str = ""
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    temperature: float = 0.0
+    stream: bool = False
+
+
+async def parse_form(headers: Headers, body: bytes) -> SpeechForm:
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        for start in range(0, len(body), _PIECE_BYTES):
+            yield body[start : start + _PIECE_BYTES]
+
+    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidRequest("The body must be multipart/form-data, with the audio in the field `file`.")
+    parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=_MAX_FIELDS)
+    parser.spool_max_size = len(body)  # It is in memory already, and need never reach a disk.
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError, LookupError) as error:
+        raise InvalidRequest(f"The form cannot be read: {getattr(error, 'message', error)}") from None
+    try:
+        if not isinstance(upload := form.get("file"), UploadFile):
+            raise InvalidRequest("The form needs the audio as a file upload named `file`.", "file")
+        fields = [(key.partition("[")[0], value) for key, value in form.multi_items() if value and key != "file"]
+        for name, value in fields:
+            if name in _NEUTRAL and value not in _NEUTRAL[name]:
+                only = "".join(f", or use `{neutral}`" for neutral in _NEUTRAL[name])
+                raise Unsupported(f"This server does not support that `{name}`; leave it out{only}.", name)
+        parsed = SpeechForm.model_validate(dict(fields) | {"file": await upload.read()})
+    except ValidationError as invalid:
+        raise first_fault(invalid) from None
+    finally:
+        await form.close()
+    if parsed.stream and parsed.response_format not in ("json", "text"):
+        raise Unsupported("Only the formats `json` and `text` can be streamed.", "stream")
+    return parsed

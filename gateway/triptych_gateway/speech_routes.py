@@ -1,0 +1,50 @@
+"""The routes under /v1/audio."""
+
+import time
+import uuid
+
+from fastapi import APIRouter, Request, Response
+
+from triptych.v1 import llm_pb2
+from triptych_gateway.backends import backends_of, take_body
+from triptych_gateway.replies import event_stream
+from triptych_gateway.speech_form import SpeechForm, parse_form
+from triptych_gateway.transcripts import TranscriptReply
+
+router = APIRouter()
+
+_FORM = {
+    "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": SpeechForm.model_json_schema()}}}
+}
+
+
+@router.post("/v1/audio/transcriptions", openapi_extra=_FORM)
+async def transcriptions(request: Request) -> Response:
+    """Writes down speech in its own language."""
+    return await _transcribe(request, translate=False)
+
+
+@router.post("/v1/audio/translations", openapi_extra=_FORM)
+async def translations(request: Request) -> Response:
+    """Writes down speech in English."""
+    return await _transcribe(request, translate=True)
+
+
+async def _transcribe(request: Request, translate: bool) -> Response:
+    started = time.perf_counter()
+    form = await parse_form(request.headers, take_body(request))
+    options = llm_pb2.TranscribeOptions(
+        model=form.model,
+        language=form.language,
+        translate=translate,
+        prompt=form.prompt,
+        temperature=form.temperature,
+        request_id=f"transcription-{uuid.uuid4().hex}",
+    )
+    fetch_ms = (time.perf_counter() - started) * 1e3
+    reply = TranscriptReply(
+        *await backends_of(request).llm.transcribe(options, form.file, request.state.cleanup), fetch_ms
+    )
+    response = event_stream(reply.chunks()) if form.stream else await reply.whole(form.response_format, translate)
+    response.headers["X-Request-Id"] = options.request_id
+    return response

@@ -1,0 +1,105 @@
+"""Transcribe's events in each of OpenAI's formats."""
+
+import html
+from collections.abc import AsyncIterator, Sequence
+
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
+from triptych.v1 import llm_pb2 as pb
+from triptych_common.errors import RequestError
+from triptych_gateway.replies import DONE, Json, error_event, server_sent, timings_json
+
+_FRAMES_PER_S = 100  # The unit of `seek`.
+
+
+class TranscriptReply:
+    """`events` is what follows `accepted`, and ends with TranscriptEnd."""
+
+    def __init__(
+        self, accepted: pb.TranscriptStart, events: AsyncIterator[pb.TranscribeResponse], fetch_ms: float
+    ) -> None:
+        self._duration_s, self._events, self._fetch_ms = accepted.duration_s, events, fetch_ms
+
+    async def whole(self, response_format: str, translated: bool) -> Response:
+        events = [event async for event in self._events]
+        segments, end = [event.segment for event in events if event.HasField("segment")], events[-1].finished
+        counts = {"Input": end.usage.prompt_tokens, "Output": end.usage.completion_tokens}
+        headers = {f"X-Usage-{side}-Tokens": str(count) for side, count in counts.items()}
+        match response_format:
+            case "json":
+                return JSONResponse(self._summary(end), headers=headers)
+            case "verbose_json":
+                return JSONResponse(self._summary(end) | self._details(segments, end, translated), headers=headers)
+            case "text":
+                return PlainTextResponse(end.text + "\n", headers=headers)
+            case "srt":
+                return PlainTextResponse(_srt(segments), headers=headers)
+        return PlainTextResponse(_vtt(segments), headers=headers, media_type="text/vtt")
+
+    async def chunks(self) -> AsyncIterator[str]:
+        """The deltas add up to exactly the whole text, which is trimmed."""
+        held = None  # Space at the end of the last segment.
+        try:
+            async for event in self._events:
+                if event.HasField("segment"):
+                    text = event.segment.text.lstrip() if held is None else held + event.segment.text
+                    held = text[len(text.rstrip()) :]
+                    yield server_sent({"type": "transcript.text.delta", "delta": text.rstrip()})
+                elif event.HasField("finished"):
+                    yield server_sent({"type": "transcript.text.done"} | self._summary(event.finished))
+            yield DONE
+        except RequestError as error:
+            yield error_event(error)
+
+    def _summary(self, end: pb.TranscriptEnd) -> Json:
+        details = end.usage.prompt_tokens_details
+        usage = {
+            "type": "tokens",
+            "input_tokens": end.usage.prompt_tokens,
+            "output_tokens": end.usage.completion_tokens,
+            "total_tokens": end.usage.total_tokens,
+            "input_token_details": {"audio_tokens": details.audio_tokens, "text_tokens": details.text_tokens},
+        }
+        return {"text": end.text, "usage": usage, "timings": timings_json(end.timings, self._fetch_ms)}
+
+    def _details(self, segments: Sequence[pb.Segment], end: pb.TranscriptEnd, translated: bool) -> Json:
+        return {
+            "task": "translate" if translated else "transcribe",
+            "language": "english" if translated else end.language_name,
+            "duration": self._duration_s,
+            "segments": [_segment_json(number, segment) for number, segment in enumerate(segments)],
+            "usage": {"type": "duration", "seconds": self._duration_s},
+        }
+
+
+def _segment_json(number: int, segment: pb.Segment) -> Json:
+    scores = ("temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
+    return {
+        "id": number,
+        "seek": round(segment.window_start_s * _FRAMES_PER_S),
+        "start": round(segment.start_s, 3),
+        "end": round(segment.end_s, 3),
+        "text": segment.text,
+        "tokens": list(segment.token_ids),
+    } | {name: getattr(segment, name) for name in scores}
+
+
+def _times(segment: pb.Segment, decimal_mark: str) -> str:
+    def clock(ms: int) -> str:
+        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{decimal_mark}{ms % 1000:03}"
+
+    return f"{clock(round(segment.start_s * 1000))} --> {clock(round(segment.end_s * 1000))}"
+
+
+def _one_line(segment: pb.Segment) -> str:
+    """A blank line or an arrow would start another cue."""
+    return " ".join(segment.text.split()).replace("-->", "→")
+
+
+def _srt(segments: Sequence[pb.Segment]) -> str:
+    return "".join(f"{n}\n{_times(each, ',')}\n{_one_line(each)}\n\n" for n, each in enumerate(segments, 1))
+
+
+def _vtt(segments: Sequence[pb.Segment]) -> str:
+    cues = (f"{_times(each, '.')}\n{html.escape(_one_line(each), quote=False)}\n\n" for each in segments)
+    return "WEBVTT\n\n" + "".join(cues)

@@ -1,0 +1,68 @@
+"""Takes a prompt through the engine, and fetches its rows as the scheduler asks for them."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+
+from triptych_llm.account import Account
+from triptych_llm.answer import Answer
+from triptych_llm.engine import Event, Job, RowsWanted, Token
+from triptych_llm.engine_loop import EngineLoop
+from triptych_llm.execution.sampler import SamplerState
+from triptych_llm.media_feed import MediaFeed
+from triptych_llm.prompt.prompt import Prompt
+from triptych_llm.scheduling.media import MediaSlots, RowRange
+from triptych_llm.scheduling.sequence import Sequence
+
+
+class Dispatcher:
+    def __init__(self, engine: EngineLoop, packing: int) -> None:
+        self._engine, self._packing = engine, packing
+
+    def job(self, prompt: Prompt, feed: MediaFeed, sampler: SamplerState, answer: Answer, salt: str = "") -> Job:
+        slots = [MediaSlots(feed.key(number, item.size), item.places) for number, item in enumerate(prompt.media)]
+        sequence = Sequence(prompt.tokens, slots, salt, prompt.layout.cross_len, self._packing)
+        return Job(sequence, sampler, answer, prompt.layout)
+
+    @contextlib.asynccontextmanager
+    async def running(
+        self, job: Job, prompt: Prompt, feed: MediaFeed, account: Account
+    ) -> AsyncIterator[AsyncIterator[list[Token]]]:
+        """Gives the job's tokens. The engine never waits, so a reader that falls behind gets several at once."""
+        inbox: asyncio.Queue[Token | Exception] = asyncio.Queue()
+        fetches: list[asyncio.Task[None]] = []
+        sizes, deliver = [item.size for item in prompt.media], functools.partial(self._engine.deliver, job)
+
+        async def fetch(ranges: list[RowRange]) -> None:
+            try:
+                await feed.fetch(ranges, sizes, deliver)
+            except Exception as error:
+                inbox.put_nowait(error)
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, RowsWanted):
+                fetches.append(asyncio.create_task(fetch(event.ranges)))
+            else:
+                inbox.put_nowait(event)
+
+        try:
+            with self._engine.running(job, on_event):
+                yield _until_last(inbox)
+            await asyncio.gather(*fetches)  # A range's cost follows its last rows.
+        finally:
+            account.add_job(job)
+            for task in fetches:
+                task.cancel()
+            await asyncio.gather(*fetches, return_exceptions=True)
+
+
+async def _until_last(inbox: asyncio.Queue[Token | Exception]) -> AsyncIterator[list[Token]]:
+    while True:
+        events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
+        if tokens := [event for event in events if isinstance(event, Token)]:
+            yield tokens
+            if tokens[-1].last:
+                return
+        if error := next((event for event in events if isinstance(event, Exception)), None):
+            raise error

@@ -1,0 +1,140 @@
+"""The audio routes, on a real Whisper, and the formats on hand-made segments."""
+
+import re
+
+import av
+import numpy as np
+import openai
+import pytest
+from openai.types.audio import Transcription, TranscriptionVerbose
+
+from support import oracle
+from support.pictures import ROOT
+from support.recordings import wav
+from support.rest import error_of, events, running_gateway
+from support.stack import running_llm
+from triptych.v1 import llm_pb2 as pb
+from triptych_common.hub import open_checkpoint
+from triptych_gateway.transcripts import TranscriptReply
+
+ROUTE, CLIP = "/v1/audio/transcriptions", ROOT / "examples" / "jfk.flac"
+LINE = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
+with av.open(CLIP) as source:
+    SPEECH = np.concatenate([frame.to_ndarray()[0] for frame in source.decode(audio=0)]).astype(np.float32) / 32768
+
+real = pytest.mark.real_weights
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    return open_checkpoint("openai/whisper-tiny").folder
+
+
+@pytest.fixture(scope="module")
+async def llm(whisper):
+    async with running_llm(whisper, kv_cache_memory=256 << 20) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+async def http(llm):
+    async with running_gateway(llm.address) as client:
+        yield client
+
+
+def words(text):
+    return " ".join(re.findall(r"[a-z']+", text.lower()))
+
+
+async def post(http, data, route=ROUTE, **fields):
+    return await http.post(route, files={"file": ("clip", data)}, data=fields)
+
+
+@real
+async def test_every_path_gives_the_tokens_of_transformers_and_one_usage(llm, http, whisper):
+    direct, data = await llm.transcribe(CLIP.read_bytes()), CLIP.read_bytes()
+    tokens = [token for segment in direct.segments for token in segment.token_ids]
+    assert tokens == oracle.whisper_tokens(whisper, SPEECH)[:-1] and words(direct.finished.text) == LINE
+
+    whole = (await post(http, data)).json()
+    *deltas, done, end = events(await post(http, data, stream="true"))
+    assert "".join(event["delta"] for event in deltas) == done["text"] == whole["text"] == direct.finished.text
+    assert done["usage"] == whole["usage"] and end == "[DONE]"
+    usage = Transcription.model_validate(whole, strict=True).usage
+    assert (usage.input_tokens, usage.output_tokens) == (1500, len(tokens))
+    for response_format in ("text", "srt", "vtt", "verbose_json"):
+        response = await post(http, data, response_format=response_format)
+        assert [response.headers[f"x-usage-{side}-tokens"] for side in ("input", "output")] == [
+            "1500",
+            str(len(tokens)),
+        ]
+    verbose = TranscriptionVerbose.model_validate(response.json(), strict=True)
+    assert (verbose.language, verbose.duration, verbose.usage.seconds) == ("english", 11, 11)
+
+
+@real
+async def test_the_openai_sdk(http):
+    async with openai.AsyncOpenAI(base_url=f"{http.base_url}/v1", api_key="none") as client:
+        options = {"model": "tiny", "file": CLIP}
+        stream = await client.audio.transcriptions.create(**options, stream=True, language="en")
+        assert words([event async for event in stream][-1].text) == LINE
+        detailed = await client.audio.transcriptions.create(
+            **options, response_format="verbose_json", timestamp_granularities=["segment"], prompt="Kennedy said:"
+        )
+        assert words(detailed.text) == LINE and 10 < detailed.segments[-1].end <= 11
+        assert "your country" in (await client.audio.translations.create(**options)).text
+
+
+@real
+@pytest.mark.parametrize("pauses_s", [(0, 3, 3, 3), (28, 45, 0.3)])
+async def test_a_long_recording_loses_and_repeats_nothing(http, pauses_s):
+    hiss = np.random.default_rng(0).normal(0, 3e-4, 45 * 16000).astype(np.float32)
+    samples = np.concatenate([part for pause in pauses_s for part in (hiss[: int(pause * 16000)], SPEECH)])
+    reply = (await post(http, wav(samples), response_format="verbose_json")).json()
+    for phrase in ("fellow american", "what your country can do", "can do for your country"):
+        assert words(reply["text"]).count(phrase) == len(pauses_s), reply["text"]
+    times = [time for segment in reply["segments"] for time in (segment["start"], segment["end"])]
+    assert times == sorted(times) and times[0] == pytest.approx(pauses_s[0], abs=1)
+    assert times[-1] == pytest.approx(len(samples) / 16000, abs=1.5)
+
+
+@real
+@pytest.mark.parametrize("level", [0, 1e-3])
+async def test_silence_and_hiss_are_empty(http, level):
+    reply = (await post(http, wav(np.random.default_rng(0).normal(0, level, 80_000)))).json()
+    assert (reply["text"], reply["usage"]["output_tokens"]) == ("", 0)
+
+
+@real
+async def test_bad_forms(http):
+    data = CLIP.read_bytes()
+    for fields, param in [
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"temperature": "warm"}, "temperature"),
+        ({"temperature": "3"}, "temperature"),
+        ({"timestamp_granularities[]": "word"}, "timestamp_granularities"),
+        ({"include[]": "logprobs"}, "include"),
+        ({"stream": "true", "response_format": "srt"}, "stream"),
+    ]:
+        assert error_of(await post(http, data, **fields), 400)["param"] == param
+    assert "truncated" in error_of(await post(http, data[:50_000], stream="true"), 400)["message"]
+    assert error_of(await http.post(ROUTE, files={"other": data}), 400)["param"] == "file"
+    assert "multipart" in error_of(await http.post(ROUTE, json={}), 400)["message"]
+    for content_type in ("multipart/form-data", "multipart/form-data; boundary=x"):
+        error_of(await http.post(ROUTE, content=b"--y\r\n", headers={"content-type": content_type}), 400)
+
+
+def reply_of(*texts):
+    async def replies():
+        for number, text in enumerate(texts):
+            yield pb.TranscribeResponse(segment=pb.Segment(start_s=3599.9996 * number, end_s=3661.5, text=text))
+        yield pb.TranscribeResponse(finished=pb.TranscriptEnd(text="".join(texts).strip()))
+
+    return TranscriptReply(pb.TranscriptStart(), replies(), 0)
+
+
+async def test_speech_stays_text_in_subtitles():
+    texts = (" a <b>\n\nc ", " d --> e")
+    srt, vtt = [(await reply_of(*texts).whole(kind, False)).body.decode() for kind in ("srt", "vtt")]
+    assert srt == "1\n00:00:00,000 --> 01:01:01,500\na <b> c\n\n2\n01:00:00,000 --> 01:01:01,500\nd → e\n\n"
+    assert vtt == "WEBVTT\n\n00:00:00.000 --> 01:01:01.500\na &lt;b&gt; c\n\n01:00:00.000 --> 01:01:01.500\nd → e\n\n"

@@ -1,0 +1,200 @@
+"""Every chat family against transformers, over real gRPC."""
+
+import asyncio
+import random
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoConfig
+
+from support import media, oracle, pictures, rest
+from support.calls import File, request
+from support.media import CHAT_FAMILIES
+from support.stack import Lockstep, record_logits_by_tag, refusal, running_llm
+from triptych.v1 import llm_pb2
+from triptych_common import errors
+from triptych_llm.models.base import Shape
+
+QWEN_VL = [family for family in CHAT_FAMILIES if family.endswith("-vl")]
+
+
+def expected_ids(folder, parts, **options):
+    return oracle.inputs(folder, media.decoded(parts), **options)["input_ids"][0].tolist()
+
+
+def check_answer(folder, parts, reply, logits):
+    expected = oracle.logits(folder, oracle.inputs(folder, media.decoded(parts)), reply.tokens)
+    torch.testing.assert_close(torch.stack(logits), expected, atol=1e-3, rtol=0)
+    assert reply.tokens == expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("family", CHAT_FAMILIES)
+async def test_chunked_prefill_and_a_prefix_hit(tiny, family, monkeypatch):
+    folder, parts = tiny(family), media.prompt(family)
+    longer, other_media = [*parts, " And why?"], [*parts[:-2], media.items(family, seed=7)[-1], parts[-1]]
+    async with running_llm(folder, max_num_batched_tokens=23, max_model_len=1024) as llm:
+        logits, replies = record_logits_by_tag(monkeypatch), []
+        for seed, each in enumerate((parts, longer, other_media)):
+            assert list((await llm.count(request(*each))).token_ids) == expected_ids(folder, each)
+            replies.append(await llm.generate(request(*each, sampling={"temperature": 0, "seed": seed})))
+            check_answer(folder, each, replies[-1], logits[seed])
+    first, hit, partial = (reply.finished.usage.prompt_tokens_details for reply in replies)
+    assert (
+        0 == first.cached_tokens < partial.cached_tokens < hit.cached_tokens < replies[1].finished.usage.prompt_tokens
+    )
+    assert hit.cached_tokens > hit.encoder_tokens == first.encoder_tokens
+    assert {item.cache for item in replies[1].finished.media} == {llm_pb2.CACHE_OUTCOME_KV}
+    assert replies[2].finished.media[-1].cache == llm_pb2.CACHE_OUTCOME_MISS
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("family", CHAT_FAMILIES)
+async def test_a_mixed_batch_with_preemption(tiny, family, caching, monkeypatch):
+    """The cache holds the three prompts, but not their answers."""
+    folder, shape = tiny(family), Shape.of(AutoConfig.from_pretrained(tiny(family)))
+    prompts = [["Only text."], media.prompt(family), [media.items(family, seed=3)[0], "And this?"]]
+    blocks = 0
+    for parts in prompts:
+        rows = 4 * 17 * sum(isinstance(part, bytes) for part in parts) * (family == "mllama")
+        blocks += -(-rows // (32 * shape.packing)) + -(-len(expected_ids(folder, parts)) // 32)
+    sizes = {"kv_cache_memory": (blocks + 1) * 32 * shape.token_bytes(4), "block_size": 32}
+    async with running_llm(folder, enable_prefix_caching=caching, **sizes) as llm:
+        logits, lockstep = record_logits_by_tag(monkeypatch), Lockstep(monkeypatch, len(prompts))
+        calls = [request(*p, sampling={"temperature": 0, "seed": i}, max_tokens=70) for i, p in enumerate(prompts)]
+        replies = await asyncio.gather(*map(llm.generate, calls))
+        assert await llm.is_idle()
+    assert lockstep.widest == 3 and lockstep.preemptions
+    for seed, (parts, reply) in enumerate(zip(prompts, replies, strict=True)):
+        check_answer(folder, parts, reply, logits[seed])
+
+
+@pytest.mark.parametrize("family", CHAT_FAMILIES)
+async def test_usage_is_the_same_on_every_path(tiny, family):
+    folder, parts = tiny(family), media.prompt(family)
+    async with running_llm(folder, enable_prefix_caching=False) as llm, rest.running_gateway(llm.address) as http:
+        direct = await llm.generate(request(*parts))
+        whole = (await http.post(rest.CHAT, json=rest.body(*parts))).json()
+        streamed = await http.post(
+            rest.CHAT, json=rest.body(*parts, stream=True, stream_options={"include_usage": True})
+        )
+        counted = (await http.post("/tokenize", json=rest.body(*parts))).json()
+    assert (
+        llm_pb2.Usage(**whole["usage"]) == direct.finished.usage
+        and whole["usage"] == rest.events(streamed)[-2]["usage"]
+    )
+    assert whole["choices"][0]["message"]["content"] == direct.text
+
+    inputs, details = oracle.inputs(folder, media.decoded(parts)), whole["usage"]["prompt_tokens_details"]
+    ids, config = inputs["input_ids"][0].tolist(), oracle.model(folder).config
+    rows = {kind: ids.count(getattr(config, f"{kind}_token_id", None)) for kind in ("image", "audio", "video")}
+    text = len(ids) - sum(rows.values())
+    if family == "mllama":
+        text, rows["image"] = len(ids), 17 * int(inputs["aspect_ratio_mask"].sum())
+    assert details["text_tokens"] == text and all(details[f"{kind}_tokens"] == count for kind, count in rows.items())
+    assert counted["count"] == whole["usage"]["prompt_tokens"] == text + sum(item["tokens"] for item in whole["media"])
+
+
+@pytest.mark.parametrize("family", CHAT_FAMILIES)
+async def test_typed_placeholders_stay_text_and_a_system_message_is_kept(tiny, family):
+    folder, item = tiny(family), media.items(family)[0]
+    typed = "<|AUDIO|> <|audio_bos|><|image_pad|><|vision_start|><|video_pad|><|vision_end|> <|image|> <image>"
+    async with running_llm(folder) as llm:
+        for parts in ([typed], [item, typed]):
+            call = request(*parts, system="Be brief.", sampling={"repetition_penalty": 1.2})
+            counted, reply = await llm.count(call), await llm.generate(call)
+            text = oracle.processor(folder).tokenizer.decode(list(counted.token_ids), skip_special_tokens=True)
+            assert typed in text and "Be brief." in text and "'type'" not in text
+            assert len(reply.finished.media) == len(parts) - 1 and len(reply.tokens) == 8
+        ids = (await llm.count(request("Hello", system="Be brief."))).token_ids
+    assert list(ids) == expected_ids(folder, ["Hello"], system="Be brief.")
+
+
+@pytest.mark.parametrize("family", [*QWEN_VL, "mllama"])
+async def test_counts_equal_the_processors_at_any_size(tiny, family):
+    folder, rng = tiny(family), random.Random(0)
+    sizes = [(4, 4), (4, 700), (42, 70), (225, 112), *((rng.randint(4, 900), rng.randint(4, 600)) for _ in range(25))]
+    async with running_llm(folder) as llm:
+        for size in sizes:
+            image = pictures.saved(Image.new("RGB", size))
+            inputs, counted = oracle.inputs(folder, [image]), await llm.count(request(image))
+            assert list(counted.token_ids) == inputs["input_ids"][0].tolist(), size
+            if family == "mllama":
+                assert (counted.media[0].tokens, counted.media[0].stored_rows) == (
+                    17 * inputs["aspect_ratio_mask"].sum(),
+                    68,
+                )
+        for size in ((1, 1), (100_000, 1)):  # The processors refuse the second, or take it for something else.
+            assert len((await llm.generate(request(pictures.saved(Image.new("RGB", size))))).tokens) == 8
+
+
+@pytest.mark.parametrize("family", QWEN_VL)
+async def test_videos_of_other_lengths_and_rates(tiny, family, monkeypatch):
+    folder = tiny(family)
+    async with running_llm(folder) as llm:
+        logits = record_logits_by_tag(monkeypatch)
+        for seed, (frames, fps) in enumerate([(2, 30), (3, 1), (7, 1), (75, 30), (130, 24)]):
+            parts = ["See:", media.video(seed, 40, 90, frames, fps)]
+            assert list((await llm.count(request(*parts))).token_ids) == expected_ids(folder, parts)
+            reply = await llm.generate(request(*parts, sampling={"temperature": 0, "seed": seed}))
+            check_answer(folder, parts, reply, logits[seed])
+        assert (await llm.generate(request(media.video(0, frames=1)))).finished.media[0].size.frames == 1
+
+
+@pytest.mark.parametrize("family", QWEN_VL)
+async def test_processor_overrides(tiny, family):
+    folder, overrides = tiny(family), {"min_pixels": 12_000, "max_pixels": 30_000, "fps": 1}
+    parts = [pictures.noise(0, 400, 300), pictures.noise(1, 30, 30)]
+    expected = expected_ids(folder, parts, size={"shortest_edge": 12_000, "longest_edge": 30_000})
+    async with running_llm(folder, {"mm_processor_kwargs": overrides}, mm_processor_kwargs=overrides) as llm:
+        assert list((await llm.count(request(*parts))).token_ids) == expected != expected_ids(folder, parts)
+        (report,) = (await llm.generate(request(media.video(0, 320, 240, frames=24)))).finished.media
+    assert report.size.frames == 6 and 12_000 < report.size.width * report.size.height <= 30_000
+
+
+async def test_audio_beyond_thirty_seconds_is_heard_whole(tiny, monkeypatch):
+    folder, parts = tiny("qwen2-audio"), [media.audio(0, 64.99), "What is it?"]
+    async with running_llm(folder) as llm:
+        logits = record_logits_by_tag(monkeypatch)
+        reply = await llm.generate(request(*parts))
+        assert reply.finished.usage.prompt_tokens_details.audio_tokens == 750 + 750 + 125
+        check_answer(folder, parts, reply, logits[None])
+        error = await refusal(llm.generate(request(*parts, max_mm_tokens=1000)))
+        assert isinstance(error, errors.MediaBudgetExceeded) and "at least 1625" in error.message
+        assert isinstance(await refusal(llm.generate(request(media.audio(0, 170)))), errors.ContextLengthExceeded)
+        error = await refusal(llm.generate(request("a", media.audio(0, 0.02))))
+        assert "too short" in error.message and error.param == "messages[0].content[1]"
+
+
+async def test_cross_attention_rows_count_against_the_kv_cache(tiny):
+    shape = Shape.of(AutoConfig.from_pretrained(tiny("mllama")))
+    async with running_llm(tiny("mllama"), kv_cache_memory=12 * 16 * shape.token_bytes(4)) as llm:
+        reply = await llm.generate(request(pictures.noise(0), max_tokens=None))
+        usage = reply.finished.usage
+        assert usage.prompt_tokens_details.text_tokens + usage.completion_tokens == (12 - 3) * 16  # 68 rows: 3 blocks.
+        error = await refusal(llm.generate(request(*[pictures.noise(0)] * 5)))
+        assert isinstance(error, errors.ContextLengthExceeded) and "--kv-cache-memory" in error.message
+
+
+async def test_media_goes_wherever_it_was_put_even_if_the_template_would_drop_it(tiny):
+    call = request("Hello")
+    call.messages.add(role=llm_pb2.ROLE_ASSISTANT, content=request(pictures.noise(0)).messages[0].content)
+    async with running_llm(tiny("qwen3-vl")) as llm:
+        assert (await llm.generate(call)).finished.usage.prompt_tokens_details.image_tokens == 6
+
+
+@pytest.mark.parametrize(
+    ("family", "part", "kind", "cause"),
+    [
+        ("qwen2-vl", File("audio", b"RIFF"), errors.Unsupported, "takes text, image and video input, not audio"),
+        ("qwen2-vl", File("video", b"<html>"), errors.InvalidMedia, "web page"),
+        ("qwen2-audio", pictures.CAT, errors.Unsupported, "takes text and audio input, not image"),
+        ("qwen2-audio", File("audio", b""), errors.InvalidMedia, "empty"),
+        ("mllama", File("video", b"RIFF"), errors.Unsupported, "takes text and image input, not video"),
+    ],
+    ids=range(5),
+)
+async def test_media_that_the_model_cannot_take(tiny, family, part, kind, cause):
+    async with running_llm(tiny(family)) as llm:
+        error = await refusal(llm.generate(request("a", part)))
+    assert (type(error), error.param) == (kind, "messages[0].content[1]") and cause in error.message

@@ -1,0 +1,191 @@
+"""Transcription over real gRPC, on a tiny random Whisper."""
+
+import asyncio
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig
+
+from support import oracle
+from support.calls import eventually, request, speech_messages
+from support.recordings import sound, wav
+from support.stack import Lockstep, TowerGate, refusal, running_llm
+from triptych.v1 import llm_pb2
+from triptych_common import errors
+from triptych_common.media import SAMPLE_RATE, Description, Size
+from triptych_encoder.towers.whisper import WhisperTower
+from triptych_llm.models.base import Shape
+from triptych_llm.speech import transcriber
+from triptych_llm.speech.guide import WindowGuide
+from triptych_llm.speech.windows import Timeline
+
+
+@pytest.fixture
+def folder(tiny):
+    return tiny("whisper")
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """The logits of each window's guide. Random weights are never likely, so only the greedy attempt is made."""
+    logits, real_restrict = defaultdict(list), WindowGuide.restrict
+
+    def restrict(guide, row):
+        logits[guide].append(row.clone())
+        real_restrict(guide, row)
+
+    monkeypatch.setattr(WindowGuide, "restrict", restrict)
+    monkeypatch.setattr(transcriber, "_FALLBACK_TEMPERATURES", (0.0,))
+    return logits
+
+
+def check_window(folder, samples, guide, logits, hint=(), task="transcribe"):
+    settings = oracle.model(folder).generation_config
+    language = settings.lang_to_id[f"<|{guide.language}|>"]
+    opening = [*hint, settings.decoder_start_token_id, language, settings.task_to_id[task]]
+    expected = oracle.whisper_logits(folder, samples, [*opening, *guide.tokens])[len(hint) :]
+    torch.testing.assert_close(torch.stack(logits), expected[: len(logits)], atol=1e-3, rtol=0)
+    prompted = {"prompt_ids": torch.tensor(hint)} if hint else {}
+    greedy = oracle.whisper_tokens(folder, samples, language=guide.language, task=task, max_new_tokens=60, **prompted)
+    assert [*guide.tokens, settings.eos_token_id][: len(greedy)] == greedy
+    return language
+
+
+async def test_a_window_matches_transformers_and_hits_the_prefix_cache(folder, windows, monkeypatch):
+    samples, prompt = sound(0, 0.9), "the cat sat <|0.00|> on the <|endoftext|> mat " * 2
+    async with running_llm(folder, max_num_batched_tokens=200) as llm:
+        first = await llm.transcribe(wav(samples))
+        monkeypatch.setattr("triptych_llm.media_feed.MediaFeed.fetch", None)  # It must need no rows.
+        second = await llm.transcribe(wav(samples), language="German", translate=True, prompt=prompt)
+    plain, _ = windows.items()
+    assert check_window(folder, samples, *plain) == oracle.whisper_language(folder, samples)
+    as_controls = oracle.processor(folder).tokenizer.encode(" " + prompt.strip(), add_special_tokens=False)
+    usage = second.finished.usage.prompt_tokens_details
+    assert (
+        usage.audio_tokens == 1500
+        and usage.text_tokens > len(as_controls) + 2 * 15
+        and second.finished.language == "de"
+    )
+    assert first.finished.language == plain[0].language and first.accepted.duration_s == 0.9
+    assert first.finished.usage.completion_tokens == sum(len(segment.token_ids) for segment in first.segments)
+
+
+async def test_a_prompt_and_the_task_reach_the_decoder(folder, windows):
+    samples, hint = sound(0, 0.9), oracle.processor(folder).get_prompt_ids("the cat sat on the mat").tolist()
+    async with running_llm(folder, max_num_batched_tokens=301) as llm:
+        reply = await llm.transcribe(wav(samples), language="es-MX", translate=True, prompt="the cat sat on the mat")
+    check_window(folder, samples, *next(iter(windows.items())), hint, "translate")
+    assert reply.finished.usage.prompt_tokens == 1500 + len(hint) - 1
+
+
+@pytest.mark.parametrize("caching", [True, False])
+async def test_requests_share_steps_and_survive_preemption(folder, windows, caching, monkeypatch):
+    clips = {"en": sound(0, 0.5), "de": sound(1, 0.9)}
+    blocks = 2 * (94 + 1) + 1  # Both windows, and hardly any of their text.
+    memory = blocks * 16 * Shape.of(AutoConfig.from_pretrained(folder)).token_bytes(4)
+    async with running_llm(folder, kv_cache_memory=memory, enable_prefix_caching=caching) as llm:
+        lockstep = Lockstep(monkeypatch, 2)
+        await asyncio.gather(*(llm.transcribe(wav(clip), language=code) for code, clip in clips.items()))
+        assert await llm.is_idle()
+    assert lockstep.widest == 2 and lockstep.preemptions and len(windows) == 2
+    for guide, logits in windows.items():
+        check_window(folder, clips[guide.language], guide, logits)
+
+
+async def test_later_windows_hear_their_own_samples(folder, windows):
+    samples = np.concatenate([np.zeros(40 * SAMPLE_RATE, np.float32), sound(0, 0.5)])
+    async with running_llm(folder) as llm:
+        reply = await llm.transcribe(wav(samples))
+    ((guide, logits),) = windows.items()
+    check_window(folder, samples[round(39.7 * SAMPLE_RATE) :], guide, logits)
+    assert reply.finished.usage.prompt_tokens == 3000 and all(
+        39.7 <= s.start_s <= s.end_s <= 40.5 for s in reply.segments
+    )
+
+
+async def test_an_unlikely_window_is_tried_again_and_repeatably(folder):
+    async with running_llm(folder) as llm:
+        first, second = [await llm.transcribe(wav(sound(0, 0.9))) for _ in range(2)]
+        chosen = await llm.transcribe(wav(sound(0, 0.9)), temperature=0.7)
+    assert first.segments == second.segments and first.finished.usage == second.finished.usage
+    assert first.finished.timings.decode_ms > 0 and {segment.temperature for segment in chosen.segments} == {0.7}
+
+
+async def test_cancelling_stops_both_services(folder, monkeypatch):
+    async with running_llm(folder) as llm:
+        gate = TowerGate(monkeypatch, tower=WhisperTower)
+        call = llm.stub.Transcribe(iter(speech_messages(wav(sound(0, 1)))))
+        await eventually(lambda: gate.started)
+        call.cancel()
+        await eventually(lambda: gate.abandoned)
+        await eventually(llm.is_idle)
+
+
+async def test_bad_requests(folder, tiny_llama):
+    clip = wav(sound(0, 1))
+    async with running_llm(folder, {"max_media_duration": 40}, max_request_size=3 << 20, max_mm_tokens=1500) as llm:
+        for call, kind, param in [
+            (llm.transcribe(b""), errors.InvalidMedia, "file"),
+            (llm.transcribe(clip[: len(clip) // 2]), errors.InvalidMedia, "file"),
+            (llm.transcribe(wav(sound(0, 41))), errors.TooLarge, "file"),
+            (llm.transcribe(bytes(4 << 20)), errors.TooLarge, "file"),
+            (llm.transcribe(wav(sound(0, 31))), errors.MediaBudgetExceeded, "file"),
+            (llm.transcribe(clip, language="klingon"), errors.InvalidRequest, "language"),
+            (llm.transcribe(clip, temperature=float("nan")), errors.InvalidRequest, "temperature"),
+            (llm.transcribe(clip, model="other"), errors.ModelNotFound, "model"),
+            (llm.stub.Transcribe(iter([llm_pb2.TranscribeRequest(data=clip)])).read(), errors.InvalidRequest, None),
+            (llm.generate(request("Hello")), errors.Unsupported, "model"),
+        ]:
+            error = await refusal(call)
+            assert (type(error), error.param) == (kind, param), error.message
+        assert (await llm.info()).transcribes and await llm.is_idle()
+    async with running_llm(tiny_llama) as llm:
+        assert "does not transcribe" in (await refusal(llm.transcribe(clip))).message
+
+
+T = 1000  # The first timestamp. Every token below it is a word.
+
+
+def timeline(*stretches):
+    """Of (seconds, decibels below full scale)."""
+    loudness = b"".join(bytes([level]) * round(seconds * 10) for seconds, level in stretches)
+    return Timeline(Description(Size(samples=len(loudness) * 1600), loudness))
+
+
+def settle(seconds, *heard):
+    """Floats are times, and integers words."""
+    line, tokens = timeline((seconds, 20)), [T + round(x * 50) if isinstance(x, float) else x for x in heard]
+    spans, position = line.settle(line.window(0), tokens, T)
+    return [(span.start / SAMPLE_RATE, span.end / SAMPLE_RATE) for span in spans], position / SAMPLE_RATE
+
+
+def test_what_a_join_may_have_cut_is_heard_again():
+    assert settle(70, 0.0, 1, 12.0, 12.0, 2, 29.8) == ([(0, 12)], 12)
+    assert (
+        settle(70, 0.0, 1, 12.0, 12.0, 2)
+        == settle(70, 0.0, 1, 12.0, 14.0)
+        == settle(70, 0.0, 1, 12.0)
+        == ([(0, 12)], 12)
+    )
+    assert settle(70, 0.0, 1, 30.0) == settle(70, 0.0, 1) == ([(0, 30)], 30)
+    assert settle(70, 0.0) == ([], 25)
+    assert settle(70, 0.0, 1, 0.02)[1] == 1
+
+
+def test_the_last_window_ends_the_recording_unless_speech_is_left():
+    assert settle(20, 0.0, 1, 12.0, 12.0, 2, 24.0) == ([(0, 12), (12, 20)], 20)
+    assert settle(20, 0.0, 1, 12.0, 12.0) == ([(0, 12)], 12)
+    assert settle(20, 0.0, 1, 19.5, 19.5)[1] == settle(20)[1] == 20
+
+
+def test_only_real_pauses_are_skipped():
+    def first_second(*stretches):
+        window = timeline(*stretches).window(0)
+        return window.start / SAMPLE_RATE if window else None
+
+    assert first_second((5, 250)) is first_second((5, 90)) is None
+    assert first_second((40, 60), (5, 20)) == 39.7
+    assert first_second((0.5, 250), (5, 20)) == first_second((5, 65)) == 0
+    assert first_second((10, 50), (3, 70), (1, 3)) == 0  # A quiet voice, a pause and a bang.
