@@ -20,7 +20,8 @@ from triptych_common.errors import StartupError
 from triptych_common.settings import one_of, setting, whole
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_STAGES = ("fetch", "preprocess", "encode", "queue", "prefill", "decode")
+_STAGES = ("fetch", "preprocess", "queue", "encode", "prefill", "decode")
+_BAR_WIDTH = 40
 
 
 class _Attachment(NamedTuple):
@@ -113,8 +114,13 @@ def _summary(chunk: dict[str, Any]) -> str:
         for kind in ("text", "image", "audio", "video", "cached")
         if details[f"{kind}_tokens"]
     ]
-    stages = ", ".join(f"{stage} {timings[f'{stage}_ms']:.0f}" for stage in _STAGES)
-    return (
-        f"\ntokens: {usage['prompt_tokens']} in ({', '.join(kinds)}), {usage['completion_tokens']} out\n"
-        f"ms:     first token {timings['first_token_ms']:.0f}, total {timings['total_ms']:.0f} ({stages})"
-    )
+    lines = [f"\n{usage['prompt_tokens']} tokens in ({', '.join(kinds)}), {usage['completion_tokens']} out"]
+    for item in chunk["media"]:
+        shrunk = ", downsized" if item["downsized"] else ""
+        extent = f"{item['width']}x{item['height']}" if "width" in item else f"{item['duration_s']:.1f} s"
+        lines.append(f"  {item['type']} of {extent}: {item['tokens']} tokens{shrunk}, cache {item['cache']}")
+    lines.append(f"{timings['total_ms']:.0f} ms, first token after {timings['first_token_ms']:.0f}")
+    for stage in _STAGES:
+        share = timings[f"{stage}_ms"] / max(timings["total_ms"], 1e-3)
+        lines.append(f"  {stage:11}{timings[f'{stage}_ms']:7.0f} {'#' * round(_BAR_WIDTH * share)}".rstrip())
+    return "\n".join(lines)

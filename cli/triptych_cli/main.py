@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
-from triptych_cli import bench, chat, flags, services, supervisor, tiny
+from triptych_cli import bench, chat, flags, plan, services, supervisor, tiny
 from triptych_common import VERSION
 from triptych_common.errors import StartupError
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings
@@ -16,7 +16,11 @@ SERVERS: dict[str, _Command] = {
     "serve": (
         "Start all three services, as processes joined by gRPC.",
         flags.fields_of(
-            GatewaySettings, LlmSettings, EncoderSettings, supervisor.StackSettings, without=("encoder", "llm")
+            GatewaySettings,
+            LlmSettings,
+            EncoderSettings,
+            supervisor.StackSettings,
+            without=("encoder", "llm", "metrics_port"),
         ),
         supervisor.serve,
     ),
@@ -26,6 +30,7 @@ SERVERS: dict[str, _Command] = {
 }
 TOOLS: dict[str, tuple[str, ModuleType]] = {
     "chat": ("Ask a running server, and stream its answer.", chat),
+    "plan": ("Say how many requests fit, from the model's config alone.", plan),
     "bench": ("Load-test any OpenAI-compatible server.", bench),
     "tiny": ("Write a tiny random checkpoint, to try a family without its weights.", tiny),
 }

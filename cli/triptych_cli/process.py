@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+from triptych_common.logs import USAGE_LOGGER, name_the_request
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _ENVIRONMENT = {
@@ -23,9 +25,20 @@ def configure_process(role: str, log_level: str) -> None:
     """Before torch or grpc is imported, since they read the environment once."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    logging.basicConfig(format=f"%(asctime)s {role:7} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.addFilter(name_the_request)
+    line = f"%(asctime)s {role:7} %(levelname)s %(message)s%(request)s"
+    logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[handler])
     for package in ("common", "kernels", "encoder", "llm", "gateway", "cli"):
         logging.getLogger(f"triptych_{package}").setLevel(log_level.upper())
+
+
+def print_usage_lines() -> None:
+    """They are records, not messages, so they go bare to the standard output, whatever the log level."""
+    logger = logging.getLogger(USAGE_LOGGER)
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
 def unwind_on_signals() -> None:

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from triptych_cli import flags
-from triptych_cli.process import configure_process, die_on_signals, unwind_on_signals
+from triptych_cli.process import configure_process, die_on_signals, print_usage_lines, unwind_on_signals
 from triptych_common import network
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
@@ -31,6 +31,7 @@ def encoder(texts: Mapping[str, str]) -> None:
 def llm(texts: Mapping[str, str]) -> None:
     settings = flags.build(LlmSettings, texts)
     _prepare("llm", settings)
+    print_usage_lines()
     checkpoint = _checkpoint(settings, settings.port)
     from triptych_llm.server import running
 

@@ -84,7 +84,7 @@ def serve(texts: Mapping[str, str]) -> None:
         port, encoder_port, llm_port = (held.enter_context(network.bind(*each)).getsockname()[1] for each in wanted)
         checkpoint = open_checkpoint(model.model, model.revision)
     checkpoint.fingerprint  # noqa: B018  # A damaged file is reported once, here, and not by both services.
-    shared = {**texts, "host": _LOOPBACK, "revision": checkpoint.folder.name}
+    shared = {**texts, "host": _LOOPBACK, "revision": checkpoint.folder.name, "metrics_port": ""}
     addresses = {"llm": f"{_LOOPBACK}:{llm_port}"}
 
     with contextlib.closing(Children()) as children:

@@ -25,7 +25,7 @@ class RequestError(Exception):
 
     def at(self, param: str) -> "RequestError":
         """The same error, located. An error that is not the input's fault has no place in it."""
-        return type(self)(self.message, param) if self.http_status < 500 else self
+        return type(self)(self.message, param) if self.http_status < 429 else self
 
 
 class InvalidRequest(RequestError, code="invalid_request"):

@@ -14,7 +14,7 @@ from triptych_common.families import check_supported
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(model: str, revision: str | None = None, weights: bool = True) -> Checkpoint:
     """Refuses an unsupported architecture before it downloads any weights."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -27,7 +27,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
     checkpoint = Checkpoint(model, folder)
     check_supported(checkpoint)
-    for name in checkpoint.weight_file_names():
+    for name in checkpoint.weight_file_names() if weights else ():
         # On this thread, so that Ctrl-C stops it and removes the partial file. The folder's name is its commit.
         with _explaining_failures(model, revision):
             hf_hub_download(model, name, revision=folder.name)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from triptych_common.media import Size
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -106,6 +108,18 @@ def single_gpu(text: str) -> int:
     return 1
 
 
+def image_size(text: str) -> Size:
+    if not (match := re.fullmatch(r"([1-9]\d{0,6})[x×]([1-9]\d{0,6})", text.strip().lower(), re.ASCII)):
+        raise ValueError("expected a size such as 1280x720")
+    return Size(int(match[1]), int(match[2]))
+
+
+def metrics_prefix(text: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*:?", text):
+        raise ValueError("expected a name such as vllm")
+    return text.removesuffix(":")
+
+
 def port(default: int) -> Any:
     return setting(default, whole(0, 65535), "PORT", "Port to listen on.")
 
@@ -115,11 +129,18 @@ class ServerSettings:
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
     max_request_size: int = setting(128 * MIB, byte_size, "SIZE", "Largest request, media included.")
     log_level: str = setting("info", one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
+    max_queued_bytes: int = setting(GIB, byte_size, "SIZE", "Data that open requests may hold. More get a 429.")
+    metrics_prefix: str = setting("triptych", metrics_prefix, "NAME", "Before each metric's name. Try vllm.")
+    otlp_traces_endpoint: str | None = setting(
+        None, str, "URL", "Where to send traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT, or nowhere."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(ServerSettings):
     model: str = setting(DEFAULT_MODEL, str, "MODEL", "A hub name or a folder.")
+    served_model_name: tuple[str, ...] = setting((), names, "NAME…", "Names to answer to. Default: MODEL.")
+    metrics_port: int | None = setting(None, whole(1, 65535), "PORT", "Also serve /metrics over HTTP on this port.")
     revision: str | None = setting(None, str, "REV", "The hub branch, tag or commit.")
     device: str = setting("auto", device_name, "DEVICE", "auto, cpu, cuda or cuda:N.")
     dtype: str = setting(
@@ -128,6 +149,7 @@ class ModelSettings(ServerSettings):
         "DTYPE",
         "auto, float32, float16 or bfloat16. A CPU computes in float32, and a 16-bit type rounds its weights.",
     )
+    quantization: str | None = setting(None, one_of("int8"), "int8", "Round the weights to 8 bits as they load.")
     mm_processor_kwargs: dict[str, Any] | None = setting(
         None, json_object, "JSON", 'Overrides for the media processor, such as {"max_pixels": 1003520}.'
     )
@@ -149,7 +171,6 @@ class EncoderSettings(ModelSettings):
 class LlmSettings(ModelSettings):
     port: int = port(50052)
     encoder: tuple[str, ...] = setting(("127.0.0.1:50051",), addresses, "HOST:PORT[,…]", "The encoder services.")
-    served_model_name: tuple[str, ...] = setting((), names, "NAME…", "Names to answer to. Default: MODEL.")
     chat_template: str | None = setting(None, str, "FILE", "A Jinja chat template, as a file or as text.")
     max_model_len: int | None = setting(
         None, token_count, "N", "Context length. Default: the model's, or what the KV cache holds if that is less."

@@ -15,6 +15,7 @@ from torch import Tensor
 from triptych_common.errors import RequestError
 from triptych_common.media import Size
 from triptych_encoder.lru import ByteLru
+from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import Abandoned, Tile, Tower
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class _Job:
     done: asyncio.Event = field(default_factory=asyncio.Event)
     rows: Tensor | None = None  # Still None when done, if the tower failed.
     tower_s: float = 0.0
+    queued_at: float = field(default_factory=time.perf_counter)
 
 
 class Order:
@@ -60,13 +62,18 @@ class Order:
 class TileBatcher:
     """Orders take turns tile by tile, so a small image never waits for the whole of a large one."""
 
-    def __init__(self, tower: Tower, tower_thread: Executor, batch_bytes: int, cache_bytes: int) -> None:
+    def __init__(
+        self, tower: Tower, tower_thread: Executor, batch_bytes: int, cache_bytes: int, metrics: EncoderMetrics
+    ) -> None:
         self.cache: ByteLru[TileKey, Tensor] = ByteLru(cache_bytes)
         self._tower, self._tower_thread, self._batch_bytes = tower, tower_thread, batch_bytes
         self._jobs: dict[TileKey, _Job] = {}  # Queued or running, and waited for.
         self._turns: deque[deque[_Job]] = deque()
         self._queued_bytes = 0
         self._has_work, self._tile_left = asyncio.Event(), asyncio.Event()
+        self._stages = metrics.stages
+        metrics.gauge("encoder_queue_tiles", "Tiles that wait for the tower or are in it.", lambda: len(self._jobs))
+        metrics.gauge("encoder_cache_bytes", "The embedding cache's content.", lambda: self.cache.used_bytes)
 
     @contextlib.contextmanager
     def order(self) -> Iterator[Order]:
@@ -108,6 +115,8 @@ class TileBatcher:
         """Until cancelled."""
         while True:
             if batch := self._next_batch():
+                for job in batch:
+                    self._stages["queue"].observe(time.perf_counter() - job.queued_at)
                 await self._encode(batch)
             else:
                 self._has_work.clear()
@@ -132,20 +141,27 @@ class TileBatcher:
         return batch
 
     async def _encode(self, batch: dict[_Job, Tile]) -> None:
+        """If it fails, as for lack of memory, each tile gets a try of its own."""
+
         def wanted() -> bool:
             return any(job.waiters for job in batch)
 
-        started = time.perf_counter()
+        started, failed = time.perf_counter(), False
         try:
             loop = asyncio.get_running_loop()
             results = await loop.run_in_executor(self._tower_thread, self._tower.run, [*batch.values()], wanted)
             for job, rows in zip(batch, results, strict=True):
                 job.rows, job.tower_s = rows, (time.perf_counter() - started) / len(batch)
                 self.cache.put(job.key, rows, rows.nbytes)
+            self._stages["tower"].observe(time.perf_counter() - started)
         except Abandoned:
             pass
         except Exception:
             logger.exception("the tower failed on a batch of %d tiles", len(batch))
+            failed = True
+        if failed and len(batch) > 1:
+            for job, tile in batch.items():
+                await self._encode({job: tile})
         for job in batch:
             self._forget(job)
             job.done.set()

@@ -15,6 +15,7 @@ from triptych_common.media import Description, Modality, Size
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.batcher import Order, TileBatcher, TileKey
 from triptych_encoder.lru import ByteLru
+from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.sources import FileSource, decode
 from triptych_encoder.towers import Tile, Tower
 
@@ -64,7 +65,10 @@ class _Lane:
 
 
 class Encoder:
-    def __init__(self, model: str, tower: Tower, batcher: TileBatcher, limits: EncoderSettings) -> None:
+    def __init__(
+        self, model: str, tower: Tower, batcher: TileBatcher, limits: EncoderSettings, metrics: EncoderMetrics
+    ) -> None:
+        self._metrics = metrics
         self._model, self._tower, self._batcher, self._limits = model, tower, batcher, limits
         self._known: ByteLru[tuple[Modality, bytes], Description] = ByteLru(_DESCRIPTION_CACHE_BYTES)
         self._pictures: ByteLru[bytes, FileSource] = ByteLru(_PICTURE_CACHE_BYTES)  # From `open` to `rows`.
@@ -93,7 +97,10 @@ class Encoder:
         }
         for group in _in_groups(tiles):
             with self._batcher.order() as order:
-                if lacking := [key for key in group if not self._batcher.join(order, key)]:
+                lacking = [key for key in group if not self._batcher.join(order, key)]
+                self._metrics.queries.inc(len(group))
+                self._metrics.hits.inc(len(group) - len(lacking))
+                if lacking:
                     cost.preprocess_s += await self._queue(item, order, lacking)
                 cost.cached &= not order.jobs
                 for key in group:
@@ -106,7 +113,8 @@ class Encoder:
 
     async def _describe(self, item: Item) -> None:
         file, data = item.file, await item.file.read()
-        item.description, source = await self._lanes[file.modality].run(lambda: self._decode(item, data))
+        with self._metrics.stages["decode"].time():
+            item.description, source = await self._lanes[file.modality].run(lambda: self._decode(item, data))
         self._known.put((file.modality, file.sha256), item.description, _ENTRY_BYTES + len(item.description.loudness))
         if file.modality == Modality.IMAGE:
             self._pictures.put(file.sha256, source, 4 * source.original.width * source.original.height)
@@ -128,7 +136,8 @@ class Encoder:
                 return self._tower.cut(source or self._decode(item, data)[1], keys[0].size, numbers)
 
             self._batcher.add(order, dict(zip(keys, await lane.run(cut), strict=True)))
-            return time.perf_counter() - started
+            self._metrics.stages["cut"].observe(seconds := time.perf_counter() - started)
+            return seconds
 
     def _decode(self, item: Item, data: bytes) -> tuple[Description, FileSource]:
         return decode(item.file.modality, data, self._limits, lambda: item.wanted)

@@ -10,13 +10,15 @@ import torch
 from transformers import AutoConfig
 
 from triptych.v1 import encoder_pb2, encoder_pb2_grpc
-from triptych_common import VERSION, rpc, wire
+from triptych_common import VERSION, rpc, tracing, wire
+from triptych_common.byte_budget import ByteBudget
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
 from triptych_common.families import MediaRules, media_rules
 from triptych_common.settings import GIB, MIB, EncoderSettings
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
+from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
 from triptych_encoder.towers import TOWERS, Abandoned, Tower
 from triptych_kernels import CannotLoad, Kernels, select_kernels
@@ -56,7 +58,8 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         raise StartupError(f"{checkpoint.name} takes only text, so it needs no encoder")
     identity = wire.write_identity(checkpoint)
     # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
-    with ThreadPoolExecutor(1, "tower") as thread:
+    async with contextlib.AsyncExitStack() as stack:
+        thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
         tower, kernels = await asyncio.wrap_future(thread.submit(load_tower, settings, checkpoint, rules))
         info = encoder_pb2.EncoderServiceInfoResponse(
             model=identity,
@@ -70,15 +73,15 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         if kernels.device.type == "cuda":
             info.gpu_uuid = str(torch.cuda.get_device_properties(kernels.device).uuid)
             info.gpu_memory_bytes = torch.cuda.memory_reserved(kernels.device)
-        batcher = TileBatcher(tower, thread, _batch_bytes(settings, kernels), settings.embedding_cache_memory)
-        servicer = EncoderServicer(
-            Encoder(identity.fingerprint, tower, batcher, settings), rules, tower.tensor_names, info
-        )
+        metrics = EncoderMetrics((*settings.served_model_name, checkpoint.name)[0])
+        stack.enter_context(metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
+        tracer = await stack.enter_async_context(tracing.exporting("encoder", settings.otlp_traces_endpoint))
+        batcher = TileBatcher(tower, thread, _batch_bytes(settings, kernels), settings.embedding_cache_memory, metrics)
+        stack.callback(asyncio.create_task(batcher.run()).cancel)
+        encoder = Encoder(identity.fingerprint, tower, batcher, settings, metrics)
+        budget = ByteBudget(settings.max_queued_bytes)
+        servicer = EncoderServicer(encoder, rules, tower.tensor_names, info, budget, metrics, tracer)
         register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
-        batching = asyncio.create_task(batcher.run())
-        try:
-            async with rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer) as port:
-                logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
-                yield port
-        finally:
-            batching.cancel()
+        async with rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer) as port:
+            logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
+            yield port

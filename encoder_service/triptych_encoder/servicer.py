@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -13,9 +15,12 @@ import torch
 
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import rpc, wire
-from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported, quoted
+from triptych_common.byte_budget import ByteBudget
+from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported
 from triptych_common.families import MediaRules
+from triptych_common.tracing import Tracer
 from triptych_encoder.encoder import Encoder, Item, RangeCost
+from triptych_encoder.metrics import EncoderMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +30,16 @@ DATA_TYPES = {
     torch.bfloat16: pb.DATA_TYPE_BFLOAT16,
 }
 _MAX_WAITING_RANGES = 4096
+_MAX_ID_CHARS = 256
 
 
 class _Caller:
     """The incoming side of one stream, in which the file's pieces and row ranges may interleave."""
 
-    def __init__(self, context: rpc.Context, opening: pb.OpenMedia) -> None:
+    def __init__(self, context: rpc.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
         self.modality, self.sha256 = wire.read_modality(opening.modality), opening.sha256
         self._context, self._missing_bytes = context, opening.size_bytes
+        self._hold_bytes, self._unclaimed_bytes = hold_bytes, opening.size_bytes
         self._pieces: list[bytes] = []
         self._data: bytes | None = None
         self._ranges: deque[pb.RowRange] = deque()
@@ -40,6 +47,7 @@ class _Caller:
     async def read(self) -> bytes:
         if self._data is None:
             if self._missing_bytes:
+                self._claim()
                 await self._context.write(pb.EncodeResponse(data_needed=pb.DataNeeded()))
             while self._missing_bytes:
                 if not await self._receive():
@@ -56,12 +64,18 @@ class _Caller:
                 return None
         return self._ranges.popleft()
 
+    def _claim(self) -> None:
+        """All at once, and before it asks, since a caller in mid-write would not learn why it was refused."""
+        self._hold_bytes(self._unclaimed_bytes)
+        self._unclaimed_bytes = 0
+
     async def _receive(self) -> bool:
         request: Any = await self._context.read()
         if request is grpc.aio.EOF:
             return False
         match request.WhichOneof("message"):
             case "data" if len(piece := request.data.data) <= self._missing_bytes:
+                self._claim()
                 self._pieces += [piece] if piece else []
                 self._missing_bytes -= len(piece)
             case "data":
@@ -75,23 +89,41 @@ class _Caller:
         return True
 
 
+@dataclass
 class EncoderServicer:
-    def __init__(
-        self, encoder: Encoder, rules: MediaRules, tensor_names: Sequence[str], info: pb.EncoderServiceInfoResponse
-    ) -> None:
-        self._encoder, self._rules, self._tensor_names, self._info = encoder, rules, tensor_names, info
+    _encoder: Encoder
+    _rules: MediaRules
+    _tensor_names: Sequence[str]
+    _info: pb.EncoderServiceInfoResponse
+    _budget: ByteBudget
+    _metrics: EncoderMetrics
+    _tracer: Tracer
 
     async def Info(self, request: pb.EncoderServiceInfoRequest, context: rpc.Context) -> pb.EncoderServiceInfoResponse:
         return self._info
 
+    async def Metrics(
+        self, request: pb.EncoderServiceMetricsRequest, context: rpc.Context
+    ) -> pb.EncoderServiceMetricsResponse:
+        return pb.EncoderServiceMetricsResponse(text=self._metrics.text())
+
     async def Encode(self, requests: object, context: rpc.Context) -> None:
         async with rpc.reporting_errors(context):
-            caller = _Caller(context, self._check_opening(await context.read()))
-            async with self._encoder.open(caller) as item:
-                size, loudness = wire.write_size(item.description.size), item.description.loudness
-                await context.write(pb.EncodeResponse(description=pb.MediaDescription(size=size, loudness=loudness)))
-                while (wanted := await caller.next_range()) is not None:
-                    await self._send_range(context, item, wanted)
+            opening, started = self._check_opening(await context.read()), time.perf_counter()
+            with (
+                self._tracer.serving("Encode", context.invocation_metadata(), opening.request_id[:_MAX_ID_CHARS]),
+                self._budget.claim() as hold_bytes,
+            ):
+                caller = _Caller(context, opening, hold_bytes)
+                async with self._encoder.open(caller) as item:
+                    self._tracer.stage("decode media", started, time.perf_counter(), {"modality": str(caller.modality)})
+                    logger.debug("opened %s of %d bytes", caller.modality, opening.size_bytes)
+                    size, loudness = wire.write_size(item.description.size), item.description.loudness
+                    await context.write(
+                        pb.EncodeResponse(description=pb.MediaDescription(size=size, loudness=loudness))
+                    )
+                    while (wanted := await caller.next_range()) is not None:
+                        await self._send_range(context, item, wanted)
 
     def _check_opening(self, first: Any) -> pb.OpenMedia:
         if first is grpc.aio.EOF or not first.HasField("open"):
@@ -106,7 +138,6 @@ class EncoderServicer:
             raise InvalidRequest("sha256 must be the 32 bytes of the digest.", "open.sha256")
         if opening.size_bytes > self._info.max_media_bytes:
             raise TooLarge(f"The file is over {self._info.max_media_bytes:,} bytes (--max-request-size).")
-        logger.debug("request %s: %s of %d bytes", quoted(opening.request_id), modality, opening.size_bytes)
         return opening
 
     async def _send_range(self, context: rpc.Context, item: Item, wanted: pb.RowRange) -> None:
@@ -118,7 +149,7 @@ class EncoderServicer:
         start, end = wanted.start, wanted.end if wanted.HasField("end") else total
         if not start < end <= total:
             raise InvalidRequest(f"The range [{start}, {end}) is not within the item's {total} rows.", "rows")
-        cost = RangeCost()
+        cost, started, count = RangeCost(), time.perf_counter(), end - start
         async with contextlib.aclosing(self._encoder.rows(item, size, start, end, cost)) as tiles:
             async for tile in tiles:
                 for rows in tile.split(max(1, rpc.CHUNK_BYTES // tile[0].nbytes)):
@@ -127,6 +158,8 @@ class EncoderServicer:
         done = pb.RangeDone(
             total_rows=total, cached=cost.cached, preprocess_ms=cost.preprocess_s * 1e3, encode_ms=cost.tower_s * 1e3
         )
+        facts = {"rows": count, "cached": done.cached, "preprocess_ms": done.preprocess_ms, "encode_ms": done.encode_ms}
+        self._tracer.stage("encode rows", started, time.perf_counter(), facts)
         await context.write(pb.EncodeResponse(done=done))
 
 

@@ -6,34 +6,42 @@ from collections.abc import AsyncIterator
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from triptych_common import VERSION
-from triptych_common.errors import RequestError, quoted
+from triptych_common.errors import InvalidRequest, RequestError, quoted
+from triptych_common.metrics import Metrics
 from triptych_common.settings import GatewaySettings
-from triptych_gateway import routes, speech_routes
+from triptych_common.tracing import Tracer
+from triptych_gateway import playground, routes, speech_routes, status_routes
 from triptych_gateway.backends import Backends
 from triptych_gateway.fetching import MediaFetcher
 from triptych_gateway.llm_client import LlmClient
 from triptych_gateway.middleware import RequestGuard
+from triptych_gateway.observing import Observer
 from triptych_gateway.replies import error_json, error_response
-from triptych_gateway.schema import ChatRequest
+from triptych_gateway.schema import BODIES
 
 
-def create_app(settings: GatewaySettings) -> FastAPI:
+def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
+    metrics = Metrics()
+
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         llm, fetcher = LlmClient(settings.llm), MediaFetcher(settings)
-        app.state.backends = Backends(llm, fetcher, settings.max_request_size, int(time.time()))
+        app.state.backends = Backends(llm, fetcher, settings, tracer, metrics, int(time.time()))
         yield
         await fetcher.close()
         await llm.close()
 
     app = FastAPI(title="Triptych", version=VERSION, lifespan=lifespan, redoc_url=None)
-    app.include_router(routes.router)
-    app.include_router(speech_routes.router)
-    app.add_middleware(RequestGuard, api_keys=settings.api_key, max_body_bytes=settings.max_request_size)
+    for module in (playground, routes, speech_routes, status_routes):
+        app.include_router(module.router)
+    app.add_middleware(RequestGuard, settings)
+    app.add_middleware(Observer, tracer, metrics)
 
     @app.exception_handler(RequestError)
     async def on_request_error(request: Request, error: RequestError) -> Response:
@@ -45,12 +53,13 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         message = f"{status.phrase}: {request.method} {quoted(request.url.path)}."
         return JSONResponse(error_json(status, message, status.name.lower()), status, error.headers)
 
-    @app.exception_handler(Exception)
-    async def on_bug(request: Request, error: Exception) -> Response:
-        return error_response(RequestError("Internal error; the gateway's log has the cause."))
+    @app.exception_handler(RequestValidationError)
+    async def on_bad_query(request: Request, invalid: RequestValidationError) -> Response:
+        param, problem = invalid.errors()[0]["loc"][-1], invalid.errors()[0]["msg"]
+        return error_response(InvalidRequest(f"{param}: {problem}.", param))
 
-    # The routes parse their own bodies, so FastAPI does not know their schema.
-    schema = ChatRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-    schemas = app.openapi().setdefault("components", {}).setdefault("schemas", {})
-    schemas.update(schema.pop("$defs"), ChatRequest=schema)
+    _, bodies = models_json_schema(
+        [(kind, "validation") for kind in BODIES], ref_template="#/components/schemas/{model}"
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
     return app

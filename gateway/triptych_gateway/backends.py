@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from fastapi import Request
 
+from triptych_common.metrics import Metrics
+from triptych_common.settings import GatewaySettings
+from triptych_common.tracing import Tracer
 from triptych_gateway.fetching import MediaFetcher
 from triptych_gateway.llm_client import LlmClient
 
@@ -12,7 +15,9 @@ from triptych_gateway.llm_client import LlmClient
 class Backends:
     llm: LlmClient
     fetcher: MediaFetcher
-    max_request_bytes: int
+    settings: GatewaySettings
+    tracer: Tracer
+    metrics: Metrics
     started: int
 
 

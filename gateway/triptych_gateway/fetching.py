@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -35,13 +36,15 @@ def _parse(text: str) -> URL:
 class Allowance:
     """What one request's media may still take, so that short URLs cannot get round the body limit."""
 
-    def __init__(self, total_bytes: int) -> None:
+    def __init__(self, total_bytes: int, hold_bytes: Callable[[int], None] = lambda _: None) -> None:
+        self._hold_bytes = hold_bytes
         self._total_bytes = self._left_bytes = total_bytes
 
     def spend(self, size_bytes: int) -> None:
         self._left_bytes -= size_bytes
         if self._left_bytes < 0:
             raise TooLarge(f"The request's media is over {self._total_bytes:,} bytes in all (--max-request-size).")
+        self._hold_bytes(size_bytes)
 
 
 class MediaFetcher:

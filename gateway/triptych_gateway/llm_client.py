@@ -12,6 +12,7 @@ from triptych.v1 import llm_pb2 as pb
 from triptych.v1 import llm_pb2_grpc
 from triptych_common import rpc
 from triptych_common.errors import RequestError, Unavailable
+from triptych_common.tracing import onward_metadata
 
 Result = TypeVar("Result")
 
@@ -36,7 +37,9 @@ class LlmClient:
         self, request: pb.GenerateRequest, cleanup: contextlib.ExitStack
     ) -> tuple[pb.Accepted, AsyncIterator[pb.GenerateResponse]]:
         """Returns once the request is accepted. Closing `cleanup` cancels the call."""
-        return await self._on_any_replica(lambda stub: _accepted(stub.Generate(request), cleanup))
+        return await self._on_any_replica(
+            lambda stub: _accepted(stub.Generate(request, metadata=onward_metadata()), cleanup)
+        )
 
     async def transcribe(
         self, options: pb.TranscribeOptions, data: bytes, cleanup: contextlib.ExitStack
@@ -46,15 +49,37 @@ class LlmClient:
             for start in range(0, len(data), rpc.CHUNK_BYTES):
                 yield pb.TranscribeRequest(data=data[start : start + rpc.CHUNK_BYTES])
 
-        return await self._on_any_replica(lambda stub: _accepted(stub.Transcribe(messages()), cleanup))
+        return await self._on_any_replica(
+            lambda stub: _accepted(stub.Transcribe(messages(), metadata=onward_metadata()), cleanup)
+        )
 
-    async def count(self, request: pb.GenerateRequest) -> pb.CountTokensResponse:
-        return await self._on_any_replica(lambda stub: _reply(stub.CountTokens(pb.CountTokensRequest(request=request))))
+    async def ask(self, method: str, request: Any) -> Any:
+        return await self._on_any_replica(
+            lambda stub: _reply(getattr(stub, method)(request, metadata=onward_metadata()))
+        )
 
     async def survey(self) -> dict[str, pb.LlmServiceInfoResponse | RequestError]:
-        async def ask(stub: Any) -> pb.LlmServiceInfoResponse | RequestError:
+        return await self._ask_all("Info", pb.LlmServiceInfoRequest(), _INFO_TIMEOUT_S)
+
+    async def capacities(self, request: pb.CapacityRequest) -> list[pb.CapacityResponse]:
+        """Of the replicas that answer."""
+        replies = list((await self._ask_all("Capacity", request, None)).values())
+        if not (answers := [reply for reply in replies if not isinstance(reply, RequestError)]):
+            raise min(replies, key=lambda error: error.http_status)
+        return answers
+
+    async def metrics(self) -> dict[str, str]:
+        """By address, of the LLM services and encoders that answer."""
+        texts: dict[str, str] = {}
+        for address, reply in (await self._ask_all("Metrics", pb.LlmServiceMetricsRequest(), _INFO_TIMEOUT_S)).items():
+            if not isinstance(reply, RequestError):
+                texts |= {address: reply.text, **reply.encoders}
+        return texts
+
+    async def _ask_all(self, method: str, request: Any, timeout_s: float | None) -> dict[str, Any]:
+        async def ask(stub: Any) -> Any:
             try:
-                return await _reply(stub.Info(pb.LlmServiceInfoRequest(), timeout=_INFO_TIMEOUT_S))
+                return await _reply(getattr(stub, method)(request, timeout=timeout_s))
             except RequestError as error:
                 return error
 

@@ -3,40 +3,49 @@
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Sequence
+import logging
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import InvalidApiKey, RequestError, TooLarge
+from triptych_common.settings import GatewaySettings
 from triptych_gateway.replies import error_response
 
-_OPEN_PATHS = {"/health", "/ping", "/version", "/docs", "/openapi.json"}
+logger = logging.getLogger(__name__)
+
+_OPEN_PATHS = {"/", "/metrics", "/health", "/ping", "/version", "/docs", "/openapi.json"}
 
 
 class RequestGuard:
     """Routes find the whole body in `request.state.body`, and put what must be undone on `state.cleanup`."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str], max_body_bytes: int) -> None:
-        self._app, self._keys, self._max_body_bytes = app, [key.encode() for key in api_keys], max_body_bytes
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app, self._keys = app, [key.encode() for key in settings.api_key]
+        self._max_body_bytes, self._budget = settings.max_request_size, ByteBudget(settings.max_queued_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        try:
-            if self._keys and scope["path"] not in _OPEN_PATHS:
-                self._check_key(request.headers)
-            request.state.body = await self._read_body(request)
-        except RequestError as error:
-            await error_response(error)(scope, receive, send)
-        except ClientDisconnect:
-            pass
-        else:
-            with contextlib.ExitStack() as request.state.cleanup:
+        with self._budget.claim() as request.state.hold_bytes, contextlib.ExitStack() as request.state.cleanup:
+            try:
+                if self._keys and scope["path"] not in _OPEN_PATHS:
+                    self._check_key(request.headers)
+                request.state.body = await self._read_body(request)
                 await self._serve_while_connected(scope, receive, send)
+            except RequestError as error:
+                await error_response(error)(scope, receive, send)
+            except ClientDisconnect:
+                pass
+            except Exception:
+                logger.exception("a request failed")
+                await error_response(RequestError("Internal error; the gateway's log has the cause."))(
+                    scope, receive, send
+                )
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, offered = headers.get("authorization", "").partition(" ")
@@ -52,6 +61,7 @@ class RequestGuard:
         async for piece in request.stream():
             if (size := size + len(piece)) > self._max_body_bytes:
                 raise too_large
+            request.state.hold_bytes(len(piece))
             pieces.append(piece)
         return b"".join(pieces)
 

@@ -75,7 +75,7 @@ class ChatReply:
 
     def __init__(self, accepted: pb.Accepted, events: AsyncIterator[pb.GenerateResponse], fetch_ms: float) -> None:
         self._events, self._fetch_ms = events, fetch_ms
-        self._head = {"id": accepted.request_id, "created": int(time.time()), "model": accepted.model}
+        self._head = {"id": f"chatcmpl-{accepted.request_id}", "created": int(time.time()), "model": accepted.model}
 
     async def whole(self) -> Json:
         pieces, finished = [], pb.Finished()

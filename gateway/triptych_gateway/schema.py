@@ -1,12 +1,13 @@
 """The JSON of a chat request. It checks types; the LLM service checks ranges, for gRPC callers too."""
 
 import codecs
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
 
+Body = TypeVar("Body", bound=BaseModel)
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 
 # Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
@@ -106,6 +107,43 @@ class ChatRequest(BaseModel):
     max_mm_tokens: Count | None = Field(None, description="A bound on the encoder tokens; images and video shrink.")
     cache_salt: str | None = None
 
+    @model_validator(mode="after")
+    def _refuse_the_unsupported(self) -> "ChatRequest":
+        for name, value in (self.model_extra or {}).items():
+            if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name]:
+                raise Unsupported(f"This server does not support `{name}`; leave it out.", name)
+        if self.stream_options and self.stream_options.continuous_usage_stats:
+            param = "stream_options.continuous_usage_stats"
+            raise Unsupported(f"This server does not support `{param}`; leave it out.", param)
+        return self
+
+
+class TokenizeRequest(ChatRequest):
+    messages: list[Message] = []
+    prompt: str | None = Field(None, description="Text to count with no chat template, in place of `messages`.")
+    add_special_tokens: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_other_special_tokens(self) -> "TokenizeRequest":
+        if self.add_special_tokens not in (None, self.prompt is not None):
+            raise Unsupported("Special tokens are added to a `prompt`, and never to `messages`.", "add_special_tokens")
+        return self
+
+
+class DetokenizeRequest(BaseModel):
+    model: str | None = None
+    tokens: list[Count]
+
+
+BODIES: list[type[BaseModel]] = []
+"""The routes parse their own bodies, so FastAPI must be told their schemas."""
+
+
+def json_body(kind: type[BaseModel]) -> dict[str, Any]:
+    BODIES.append(kind)
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
 
 def first_fault(invalid: ValidationError) -> InvalidRequest:
     first = invalid.errors(include_input=False)[0]
@@ -113,15 +151,8 @@ def first_fault(invalid: ValidationError) -> InvalidRequest:
     return InvalidRequest(f"{param or 'The body'}: {first['msg']}.", param or None)
 
 
-def parse_chat(body: bytes) -> ChatRequest:
+def parse(kind: type[Body], body: bytes) -> Body:
     try:
-        request = ChatRequest.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:
         raise first_fault(invalid) from None
-    for name, value in (request.model_extra or {}).items():
-        if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name]:
-            raise Unsupported(f"This server does not support `{name}`; leave it out.", name)
-    if request.stream_options and request.stream_options.continuous_usage_stats:
-        param = "stream_options.continuous_usage_stats"
-        raise Unsupported(f"This server does not support `{param}`; leave it out.", param)
-    return request

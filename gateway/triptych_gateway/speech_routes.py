@@ -1,7 +1,6 @@
 """The routes under /v1/audio."""
 
 import time
-import uuid
 
 from fastapi import APIRouter, Request, Response
 
@@ -39,12 +38,10 @@ async def _transcribe(request: Request, translate: bool) -> Response:
         translate=translate,
         prompt=form.prompt,
         temperature=form.temperature,
-        request_id=f"transcription-{uuid.uuid4().hex}",
+        request_id=request.state.id,
     )
     fetch_ms = (time.perf_counter() - started) * 1e3
     reply = TranscriptReply(
         *await backends_of(request).llm.transcribe(options, form.file, request.state.cleanup), fetch_ms
     )
-    response = event_stream(reply.chunks()) if form.stream else await reply.whole(form.response_format, translate)
-    response.headers["X-Request-Id"] = options.request_id
-    return response
+    return event_stream(reply.chunks()) if form.stream else await reply.whole(form.response_format, translate)

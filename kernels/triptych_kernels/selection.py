@@ -10,7 +10,9 @@ from triptych_kernels.reference import ReferenceKernels
 AMPERE = (8, 0)  # The first cards with bfloat16, and the oldest that Triton supports.
 
 
-def select_kernels(device: str, dtype_name: str, checkpoint_dtype: torch.dtype | None) -> Kernels:
+def select_kernels(
+    device: str, dtype_name: str, checkpoint_dtype: torch.dtype | None, quantization: str | None = None
+) -> Kernels:
     """`device` is "auto", "cpu", "cuda" or "cuda:N". The dtype "auto" follows the checkpoint."""
     dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):

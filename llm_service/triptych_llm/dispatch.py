@@ -41,6 +41,8 @@ class Dispatcher:
                 inbox.put_nowait(error)
 
         def on_event(event: Event) -> None:
+            if isinstance(event, Token) and event.gap_s:
+                account.metrics.inter_token.observe(event.gap_s)
             if isinstance(event, RowsWanted):
                 fetches.append(asyncio.create_task(fetch(event.ranges)))
             else:

@@ -15,7 +15,9 @@ from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
 from triptych_common import rpc, wire
 from triptych_common.errors import ModelMismatch, RequestError, Unavailable
+from triptych_common.families import MediaRules
 from triptych_common.media import Description, Size
+from triptych_common.tracing import onward_metadata
 from triptych_llm.request import MediaPart
 
 Result = TypeVar("Result")
@@ -35,8 +37,9 @@ class RangeCost(NamedTuple):
 
 
 class EncoderPool:
-    def __init__(self, addresses: Sequence[str], fingerprint: str) -> None:
-        self._fingerprint = fingerprint
+    def __init__(self, addresses: Sequence[str], fingerprint: str, rules: MediaRules | None) -> None:
+        self.seconds_per_token = 0.0  # In the tower: a moving average, or zero until one has been encoded.
+        self._fingerprint, self._rules = fingerprint, rules
         self._channels = {address: rpc.open_channel(address) for address in addresses}
         self._stubs: dict[str, Any] = {
             address: encoder_pb2_grpc.EncoderServiceStub(channel) for address, channel in self._channels.items()
@@ -69,6 +72,17 @@ class EncoderPool:
 
         return dict(zip(self._stubs, await asyncio.gather(*map(ask, self._stubs.values())), strict=True))
 
+    async def metrics(self, timeout_s: float) -> dict[str, str]:
+        """Of each encoder that answers."""
+        calls = (stub.Metrics(pb.EncoderServiceMetricsRequest(), timeout=timeout_s) for stub in self._stubs.values())
+        replies = zip(self._stubs, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+        return {address: reply.text for address, reply in replies if not isinstance(reply, BaseException)}
+
+    def record_speed(self, size: Size, rows: int, cost: RangeCost) -> None:
+        if self._rules and cost.encode_s and rows == self._rules.stored_rows(size):
+            measured = cost.encode_s / self._rules.rows(size)
+            self.seconds_per_token += (measured - self.seconds_per_token) / (8 if self.seconds_per_token else 1)
+
     async def close(self) -> None:
         await asyncio.gather(*(channel.close(None) for channel in self._channels.values()))
 
@@ -79,6 +93,7 @@ class MediaStream:
     def __init__(self, stubs: Sequence[Any], opening: pb.OpenMedia, part: MediaPart) -> None:
         self._stubs, self._opening, self._part = stubs, opening, part
         self._call: Any = None
+        self._metadata = onward_metadata()
         self._description = Description(Size())
         self._in_use = asyncio.Lock()  # A request may hold one file several times.
 
@@ -119,7 +134,7 @@ class MediaStream:
             for stub in ([] if self._call is None else [None]) + [*self._stubs]:
                 try:
                     if stub is not None:
-                        self._call = stub.Encode()
+                        self._call = stub.Encode(metadata=self._metadata)
                         await self._send(pb.EncodeRequest(open=self._opening))
                         told = (await self._receive("description")).description
                         self._description = Description(wire.read_size(told.size), told.loudness)

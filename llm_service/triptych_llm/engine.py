@@ -10,9 +10,11 @@ from torch import Tensor
 
 from triptych_common.errors import RequestError
 from triptych_llm.answer import Answer
+from triptych_llm.capacity.step_times import StepTimes, Work
 from triptych_llm.execution.runner import Piece, Rows, Runner
 from triptych_llm.execution.sampler import SamplerState, sample
 from triptych_llm.prompt.layout import Layout
+from triptych_llm.request import Sampling
 from triptych_llm.scheduling.media import RowRange
 from triptych_llm.scheduling.scheduler import Scheduler, Step
 from triptych_llm.scheduling.sequence import Sequence
@@ -44,6 +46,7 @@ class Token(NamedTuple):
     id: int
     text: str
     last: bool
+    gap_s: float  # Since the token before, or zero.
 
 
 Event = RowsWanted | Token | RequestError
@@ -52,8 +55,8 @@ Events = list[tuple[Job, Event]]
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, encoder_is_local: bool = False) -> None:
-        self.scheduler = scheduler
-        self._runner, self._encoder_is_local = runner, encoder_is_local
+        self.scheduler, self.encoder_is_local, self.step_times = scheduler, encoder_is_local, StepTimes()
+        self._runner = runner
         self._jobs: dict[Sequence, Job] = {}
 
     def add(self, job: Job) -> None:
@@ -82,40 +85,64 @@ class Engine:
         return step, [(self._jobs[sequence], RowsWanted(ranges)) for sequence, ranges in step.row_requests.items()]
 
     def run(self, step: Step) -> Events:
-        """A failure, such as running out of memory, ends the jobs in this step and no others."""
-        work = {self._jobs[sequence]: count for sequence, count in step.work.items()}
-        try:
-            return self._advance(work)
-        except Exception:
-            logger.exception("a step of %d sequences failed", len(work))
-            for job in work:
-                self.remove(job)
-            return [(job, RequestError("The decoder failed; the LLM service's log has the cause.")) for job in work]
+        return self._advance({self._jobs[sequence]: count for sequence, count in step.work.items()})
+
+    def probe(self, sequences: int, tokens: int, context: int) -> None:
+        """Times a step of that shape in spare blocks, if there are enough."""
+        pool, length = self.scheduler.pool, -(-(context + tokens) // self.scheduler.limits.block_size)
+        if sequences * length <= pool.free:
+            blocks = pool.take((), sequences * length)
+            try:
+                self._runner.clear(blocks)
+                pieces = [Piece(context, [0] * tokens, blocks[i::sequences], (), True) for i in range(sequences)]
+                for _ in range(2 if tokens == 1 else 1):
+                    started = time.perf_counter()
+                    sample(self._runner.run(pieces), [SamplerState(Sampling(0), ())] * sequences, [()] * sequences)
+                self.step_times.record(Work.of(pieces, 1), time.perf_counter() - started)
+            finally:
+                pool.release(blocks)
 
     def _advance(self, work: abc.Mapping[Job, int]) -> Events:
-        started = time.perf_counter()
+        """If the decoder fails, as for lack of memory, each job gets a try of its own, so that only the cause ends."""
+        started, logits = time.perf_counter(), None
         pieces = {job: _piece(job, count) for job, count in work.items()}
         due = [job for job, piece in pieces.items() if piece.needs_logits]
-        sharing = self._encoder_is_local and any(sequence.rows.awaited for sequence in self._jobs)
-        logits = self._runner.run(list(pieces.values()), sharing)
-        tokens = sample(logits, [job.sampler for job in due], [job.answer.banned for job in due])
+        sharing = self.encoder_is_local and any(sequence.rows.awaited for sequence in self._jobs)
+        try:
+            logits = self._runner.run(list(pieces.values()), sharing)
+            tokens = sample(logits, [job.sampler for job in due], [job.answer.banned for job in due])
+            events = self._record(work, dict(zip(due, tokens, strict=True)), started)
+        except Exception:
+            logger.exception("a step of %d sequences failed", len(work))
+        else:
+            if not sharing:
+                self.step_times.record(Work.of(pieces.values(), self._runner.packing), time.perf_counter() - started)
+            return events
+        if logits is None and len(work) > 1:
+            return [event for job, count in work.items() for event in self._advance({job: count})]
+        for job in work:
+            self.remove(job)
+        return [(job, RequestError("The decoder failed; the LLM service's log has the cause.")) for job in work]
+
+    def _record(self, work: abc.Mapping[Job, int], tokens: abc.Mapping[Job, int], started: float) -> Events:
         now = time.perf_counter()
         for job, count in work.items():
             self.scheduler.record(job.sequence, count)
             if not job.first_token_at:
                 job.prefill_s += now - started
-        return [(job, self._append(job, token, now)) for job, token in zip(due, tokens, strict=True)]
+        return [(job, self._append(job, token, now)) for job, token in tokens.items()]
 
     def _append(self, job: Job, token: int, now: float) -> Token:
         if job.rows:
             job.rows.clear()
             job.sequence.rows.forget()
         job.sequence.tokens.append(token)
+        gap_s = now - (job.last_token_at or now)
         job.first_token_at, job.last_token_at = job.first_token_at or now, now
         text = job.answer.add(token)
         if job.answer.finish_reason:
             self.remove(job)
-        return Token(token, text, last=job.answer.finish_reason is not None)
+        return Token(token, text, job.answer.finish_reason is not None, gap_s)
 
 
 def _piece(job: Job, count: int) -> Piece:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import queue
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 from torch import Tensor
 
@@ -32,6 +33,21 @@ class EngineLoop:
 
     def deliver(self, job: Job, item: int, start: int, embeddings: Tensor) -> None:
         self._commands.put(functools.partial(self._engine.deliver, job, item, start, embeddings))
+
+    async def call(self, work: Callable[[], None]) -> None:
+        """Runs it between two steps."""
+        done: Future[None] = Future()
+
+        def command() -> None:
+            if done.set_running_or_notify_cancel():
+                try:
+                    work()
+                    done.set_result(None)
+                except Exception as error:
+                    done.set_exception(error)
+
+        self._commands.put(command)
+        await asyncio.wrap_future(done)
 
     def stop(self) -> None:
         self._commands.put(None)

@@ -45,13 +45,15 @@ class Generator:
         self.default_sampling = chat.default_sampling
         self._model, self._chat, self._dispatcher, self._encoders = model, chat, dispatcher, encoders
 
-    async def count(self, request: Request) -> Prompt:
-        with contextlib.closing(MediaFeed(self._encoders, request.media(), Account(request.id))) as feed:
+    async def count(self, request: Request, request_id: str) -> Prompt:
+        with contextlib.closing(MediaFeed(self._encoders, request.media(), request_id)) as feed:
             return await self._prepare(request, feed)
 
     async def generate(self, request: Request, account: Account) -> AsyncGenerator[Accepted | Delta | Finished, None]:
         """Closing the generator, or cancelling its reader, stops the work in both services."""
-        with contextlib.closing(MediaFeed(self._encoders, request.media(), account)) as feed:
+        with contextlib.closing(
+            MediaFeed(self._encoders, request.media(), account.request_id, account.add_range)
+        ) as feed:
             prompt = await self._prepare(request, feed)
             answer, sampler = self._answer(request.stopping, prompt), SamplerState(request.sampling, prompt.tokens)
             job = self._dispatcher.job(prompt, feed, sampler, answer, request.cache_salt)
@@ -60,12 +62,13 @@ class Generator:
                 async with self._dispatcher.running(job, prompt, feed, account) as batches:
                     yield Accepted(account.usage)
                     async for tokens in batches:
+                        account.update(account.usage.with_more(len(tokens)))
                         yield Delta("".join(token.text for token in tokens), [token.id for token in tokens])
             finally:
-                account.usage = prompt.usage(job.sequence.cached_tokens or 0, answer.length)
+                account.update(prompt.usage(job.sequence.cached_tokens or 0, answer.length))
         assert answer.finish_reason
         media = [dataclasses.replace(m.report, cache=_OUTCOMES[feed.cached.get(i)]) for i, m in enumerate(prompt.media)]
-        yield Finished(answer.finish_reason, account.usage, media, account.timings())
+        yield Finished(answer.finish_reason, account.usage, media, account.close(answer.finish_reason))
 
     async def _prepare(self, request: Request, feed: MediaFeed) -> Prompt:
         prompts = self._chat.prompts
@@ -76,8 +79,8 @@ class Generator:
 
     def _answer(self, stopping: Stopping, prompt: Prompt) -> Answer:
         limits, chat = self._model.limits, self._chat
-        known = all(token < limits.vocab_size for token in stopping.token_ids)
-        require(known, "stop_token_ids", f"tokens below {limits.vocab_size}")
+        known = all(token < chat.vocab_size for token in stopping.token_ids)
+        require(known, "stop_token_ids", f"tokens below {chat.vocab_size}")
         room = limits.context(prompt.layout.cross_len) - len(prompt.tokens)
         max_tokens = min(room, stopping.max_tokens or max(chat.default_max_tokens or room, stopping.min_tokens))
         return Answer(self._model.tokenizer, prompt.tokens, stopping, chat.eos, max_tokens)

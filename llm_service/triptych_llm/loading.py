@@ -30,6 +30,7 @@ from triptych_llm.speech.vocabulary import SpeechVocabulary
 @dataclass(frozen=True)
 class Chat:
     prompts: PromptBuilder
+    vocab_size: int
     default_sampling: Sampling
     default_max_tokens: int | None
     eos: frozenset[int]
@@ -68,29 +69,26 @@ def load_model(
         raise StartupError(f"generation_config.json: {error}") from None
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    limits = PromptLimits(
-        vocab_size=decoder.vocab_size,
-        input_vocab_size=decoder.input_vocab_size,
-        max_model_len=context_length(settings, decoder, sizes),
-        kv_tokens=sizes.total_blocks * sizes.block_size,
-        block_size=sizes.block_size,
-        packing=decoder.shape.packing,
-        min_output_tokens=settings.min_output_tokens,
-        max_mm_tokens=settings.max_mm_tokens,
-        max_items=settings.limit_mm_per_prompt or {},
-    )
+    kv_tokens = sizes.total_blocks * sizes.block_size
+    context = context_length(settings, decoder.shape.max_positions, kv_tokens)
+    limits = PromptLimits.of(settings, decoder.shape, context, kv_tokens)
     if speech and limits.context(WINDOW_POSITIONS) < (needed := decoder.shape.max_positions):
         raise StartupError(
             f"a window of speech needs a context of {needed} tokens and {WINDOW_POSITIONS} rows of KV cache beside "
             "it; raise --max-model-len or --kv-cache-memory"
         )
     task = speech or Chat(
-        PromptBuilder(tokenizer, template, rules, limits),
+        PromptBuilder(tokenizer, template, rules, limits, decoder.input_vocab_size),
+        vocab_size=decoder.vocab_size,
         default_sampling=sampling,
         default_max_tokens=generation.get("max_new_tokens"),
         eos=frozenset(token for token in eos if token < decoder.vocab_size),
     )
-    engine = Engine(Scheduler(sizes), runner, encoder_is_local=any(map(is_loopback, settings.encoder)))
+    engine = Engine(
+        Scheduler(sizes),
+        runner,
+        encoder_is_local=kernels.device.type == "cpu" and any(map(is_loopback, settings.encoder)),
+    )
     return LoadedModel(engine, kernels.name, tokenizer, rules, limits, task)
 
 

@@ -80,7 +80,6 @@ class Stopping:
 
 @dataclass(frozen=True)
 class Request:
-    id: str
     messages: tuple[Message, ...] = ()
     raw_prompt: str | tuple[int, ...] | None = None
     sampling: Sampling = Sampling()
@@ -93,6 +92,11 @@ class Request:
             require(bool(self.messages), "messages", "a list of at least one message")
         else:
             require(not self.messages, "prompt", "unset when there are messages")
+
+    @property
+    def size_bytes(self) -> int:
+        parts = (part for message in self.messages for part in message.parts)
+        return len(self.raw_prompt or ()) + sum(len(part if isinstance(part, str) else part.data) for part in parts)
 
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))

@@ -9,11 +9,10 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from triptych.v1 import llm_pb2, llm_pb2_grpc
-from triptych_common import rpc
+from triptych_common import rpc, tracing
 from triptych_common.checkpoint import Checkpoint
-from triptych_common.families import FAMILIES
+from triptych_common.families import media_rules
 from triptych_common.settings import LlmSettings
-from triptych_llm.dispatch import Dispatcher
 from triptych_llm.encoder_client import EncoderPool
 from triptych_llm.engine_loop import EngineLoop
 from triptych_llm.loading import load_model
@@ -30,7 +29,8 @@ _ENCODER_WAIT_S = 120.0
 async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
     loop = asyncio.get_running_loop()
-    encoders = EncoderPool(settings.encoder if FAMILIES[checkpoint.architecture] else (), checkpoint.fingerprint)
+    rules = media_rules(checkpoint, settings.mm_processor_kwargs)
+    encoders = EncoderPool(settings.encoder if rules else (), checkpoint.fingerprint, rules)
 
     def encoder_gpu_bytes() -> Counter[str]:
         """Encoders on the same card take their share before the KV cache takes the rest."""
@@ -50,7 +50,11 @@ async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterato
         engine = EngineLoop(model.engine)
         thread.submit(engine.run).add_done_callback(_exit_if_crashed)
         stack.callback(engine.stop)
-        servicer = LlmServicer(settings, checkpoint, model, Dispatcher(engine, model.limits.packing), encoders)
+        tracer = await stack.enter_async_context(tracing.exporting("llm", settings.otlp_traces_endpoint))
+        servicer = LlmServicer(settings, checkpoint, model, engine, encoders, tracer)
+        stack.enter_context(
+            servicer.ledger.metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix)
+        )
         register = llm_pb2_grpc.add_LlmServiceServicer_to_server
         port = await stack.enter_async_context(
             rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer, settings.max_request_size)

@@ -1,5 +1,6 @@
 """The LlmService protocol."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -8,12 +9,17 @@ from triptych_common import VERSION, rpc, wire
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import InvalidRequest, ModelNotFound, TooLarge, Unsupported, quoted
 from triptych_common.settings import LlmSettings
+from triptych_common.tracing import Tracer
 from triptych_llm import translate
-from triptych_llm.admission import Admission
+from triptych_llm.account import Account
+from triptych_llm.capacity.forecast import Forecaster
 from triptych_llm.dispatch import Dispatcher
 from triptych_llm.encoder_client import EncoderPool
+from triptych_llm.engine_loop import EngineLoop
 from triptych_llm.generation import Generator
+from triptych_llm.ledger import Ledger
 from triptych_llm.loading import Chat, LoadedModel
+from triptych_llm.request import require
 from triptych_llm.speech.transcriber import Transcriber
 
 _SURVEY_TIMEOUT_S = 1.0
@@ -25,13 +31,15 @@ class LlmServicer:
         settings: LlmSettings,
         checkpoint: Checkpoint,
         model: LoadedModel,
-        dispatcher: Dispatcher,
+        engine: EngineLoop,
         encoders: EncoderPool,
+        tracer: Tracer,
     ) -> None:
         self._settings, self._model, self._encoders = settings, model, encoders
         self._identity = wire.write_identity(checkpoint)
         self._names = settings.served_model_name or (checkpoint.name,)
-        self._admission = Admission(model.engine.scheduler, settings.max_num_queued_reqs)
+        self.ledger = Ledger(settings, self._names[0], model.engine.scheduler, tracer)
+        self._forecaster, dispatcher = Forecaster(model, engine, encoders), Dispatcher(engine, model.limits.packing)
         self._worker = (
             Generator(model, model.task, dispatcher, encoders)
             if isinstance(model.task, Chat)
@@ -40,34 +48,63 @@ class LlmServicer:
 
     async def Generate(self, message: pb.GenerateRequest, context: rpc.Context) -> None:
         async with rpc.reporting_errors(context):
-            generator = self._generator(message.model)
-            request = translate.read_request(message, generator.default_sampling)
-            with self._admission.open(request.id) as account:
+            with self.ledger.open("Generate", context, translate.read_request_id(message.request_id)) as account:
+                generator = self._generator(message.model)
+                request = translate.read_request(message, generator.default_sampling)
+                account.hold_bytes(request.size_bytes)
                 async with contextlib.aclosing(generator.generate(request, account)) as events:
                     async for event in events:
-                        await context.write(translate.write_event(event, request.id, self._names[0]))
+                        await context.write(translate.write_event(event, account.request_id, self._names[0]))
 
     async def Transcribe(self, messages: AsyncIterator[pb.TranscribeRequest], context: rpc.Context) -> None:
         async with rpc.reporting_errors(context), rpc.heard_out(messages):
             if not (first := await anext(messages, pb.TranscribeRequest())).HasField("options"):
                 raise InvalidRequest("A stream starts with `options`.")
-            transcriber = self._transcriber(first.options.model)
-            with self._admission.open(translate.read_request_id(first.options.request_id)) as account:
-                request = translate.read_speech_request(first.options, await self._receive_file(messages))
+            with self.ledger.open(
+                "Transcribe", context, translate.read_request_id(first.options.request_id)
+            ) as account:
+                transcriber = self._transcriber(first.options.model)
+                request = translate.read_speech_request(first.options, await self._receive_file(messages, account))
                 async with contextlib.aclosing(transcriber.transcribe(request, account)) as events:
                     async for event in events:
                         await context.write(translate.write_speech_event(event, account.request_id, self._names[0]))
 
     async def CountTokens(self, message: pb.CountTokensRequest, context: rpc.Context) -> pb.CountTokensResponse:
         async with rpc.reporting_errors(context):
-            generator = self._generator(message.request.model)
-            prompt = await generator.count(translate.read_request(message.request, generator.default_sampling))
+            request_id = translate.read_request_id(message.request.request_id)
+            with (
+                self.ledger.tracer.serving("CountTokens", context.invocation_metadata(), request_id),
+                self.ledger.bytes.claim() as hold_bytes,
+            ):
+                generator = self._generator(message.request.model)
+                request = translate.read_request(message.request, generator.default_sampling)
+                hold_bytes(request.size_bytes)
+                prompt = await generator.count(request, request_id)
             return pb.CountTokensResponse(
                 usage=translate.write_usage(prompt.usage()),
                 media=[translate.write_media(item.report) for item in prompt.media],
                 token_ids=prompt.tokens,
                 max_model_len=self._model.limits.max_model_len,
             )
+
+    async def Detokenize(self, message: pb.DetokenizeRequest, context: rpc.Context) -> pb.DetokenizeResponse:
+        async with rpc.reporting_errors(context):
+            self._check_name(message.model)
+            task, tokenizer, most = self._model.task, self._model.tokenizer, self._model.limits.max_model_len
+            require(len(message.token_ids) <= most, "tokens", f"at most the context's {most}")
+            size = max(tokenizer.size, task.vocab_size if isinstance(task, Chat) else 0)
+            require(max(message.token_ids, default=0) < size, "tokens", f"below {size}")
+            return pb.DetokenizeResponse(text=await asyncio.to_thread(tokenizer.spell, message.token_ids))
+
+    async def Capacity(self, message: pb.CapacityRequest, context: rpc.Context) -> pb.CapacityResponse:
+        async with rpc.reporting_errors(context):
+            self._check_name(message.model)
+            forecast = await self._forecaster.forecast(translate.read_workload(message), message.concurrency)
+            return translate.write_forecast(forecast, self._model.limits.kv_tokens, self._settings.max_num_queued_reqs)
+
+    async def Metrics(self, message: pb.LlmServiceMetricsRequest, context: rpc.Context) -> pb.LlmServiceMetricsResponse:
+        encoders = await self._encoders.metrics(_SURVEY_TIMEOUT_S)
+        return pb.LlmServiceMetricsResponse(text=self.ledger.metrics.text(), encoders=encoders)
 
     async def Info(self, message: pb.LlmServiceInfoRequest, context: rpc.Context) -> pb.LlmServiceInfoResponse:
         encoders = await self._encoders.survey(_SURVEY_TIMEOUT_S)
@@ -95,13 +132,14 @@ class LlmServicer:
             transcribes=isinstance(self._worker, Transcriber),
         )
 
-    async def _receive_file(self, messages: AsyncIterator[pb.TranscribeRequest]) -> bytes:
+    async def _receive_file(self, messages: AsyncIterator[pb.TranscribeRequest], account: Account) -> bytes:
         data, most = bytearray(), self._settings.max_request_size
         async for message in messages:
             if not message.HasField("data"):
                 raise InvalidRequest("After `options`, a stream takes only `data`.")
             if len(data) + len(piece := message.data) > most:
                 raise TooLarge(f"The file is over {most:,} bytes (--max-request-size).", "file")
+            account.hold_bytes(len(piece))
             data += piece
         return bytes(data)
 

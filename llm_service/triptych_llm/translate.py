@@ -6,12 +6,14 @@ import uuid
 from triptych.v1 import llm_pb2 as pb
 from triptych_common import wire
 from triptych_common.errors import InvalidRequest
-from triptych_common.media import Detail, Modality
+from triptych_common.media import Detail, Modality, Size
+from triptych_llm.capacity.fit import Workload
+from triptych_llm.capacity.forecast import Forecast
 from triptych_llm.generation import Accepted, Delta, Finished
 from triptych_llm.request import MediaPart, Message, Request, Sampling, SpeechRequest, Stopping, require
 from triptych_llm.speech.transcriber import Segment, Started, Transcript
 from triptych_llm.speech.vocabulary import language_name
-from triptych_llm.usage import MediaReport, Timings, Usage
+from triptych_llm.usage import MediaReport, Usage
 
 _ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant"}
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
@@ -38,7 +40,6 @@ def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Req
     wire.check_part_count(len(message.content) for message in request.messages)
     stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
     return Request(
-        id=read_request_id(request.request_id),
         messages=tuple(_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)),
         raw_prompt=_read_raw_prompt(request.prompt) if request.HasField("prompt") else None,
         sampling=dataclasses.replace(default_sampling, **chosen),
@@ -74,19 +75,7 @@ def _read_part(part: pb.Part, param: str) -> str | MediaPart:
 
 
 def write_usage(usage: Usage) -> pb.Usage:
-    return pb.Usage(
-        prompt_tokens=usage.prompt_tokens,
-        completion_tokens=usage.completion_tokens,
-        total_tokens=usage.total_tokens,
-        prompt_tokens_details=pb.PromptUsage(
-            text_tokens=usage.text_tokens,
-            image_tokens=usage.media_tokens.get(Modality.IMAGE, 0),
-            audio_tokens=usage.media_tokens.get(Modality.AUDIO, 0),
-            video_tokens=usage.media_tokens.get(Modality.VIDEO, 0),
-            encoder_tokens=usage.encoder_tokens,
-            cached_tokens=usage.cached_tokens,
-        ),
-    )
+    return pb.Usage(**usage.as_dict())
 
 
 def write_media(report: MediaReport) -> pb.MediaReport:
@@ -100,10 +89,6 @@ def write_media(report: MediaReport) -> pb.MediaReport:
     )
 
 
-def _write_timings(timings: Timings) -> pb.Timings:
-    return pb.Timings(**{name.removesuffix("_s") + "_ms": s * 1e3 for name, s in dataclasses.asdict(timings).items()})
-
-
 def write_event(event: Accepted | Delta | Finished, request_id: str, model: str) -> pb.GenerateResponse:
     if isinstance(event, Delta):
         return pb.GenerateResponse(delta=pb.Delta(text=event.text, token_ids=event.token_ids))
@@ -111,7 +96,7 @@ def write_event(event: Accepted | Delta | Finished, request_id: str, model: str)
     if isinstance(event, Accepted):
         return pb.GenerateResponse(accepted=pb.Accepted(request_id=request_id, model=model, usage=usage))
     choices, media = [pb.ChoiceEnd(finish_reason=_FINISH_REASONS[event.reason])], map(write_media, event.media)
-    finished = pb.Finished(choices=choices, usage=usage, media=media, timings=_write_timings(event.timings))
+    finished = pb.Finished(choices=choices, usage=usage, media=media, timings=pb.Timings(**event.timings.as_ms()))
     return pb.GenerateResponse(finished=finished)
 
 
@@ -126,7 +111,7 @@ def write_speech_event(event: Started | Segment | Transcript, request_id: str, m
             language=event.language,
             language_name=language_name(event.language),
             usage=write_usage(event.usage),
-            timings=_write_timings(event.timings),
+            timings=pb.Timings(**event.timings.as_ms()),
         )
         return pb.TranscribeResponse(finished=end)
     segment = pb.Segment(
@@ -141,3 +126,25 @@ def write_speech_event(event: Started | Segment | Transcript, request_id: str, m
         no_speech_prob=event.hearing.no_speech_prob,
     )
     return pb.TranscribeResponse(segment=segment)
+
+
+def read_workload(request: pb.CapacityRequest) -> Workload:
+    size = (
+        Size(request.image_size.width, request.image_size.height)
+        if request.HasField("image_size")
+        else Workload.image_size
+    )
+    media = request.images, size, wire.read_detail(request.detail), request.audio_seconds
+    return Workload(request.prompt_tokens, request.output_tokens, *media)
+
+
+def write_forecast(forecast: Forecast, kv_tokens: int, max_queued: int) -> pb.CapacityResponse:
+    return pb.CapacityResponse(
+        max_concurrent_requests=forecast.fit.requests,
+        limited_by=forecast.fit.limited_by,
+        kv_cache_tokens=kv_tokens,
+        max_queued_requests=max_queued,
+        encoder_tokens=forecast.fit.encoder_tokens,
+        tokens_per_second_per_request=forecast.tokens_per_s,
+        first_token_ms=forecast.first_token_s and forecast.first_token_s * 1e3,
+    )

@@ -1,8 +1,8 @@
 """What a request cost. Every path reports these records, and nothing else counts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 from triptych_common.media import Modality, Size
 
@@ -29,6 +29,17 @@ class Usage:
     def with_more(self, completion_tokens: int) -> "Usage":
         return replace(self, completion_tokens=self.completion_tokens + completion_tokens)
 
+    def as_dict(self) -> dict[str, Any]:
+        """In the shape that every path shows."""
+        media = {f"{modality}_tokens": self.media_tokens.get(modality, 0) for modality in Modality}
+        totals = {"encoder_tokens": self.encoder_tokens, "cached_tokens": self.cached_tokens}
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.total_tokens,
+            "prompt_tokens_details": {"text_tokens": self.text_tokens} | media | totals,
+        }
+
 
 @dataclass(frozen=True)
 class MediaReport:
@@ -49,3 +60,6 @@ class Timings:
     decode_s: float
     first_token_s: float
     total_s: float
+
+    def as_ms(self) -> dict[str, float]:
+        return {name.removesuffix("_s") + "_ms": seconds * 1e3 for name, seconds in asdict(self).items()}

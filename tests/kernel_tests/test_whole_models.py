@@ -92,7 +92,7 @@ def test_chat_model(tiny, family, backend):
         pytest.skip("the interpreter is slow, and float16 runs the same code")
     folder, kernels, sources = tiny(family), make_kernels(backend), [Source(item) for item in MEDIA[family]]
     parts = [MediaPart(source.original.modality, b"", Detail.HIGH, "") for source in sources]
-    request = Request("", (Message("user", (*parts, "What is it?")),))
+    request = Request((Message("user", (*parts, "What is it?")),))
     prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), load(folder)[0]).task.prompts
     prompt = prompts.build(request, prompts.outline(request), [source.original for source in sources])
     embeddings = encode(folder, kernels, sources, [item.size for item in prompt.media])

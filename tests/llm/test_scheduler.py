@@ -34,6 +34,8 @@ class PagedChecksum:
     A wrong, stale or wrongly shared block changes the answer, and so does a missing row.
     """
 
+    packing = PACKING
+
     def __init__(self):
         self.slots = {}
 
@@ -221,12 +223,18 @@ def test_short_requests_do_not_starve_a_long_one():
     assert long.got == long.solo
 
 
-def test_a_failed_step_ends_only_its_own_requests(monkeypatch):
-    harness = Harness(10, max_seqs=1)
-    first, second = harness.add([[2] * 5], 3), harness.add([[3] * 5], 3)
+def test_running_out_of_memory_ends_only_the_request_that_caused_it(monkeypatch):
+    harness = Harness(10)
+    first, greedy, last = (harness.add([[token] * 5], 3) for token in (2, 3, 4))
+    real_run = harness.runner.run
+
+    def run(pieces, sharing_cores):
+        return torch.empty(1 << 60) if any(3 in piece.tokens for piece in pieces) else real_run(pieces, sharing_cores)
+
     with monkeypatch.context() as patch:
-        patch.setattr(harness.runner, "run", lambda *_: [][0])
-        ((job, error),) = harness.engine.run(harness.engine.choose()[0])
-    assert job is first.job and isinstance(error, RequestError)
+        patch.setattr(harness.runner, "run", run)
+        events = dict(harness.engine.run(harness.engine.choose()[0]))
+    assert isinstance(events[greedy.job], RequestError)
     harness.run_until_idle()
-    assert second.got == second.solo and harness.scheduler.pool.free == 10
+    assert all([events[client.job].id, *client.got] == client.solo for client in (first, last))
+    assert harness.scheduler.pool.free == 10

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from support.calls import File
 from support.pictures import data_url
@@ -50,3 +51,16 @@ def error_of(response, status):
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return error
+
+
+async def scrape(http, prefix="triptych"):
+    """Gives a function that sums the samples of one name with the given labels."""
+    text = (await http.get("/metrics")).text
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def total(name, **labels):
+        found = [each for each in samples if each.name == f"{prefix}:{name}" and labels.items() <= each.labels.items()]
+        assert found, name
+        return sum(each.value for each in found)
+
+    return total

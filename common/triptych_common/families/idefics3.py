@@ -18,11 +18,14 @@ class Idefics3Rules(MediaRules):
         check_overrides(overrides, "size", "do_image_splitting")
         self.placeholders = {Modality.IMAGE: _SLOT}
         self.image_processor: dict[str, Any] = {**processor_settings(checkpoint), **overrides}
-        self.tile: int = self.image_processor.get("max_image_size", {}).get("longest_edge", 364)
-        self.rows_per_tile: int = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
+        vision = checkpoint.config.get("vision_config", {})
+        self.tile: int = vision.get("image_size", 224)
+        self.rows_per_tile: int = (
+            self.tile // vision.get("patch_size", 32) // checkpoint.config.get("scale_factor", 2)
+        ) ** 2
         self.least_stored_rows = self.rows_per_tile
         self.splits: bool = self.image_processor.get("do_image_splitting", True)
-        match self.image_processor.get("size", {"longest_edge": 4 * 364}):
+        match self.image_processor.get("size", {"longest_edge": 4 * self.tile}):
             case {"longest_edge": int(edge)} if 0 < edge <= _LONGEST_EDGE:
                 self._edge = edge
             case _:

@@ -25,8 +25,8 @@ class Idefics3Tower(Tower):
         vision = config.vision_config
         self._patch, self._shuffle = vision.patch_size, config.scale_factor
         self._side: int = rules.tile // self._patch
-        if rules.tile != vision.image_size or (self._side // self._shuffle) ** 2 != rules.rows_per_tile:
-            raise CannotLoad("the processor's max_image_size or image_seq_len does not fit the tower")
+        if rules.image_processor.get("max_image_size", {}).get("longest_edge", rules.tile) != rules.tile:
+            raise CannotLoad("the processor's max_image_size does not fit the tower")
         self.hidden_size = config.text_config.hidden_size
         self._rules, self._kernels = rules, kernels
         self._resample = Image.Resampling(rules.image_processor.get("resample", Image.Resampling.LANCZOS))

@@ -30,3 +30,9 @@ class KvPool:
 
     def cross_pages(self, blocks: Sequence[int]) -> NDArray[np.int32]:
         return pages_of((np.array(blocks, np.int32)[:, None] + self._shifts).ravel(), self._block_size)
+
+    def clear(self, blocks: Sequence[int]) -> None:
+        """Memory that was never written costs nothing to read, which would mislead a measurement."""
+        pages = pages_of(np.array(blocks, np.int32), self._block_size).tolist()
+        for cache in self.caches:
+            cache.keys[pages] = cache.values[pages] = 0

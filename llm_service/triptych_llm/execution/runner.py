@@ -48,6 +48,7 @@ class Runner:
     def __init__(self, decoder: Decoder, total_blocks: int, block_size: int) -> None:
         self._decoder, self._kernels, self._block_size = decoder, decoder.kernels, block_size
         self._pool = KvPool(decoder.kernels, decoder.shape, total_blocks, block_size)
+        self.packing, self.clear = decoder.shape.packing, self._pool.clear
 
     def run(self, pieces: Sequence[Piece], sharing_cores: bool = False) -> Tensor:
         """Float32 logits of the last token of each piece that needs them."""

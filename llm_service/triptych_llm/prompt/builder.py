@@ -36,8 +36,14 @@ class PromptBuilder:
     """Safe on any thread."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, rules: MediaRules | None, limits: PromptLimits
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        rules: MediaRules | None,
+        limits: PromptLimits,
+        vocab_size: int,
     ) -> None:
+        self._vocab_size = vocab_size
         self._tokenizer, self._template, self._rules, self._limits = tokenizer, template, rules, limits
         placeholders = list(rules.placeholders.values()) if rules else []
         self._placeholder_ids = {tokenizer.encode(text)[0] for text in placeholders}
@@ -49,8 +55,7 @@ class PromptBuilder:
         param = "messages" if request.messages else "prompt"
         outline, items = self._tokenize(request, param), sum(1 for _ in request.media())
         require(bool(outline.tokens), param, "at least one token")
-        most = self._limits.input_vocab_size
-        require(max(outline.tokens) < most, param, f"tokens below {most}")
+        require(max(outline.tokens) < self._vocab_size, param, f"tokens below {self._vocab_size}")
         if items and self._rules:
             least = items * self._rules.least_stored_rows
             self._room(len(outline.tokens) - items, *((items, least) if self._rules.cross_attends else (least, 0)))

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from triptych_common.media import Modality, Size
+from triptych_common.settings import LlmSettings
+from triptych_llm.models.base import Shape
 from triptych_llm.prompt.layout import Layout
 from triptych_llm.usage import MediaReport, Usage
 
 
 @dataclass(frozen=True)
 class PromptLimits:
-    vocab_size: int
-    input_vocab_size: int
     max_model_len: int
     kv_tokens: int
     block_size: int
@@ -21,6 +21,11 @@ class PromptLimits:
     min_output_tokens: int
     max_mm_tokens: int | None
     max_items: Mapping[str, int]
+
+    @classmethod
+    def of(cls, settings: LlmSettings, shape: Shape, max_model_len: int, kv_tokens: int) -> "PromptLimits":
+        media = settings.min_output_tokens, settings.max_mm_tokens, settings.limit_mm_per_prompt or {}
+        return cls(max_model_len, kv_tokens, settings.block_size, shape.packing, *media)
 
     def cross_len(self, rows: int) -> int:
         """Filled up to whole blocks."""

@@ -23,7 +23,7 @@ class Tokenizer:
         backend.no_padding()
         vocabulary = backend.get_vocab()
         self.longest_token = max(map(len, vocabulary))
-        self._size = max(vocabulary.values()) + 1
+        self.size = max(vocabulary.values()) + 1
         backend.add_special_tokens([text for text in placeholders if text in vocabulary])
         controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._control_ids = frozenset(controls)
@@ -62,7 +62,11 @@ class Tokenizer:
 
     def has_text(self, token: int) -> bool:
         """False for control tokens, and for the unused ids that pad a model's vocabulary."""
-        return token < self._size and token not in self._control_ids
+        return token < self.size and token not in self._control_ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode([token for token in tokens if self.has_text(token)]))
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """With the control tokens."""
+        return str(self._backend.decode([token for token in tokens if token < self.size], skip_special_tokens=False))

@@ -99,6 +99,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.add(sequence)
+        sequence.preemptions += 1
         self.preemptions += 1
 
     def _admit(self, step: Step) -> None:

@@ -31,6 +31,7 @@ class Sequence:
         self.rows = RowLedger(media, self.prompt_len)
         self._cross_len, self._packing = cross_len, packing
         self.computed = 0  # Tokens whose keys and values are in `blocks`.
+        self.preemptions = 0
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None  # The prefix hit at its first admission.
         self._hashes = [hashlib.sha256(salt.encode()).digest()]  # The root, then one for each full block.

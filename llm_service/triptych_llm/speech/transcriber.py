@@ -91,7 +91,9 @@ class Transcriber:
         """A window is not told the text before it, since that lets one mistake repeat through the rest."""
         request = dataclasses.replace(request, language=self._vocabulary.language_code(request.language))
         hint, texts = await asyncio.to_thread(self._hint, request.prompt), []
-        with contextlib.closing(MediaFeed(self._encoders, [request.audio], account)) as feed:
+        with contextlib.closing(
+            MediaFeed(self._encoders, [request.audio], account.request_id, account.add_range)
+        ) as feed:
             (recording,) = await feed.describe()
             account.accept(Usage(len(hint), {Modality.AUDIO: self._audio_tokens(recording.size)}))
             yield Started(account.usage, recording.size.samples / SAMPLE_RATE)
@@ -104,10 +106,10 @@ class Transcriber:
                     if (text := self._tokenizer.decode(tokens)).strip():
                         texts.append(text)
                         request = dataclasses.replace(request, language=hearing.language)
-                        account.usage = account.usage.with_more(len(tokens))
+                        account.update(account.usage.with_more(len(tokens)))
                         seconds = start / SAMPLE_RATE, end / SAMPLE_RATE
                         yield Segment(*seconds, text, tokens, window.start / SAMPLE_RATE, hearing)
-        yield Transcript("".join(texts).strip(), request.language, account.usage, account.timings())
+        yield Transcript("".join(texts).strip(), request.language, account.usage, account.close("stop"))
 
     def _hint(self, prompt: str) -> list[int]:
         """The end of the caller's prompt, which may take half the context."""

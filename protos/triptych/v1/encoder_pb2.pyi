@@ -408,3 +408,33 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_uuid", b"gpu_uuid", "hidden_size", b"hidden_size", "max_image_pixels", b"max_image_pixels", "max_media_bytes", b"max_media_bytes", "modalities", b"modalities", "model", b"model", "version", b"version"]) -> None: ...
 
 global___EncoderServiceInfoResponse = EncoderServiceInfoResponse
+
+@typing.final
+class EncoderServiceMetricsRequest(google.protobuf.message.Message):
+    """Asks for the encoder's metrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___EncoderServiceMetricsRequest = EncoderServiceMetricsRequest
+
+@typing.final
+class EncoderServiceMetricsResponse(google.protobuf.message.Message):
+    """An encoder's metrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """In Prometheus's text format. The names have no prefix."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___EncoderServiceMetricsResponse = EncoderServiceMetricsResponse

@@ -45,6 +45,11 @@ class EncoderServiceStub(object):
                 request_serializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceInfoRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceInfoResponse.FromString,
                 _registered_method=True)
+        self.Metrics = channel.unary_unary(
+                '/triptych.v1.EncoderService/Metrics',
+                request_serializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceMetricsRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceMetricsResponse.FromString,
+                _registered_method=True)
 
 
 class EncoderServiceServicer(object):
@@ -81,6 +86,13 @@ class EncoderServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Metrics(self, request, context):
+        """Gives the service's Prometheus metrics.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EncoderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +105,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceInfoRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceInfoResponse.SerializeToString,
+            ),
+            'Metrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.Metrics,
+                    request_deserializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceMetricsRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_encoder__pb2.EncoderServiceMetricsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -150,6 +167,33 @@ class EncoderService(object):
             '/triptych.v1.EncoderService/Info',
             triptych_dot_v1_dot_encoder__pb2.EncoderServiceInfoRequest.SerializeToString,
             triptych_dot_v1_dot_encoder__pb2.EncoderServiceInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Metrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.EncoderService/Metrics',
+            triptych_dot_v1_dot_encoder__pb2.EncoderServiceMetricsRequest.SerializeToString,
+            triptych_dot_v1_dot_encoder__pb2.EncoderServiceMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

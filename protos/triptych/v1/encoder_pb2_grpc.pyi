@@ -50,6 +50,12 @@ class EncoderServiceStub:
     ]
     """Describes the model and the service."""
 
+    Metrics: grpc.UnaryUnaryMultiCallable[
+        triptych.v1.encoder_pb2.EncoderServiceMetricsRequest,
+        triptych.v1.encoder_pb2.EncoderServiceMetricsResponse,
+    ]
+    """Gives the service's Prometheus metrics."""
+
 class EncoderServiceAsyncStub:
     """Runs a model's media tower and projector."""
 
@@ -81,6 +87,12 @@ class EncoderServiceAsyncStub:
         triptych.v1.encoder_pb2.EncoderServiceInfoResponse,
     ]
     """Describes the model and the service."""
+
+    Metrics: grpc.aio.UnaryUnaryMultiCallable[
+        triptych.v1.encoder_pb2.EncoderServiceMetricsRequest,
+        triptych.v1.encoder_pb2.EncoderServiceMetricsResponse,
+    ]
+    """Gives the service's Prometheus metrics."""
 
 class EncoderServiceServicer(metaclass=abc.ABCMeta):
     """Runs a model's media tower and projector."""
@@ -117,5 +129,13 @@ class EncoderServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[triptych.v1.encoder_pb2.EncoderServiceInfoResponse, collections.abc.Awaitable[triptych.v1.encoder_pb2.EncoderServiceInfoResponse]]:
         """Describes the model and the service."""
+
+    @abc.abstractmethod
+    def Metrics(
+        self,
+        request: triptych.v1.encoder_pb2.EncoderServiceMetricsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[triptych.v1.encoder_pb2.EncoderServiceMetricsResponse, collections.abc.Awaitable[triptych.v1.encoder_pb2.EncoderServiceMetricsResponse]]:
+        """Gives the service's Prometheus metrics."""
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -676,7 +676,7 @@ class Timings(google.protobuf.message.Message):
     encode_ms: builtins.float
     """In the tower. Zero on a cache hit."""
     queue_ms: builtins.float
-    """From Accepted until the scheduler took the request on."""
+    """Waiting before the first token: for the scheduler, or behind other requests' tiles and steps."""
     prefill_ms: builtins.float
     """In the decoder steps that led to the first token."""
     decode_ms: builtins.float
@@ -1118,3 +1118,193 @@ class EncoderState(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["address", b"address", "problem", b"problem", "serving", b"serving"]) -> None: ...
 
 global___EncoderState = EncoderState
+
+@typing.final
+class DetokenizeRequest(google.protobuf.message.Message):
+    """Asks for the text of tokens."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """As GenerateRequest.model."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Indices into the model's vocabulary."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "token_ids", b"token_ids"]) -> None: ...
+
+global___DetokenizeRequest = DetokenizeRequest
+
+@typing.final
+class DetokenizeResponse(google.protobuf.message.Message):
+    """The text of tokens."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """With control tokens spelled out."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___DetokenizeResponse = DetokenizeResponse
+
+@typing.final
+class CapacityRequest(google.protobuf.message.Message):
+    """The shape of a request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
+    IMAGE_SIZE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    AUDIO_SECONDS_FIELD_NUMBER: builtins.int
+    CONCURRENCY_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """As GenerateRequest.model."""
+    prompt_tokens: builtins.int
+    """Its PromptUsage.text_tokens. At least 1."""
+    output_tokens: builtins.int
+    """The length of its answer."""
+    images: builtins.int
+    """How many images it has."""
+    detail: triptych.v1.common_pb2.Detail.ValueType
+    """The detail of each."""
+    audio_seconds: builtins.float
+    """The length of its audio."""
+    concurrency: builtins.int
+    """Asks for the speeds with this many at once. Zero, or more than fit, means as many as fit."""
+    @property
+    def image_size(self) -> triptych.v1.common_pb2.MediaSize:
+        """The size of each. Unset means 1280 by 720."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        prompt_tokens: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+        images: builtins.int = ...,
+        image_size: triptych.v1.common_pb2.MediaSize | None = ...,
+        detail: triptych.v1.common_pb2.Detail.ValueType = ...,
+        audio_seconds: builtins.float = ...,
+        concurrency: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["image_size", b"image_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_seconds", b"audio_seconds", "concurrency", b"concurrency", "detail", b"detail", "image_size", b"image_size", "images", b"images", "model", b"model", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+
+global___CapacityRequest = CapacityRequest
+
+@typing.final
+class CapacityResponse(google.protobuf.message.Message):
+    """What one replica can do with such requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAX_CONCURRENT_REQUESTS_FIELD_NUMBER: builtins.int
+    LIMITED_BY_FIELD_NUMBER: builtins.int
+    KV_CACHE_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_QUEUED_REQUESTS_FIELD_NUMBER: builtins.int
+    ENCODER_TOKENS_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SECOND_PER_REQUEST_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_MS_FIELD_NUMBER: builtins.int
+    max_concurrent_requests: builtins.int
+    """How many run at once without preemption."""
+    limited_by: builtins.str
+    """"kv_cache" or "max_num_seqs". If none fits, also "max_model_len" or "max_mm_tokens"."""
+    kv_cache_tokens: builtins.int
+    """The size of the KV cache."""
+    max_queued_requests: builtins.int
+    """How many more may wait."""
+    encoder_tokens: builtins.int
+    """Those of one request, after the server's budgets."""
+    tokens_per_second_per_request: builtins.float
+    """After its first token, under a steady load. Unset if none fits."""
+    first_token_ms: builtins.float
+    """Of a request that finds a place free. Unset if none fits."""
+    def __init__(
+        self,
+        *,
+        max_concurrent_requests: builtins.int = ...,
+        limited_by: builtins.str = ...,
+        kv_cache_tokens: builtins.int = ...,
+        max_queued_requests: builtins.int = ...,
+        encoder_tokens: builtins.int = ...,
+        tokens_per_second_per_request: builtins.float | None = ...,
+        first_token_ms: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first_token_ms", b"_first_token_ms", "_tokens_per_second_per_request", b"_tokens_per_second_per_request", "first_token_ms", b"first_token_ms", "tokens_per_second_per_request", b"tokens_per_second_per_request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first_token_ms", b"_first_token_ms", "_tokens_per_second_per_request", b"_tokens_per_second_per_request", "encoder_tokens", b"encoder_tokens", "first_token_ms", b"first_token_ms", "kv_cache_tokens", b"kv_cache_tokens", "limited_by", b"limited_by", "max_concurrent_requests", b"max_concurrent_requests", "max_queued_requests", b"max_queued_requests", "tokens_per_second_per_request", b"tokens_per_second_per_request"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_token_ms", b"_first_token_ms"]) -> typing.Literal["first_token_ms"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_second_per_request", b"_tokens_per_second_per_request"]) -> typing.Literal["tokens_per_second_per_request"] | None: ...
+
+global___CapacityResponse = CapacityResponse
+
+@typing.final
+class LlmServiceMetricsRequest(google.protobuf.message.Message):
+    """Asks for the LLM service's metrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___LlmServiceMetricsRequest = LlmServiceMetricsRequest
+
+@typing.final
+class LlmServiceMetricsResponse(google.protobuf.message.Message):
+    """Metrics in Prometheus's text format. The names have no prefix."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class EncodersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TEXT_FIELD_NUMBER: builtins.int
+    ENCODERS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """The service's own."""
+    @property
+    def encoders(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Those of each encoder that answers, by address."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        encoders: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["encoders", b"encoders", "text", b"text"]) -> None: ...
+
+global___LlmServiceMetricsResponse = LlmServiceMetricsResponse

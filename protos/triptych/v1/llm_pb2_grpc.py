@@ -58,6 +58,21 @@ class LlmServiceStub(object):
                 request_serializer=triptych_dot_v1_dot_llm__pb2.LlmServiceInfoRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_llm__pb2.LlmServiceInfoResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/triptych.v1.LlmService/Detokenize',
+                request_serializer=triptych_dot_v1_dot_llm__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_llm__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.Capacity = channel.unary_unary(
+                '/triptych.v1.LlmService/Capacity',
+                request_serializer=triptych_dot_v1_dot_llm__pb2.CapacityRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_llm__pb2.CapacityResponse.FromString,
+                _registered_method=True)
+        self.Metrics = channel.unary_unary(
+                '/triptych.v1.LlmService/Metrics',
+                request_serializer=triptych_dot_v1_dot_llm__pb2.LlmServiceMetricsRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_llm__pb2.LlmServiceMetricsResponse.FromString,
+                _registered_method=True)
 
 
 class LlmServiceServicer(object):
@@ -98,6 +113,28 @@ class LlmServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Spells out tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Capacity(self, request, context):
+        """Says how many requests of one shape this replica runs at once, and how fast. The first call
+        runs a few steps to measure them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Metrics(self, request, context):
+        """Gives the Prometheus metrics of the service and its encoders.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LlmServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -120,6 +157,21 @@ def add_LlmServiceServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=triptych_dot_v1_dot_llm__pb2.LlmServiceInfoRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_llm__pb2.LlmServiceInfoResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=triptych_dot_v1_dot_llm__pb2.DetokenizeRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_llm__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Capacity': grpc.unary_unary_rpc_method_handler(
+                    servicer.Capacity,
+                    request_deserializer=triptych_dot_v1_dot_llm__pb2.CapacityRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_llm__pb2.CapacityResponse.SerializeToString,
+            ),
+            'Metrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.Metrics,
+                    request_deserializer=triptych_dot_v1_dot_llm__pb2.LlmServiceMetricsRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_llm__pb2.LlmServiceMetricsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -234,6 +286,87 @@ class LlmService(object):
             '/triptych.v1.LlmService/Info',
             triptych_dot_v1_dot_llm__pb2.LlmServiceInfoRequest.SerializeToString,
             triptych_dot_v1_dot_llm__pb2.LlmServiceInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.LlmService/Detokenize',
+            triptych_dot_v1_dot_llm__pb2.DetokenizeRequest.SerializeToString,
+            triptych_dot_v1_dot_llm__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Capacity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.LlmService/Capacity',
+            triptych_dot_v1_dot_llm__pb2.CapacityRequest.SerializeToString,
+            triptych_dot_v1_dot_llm__pb2.CapacityResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Metrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.LlmService/Metrics',
+            triptych_dot_v1_dot_llm__pb2.LlmServiceMetricsRequest.SerializeToString,
+            triptych_dot_v1_dot_llm__pb2.LlmServiceMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

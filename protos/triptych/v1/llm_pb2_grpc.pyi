@@ -54,6 +54,26 @@ class LlmServiceStub:
     ]
     """Describes the model and the service."""
 
+    Detokenize: grpc.UnaryUnaryMultiCallable[
+        triptych.v1.llm_pb2.DetokenizeRequest,
+        triptych.v1.llm_pb2.DetokenizeResponse,
+    ]
+    """Spells out tokens."""
+
+    Capacity: grpc.UnaryUnaryMultiCallable[
+        triptych.v1.llm_pb2.CapacityRequest,
+        triptych.v1.llm_pb2.CapacityResponse,
+    ]
+    """Says how many requests of one shape this replica runs at once, and how fast. The first call
+    runs a few steps to measure them.
+    """
+
+    Metrics: grpc.UnaryUnaryMultiCallable[
+        triptych.v1.llm_pb2.LlmServiceMetricsRequest,
+        triptych.v1.llm_pb2.LlmServiceMetricsResponse,
+    ]
+    """Gives the Prometheus metrics of the service and its encoders."""
+
 class LlmServiceAsyncStub:
     """Runs a model's decoder, and calls the encoder service for media.
 
@@ -89,6 +109,26 @@ class LlmServiceAsyncStub:
         triptych.v1.llm_pb2.LlmServiceInfoResponse,
     ]
     """Describes the model and the service."""
+
+    Detokenize: grpc.aio.UnaryUnaryMultiCallable[
+        triptych.v1.llm_pb2.DetokenizeRequest,
+        triptych.v1.llm_pb2.DetokenizeResponse,
+    ]
+    """Spells out tokens."""
+
+    Capacity: grpc.aio.UnaryUnaryMultiCallable[
+        triptych.v1.llm_pb2.CapacityRequest,
+        triptych.v1.llm_pb2.CapacityResponse,
+    ]
+    """Says how many requests of one shape this replica runs at once, and how fast. The first call
+    runs a few steps to measure them.
+    """
+
+    Metrics: grpc.aio.UnaryUnaryMultiCallable[
+        triptych.v1.llm_pb2.LlmServiceMetricsRequest,
+        triptych.v1.llm_pb2.LlmServiceMetricsResponse,
+    ]
+    """Gives the Prometheus metrics of the service and its encoders."""
 
 class LlmServiceServicer(metaclass=abc.ABCMeta):
     """Runs a model's decoder, and calls the encoder service for media.
@@ -133,5 +173,31 @@ class LlmServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[triptych.v1.llm_pb2.LlmServiceInfoResponse, collections.abc.Awaitable[triptych.v1.llm_pb2.LlmServiceInfoResponse]]:
         """Describes the model and the service."""
+
+    @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: triptych.v1.llm_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[triptych.v1.llm_pb2.DetokenizeResponse, collections.abc.Awaitable[triptych.v1.llm_pb2.DetokenizeResponse]]:
+        """Spells out tokens."""
+
+    @abc.abstractmethod
+    def Capacity(
+        self,
+        request: triptych.v1.llm_pb2.CapacityRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[triptych.v1.llm_pb2.CapacityResponse, collections.abc.Awaitable[triptych.v1.llm_pb2.CapacityResponse]]:
+        """Says how many requests of one shape this replica runs at once, and how fast. The first call
+        runs a few steps to measure them.
+        """
+
+    @abc.abstractmethod
+    def Metrics(
+        self,
+        request: triptych.v1.llm_pb2.LlmServiceMetricsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[triptych.v1.llm_pb2.LlmServiceMetricsResponse, collections.abc.Awaitable[triptych.v1.llm_pb2.LlmServiceMetricsResponse]]:
+        """Gives the Prometheus metrics of the service and its encoders."""
 
 def add_LlmServiceServicer_to_server(servicer: LlmServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

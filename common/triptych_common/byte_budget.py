@@ -1,0 +1,28 @@
+"""A bound on the bytes that a service's open requests hold together."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from triptych_common.errors import QueueFull
+
+
+class ByteBudget:
+    def __init__(self, limit_bytes: int) -> None:
+        self.used_bytes, self._limit_bytes = 0, limit_bytes
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[Callable[[int], None]]:
+        """Gives one request's way to take bytes. A request that is alone is never refused, or it never could run."""
+        own_bytes = 0
+
+        def take(size_bytes: int) -> None:
+            nonlocal own_bytes
+            if size_bytes and self.used_bytes > own_bytes and self.used_bytes + size_bytes > self._limit_bytes:
+                raise QueueFull(f"Open requests hold too much data already (--max-queued-bytes {self._limit_bytes}).")
+            own_bytes += size_bytes
+            self.used_bytes += size_bytes
+
+        try:
+            yield take
+        finally:
+            self.used_bytes -= own_bytes

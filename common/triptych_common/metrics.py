@@ -1,0 +1,82 @@
+"""Prometheus metrics. A service keeps them under bare names, and the prefix is added where they are shown."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.parser import text_string_to_metric_families
+
+from triptych_common.errors import StartupError
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
+TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    """One service's, each with the labels given here. A metric with a label of its own comes as a dict by value."""
+
+    def __init__(self, **labels: str) -> None:
+        self.registry, self._labels = prometheus.CollectorRegistry(), labels
+
+    def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Read only when scraped, on any thread."""
+        self._make(prometheus.Gauge, name, description).set_function(read)
+
+    def counter(self, name: str, description: str, **label: Sequence[str]) -> Any:
+        return self._make(prometheus.Counter, name, description, label)
+
+    def histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS, **label: Sequence[str]) -> Any:
+        return self._make(prometheus.Histogram, name, description, label, buckets=buckets)
+
+    def text(self) -> str:
+        return prometheus.generate_latest(self.registry).decode()
+
+    @contextlib.contextmanager
+    def served(self, host: str, port: int | None, prefix: str) -> Iterator[None]:
+        """Over HTTP for the length of the block, if there is a port."""
+        with contextlib.ExitStack() as stack:
+            if port is not None:
+                shown: Any = _Families(lambda: _merged(prefix, {"": self.text()}))
+                try:
+                    server, _ = prometheus.start_http_server(port, host, shown)
+                except OSError as error:
+                    raise StartupError(f"cannot listen on --metrics-port {port}: {error.strerror}") from None
+                stack.callback(server.server_close)
+                stack.callback(server.shutdown)
+            yield
+
+    def _make(self, kind: Any, name: str, description: str, label: Mapping[str, Any] | None = None, **more: Any) -> Any:
+        metric = kind(name, description, [*self._labels, *(label or ())], registry=self.registry, **more)
+        for values in (label or {}).values():
+            return {value: metric.labels(*self._labels.values(), value) for value in values}
+        return metric.labels(*self._labels.values()) if self._labels else metric
+
+
+@dataclass(frozen=True)
+class _Families:
+    collect: Callable[[], Iterable[prometheus.Metric]]
+
+    def restricted_registry(self, names: Iterable[str]) -> "_Families":
+        return self
+
+
+def _merged(prefix: str, by_replica: Mapping[str, str]) -> Iterable[prometheus.Metric]:
+    families: dict[str, prometheus.Metric] = {}
+    for replica, text in by_replica.items():
+        for found in text_string_to_metric_families(text):
+            name, label = f"{prefix}:{found.name}", {"replica": replica} if replica else {}
+            family = families.setdefault(name, prometheus.Metric(name, found.documentation, found.type))
+            for sample in found.samples:
+                family.add_sample(f"{prefix}:{sample.name}", sample.labels | label, sample.value)
+    return families.values()
+
+
+def merge(prefix: str, by_replica: Mapping[str, str]) -> bytes:
+    """One page from several services' `text`. Each but the one with no name gets the label `replica`."""
+    shown: Any = _Families(lambda: _merged(prefix, by_replica))
+    return prometheus.generate_latest(shown)
