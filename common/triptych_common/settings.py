@@ -89,6 +89,15 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_names(text: str) -> tuple[str, ...]:
+    """As vLLM takes them, in a JSON list, or plainly."""
+    if not text.lstrip().startswith("["):
+        return names(text)
+    if not all(isinstance(name, str) for name in json.loads(text)):
+        raise ValueError("expected a list of strings")
+    return tuple(json.loads(text))
+
+
 def media_limits(text: str) -> dict[str, int]:
     """Both of vLLM's spellings: {"image": 4} and image=4."""
     limits = json_object(text) if "=" not in text else dict(pair.split("=") for pair in names(text))
@@ -193,7 +202,7 @@ class LlmSettings(ModelSettings):
     )
     max_mm_tokens: int | None = setting(None, token_count, "N", "Ceiling on a request's encoder tokens.")
     min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
-    enforce_eager: bool = setting(False, bool, "", "Accepted for vLLM's launch lines. Steps always run eagerly.")
+    enforce_eager: bool = setting(False, bool, "", "Replay no CUDA graphs. A CPU ignores it.")
     tensor_parallel_size: int = setting(1, single_gpu, "1", "Only 1 is supported.")
 
 
@@ -202,6 +211,10 @@ class GatewaySettings(ServerSettings):
     port: int = port(8000)
     llm: tuple[str, ...] = setting(("127.0.0.1:50052",), addresses, "HOST:PORT[,…]", "The LLM services.")
     api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
+    allowed_origins: tuple[str, ...] = setting((), json_names, "ORIGIN…", "Sites whose pages may call the API, or *.")
+    allowed_methods: tuple[str, ...] = setting(("*",), json_names, "METHOD…", "Methods that those pages may use.")
+    allowed_headers: tuple[str, ...] = setting(("*",), json_names, "HEADER…", "Headers that those pages may send.")
+    allow_credentials: bool = setting(False, bool, "", "Let those pages send cookies.")
     allowed_media_domains: tuple[str, ...] = setting(
         (), names, "HOST…", "The only hosts to fetch media from. These may have private addresses."
     )

@@ -1,7 +1,6 @@
 """Assembles the FastAPI application."""
 
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
@@ -17,9 +16,7 @@ from triptych_common.metrics import Metrics
 from triptych_common.settings import GatewaySettings
 from triptych_common.tracing import Tracer
 from triptych_gateway import playground, routes, speech_routes, status_routes
-from triptych_gateway.backends import Backends
-from triptych_gateway.fetching import MediaFetcher
-from triptych_gateway.llm_client import LlmClient
+from triptych_gateway.backends import connected
 from triptych_gateway.middleware import RequestGuard
 from triptych_gateway.observing import Observer
 from triptych_gateway.replies import error_json, error_response
@@ -31,11 +28,8 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        llm, fetcher = LlmClient(settings.llm), MediaFetcher(settings)
-        app.state.backends = Backends(llm, fetcher, settings, tracer, metrics, int(time.time()))
-        yield
-        await fetcher.close()
-        await llm.close()
+        async with connected(settings, tracer, metrics) as app.state.backends:
+            yield
 
     app = FastAPI(title="Triptych", version=VERSION, lifespan=lifespan, redoc_url=None)
     for module in (playground, routes, speech_routes, status_routes):

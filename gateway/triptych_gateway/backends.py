@@ -1,5 +1,8 @@
 """What the routes work with."""
 
+import contextlib
+import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from fastapi import Request
@@ -19,6 +22,14 @@ class Backends:
     tracer: Tracer
     metrics: Metrics
     started: int
+
+
+@contextlib.asynccontextmanager
+async def connected(settings: GatewaySettings, tracer: Tracer, metrics: Metrics) -> AsyncIterator[Backends]:
+    llm, fetcher = LlmClient(settings.llm), MediaFetcher(settings)
+    yield Backends(llm, fetcher, settings, tracer, metrics, int(time.time()))
+    await fetcher.close()
+    await llm.close()
 
 
 def backends_of(request: Request) -> Backends:

@@ -61,10 +61,12 @@ def load_model(
     tokenizer = Tokenizer(original.backend_tokenizer, controls)
     try:
         sampling = Sampling.from_generation_config(generation)
-        kernels = select_kernels(settings.device, settings.dtype, config.dtype or config.get_text_config().dtype)
+        stored_dtype = config.dtype or config.get_text_config().dtype
+        kernels = select_kernels(settings.device, settings.dtype, stored_dtype, settings.quantization)
         decoder = load_decoder(config, Weights(checkpoint.weight_files()), kernels)
         sizes = plan_limits(settings, decoder, encoder_gpu_bytes() if kernels.device.type == "cuda" else {})
-        runner = Runner(decoder, sizes.total_blocks, sizes.block_size)
+        graphed = 0 if settings.enforce_eager or kernels.name != "triton" else sizes.max_seqs
+        runner = Runner(decoder, sizes.total_blocks, sizes.block_size, graphed)
     except InvalidRequest as error:
         raise StartupError(f"generation_config.json: {error}") from None
     except CannotLoad as error:
