@@ -17,6 +17,11 @@ from support.processes import TRIPTYCH, free_ports, is_healthy, run, started, wa
 from support.rest import CHAT, body, image
 
 
+@pytest.fixture
+def away(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def install(source, folder):
     """Into a new environment. It borrows this one's libraries, but not the editable install among them."""
     venv.create(folder)
@@ -50,7 +55,7 @@ def as_git_url(folder):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_installed_copy_serves(tiny_vlm, tmp_path, package):
+def test_an_installed_copy_serves(tiny_vlm, tmp_path, package, away):
     programs, (port,) = install(package(tmp_path / "source"), tmp_path / "env"), free_ports(1)
     origin = run([programs / "python", "-c", "import triptych_llm; print(triptych_llm.__file__)"], cwd=tmp_path)
     assert origin.stdout.startswith(str(tmp_path / "env"))
@@ -59,7 +64,7 @@ def test_an_installed_copy_serves(tiny_vlm, tmp_path, package):
         assert_answers(port)
 
 
-def test_the_stubs_install_alone(tmp_path):
+def test_the_stubs_install_alone(tmp_path, away):
     programs = install(ROOT / "protos", tmp_path / "env")
     script = """
 import importlib.metadata, sys
