@@ -15,13 +15,7 @@ _Command = tuple[str, list[flags.Field], Callable[[Mapping[str, str]], None]]
 SERVERS: dict[str, _Command] = {
     "serve": (
         "Start all three services, as processes joined by gRPC.",
-        flags.fields_of(
-            GatewaySettings,
-            LlmSettings,
-            EncoderSettings,
-            supervisor.StackSettings,
-            without=("encoder", "llm", "metrics_port"),
-        ),
+        supervisor.FIELDS,
         supervisor.serve,
     ),
     "encoder": ("Start the encoder service.", flags.fields_of(EncoderSettings), services.encoder),

@@ -8,6 +8,7 @@ import sys
 from triptych_common.logs import USAGE_LOGGER, name_the_request
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+DRAINING = "stopping; open requests have %g s to end, and Ctrl-C ends them now"
 
 _ENVIRONMENT = {
     # An idle OpenMP thread spins across the gaps within a step, then sleeps, so the other service gets its core.

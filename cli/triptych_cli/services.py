@@ -1,7 +1,10 @@
 """Runs one service in this process."""
 
+import asyncio
 import gc
+import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Mapping
@@ -10,13 +13,18 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from triptych_cli import flags
-from triptych_cli.process import configure_process, die_on_signals, print_usage_lines, unwind_on_signals
+from triptych_cli.process import DRAINING, configure_process, die_on_signals, print_usage_lines, unwind_on_signals
 from triptych_common import network
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
 
+logger = logging.getLogger(__name__)
+
 SUPERVISED = "_TRIPTYCH_SUPERVISED"
-"""Set for a child of `triptych serve`, whose standard input closes when the supervisor is gone."""
+"""Set for a child of `triptych serve`. Its standard input gets a byte once the services that it calls are up, and
+closes when the supervisor is gone."""
+
+_called_services_up = threading.Event()
 
 
 def encoder(texts: Mapping[str, str]) -> None:
@@ -25,7 +33,7 @@ def encoder(texts: Mapping[str, str]) -> None:
     checkpoint = _checkpoint(settings, settings.port)
     from triptych_encoder.server import running
 
-    _run(running(settings, checkpoint))
+    _run(running(settings, checkpoint), settings)
 
 
 def llm(texts: Mapping[str, str]) -> None:
@@ -35,7 +43,7 @@ def llm(texts: Mapping[str, str]) -> None:
     checkpoint = _checkpoint(settings, settings.port)
     from triptych_llm.server import running
 
-    _run(running(settings, checkpoint))
+    _run(running(settings, checkpoint), settings)
 
 
 def gateway(texts: Mapping[str, str]) -> None:
@@ -43,18 +51,21 @@ def gateway(texts: Mapping[str, str]) -> None:
     _prepare("gateway", settings)
     from triptych_gateway.server import running
 
-    _run(running(settings))
+    if os.environ.get(SUPERVISED):  # An open port then means a stack that can answer.
+        _called_services_up.wait()
+    _run(running(settings), settings)
 
 
 def _prepare(role: str, settings: ServerSettings) -> None:
     configure_process(role, settings.log_level)
     unwind_on_signals()
     if os.environ.get(SUPERVISED):
-        threading.Thread(target=_end_with_supervisor, daemon=True).start()
+        threading.Thread(target=_follow_supervisor, daemon=True).start()
 
 
-def _end_with_supervisor() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_supervisor() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        _called_services_up.set()
     os._exit(1)
 
 
@@ -65,13 +76,22 @@ def _checkpoint(settings: ModelSettings, port: int) -> Checkpoint:
     return open_checkpoint(settings.model, settings.revision)
 
 
-def _run(service: AbstractAsyncContextManager[int]) -> None:
-    from triptych_common.rpc import until_stopped
-
+def _run(service: AbstractAsyncContextManager[int], settings: ServerSettings) -> None:
     async def serve() -> None:
+        stopped = asyncio.Event()
+
+        def on_signal(number: int) -> None:
+            if stopped.is_set() and number == signal.SIGINT:
+                os._exit(128 + number)
+            stopped.set()
+
         async with service:
             gc.freeze()  # A full collection would otherwise walk all of torch in the middle of a stream.
-            await until_stopped()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+            await stopped.wait()
+            if not os.environ.get(SUPERVISED):
+                logger.info(DRAINING, settings.drain_timeout)
 
     die_on_signals()
     uvloop.run(serve())

@@ -1,28 +1,25 @@
-"""`triptych serve`: the three services as child processes that start and end together."""
+"""`triptych serve`: the three services as child processes, each started again if it dies."""
 
 import contextlib
 import functools
 import logging
-import os
-import signal
 import socket
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from triptych_cli import flags, services
-from triptych_cli.process import STOP_SIGNALS, configure_process, unwind_on_signals
+from triptych_cli import flags
+from triptych_cli.children import Children
+from triptych_cli.process import configure_process, unwind_on_signals
 from triptych_common import network
-from triptych_common.errors import StartupError
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, device_name, setting, whole
 
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-_POLL_S = 0.1
-_STOP_S = 8.0
+_FOR_SEPARATE_SERVICES = (
+    *("encoder", "llm", "metrics_port", "health_port", "peer_api_key", "resolve_interval"),
+    *("grpc_tls_cert", "grpc_tls_key", "grpc_tls_ca", "grpc_mutual_tls"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,45 +29,11 @@ class StackSettings:
     llm_port: int = setting(0, whole(0, 65535), "PORT", "The LLM service's gRPC port. Default: any free one.")
 
 
-class Children:
-    def __init__(self) -> None:
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
-
-    def start(self, role: str, texts: Mapping[str, str]) -> None:
-        """Settings go through the environment, so that no key shows in the process list."""
-        environment = os.environ | {flags.variable(name): text for name, text in texts.items()}
-        self._processes[role] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "triptych_cli", role],
-            env=environment | {services.SUPERVISED: "1", "HF_HUB_OFFLINE": "1"},
-            stdin=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C reaches only the supervisor, which then stops them.
-        )
-
-    def wait_until(self, ready: Callable[[], bool], starting: bool = True) -> None:
-        while not ready():
-            for role, process in self._processes.items():
-                if (status := process.poll()) == 1 and starting:
-                    sys.exit(1)  # It has said why.
-                if status is not None:
-                    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-                    raise StartupError(f"the {role} service {how}")
-            time.sleep(_POLL_S)
-
-    def close(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        deadline = time.monotonic() + _STOP_S
-        for process in reversed(self._processes.values()):  # Callers first, so that they finish cleanly.
-            process.terminate()
-            try:
-                process.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+FIELDS = flags.fields_of(GatewaySettings, LlmSettings, EncoderSettings, StackSettings, without=_FOR_SEPARATE_SERVICES)
 
 
 def serve(texts: Mapping[str, str]) -> None:
-    """Only the gateway takes --host. The gRPC services have no API key, so they stay on loopback."""
+    """Only the gateway takes --host. The gRPC services have no TLS here, so they stay on loopback."""
     gateway, stack = flags.build(GatewaySettings, texts), flags.build(StackSettings, texts)
     model, _ = flags.build(LlmSettings, texts), flags.build(EncoderSettings, texts)
     configure_process("serve", gateway.log_level)
@@ -84,23 +47,25 @@ def serve(texts: Mapping[str, str]) -> None:
         port, encoder_port, llm_port = (held.enter_context(network.bind(*each)).getsockname()[1] for each in wanted)
         checkpoint = open_checkpoint(model.model, model.revision)
     checkpoint.fingerprint  # noqa: B018  # A damaged file is reported once, here, and not by both services.
-    shared = {**texts, "host": _LOOPBACK, "revision": checkpoint.folder.name, "metrics_port": ""}
+    texts = dict.fromkeys(_FOR_SEPARATE_SERVICES, "") | dict(texts)  # An empty variable is unset.
+    shared = texts | {"host": _LOOPBACK, "revision": checkpoint.folder.name}
     addresses = {"llm": f"{_LOOPBACK}:{llm_port}"}
 
-    with contextlib.closing(Children()) as children:
+    with contextlib.closing(Children(gateway.drain_delay + gateway.drain_timeout)) as children:
         if media_rules(checkpoint, model.mm_processor_kwargs):
             addresses["encoder"] = f"{_LOOPBACK}:{encoder_port}"
             device = stack.encoder_device or model.device
             children.start("encoder", shared | {"port": str(encoder_port), "device": device})
         children.start("llm", shared | addresses | {"port": str(llm_port)})
+        children.start("gateway", texts | addresses | {"port": str(port)})
         for address in addresses.values():
             children.wait_until(functools.partial(is_serving, address))
-        # The gateway comes last, so that an open port means a stack that can answer.
-        children.start("gateway", {**texts, **addresses, "port": str(port)})
+        children.release()
         host = {"0.0.0.0": _LOOPBACK, "": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
         children.wait_until(functools.partial(_accepts, host, port))
-        logger.info("ready: REST on http://%s/v1, gRPC on %s", network.host_port(host, port), addresses["llm"])
-        children.wait_until(lambda: False, starting=False)
+        url = f"{gateway.scheme}://{network.host_port(host, port)}/v1"
+        logger.info("ready: REST on %s, gRPC on %s", url, addresses["llm"])
+        children.keep_alive()
 
 
 def _accepts(host: str, port: int) -> bool:

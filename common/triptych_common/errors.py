@@ -60,6 +60,10 @@ class ModelNotFound(RequestError, code="model_not_found", grpc_code="NOT_FOUND",
     """No model is served under that name."""
 
 
+class Stalled(RequestError, code="stalled", grpc_code="DEADLINE_EXCEEDED", http_status=408):
+    """The client stopped sending its request."""
+
+
 class TooLarge(RequestError, code="too_large", grpc_code="OUT_OF_RANGE", http_status=413):
     """A body, file or image is over its limit."""
 
@@ -69,7 +73,7 @@ class QueueFull(RequestError, code="queue_full", grpc_code="RESOURCE_EXHAUSTED",
 
 
 class ModelMismatch(RequestError, code="model_mismatch", grpc_code="FAILED_PRECONDITION", http_status=503):
-    """The encoder holds another checkpoint than its caller."""
+    """A replica holds another checkpoint than its caller expects."""
 
 
 class Unavailable(RequestError, code="unavailable", grpc_code="UNAVAILABLE", http_status=503):

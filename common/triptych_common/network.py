@@ -1,5 +1,7 @@
 """Addresses and listening sockets."""
 
+import asyncio
+import ipaddress
 import socket
 
 from triptych_common.errors import StartupError
@@ -11,6 +13,29 @@ def host_port(host: str, port: int) -> str:
 
 def is_loopback(address: str) -> bool:
     return address.startswith(("127.", "localhost:", "[::1]:"))
+
+
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_numeric(address: str) -> bool:
+    try:
+        ipaddress.ip_address(split(address)[0])
+    except ValueError:
+        return False
+    return True
+
+
+async def resolve(address: str) -> list[str]:
+    """The numeric addresses of HOST:PORT. IPv4 alone if there is any, or a dual-stack server would count twice."""
+    if is_numeric(address):
+        return [address]
+    host, port = split(address)
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    hosts = sorted({str(entry[4][0]) for entry in found})
+    return [host_port(each, port) for each in [each for each in hosts if ":" not in each] or hosts]
 
 
 def bind(host: str, port: int) -> socket.socket:

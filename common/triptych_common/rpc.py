@@ -1,20 +1,17 @@
-"""gRPC plumbing: servers with health and reflection, channels, and errors on the wire."""
+"""gRPC plumbing: channels, and errors on the wire."""
 
 import asyncio
 import contextlib
 import logging
-import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 from google.protobuf import any_pb2
 from google.rpc import error_details_pb2, status_pb2
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from triptych_common.errors import RequestError, StartupError, TooLarge, Unavailable
-from triptych_common.network import host_port
+from triptych_common.errors import RequestError, TooLarge, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -28,63 +25,27 @@ _MESSAGE_CHARS = 500  # The message travels twice in trailers, which clients cap
 _GRACE_S = 3.0
 
 
-@contextlib.asynccontextmanager
-async def listening(
-    host: str,
-    port: int,
-    service_name: str,
-    register: Callable[[Any, Any], None],
-    servicer: object,
-    max_message_bytes: int = 4 << 20,
-) -> AsyncIterator[int]:
-    """Serves for the length of the block, and gives the port, which `port` 0 leaves to the system."""
-    server = grpc.aio.server(
-        options=[
-            ("grpc.so_reuseport", 0),  # Or a second server would silently share a taken port.
-            ("grpc.max_receive_message_length", max_message_bytes),
-            ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-        ]
-    )
-    register(servicer, server)
-    checker = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    try:
-        bound = server.add_insecure_port(host_port(host, port))
-    except RuntimeError:
-        raise StartupError(f"cannot listen on {host_port(host, port)}; choose another --port") from None
-    await server.start()
-    await checker.set(service_name, health_pb2.HealthCheckResponse.SERVING)
-    try:
-        yield bound
-    finally:
-        await checker.enter_graceful_shutdown()
-        await server.stop(_GRACE_S)
+def open_channel(
+    address: str, name: str = "", tls: grpc.ChannelCredentials | None = None, timeout_s: float = 10.0
+) -> grpc.aio.Channel:
+    """A channel that reconnects quickly, and drops a peer that is silent for `timeout_s`.
 
-
-async def until_stopped() -> None:
-    """Returns on SIGINT or SIGTERM."""
-    stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    await stopped.wait()
-
-
-def open_channel(address: str) -> grpc.aio.Channel:
-    """A channel that reconnects quickly and notices a frozen peer within half a minute."""
-    return grpc.aio.insecure_channel(
-        address,
-        options=[
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1_000),
-            ("grpc.keepalive_time_ms", 10_000),
-            ("grpc.keepalive_timeout_ms", 20_000),
-            ("grpc.http2.ping_timeout_ms", 20_000),
-            ("grpc.http2.max_pings_without_data", 0),
-        ],
-    )
+    `name` is the HOST:PORT that the address was looked up by, which the peer's certificate must match.
+    """
+    third_ms = max(100, int(timeout_s * 1000 / 3))
+    options = [
+        ("grpc.default_authority", name or address),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 250),
+        ("grpc.min_reconnect_backoff_ms", 3 * third_ms),  # Despite its name, the time that a connection may take.
+        ("grpc.keepalive_time_ms", third_ms),
+        ("grpc.keepalive_timeout_ms", 2 * third_ms),
+        ("grpc.http2.ping_timeout_ms", 2 * third_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+    return grpc.aio.secure_channel(address, tls, options) if tls else grpc.aio.insecure_channel(address, options)
 
 
 def is_serving(address: str, timeout_s: float = 2.0) -> bool:

@@ -66,7 +66,8 @@ def names(text: str) -> tuple[str, ...]:
 
 
 def addresses(text: str) -> tuple[str, ...]:
-    if not all(re.fullmatch(r".+:\d{1,5}", address) for address in names(text)):
+    matches = [re.fullmatch(r"(?:[^:/]+|\[.+\]):(\d{1,5})", address) for address in names(text)]
+    if not matches or not all(match and 0 < int(match[1]) < 65536 for match in matches):
         raise ValueError("expected HOST:PORT, or several joined by commas")
     return names(text)
 
@@ -74,7 +75,15 @@ def addresses(text: str) -> tuple[str, ...]:
 def keys(text: str) -> tuple[str, ...]:
     if not text.split():  # An unset shell variable must not open the server.
         raise ValueError("expected a key")
+    if not re.fullmatch(r"[!-~\s]+", text, re.ASCII):
+        raise ValueError("expected printable ASCII, which is all that a header can carry")
     return tuple(text.split())
+
+
+def one_key(text: str) -> tuple[str, ...]:
+    if len(keys(text)) > 1:
+        raise ValueError("expected one key")
+    return keys(text)
 
 
 def device_name(text: str) -> str:
@@ -136,9 +145,15 @@ def port(default: int) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
+    api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
     max_request_size: int = setting(128 * MIB, byte_size, "SIZE", "Largest request, media included.")
     log_level: str = setting("info", one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
     max_queued_bytes: int = setting(GIB, byte_size, "SIZE", "Data that open requests may hold. More get a 429.")
+    drain_timeout: float = setting(30.0, positive(86_400), "SECONDS", "Time for open requests to end after SIGTERM.")
+    grpc_tls_cert: str | None = setting(None, str, "FILE", "This service's PEM certificate, as server and as caller.")
+    grpc_tls_key: str | None = setting(None, str, "FILE", "The certificate's private key.")
+    grpc_tls_ca: str | None = setting(None, str, "FILE", "The authorities to trust. Calls to services then use TLS.")
+    metrics_port: int | None = setting(None, whole(1, 65535), "PORT", "Serve this service's own /metrics on this port.")
     metrics_prefix: str = setting("triptych", metrics_prefix, "NAME", "Before each metric's name. Try vllm.")
     otlp_traces_endpoint: str | None = setting(
         None, str, "URL", "Where to send traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT, or nowhere."
@@ -146,10 +161,18 @@ class ServerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CallerSettings(ServerSettings):
+    peer_api_key: tuple[str, ...] = setting((), one_key, "KEY", "Sent to the services called. Default: --api-key.")
+    peer_timeout: float = setting(10.0, positive(3600), "SECONDS", "Silence after which a replica counts as lost.")
+    resolve_interval: float = setting(5.0, positive(3600), "SECONDS", "Time between look-ups of the replicas' names.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSettings(ServerSettings):
     model: str = setting(DEFAULT_MODEL, str, "MODEL", "A hub name or a folder.")
     served_model_name: tuple[str, ...] = setting((), names, "NAME…", "Names to answer to. Default: MODEL.")
-    metrics_port: int | None = setting(None, whole(1, 65535), "PORT", "Also serve /metrics over HTTP on this port.")
+    health_port: int | None = setting(None, whole(1, 65535), "PORT", "Also answer health checks here, without TLS.")
+    grpc_mutual_tls: bool = setting(False, bool, "", "Take only callers with a certificate from --grpc-tls-ca.")
     revision: str | None = setting(None, str, "REV", "The hub branch, tag or commit.")
     device: str = setting("auto", device_name, "DEVICE", "auto, cpu, cuda or cuda:N.")
     dtype: str = setting(
@@ -177,7 +200,7 @@ class EncoderSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlmSettings(ModelSettings):
+class LlmSettings(ModelSettings, CallerSettings):
     port: int = port(50052)
     encoder: tuple[str, ...] = setting(("127.0.0.1:50051",), addresses, "HOST:PORT[,…]", "The encoder services.")
     chat_template: str | None = setting(None, str, "FILE", "A Jinja chat template, as a file or as text.")
@@ -207,10 +230,13 @@ class LlmSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(ServerSettings):
+class GatewaySettings(CallerSettings):
     port: int = port(8000)
     llm: tuple[str, ...] = setting(("127.0.0.1:50052",), addresses, "HOST:PORT[,…]", "The LLM services.")
-    api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
+    ssl_certfile: str | None = setting(None, str, "FILE", "A PEM certificate, to serve HTTPS.")
+    ssl_keyfile: str | None = setting(None, str, "FILE", "Its private key, unless that file holds it.")
+    drain_delay: int = setting(0, whole(0), "SECONDS", "After SIGTERM, fail /health but take requests for this long.")
+    client_timeout: float = setting(60.0, positive(86_400), "SECONDS", "Drop a client that stalls for this long.")
     allowed_origins: tuple[str, ...] = setting((), json_names, "ORIGIN…", "Sites whose pages may call the API, or *.")
     allowed_methods: tuple[str, ...] = setting(("*",), json_names, "METHOD…", "Methods that those pages may use.")
     allowed_headers: tuple[str, ...] = setting(("*",), json_names, "HEADER…", "Headers that those pages may send.")
@@ -227,3 +253,7 @@ class GatewaySettings(ServerSettings):
         "LEVEL",
         "How much the HTTP server logs. From info on, it logs each request.",
     )
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 
 from triptych.v1 import encoder_pb2, encoder_pb2_grpc
-from triptych_common import VERSION, rpc, tracing, wire
+from triptych_common import VERSION, rpc_server, tracing, wire
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
@@ -38,7 +38,7 @@ def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, rules: MediaRu
     """Also compiles the kernels and, on a GPU, takes the memory of the largest batch."""
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     try:
-        kernels = select_kernels(settings.device, settings.dtype, config.dtype)
+        kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization)
         tower = TOWERS[checkpoint.architecture](config, rules, Weights(checkpoint.weight_files()), kernels)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
@@ -56,7 +56,7 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
     """Serves for the length of the block, and gives the port."""
     if (rules := media_rules(checkpoint, settings.mm_processor_kwargs)) is None:
         raise StartupError(f"{checkpoint.name} takes only text, so it needs no encoder")
-    identity = wire.write_identity(checkpoint)
+    identity, server = wire.write_identity(checkpoint), rpc_server.Server(settings, settings.port, SERVICE_NAME)
     # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
     async with contextlib.AsyncExitStack() as stack:
         thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
@@ -80,8 +80,9 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         stack.callback(asyncio.create_task(batcher.run()).cancel)
         encoder = Encoder(identity.fingerprint, tower, batcher, settings, metrics)
         budget = ByteBudget(settings.max_queued_bytes)
+        metrics.gauge("encoder_queued_bytes", "Bytes that open streams hold.", lambda: budget.used_bytes)
         servicer = EncoderServicer(encoder, rules, tower.tensor_names, info, budget, metrics, tracer)
         register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
-        async with rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer) as port:
+        async with server.listening(register, servicer) as port:
             logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
             yield port

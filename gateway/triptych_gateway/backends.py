@@ -26,10 +26,13 @@ class Backends:
 
 @contextlib.asynccontextmanager
 async def connected(settings: GatewaySettings, tracer: Tracer, metrics: Metrics) -> AsyncIterator[Backends]:
-    llm, fetcher = LlmClient(settings.llm), MediaFetcher(settings)
-    yield Backends(llm, fetcher, settings, tracer, metrics, int(time.time()))
-    await fetcher.close()
-    await llm.close()
+    llm, fetcher = LlmClient(settings), MediaFetcher(settings)
+    metrics.gauge("llm_replicas_serving", "LLM replicas that answer.", lambda: len(llm.replicas.serving()))
+    try:
+        yield Backends(llm, fetcher, settings, tracer, metrics, int(time.time()))
+    finally:
+        await fetcher.close()
+        await llm.close()
 
 
 def backends_of(request: Request) -> Backends:

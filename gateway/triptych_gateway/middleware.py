@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych_common.byte_budget import ByteBudget
-from triptych_common.errors import InvalidApiKey, RequestError, TooLarge
+from triptych_common.errors import RequestError, Stalled, TooLarge
+from triptych_common.security import check_key
 from triptych_common.settings import GatewaySettings
 from triptych_gateway.replies import error_response
 
@@ -23,7 +22,7 @@ class RequestGuard:
     """Routes find the whole body in `request.state.body`, and put what must be undone on `state.cleanup`."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
-        self._app, self._keys = app, [key.encode() for key in settings.api_key]
+        self._app, self._keys, self._timeout_s = app, settings.api_key, settings.client_timeout
         self._max_body_bytes, self._budget = settings.max_request_size, ByteBudget(settings.max_queued_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,7 +33,7 @@ class RequestGuard:
         with self._budget.claim() as request.state.hold_bytes, contextlib.ExitStack() as request.state.cleanup:
             try:
                 if self._keys and scope["path"] not in _OPEN_PATHS:
-                    self._check_key(request.headers)
+                    check_key(request.headers.get("authorization", ""), self._keys)
                 request.state.body = await self._read_body(request)
                 await self._serve_while_connected(scope, receive, send)
             except RequestError as error:
@@ -47,22 +46,21 @@ class RequestGuard:
                     scope, receive, send
                 )
 
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, offered = headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(offered.strip().encode("latin-1"), key) for key in self._keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            raise InvalidApiKey("The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
-
     async def _read_body(self, request: Request) -> bytes:
         too_large = TooLarge(f"The body is over {self._max_body_bytes:,} bytes (--max-request-size).")
         if int(request.headers.get("content-length", 0)) > self._max_body_bytes:
             raise too_large
         pieces, size = [], 0
-        async for piece in request.stream():
-            if (size := size + len(piece)) > self._max_body_bytes:
-                raise too_large
-            request.state.hold_bytes(len(piece))
-            pieces.append(piece)
+        try:
+            async with asyncio.timeout(self._timeout_s) as deadline:
+                async for piece in request.stream():
+                    if (size := size + len(piece)) > self._max_body_bytes:
+                        raise too_large
+                    request.state.hold_bytes(len(piece))
+                    pieces.append(piece)
+                    deadline.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
+        except TimeoutError:
+            raise Stalled(f"No more of the body came for {self._timeout_s:g} s (--client-timeout).") from None
         return b"".join(pieces)
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -20,6 +20,8 @@ class Observer:
 
     def __init__(self, app: ASGIApp, tracer: Tracer, metrics: Metrics) -> None:
         self._app, self._tracer = app, tracer
+        self._open_requests = 0
+        metrics.gauge("http_requests_open", "POST requests under way.", lambda: self._open_requests)
         self._requests = prometheus.Counter(
             "http_requests", "REST requests, when they end.", ["route", "status"], registry=metrics.registry
         )
@@ -41,11 +43,13 @@ class Observer:
                 status, MutableHeaders(scope=message)["X-Request-Id"] = message["status"], request_id
             await send(message)
 
-        tracer = self._tracer if scope["method"] == "POST" else Tracer()  # Probes and scrapes would drown the rest.
-        with tracer.serving("POST", headers.items(), request_id) as span:
+        is_work = scope["method"] == "POST"  # Probes and scrapes would drown the rest.
+        with (self._tracer if is_work else Tracer()).serving("POST", headers.items(), request_id) as span:
+            self._open_requests += is_work
             try:
                 await self._app(scope, receive, send_with_id)
             finally:
+                self._open_requests -= is_work
                 route = getattr(scope.get("route"), "path", "other")  # Never the caller's own text.
                 span.update_name(f"POST {route}")
                 span.set_attributes({"http.route": route, "http.response.status_code": status})

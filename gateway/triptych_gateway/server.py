@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import logging
+import math
+import socket
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
-from triptych_common import tracing
+from triptych_common import security, tracing
 from triptych_common.errors import StartupError
 from triptych_common.network import bind, host_port
 from triptych_common.settings import GatewaySettings
@@ -16,7 +19,7 @@ from triptych_gateway.app import create_app
 
 logger = logging.getLogger(__name__)
 
-_GRACE_S = 3
+_LAST_WORDS_S = 2  # After the drain, for error events to go out.
 
 
 class _Server(uvicorn.Server):
@@ -28,24 +31,48 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
+    _check_files(settings)
+    async with contextlib.AsyncExitStack() as stack:
+        tracer = await stack.enter_async_context(tracing.exporting("gateway", settings.otlp_traces_endpoint))
+        app = create_app(settings, tracer)
+        app.state.draining = False
+        await stack.enter_async_context(app.router.lifespan_context(app))
+        metrics = app.state.backends.metrics
+        stack.enter_context(metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
+        config = uvicorn.Config(
+            app,
+            log_level=settings.uvicorn_log_level,
+            lifespan="off",  # Entered above, so that its errors reach whoever started the gateway.
+            ws="none",
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            timeout_keep_alive=75,  # Longer than clients and proxies keep theirs, so that they close first.
+            timeout_lame_duck=settings.drain_delay,
+            timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + _LAST_WORDS_S,
+        )
+        listener, server = stack.enter_context(bind(settings.host, settings.port)), _Server(config)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading, at no cost to others.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
+        port, serving = listener.getsockname()[1], asyncio.create_task(server.serve([listener]))
+        stack.push_async_callback(_drain, app, server, serving, settings.drain_delay + settings.drain_timeout)
+        logger.info("serving the REST API on %s://%s", settings.scheme, host_port(settings.host, port))
+        yield port
+
+
+def _check_files(settings: GatewaySettings) -> None:
     if (folder := settings.allowed_local_media_path) and not Path(folder).is_dir():
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder")
-    async with tracing.exporting("gateway", settings.otlp_traces_endpoint) as tracer:
-        config = uvicorn.Config(
-            create_app(settings, tracer),
-            log_level=settings.uvicorn_log_level,
-            lifespan="on",
-            ws="none",
-            timeout_keep_alive=75,  # Longer than clients and proxies keep theirs, so that they close first.
-            timeout_graceful_shutdown=_GRACE_S,
-        )
-        server = _Server(config)
-        with bind(settings.host, settings.port) as listener:
-            port = listener.getsockname()[1]
-            serving = asyncio.create_task(server.serve([listener]))
-            try:
-                logger.info("serving the REST API on http://%s", host_port(settings.host, port))
-                yield port
-            finally:
-                server.should_exit = True
-                await serving
+    if settings.ssl_certfile:
+        security.check_certificate(settings.ssl_certfile, settings.ssl_keyfile, "--ssl-certfile and --ssl-keyfile")
+    elif settings.ssl_keyfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
+    if (settings.grpc_tls_cert or settings.grpc_tls_key) and not settings.grpc_tls_ca:
+        raise StartupError("the gateway calls with TLS only if it has --grpc-tls-ca; for HTTPS, use --ssl-certfile")
+
+
+async def _drain(app: FastAPI, server: uvicorn.Server, serving: asyncio.Task[None], timeout_s: float) -> None:
+    """Requests that outlast it end with an error."""
+    app.state.draining = server.should_exit = True
+    await asyncio.wait([serving], timeout=timeout_s)
+    await app.state.backends.llm.close()
+    await serving

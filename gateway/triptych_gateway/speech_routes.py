@@ -42,6 +42,6 @@ async def _transcribe(request: Request, translate: bool) -> Response:
     )
     fetch_ms = (time.perf_counter() - started) * 1e3
     reply = TranscriptReply(
-        *await backends_of(request).llm.transcribe(options, form.file, request.state.cleanup), fetch_ms
+        *await backends_of(request).llm.transcribe(options, form.file, request.state.cleanup, form.stream), fetch_ms
     )
     return event_stream(reply.chunks()) if form.stream else await reply.whole(form.response_format, translate)

@@ -29,10 +29,7 @@ def _abilities(info: llm_pb2.LlmServiceInfoResponse) -> Json:
 
 
 async def _models(backends: Backends) -> dict[str, Json]:
-    states = list((await backends.llm.survey()).values())
-    infos = [state for state in states if not isinstance(state, RequestError)]
-    if not infos and isinstance(states[0], RequestError):
-        raise states[0]
+    infos = await backends.llm.models()
     common = {"object": "model", "created": backends.started, "owned_by": "triptych"}
     return {name: {"id": name, **common, **_abilities(info)} for info in infos for name in info.served_names}
 
@@ -49,21 +46,28 @@ async def retrieve_model(name: str, request: Request) -> Json:
     return model
 
 
+def _service(address: str, problem: str | None) -> Json:
+    return {"address": address, "serving": problem is None, "problem": problem}
+
+
 @router.get("/health")
 async def health(request: Request) -> Response:
-    """200 while an LLM service answers. The status is "degraded" if any other service does not."""
+    """200 while an LLM service answers and the gateway is not draining. "degraded" means that some service does not."""
     llms: list[Json] = []
     encoders: dict[str, Json] = {}
     for address, state in (await backends_of(request).llm.survey()).items():
         if isinstance(state, RequestError):
-            llms.append({"address": address, "serving": False, "problem": state.message})
+            llms.append(_service(address, state.message))
             continue
-        llms.append({"address": address, "serving": True, "problem": None})
+        llms.append(_service(address, None) | {"models": list(state.served_names)})
         for each in state.encoders:
-            encoders[each.address] = {"address": each.address, "serving": each.serving, "problem": each.problem or None}
+            if encoders.get(each.address, {"serving": True})["serving"]:  # Any caller's trouble shows.
+                encoders[each.address] = _service(each.address, each.problem or None)
     answering = any(llm["serving"] for llm in llms)
     whole = all(service["serving"] for service in (*llms, *encoders.values()))
     status = "ok" if whole else "degraded" if answering else "unavailable"
+    if request.app.state.draining:
+        status, answering = "draining", False
     return JSONResponse({"status": status, "llm": llms, "encoder": list(encoders.values())}, 200 if answering else 503)
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-import hashlib
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,15 +15,21 @@ import torch
 from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
 from triptych_common import rpc, wire
+from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import ModelMismatch, RequestError, Unavailable
 from triptych_common.families import MediaRules
 from triptych_common.media import Description, Size
+from triptych_common.replica import Replica, Service
+from triptych_common.replicas import RETRIABLE, Replicas, Route
+from triptych_common.settings import LlmSettings
 from triptych_common.tracing import onward_metadata
 from triptych_llm.request import MediaPart
 
 Result = TypeVar("Result")
+Info = pb.EncoderServiceInfoResponse
 
 _PEER = "The encoder service"
+_NAME = pb.DESCRIPTOR.services_by_name["EncoderService"].full_name
 _DATA_TYPES = {
     pb.DATA_TYPE_FLOAT32: torch.float32,
     pb.DATA_TYPE_FLOAT16: torch.float16,
@@ -37,16 +44,14 @@ class RangeCost(NamedTuple):
 
 
 class EncoderPool:
-    def __init__(self, addresses: Sequence[str], fingerprint: str, rules: MediaRules | None) -> None:
+    def __init__(self, settings: LlmSettings, checkpoint: Checkpoint, rules: MediaRules | None) -> None:
         self.seconds_per_token = 0.0  # In the tower: a moving average, or zero until one has been encoded.
-        self._fingerprint, self._rules = fingerprint, rules
-        self._channels = {address: rpc.open_channel(address) for address in addresses}
-        self._stubs: dict[str, Any] = {
-            address: encoder_pb2_grpc.EncoderServiceStub(channel) for address, channel in self._channels.items()
-        }
+        self._fingerprint, self._rules = checkpoint.fingerprint, rules
+        stub, check = encoder_pb2_grpc.EncoderServiceStub, functools.partial(_check_model, checkpoint)
+        service = Service(_NAME, _PEER, stub, pb.EncoderServiceInfoRequest(), check)
+        self.replicas = Replicas(settings.encoder if rules else (), service, settings)
 
     def stream(self, part: MediaPart, sha256: bytes, request_id: str) -> "MediaStream":
-        """An item always prefers the same encoder, whose cache may hold it."""
         opening = pb.OpenMedia(
             modality=wire.MODALITIES[part.modality],
             sha256=sha256,
@@ -54,29 +59,28 @@ class EncoderPool:
             model_fingerprint=self._fingerprint,
             request_id=request_id,
         )
-        order = sorted(self._stubs, key=lambda address: hashlib.sha256(sha256 + address.encode()).digest())
-        return MediaStream([self._stubs[address] for address in order], opening, part)
+        return MediaStream(self.replicas, opening, part)
 
-    async def survey(self, timeout_s: float, wait: bool = False) -> dict[str, pb.EncoderServiceInfoResponse | str]:
-        """Each encoder's description, or what is wrong with it."""
+    async def problems(self) -> dict[str, str]:
+        """By address. Empty for an encoder that serves."""
+        await self.replicas.settled()
+        known = {each.address: each.problem.message if each.problem else "" for each in self.replicas.all}
+        return known | self.replicas.unresolved
 
-        async def ask(stub: Any) -> pb.EncoderServiceInfoResponse | str:
-            try:
-                info: pb.EncoderServiceInfoResponse = await stub.Info(
-                    pb.EncoderServiceInfoRequest(), timeout=timeout_s, wait_for_ready=wait
-                )
-            except grpc.aio.AioRpcError as failure:
-                return rpc.received_error(failure, _PEER).message
-            same = info.model.fingerprint == self._fingerprint
-            return info if same else f"{_PEER} holds another checkpoint, {info.model.name}."
-
-        return dict(zip(self._stubs, await asyncio.gather(*map(ask, self._stubs.values())), strict=True))
+    async def gpu_bytes(self, wait_s: float) -> Counter[str]:
+        """What the encoders hold on each card. It waits for those that are still loading."""
+        replicas, taken = self.replicas, Counter[str]()
+        await replicas.until(lambda: not replicas.unresolved and all(each.info for each in replicas.all), wait_s)
+        for info in (each.info for each in replicas.all if each.info):
+            taken[info.gpu_uuid] += info.gpu_memory_bytes
+        return taken
 
     async def metrics(self, timeout_s: float) -> dict[str, str]:
         """Of each encoder that answers."""
-        calls = (stub.Metrics(pb.EncoderServiceMetricsRequest(), timeout=timeout_s) for stub in self._stubs.values())
-        replies = zip(self._stubs, await asyncio.gather(*calls, return_exceptions=True), strict=True)
-        return {address: reply.text for address, reply in replies if not isinstance(reply, BaseException)}
+        await self.replicas.settled()
+        request = pb.EncoderServiceMetricsRequest()
+        replies = (await self.replicas.ask_each(self.replicas.all, "Metrics", request, timeout_s)).items()
+        return {replica.address: reply.text for replica, reply in replies if not isinstance(reply, RequestError)}
 
     def record_speed(self, size: Size, rows: int, cost: RangeCost) -> None:
         if self._rules and cost.encode_s and rows == self._rules.stored_rows(size):
@@ -84,16 +88,29 @@ class EncoderPool:
             self.seconds_per_token += (measured - self.seconds_per_token) / (8 if self.seconds_per_token else 1)
 
     async def close(self) -> None:
-        await asyncio.gather(*(channel.close(None) for channel in self._channels.values()))
+        await self.replicas.close()
+
+
+def _check_model(checkpoint: Checkpoint, info: Info) -> None:
+    if (theirs := info.model.fingerprint) != checkpoint.fingerprint:
+        raise ModelMismatch(
+            f"{_PEER} holds another checkpoint ({info.model.name}, fingerprint {theirs[:8]}) than the LLM service "
+            f"({checkpoint.name}, {checkpoint.fingerprint[:8]}). Give both the same model and --revision."
+        )
 
 
 class MediaStream:
-    """One item's Encode call. It opens when needed, and again on another encoder if it breaks."""
+    """One item's Encode call. It opens when needed, and again on another encoder if it breaks.
 
-    def __init__(self, stubs: Sequence[Any], opening: pb.OpenMedia, part: MediaPart) -> None:
-        self._stubs, self._opening, self._part = stubs, opening, part
+    An item prefers the same encoder each time, whose cache may hold it.
+    """
+
+    _replica: Replica[Info]  # While there is a call.
+
+    def __init__(self, replicas: Replicas[Info], opening: pb.OpenMedia, part: MediaPart) -> None:
+        self._replicas, self._opening, self._part = replicas, opening, part
         self._call: Any = None
-        self._metadata = onward_metadata()
+        self._trace = onward_metadata()
         self._description = Description(Size())
         self._in_use = asyncio.Lock()  # A request may hold one file several times.
 
@@ -130,33 +147,36 @@ class MediaStream:
 
     async def _with_failover(self, exchange: Callable[[], Awaitable[Result]]) -> Result:
         async with self._in_use:
-            failure: RequestError = Unavailable("No encoder service is configured.")
-            for stub in ([] if self._call is None else [None]) + [*self._stubs]:
+            route = Route(self._replicas, lambda: self._replicas.all, lambda: self._opening.sha256)
+            while True:
+                if fresh := self._call is None:
+                    self._replica = await route.next()
                 try:
-                    if stub is not None:
-                        self._call = stub.Encode(metadata=self._metadata)
-                        await self._send(pb.EncodeRequest(open=self._opening))
-                        told = (await self._receive("description")).description
-                        self._description = Description(wire.read_size(told.size), told.loudness)
-                    return await exchange()
-                except (Unavailable, ModelMismatch) as error:
+                    with self._replica.busy():
+                        if fresh:
+                            await self._open()
+                        return await exchange()
+                except RETRIABLE as error:
                     self.close()
-                    failure = error
+                    if fresh:  # An older call may have broken while idle, and its encoder be back.
+                        route.failed(self._replica, error)
                 except RequestError as error:
                     raise error.at(self._part.param) from None
-            raise failure
+
+    async def _open(self) -> None:
+        self._call = self._replica.call("Encode", trace=self._trace)
+        await self._send(pb.EncodeRequest(open=self._opening))
+        told = (await self._receive("description")).description
+        self._description = Description(wire.read_size(told.size), told.loudness)
 
     async def _send(self, request: pb.EncodeRequest) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The next read tells why.
-            await self._call.write(request)
+        with contextlib.suppress(RequestError, asyncio.InvalidStateError):  # The next read tells why.
+            await self._replica.reply(self._call.write(request))
 
     async def _receive(self, *kinds: str) -> pb.EncodeResponse:
         """The next message of one of these kinds. On the way, it sends the file if asked."""
         while True:
-            try:
-                reply: Any = await self._call.read()
-            except grpc.aio.AioRpcError as failure:
-                raise rpc.received_error(failure, _PEER) from None
+            reply: Any = await self._replica.reply(self._call.read())
             if reply is grpc.aio.EOF:
                 raise Unavailable(f"{_PEER} ended the stream early.")
             if reply.WhichOneof("message") in kinds:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from triptych.v1 import llm_pb2, llm_pb2_grpc
-from triptych_common import rpc, tracing
+from triptych_common import rpc_server, tracing
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.families import media_rules
 from triptych_common.settings import LlmSettings
@@ -28,19 +28,15 @@ _ENCODER_WAIT_S = 120.0
 @contextlib.asynccontextmanager
 async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
-    loop = asyncio.get_running_loop()
+    loop, server = asyncio.get_running_loop(), rpc_server.Server(settings, settings.port, SERVICE_NAME)
     rules = media_rules(checkpoint, settings.mm_processor_kwargs)
-    encoders = EncoderPool(settings.encoder if rules else (), checkpoint.fingerprint, rules)
+    encoders = EncoderPool(settings, checkpoint, rules)
 
     def encoder_gpu_bytes() -> Counter[str]:
         """Encoders on the same card take their share before the KV cache takes the rest."""
-        taken: Counter[str] = Counter()
-        if settings.kv_cache_memory is None:
-            survey = asyncio.run_coroutine_threadsafe(encoders.survey(_ENCODER_WAIT_S, wait=True), loop)
-            for state in survey.result().values():
-                if not isinstance(state, str):
-                    taken[state.gpu_uuid] += state.gpu_memory_bytes
-        return taken
+        if settings.kv_cache_memory is not None:
+            return Counter()
+        return asyncio.run_coroutine_threadsafe(encoders.gpu_bytes(_ENCODER_WAIT_S), loop).result()
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(encoders.close)
@@ -56,9 +52,7 @@ async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterato
             servicer.ledger.metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix)
         )
         register = llm_pb2_grpc.add_LlmServiceServicer_to_server
-        port = await stack.enter_async_context(
-            rpc.listening(settings.host, settings.port, SERVICE_NAME, register, servicer, settings.max_request_size)
-        )
+        port = await stack.enter_async_context(server.listening(register, servicer, settings.max_request_size))
         limits = model.engine.scheduler.limits
         logger.info(
             "serving the decoder of %s on port %d (%s kernels, context of %d tokens, KV cache of %d)",

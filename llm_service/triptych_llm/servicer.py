@@ -22,7 +22,7 @@ from triptych_llm.loading import Chat, LoadedModel
 from triptych_llm.request import require
 from triptych_llm.speech.transcriber import Transcriber
 
-_SURVEY_TIMEOUT_S = 1.0
+_METRICS_TIMEOUT_S = 1.0
 
 
 class LlmServicer:
@@ -39,6 +39,9 @@ class LlmServicer:
         self._identity = wire.write_identity(checkpoint)
         self._names = settings.served_model_name or (checkpoint.name,)
         self.ledger = Ledger(settings, self._names[0], model.engine.scheduler, tracer)
+        self.ledger.metrics.gauge(
+            "encoder_replicas_serving", "Encoders that answer.", lambda: len(encoders.replicas.serving())
+        )
         self._forecaster, dispatcher = Forecaster(model, engine, encoders), Dispatcher(engine, model.limits.packing)
         self._worker = (
             Generator(model, model.task, dispatcher, encoders)
@@ -103,11 +106,11 @@ class LlmServicer:
             return translate.write_forecast(forecast, self._model.limits.kv_tokens, self._settings.max_num_queued_reqs)
 
     async def Metrics(self, message: pb.LlmServiceMetricsRequest, context: rpc.Context) -> pb.LlmServiceMetricsResponse:
-        encoders = await self._encoders.metrics(_SURVEY_TIMEOUT_S)
+        encoders = await self._encoders.metrics(_METRICS_TIMEOUT_S)
         return pb.LlmServiceMetricsResponse(text=self.ledger.metrics.text(), encoders=encoders)
 
     async def Info(self, message: pb.LlmServiceInfoRequest, context: rpc.Context) -> pb.LlmServiceInfoResponse:
-        encoders = await self._encoders.survey(_SURVEY_TIMEOUT_S)
+        encoders = await self._encoders.problems()
         scheduler, rules = self._model.engine.scheduler, self._model.rules  # Only lengths are read here.
         return pb.LlmServiceInfoResponse(
             model=self._identity,
@@ -123,10 +126,8 @@ class LlmServicer:
             running_requests=len(scheduler.running),
             waiting_requests=len(scheduler.waiting),
             encoders=[
-                pb.EncoderState(address=address, problem=state)
-                if isinstance(state, str)
-                else pb.EncoderState(address=address, serving=True)
-                for address, state in encoders.items()
+                pb.EncoderState(address=address, serving=not problem, problem=problem)
+                for address, problem in encoders.items()
             ],
             version=VERSION,
             transcribes=isinstance(self._worker, Transcriber),

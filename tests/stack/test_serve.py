@@ -1,5 +1,6 @@
 """`triptych serve` and its clients, as real processes."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,10 +8,13 @@ import signal
 import subprocess
 import sys
 
+import httpx
+import psutil
 import pytest
 
 from support.pictures import ROOT
 from support.processes import TRIPTYCH, free_ports, is_gone, is_healthy, run, started, wait_for
+from support.rest import CHAT, body
 from triptych_common import network
 
 CAT = ROOT / "examples" / "cat.jpg"
@@ -42,22 +46,41 @@ def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_ending_it_while_it_starts_leaves_no_process(tiny_vlm, number):
     with started([*TRIPTYCH, "serve", tiny_vlm, "--port", 0], stderr=subprocess.PIPE, text=True) as serve:
-        wait_for(lambda: len(serve.children()) == 2, serve)
+        wait_for(lambda: len(serve.children()) == 3, serve)
         children = serve.children()
         serve.send_signal(number)
         assert "Traceback" not in serve.communicate(timeout=60)[1]
         wait_for(lambda: all(map(is_gone, children)))
 
 
-def test_a_text_model_has_no_encoder_and_a_dead_service_ends_the_stack(tiny_llama):
+def test_a_text_model_has_no_encoder_and_a_dead_service_is_started_again(tiny_llama):
     (port,) = free_ports(1)
-    with started([*TRIPTYCH, "serve", tiny_llama, "--port", port], stderr=subprocess.PIPE, text=True) as serve:
+
+    def children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return {child.cmdline()[-1]: child for child in serve.children() if child.cmdline()}
+        return {}
+
+    def kill(role):
+        (dead := children()[role]).kill()
+        wait_for(lambda: serve.poll() is not None or children().get(role, dead) != dead)
+
+    command = [*TRIPTYCH, "serve", tiny_llama, "--port", port, "--api-key", "key"]
+    with started(command, stderr=subprocess.PIPE, text=True) as serve:
         wait_for(lambda: is_healthy(port), serve)
-        children = {child.cmdline()[-1]: child for child in serve.children()}
-        assert children.keys() == {"llm", "gateway"}
-        children["llm"].kill()
-        assert serve.communicate(timeout=60)[1].endswith("triptych: the llm service was killed by SIGKILL\n")
-    assert serve.returncode == 1 and is_gone(children["gateway"])
+        assert children().keys() == {"llm", "gateway"}
+        kill("llm")
+        kill("gateway")
+        wait_for(lambda: is_healthy(port), serve)
+        url, key = f"http://127.0.0.1:{port}{CHAT}", {"Authorization": "Bearer key"}
+        assert httpx.post(url, json=body("a"), headers=key, timeout=120, trust_env=False).status_code == 200
+        llm = children()["llm"]
+        for _ in range(3):
+            kill("gateway")
+        log = serve.communicate(timeout=60)[1]
+    assert "the llm service was killed by SIGKILL; starting it again" in log
+    assert log.endswith("triptych: the gateway service was killed by SIGKILL, after 3 restarts in a row\n")
+    assert serve.returncode == 1 and is_gone(llm)
 
 
 def assert_one_line(arguments, cause):

@@ -21,7 +21,7 @@ from triptych_llm.scheduling.scheduler import Scheduler, Step
 
 @contextlib.asynccontextmanager
 async def running_encoder(folder, port=0, **settings):
-    chosen = EncoderSettings(**{"port": port, "device": "cpu"} | settings)
+    chosen = EncoderSettings(**{"port": port, "device": "cpu", "drain_timeout": 3} | settings)
     async with encoder_server.running(chosen, open_checkpoint(str(folder))) as bound:
         yield f"127.0.0.1:{bound}"
 
@@ -56,7 +56,7 @@ async def running_llm(folder, encoder_settings=None, **settings):
         if "encoder" not in settings and (folder / "preprocessor_config.json").exists():
             settings["encoder"] = (await stack.enter_async_context(running_encoder(folder, **encoder_settings or {})),)
         defaults = {"port": 0, "device": "cpu", "kv_cache_memory": 64 << 20, "min_output_tokens": 8}
-        chosen = LlmSettings(**defaults | {"served_model_name": ("tiny",)} | settings)
+        chosen = LlmSettings(**defaults | {"served_model_name": ("tiny",), "drain_timeout": 3} | settings)
         port = await stack.enter_async_context(llm_server.running(chosen, open_checkpoint(str(folder))))
         channel = await stack.enter_async_context(rpc.open_channel(f"127.0.0.1:{port}"))
         yield Llm(f"127.0.0.1:{port}", llm_pb2_grpc.LlmServiceStub(channel))

@@ -1,0 +1,113 @@
+"""The processes of `triptych serve`."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+from triptych_cli import flags, services
+from triptych_cli.process import DRAINING, STOP_SIGNALS
+from triptych_common.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_EXIT_S = 8.0  # Beyond the drain.
+_MAX_RESTARTS, _STEADY_S = 3, 300.0  # A service that lived this long has all of its restarts again.
+
+
+class _Child:
+    def __init__(self, role: str, texts: Mapping[str, str]) -> None:
+        """Settings go through the environment, so that no key shows in the process list."""
+        self.role, self.restarts = role, 0
+        self._environment = os.environ | {flags.variable(name): text for name, text in texts.items()}
+        self._environment |= {services.SUPERVISED: "1", "HF_HUB_OFFLINE": "1"}
+        self._start()
+
+    def release(self) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):  # Its death is noticed elsewhere.
+            self.process.stdin.write(b"\n")
+
+    def death(self) -> str | None:
+        if (status := self.process.poll()) is None:
+            return None
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+        return f"the {self.role} service {how}"
+
+    def restart(self) -> None:
+        self.restarts = 1 if time.monotonic() - self._started_at > _STEADY_S else self.restarts + 1
+        if self.restarts > _MAX_RESTARTS:
+            raise StartupError(f"{self.death()}, after {_MAX_RESTARTS} restarts in a row")
+        logger.warning("%s; starting it again", self.death())
+        self.process.communicate()  # Closes its pipe.
+        self._start()
+        self.release()
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "triptych_cli", self.role],
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C reaches only the supervisor, which then stops them.
+        )
+
+
+class Children:
+    """Start the called before their callers."""
+
+    def __init__(self, drain_s: float) -> None:
+        self._children: list[_Child] = []
+        self._drain_s, self._serving = drain_s, False
+
+    def start(self, role: str, texts: Mapping[str, str]) -> None:
+        self._children.append(_Child(role, texts))
+
+    def release(self) -> None:
+        """Lets the gateway open its port."""
+        for child in self._children:
+            child.release()
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """For the start, when a death means a mistake that a restart would repeat."""
+        while not ready():
+            for child in self._children:
+                if child.process.poll() == 1:
+                    sys.exit(1)  # It has said why.
+                if death := child.death():
+                    raise StartupError(death)
+            time.sleep(_POLL_S)
+
+    def keep_alive(self) -> NoReturn:
+        self._serving = True
+        while True:
+            time.sleep(2 * _POLL_S)
+            for child in self._children:
+                if child.death():
+                    child.restart()
+
+    def close(self) -> None:
+        """Callers stop first, so that their requests can finish."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._kill if number == signal.SIGINT else signal.SIG_IGN)
+        if self._serving and sys.exc_info()[0] is SystemExit:
+            logger.info(DRAINING, self._drain_s)
+        deadline = time.monotonic() + self._drain_s + _EXIT_S
+        for child in reversed(self._children):
+            child.process.terminate()
+            try:
+                child.process.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                child.process.kill()
+                child.process.wait()
+
+    def _kill(self, *_: object) -> None:
+        for child in self._children:
+            child.process.kill()
