@@ -23,8 +23,8 @@ from triptych_common.settings import (
 )
 
 _SERVER_FLAGS = (
-    "model revision device dtype mm_processor_kwargs max_model_len max_num_seqs max_num_batched_tokens block_size "
-    "kv_cache_memory gpu_memory_utilization max_mm_tokens min_output_tokens max_num_queued_reqs"
+    "model revision device dtype quantization mm_processor_kwargs max_model_len max_num_seqs max_num_batched_tokens "
+    "block_size kv_cache_memory gpu_memory_utilization max_mm_tokens min_output_tokens max_num_queued_reqs"
 )
 _REMEDIES = {
     "kv_cache": "the KV cache",

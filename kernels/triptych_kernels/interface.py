@@ -133,12 +133,32 @@ class Heads:
         return self.query // self.kv
 
 
+class DecoderLayer(NamedTuple):
+    """A layer of Llama's shape. The norms are weights of RMSNorm."""
+
+    norm: Tensor
+    qkv: Linear
+    head_norms: Tensor | None  # One row for each query head and then each key head.
+    out: Linear
+    mlp_norm: Tensor
+    gated: Linear
+    down: Linear
+
+
+class Stack(Protocol):
+    def __call__(
+        self, x: Tensor, rotation: Tensor, planned: PagedAttention, caches: Sequence[KvCache], layers: range
+    ) -> None:
+        """Takes `x` through these layers, in place. The nth layer uses the nth cache."""
+
+
 class Kernels(ABC):
     """One backend. Use it from one thread."""
 
     name: str
     device: torch.device
     dtype: torch.dtype  # Of activations and the KV cache.
+    replays = False  # Whether a step may be recorded as a CUDA graph.
 
     def place(self, tensor: Tensor) -> Tensor:
         """A copy of `tensor` that can be an activation or a norm's weight."""
@@ -146,6 +166,25 @@ class Kernels(ABC):
 
     def share_cores(self, sharing: bool) -> None:  # noqa: B027  # Only a CPU backend has anything to do.
         """Says whether another process is computing on this machine's cores."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Moves it to the device, without waiting for the work that is queued there."""
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+
+    def stack(self, layers: Sequence[DecoderLayer], eps: float) -> Stack:
+        """Joins layers, which a backend may then run in one call."""
+        all_layers = layers
+
+        def run(x: Tensor, rotation: Tensor, planned: PagedAttention, caches: Sequence[KvCache], layers: range) -> None:
+            for number in layers:
+                layer, cache = all_layers[number], caches[number]
+                qkv = layer.qkv(self.rms_norm(x, layer.norm, eps))
+                if layer.head_norms is not None:
+                    self.rms_norm_heads(qkv, layer.head_norms, eps)
+                layer.out(planned.attend(planned.rotate_and_store(qkv, rotation, cache), cache), add_to=x)
+                layer.down(layer.gated(self.rms_norm(x, layer.mlp_norm, eps)), add_to=x)
+
+        return run
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
@@ -171,6 +210,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention: ...
+
+    def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:
+        """Only if `replays`: points a plan at a batch of the same shape, in the same memory.
+
+        A token whose slot is negative is not stored.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention: ...

@@ -22,6 +22,7 @@ from triptych_kernels.interface import (
     PagedBatch,
     Run,
 )
+from triptych_kernels.quantization import Quantized
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -68,13 +69,17 @@ def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: T
 
 @dataclass(frozen=True)
 class TorchLinear:
-    weight: Tensor
+    weight: Tensor | Quantized
     bias: Tensor | None
     activate: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        y = self.activate(functional.linear(x, self.weight, self.bias))
+        y = self.activate(self._multiply(x))
         return y if add_to is None else add_to.add_(y)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        weight = self.weight.widened(x.shape[1], x.dtype) if isinstance(self.weight, Quantized) else self.weight
+        return functional.linear(x, weight, self.bias)
 
 
 class ReferenceAttention:
@@ -110,14 +115,15 @@ class ReferenceAttention:
 
 class ReferenceKernels(Kernels):
     name = "reference"
-    _activations = ACTIVATIONS
+    _activations, _linear = ACTIVATIONS, TorchLinear
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
+        self.device, self.dtype, self._int8 = device, dtype, int8
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         placed_bias = None if bias is None else self.place(bias)
-        return TorchLinear(self.place(weight), placed_bias, self._activations[activation])
+        placed = Quantized.of(weight.to(self.device)) if self._int8 else self.place(weight)
+        return self._linear(placed, placed_bias, self._activations[activation])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -136,7 +142,7 @@ class ReferenceKernels(Kernels):
         return KvCache(both[0], both[1])
 
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
-        places = torch.from_numpy(slots).to(self.device, torch.long)
+        places = self.upload(torch.from_numpy(slots)).long()
         for home, part in zip((cache.keys, cache.values), kv.chunk(2, dim=1), strict=True):
             home[places // PAGE, :, places % PAGE] = part.unflatten(1, (home.shape[1], -1))
 

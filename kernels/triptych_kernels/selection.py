@@ -15,10 +15,11 @@ def select_kernels(
 ) -> Kernels:
     """`device` is "auto", "cpu", "cuda" or "cuda:N". The dtype "auto" follows the checkpoint."""
     dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
+    int8 = quantization == "int8"
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         from triptych_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(weight_dtype=dtype)
+        return CpuKernels(dtype, int8)
 
     gpu = torch.device("cuda", int(device.partition(":")[2] or 0))
     if gpu.index >= torch.cuda.device_count():
@@ -30,8 +31,8 @@ def select_kernels(
     if dtype is None:
         dtype = torch.bfloat16 if modern and checkpoint_dtype != torch.float16 else torch.float16
     if not modern or importlib.util.find_spec("triton") is None:
-        return ReferenceKernels(gpu, dtype)
+        return ReferenceKernels(gpu, dtype, int8)
 
     from triptych_kernels.cuda.backend import TritonKernels
 
-    return TritonKernels(gpu, dtype)
+    return TritonKernels(gpu, dtype, int8)

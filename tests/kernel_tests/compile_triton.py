@@ -13,10 +13,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from triptych_kernels import Heads, PagedBatch
-from triptych_kernels.cuda import attention, elementwise
+from triptych_kernels.cuda import attention, elementwise, quantized
 from triptych_kernels.cuda.backend import TritonKernels
 
-POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
+POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int32: "*i32",
+    torch.int8: "*i8",
+}
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
@@ -39,6 +45,7 @@ class Compiler:
 
 for module, names in (
     (attention, "attend merge_splits"),
+    (quantized, "multiply"),
     (elementwise, "rms_norm rms_norm_heads swiglu rotate_and_store"),
 ):
     for name in names.split():
@@ -54,6 +61,7 @@ for dtype, heads in (
     x = torch.zeros(3, heads.query * heads.dim, dtype=dtype)
     kernels.rms_norm(x, x[0], 1e-5)
     kernels.linear(torch.zeros(64, x.shape[1]), None, "swiglu")(x)
+    TritonKernels(x.device, dtype, int8=True).linear(torch.zeros(64, x.shape[1]), x[0, :64])(x.repeat(20, 1))
     kernels.rms_norm_heads(x, x[0].view(-1, heads.dim), 1e-5)
     cache = kernels.new_cache(64, heads)
     for context in (5, 1000):

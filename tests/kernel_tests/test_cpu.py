@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from support.backends import TWIN, assert_close, make_kernels
-from triptych_kernels import Heads, PagedBatch
+from triptych_kernels import DecoderLayer, Heads, Kernels, PagedBatch
+
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
 
 @pytest.fixture
@@ -18,7 +20,9 @@ def kernels():
     return make_kernels("cpu")
 
 
-def test_a_rows_product_does_not_depend_on_its_batch(kernels):
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_rows_product_does_not_depend_on_its_batch(int8):
+    kernels = make_kernels("cpu", int8)
     layer, x = kernels.linear(torch.randn(100, 200).bfloat16(), None, "swiglu"), torch.randn(23, 200)
     alone = torch.cat([layer(row[None]) for row in x])
     kernels.share_cores(True)
@@ -53,14 +57,52 @@ def test_large_products_go_to_blas_where_it_wins(kernels, monkeypatch, stored, a
     assert_close(layer(x, add_to=torch.ones_like(expected)), expected + 1, torch.float32)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_fused_stack_gives_the_bits_of_separate_calls(int8):
+    kernels, heads = make_kernels("cpu", int8), Heads(6, 2, 24)
+
+    def linear(outputs, inputs, activation="none"):
+        return kernels.linear((torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs), activation)
+
+    layers = [
+        DecoderLayer(
+            torch.rand(70), linear(240, 70), head_norms, linear(70, 144),
+            torch.rand(70), linear(600, 70, "swiglu"), linear(70, 300),
+        )
+        for head_norms in (None, torch.rand(8, 24), None)
+    ]  # fmt: skip
+    stacks = kernels.stack(layers, 1e-5), Kernels.stack(kernels, layers, 1e-5)
+    caches = [[kernels.new_cache(16, heads) for _ in layers] for _ in stacks]
+    for step in ([(0, 190, range(15))], [(190, 1, range(15)), (0, 3, [15])], [(191, 1, range(15))]):
+        plan, tokens = kernels.plan(PagedBatch.build(step, 16), heads), sum(new for _, new, _ in step)
+        results, rotation = torch.randn(tokens, 70).repeat(2, 1, 1), torch.rand(tokens, 24)
+        for stack, x, cache in zip(stacks, results, caches, strict=True):
+            stack(x, rotation, plan, cache, range(1))
+            stack(x, rotation, plan, cache, range(1, 3))
+        assert torch.equal(*results)
+
+
+def test_an_activations_memory_is_used_again_only_when_its_last_view_is_gone(kernels):
+    from triptych_kernels.cpu.memory import activations
+
+    view = torch.from_numpy(activations(5000, 3000)[:9])[:2]
+    address, other = view.data_ptr(), activations(5000, 3000)
+    assert other.ctypes.data != address
+    del view
+    assert activations(5000, 3000).ctypes.data == address
+
+
 def test_a_wrong_shape_is_refused_and_not_read(kernels):
     with pytest.raises(ValueError, match="inputs"):
         kernels.linear(torch.ones(4, 8))(torch.ones(1, 7))
 
 
-@pytest.mark.parametrize("variable", [{"_TRIPTYCH_WIDE_TILES": "1"}, {"NUMBA_CPU_NAME": "generic"}], ids=str)
+@pytest.mark.parametrize("variable", [{"_TRIPTYCH_WIDE_TILES": "1"}, AVX2, {"NUMBA_CPU_NAME": "generic"}], ids=str)
 def test_twins_when_compiled_for_another_cpu(kernels, variable):
-    """AVX-512's tile shapes, and a CPU with only the architecture's baseline instructions."""
+    """AVX-512's tile shapes, an AVX2 CPU, and one with only the architecture's baseline instructions."""
+    host = torch.backends.cpu.get_cpu_capability()
+    if (host != "AVX512") if variable is AVX2 else (host == "AVX512" and "_TRIPTYCH_WIDE_TILES" in variable):
+        pytest.skip("that is this CPU, or one that it cannot stand in for")
     twins = Path(__file__).with_name("test_twins.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(twins), "-k", "cpu"]
     result = subprocess.run(command, env=os.environ | variable, capture_output=True, text=True)

@@ -24,6 +24,7 @@ def test_triton_kernels_compile(architecture):
     assert {each["kernel"] for each in built} == {
         "attend",
         "merge_splits",
+        "multiply",
         "rms_norm",
         "rms_norm_heads",
         "swiglu",

@@ -6,6 +6,7 @@ import torch
 
 from support.backends import BACKENDS, TWIN, assert_close, make_kernels
 from triptych_kernels import PAGE, Heads, PagedBatch, Run
+from triptych_kernels.quantization import Quantized
 
 
 @pytest.fixture(params=BACKENDS)
@@ -34,6 +35,23 @@ def test_linear(kernels, stored, activation, inputs, outputs, biased):
     target = kernels.place(residual)
     assert layer(kernels.place(x), add_to=target) is target
     assert_close(target, residual + expected, kernels.dtype)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "activation"), [(128, 96, "none"), (37, 50, "gelu"), (450, 140, "swiglu")]
+)
+def test_int8_linear(backend, inputs, outputs, activation):
+    torch.manual_seed(0)
+    kernels, weight = make_kernels(backend, int8=True), (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    weight[3] = 0
+    rounded = Quantized.of(weight).widened(inputs, torch.float32)
+    assert ((rounded - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
+    bias = random(kernels, outputs) if activation == "gelu" else None
+    layer, twin = kernels.linear(weight, bias, activation), TWIN.linear(rounded, bias, activation)
+    for rows in (1, 2, 5, 7, 13, 64, 200):
+        x = random(kernels, rows, inputs)
+        assert_close(layer(kernels.place(x)), twin(x), kernels.dtype)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "swiglu"])

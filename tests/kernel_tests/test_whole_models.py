@@ -17,6 +17,7 @@ from triptych_common.media import Detail, Size
 from triptych_common.settings import LlmSettings
 from triptych_encoder.towers import TOWERS
 from triptych_kernels.weights import Weights
+from triptych_llm.execution import runner as runner_module
 from triptych_llm.execution.runner import Piece, Rows, Runner
 from triptych_llm.loading import load_model
 from triptych_llm.models import load_decoder
@@ -107,6 +108,36 @@ def test_whisper(tiny, backend):
     (embeddings,) = encode(folder, kernels, [source], [source.original])
     expected, layout = oracle.whisper_logits(folder, SOUND.samples, tokens), Layout(1504, [View(0, range(1500))])
     check_decoder(folder, kernels, tokens, expected, [Rows(range(1500), embeddings)], layout)
+
+
+@pytest.mark.parametrize("backend", ["interpreted-float32", pytest.param("gpu-float32", marks=pytest.mark.gpu)])
+def test_replayed_steps(tiny, monkeypatch, backend):
+    """With no GPU, a recording is the work itself, which likewise sees only what is copied into its buffers."""
+    folder, kernels, recorded = tiny("llama"), make_kernels(backend), []
+    record = runner_module.CudaRecorder() if kernels.device.type == "cuda" else lambda work: work
+    monkeypatch.setattr(runner_module, "CudaRecorder", lambda: lambda work: recorded.append(work) or record(work))
+    runner, tokens = Runner(load_decoder(*load(folder)[1:], kernels), 8, 16, True), torch.arange(30, 110).view(4, 20)
+    expected = [oracle.logits(folder, {"input_ids": row[None]}) for row in tokens]
+    done, blocks = [15, 3, 9, 1], [(2 * i, 2 * i + 1) for i in range(4)]
+    runner.run([Piece(0, tokens[i, : done[i]].tolist(), blocks[i], (), False) for i in range(4)])
+    for members in ((0, 1, 2), (3, 2, 1, 0), (1,), (2, 0, 3), (0,)):
+        logits = runner.run([Piece(done[i], [int(tokens[i, done[i]])], blocks[i], (), True) for i in members])
+        assert_close(logits, torch.stack([expected[i][done[i]] for i in members]), kernels.dtype, slack=5)
+        done = [count + (i in members) for i, count in enumerate(done)]
+    assert len(recorded) == 2
+
+
+@pytest.mark.gpu
+def test_a_step_never_waits_for_the_gpu(tiny):
+    runner = Runner(load_decoder(*load(tiny("llama"))[1:], make_kernels("gpu-float16")), 8, 16, True)
+    steps = [[Piece(0, [40] * 9, [0], (), True)], [Piece(9, [40], [0], (), True)]]
+    first = [runner.run(step).cpu() for step in steps]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = [runner.run(step) for step in steps]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(torch.cat(again), torch.cat(first), torch.float16)
 
 
 @pytest.mark.parametrize("family", [*MEDIA, "whisper"])

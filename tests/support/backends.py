@@ -18,21 +18,21 @@ BACKENDS = [
 ]
 
 
-def make_kernels(name):
+def make_kernels(name, int8=False):
     kind, _, dtype = name.partition("-")
     if kind == "reference":
-        return ReferenceKernels(CPU, getattr(torch, dtype))
+        return ReferenceKernels(CPU, getattr(torch, dtype), int8)
     if kind == "cpu":
         pytest.importorskip("numba")
         from triptych_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels()
+        return CpuKernels(int8=int8)
     pytest.importorskip("triton")
     if kind == "interpreted" and torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU instead")
     from triptych_kernels.cuda.backend import TritonKernels
 
-    return TritonKernels(torch.device("cuda") if kind == "gpu" else CPU, getattr(torch, dtype))
+    return TritonKernels(torch.device("cuda") if kind == "gpu" else CPU, getattr(torch, dtype), int8)
 
 
 def assert_close(actual, expected, dtype, slack=1):

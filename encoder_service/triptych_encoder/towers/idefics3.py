@@ -69,7 +69,7 @@ class Idefics3Tower(Tower):
 
     def run(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor]:
         count, covered = len(tiles), self._side * self._patch
-        pixels = torch.from_numpy(np.stack(tiles)).to(self._kernels.device)[:, :covered, :covered]
+        pixels = self._kernels.upload(torch.from_numpy(np.stack(tiles)))[:, :covered, :covered]
         x = self._embed(self._normalize(fold(pixels, self._patch)), add_to=self._positions.repeat(count, 1))
         attend = self._kernels.plan_dense([Run(self._side**2)] * count, self._heads)
         for block in while_wanted(self._blocks, wanted):

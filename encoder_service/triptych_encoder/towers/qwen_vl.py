@@ -105,7 +105,7 @@ class Qwen2VlTower(Tower):
         return fold(grid[None], self._merge).flatten(0, 1)
 
     def _patches(self, tile: Tile) -> Tensor:
-        frames = torch.from_numpy(tile).to(self._kernels.device).expand(PAIR, -1, -1, -1)
+        frames = self._kernels.upload(torch.from_numpy(tile)).expand(PAIR, -1, -1, -1)
         patches = fold(frames.permute(1, 2, 0, 3).flatten(2)[None], self._patch)
         return self._by_cell(patches.view(*self._grid(tile), -1)).unflatten(1, (-1, 3))
 
@@ -138,7 +138,7 @@ class Qwen25VlTower(Qwen2VlTower):
             bands = numbers.view(height // self._merge, -1).split(side)
             # Those of one size side by side, which lets a backend run them together.
             windows += sorted((window.flatten() for band in bands for window in band.split(side, 1)), key=len)
-        order = torch.cat(windows).to(x.device)
+        order = self._kernels.upload(torch.cat(windows))
         x, rotation = (rows.unflatten(0, (-1, per_cell))[order].flatten(0, 1) for rows in (x, rotation))
         whole = self._kernels.plan_dense([Run(height * width) for height, width in grids], self._heads)
         windowed = self._kernels.plan_dense([Run(len(window) * per_cell) for window in windows], self._heads)

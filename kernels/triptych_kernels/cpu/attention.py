@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from triptych_kernels.cpu.attention_tiles import WARM, score_tile, value_tile
 from triptych_kernels.cpu.simd import (
     LANES,
     Pointer,
     at,
     ceil_div,
-    claim,
     exp2,
     lane_max,
     lane_sum,
@@ -27,13 +27,14 @@ from triptych_kernels.cpu.simd import (
     splat,
     store,
 )
-from triptych_kernels.cpu.target import TILE_ROWS, helper, kernel
-from triptych_kernels.cpu.tile import score_tile, value_tile
+from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS, helper, kernel
+from triptych_kernels.cpu.tasks import count
 from triptych_kernels.interface import PAGE, Heads, Integers, PagedBatch
 
 MAX_HEAD_DIM = 256
 TASK_ROWS = 48
 _CHUNK = 256
+_VALUE_KEYS = _CHUNK // TILE_VECTORS  # The values that one tile reads stay in L1 for the next.
 _SCORE_STRIDE = _CHUNK + LANES  # Not a power of two, which would put every row in the same cache sets.
 _SCORE_FLOATS = TASK_ROWS * _SCORE_STRIDE
 _HEAD_FLOATS = TASK_ROWS * MAX_HEAD_DIM
@@ -73,7 +74,43 @@ def _softmax_step(
 
 
 @helper
-def _attend_task(
+def _score(
+    scores: Pointer, queries: Pointer, rows: int, dim: int, keys: Pointer, values: Pointer, kv_heads: int,
+    pages: Pointer, page_count: int, pages_left: int,
+) -> None:  # fmt: skip
+    page, value_stride = 0, kv_heads * ceil_div(dim, LANES) * LANES * PAGE
+    while page < page_count:
+        width = TILE_VECTORS if page + TILE_VECTORS <= page_count else 1
+        following = at(pages, min(page + width, pages_left - width))
+        for row in range(0, rows, TILE_ROWS):
+            score_tile(
+                WARM if 0 < row <= rows - TILE_ROWS else min(TILE_ROWS, rows - row), width,
+                at(scores, row * _SCORE_STRIDE + page * PAGE), _SCORE_STRIDE, at(queries, row * dim), dim,
+                keys, kv_heads * dim * PAGE, at(pages, page), following, values, value_stride,
+            )  # fmt: skip
+        page += width
+
+
+@helper
+def _mix(
+    mixed: Pointer, weights: Pointer, rows: int, dim: int, values: Pointer, kv_heads: int, pages: Pointer, length: int
+) -> None:
+    column = 0
+    while column < dim:
+        vectors = TILE_VECTORS if column + TILE_VECTORS * LANES <= dim else 1
+        for key in range(0, length, _VALUE_KEYS):
+            for row in range(0, rows, TILE_ROWS):
+                value_tile(
+                    min(TILE_ROWS, rows - row), vectors, at(mixed, row * dim + column), dim,
+                    at(weights, row * _SCORE_STRIDE + key), _SCORE_STRIDE,
+                    at(values, column * PAGE), kv_heads * dim * PAGE, at(pages, key // PAGE),
+                    min(_VALUE_KEYS, length - key),
+                )  # fmt: skip
+        column += vectors * LANES
+
+
+@helper
+def _attend_rows(
     queries: Pointer, query_stride: int, out: Pointer, out_stride: int, first_row: int, rows: int, group: int,
     dim: int, keys: Pointer, values: Pointer, kv_heads: int, pages: Pointer, cached: int, context: int,
     skip: int,
@@ -95,34 +132,44 @@ def _attend_task(
     seen = min(context, cached + (first_row + rows - 1) // group + 1)
     for chunk in range(0, seen, _CHUNK):
         length = min(_CHUNK, seen - chunk)
-        count, chunk_pages = ceil_div(length, PAGE), at(pages, chunk // PAGE)
-        for row in range(0, rows, TILE_ROWS):
-            score_tile(
-                min(TILE_ROWS, rows - row), at(scores, row * _SCORE_STRIDE), _SCORE_STRIDE,
-                at(scaled, row * dim), dim, keys, kv_heads * dim * PAGE, chunk_pages, count,
-                values, kv_heads * padded_dim * PAGE,
-            )  # fmt: skip
+        page_count, chunk_pages = ceil_div(length, PAGE), at(pages, chunk // PAGE)
+        _score(scores, scaled, rows, dim, keys, values, kv_heads, chunk_pages, page_count, ceil_div(seen - chunk, PAGE))
         for row in range(rows):
             for key in range(skip - chunk):
                 scores[row * _SCORE_STRIDE + key] = -np.inf
             visible = min(length, cached + (first_row + row) // group + 1 - chunk)
             _softmax_step(
-                at(scores, row * _SCORE_STRIDE), visible, count * PAGE,
+                at(scores, row * _SCORE_STRIDE), visible, page_count * PAGE,
                 at(peaks, row), at(totals, row), at(mixed, row * padded_dim), padded_dim,
             )  # fmt: skip
-        for i in range(0, padded_dim, LANES):
-            for row in range(0, rows, TILE_ROWS):
-                value_tile(
-                    min(TILE_ROWS, rows - row), at(mixed, row * padded_dim + i), padded_dim,
-                    at(scores, row * _SCORE_STRIDE), _SCORE_STRIDE,
-                    at(values, i * PAGE), kv_heads * padded_dim * PAGE, chunk_pages, length,
-                )  # fmt: skip
+        _mix(mixed, scores, rows, padded_dim, values, kv_heads, chunk_pages, length)
 
     for row in range(rows):
         target = at(out, (first_row + row) // group * out_stride + (first_row + row) % group * dim)
         share = np.float32(1) / totals[row]
         for i in range(dim):
             target[i] = mixed[row * padded_dim + i] * share
+
+
+@helper
+def run_task(
+    number: int, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer,
+    heads: int, kv_heads: int, dim: int,
+    tasks: Any, query_starts: Any, context_lens: Any, page_table: Any, skips: Any, causal: bool,
+) -> None:  # fmt: skip
+    """There are len(tasks) numbers for each KV head."""
+    head, task, group = number // len(tasks), number % len(tasks), heads // kv_heads
+    sequence, first_row = tasks[task, 0], int(tasks[task, 1])
+    start, context = int(query_starts[sequence]), int(context_lens[sequence])
+    tokens = query_starts[sequence + 1] - start
+    _attend_rows(
+        at(queries, start * query_stride + head * group * dim), query_stride,
+        at(out, (start * heads + head * group) * dim), heads * dim,
+        first_row, min(TASK_ROWS, tokens * group - first_row), group, dim,
+        at(keys, head * dim * PAGE), at(values, head * ceil_div(dim, LANES) * PAGE * LANES),
+        kv_heads, at(pointer(page_table), sequence * page_table.shape[1]),
+        context - tokens if causal else context, context, int(skips[sequence]),
+    )  # fmt: skip
 
 
 @kernel
@@ -134,21 +181,11 @@ def attend(
     counter = np.empty(1, np.int64)
     counter[0] = 0
     kv_heads, dim = keys.shape[1], keys.shape[2]
-    query_stride, out_stride = queries.shape[1], out.shape[1]
-    group = out_stride // dim // kv_heads
     for _ in prange(threads):
-        number = claim(pointer(counter))
+        number = count(pointer(counter))
         while number < len(tasks) * kv_heads:
-            head, task = number // len(tasks), number % len(tasks)
-            sequence, first_row = tasks[task, 0], int(tasks[task, 1])
-            start, context = int(query_starts[sequence]), int(context_lens[sequence])
-            tokens = query_starts[sequence + 1] - start
-            _attend_task(
-                at(pointer(queries), start * query_stride + head * group * dim), query_stride,
-                at(pointer(out), start * out_stride + head * group * dim), out_stride,
-                first_row, min(TASK_ROWS, tokens * group - first_row), group, dim,
-                at(pointer(keys), head * dim * PAGE), at(pointer(values), head * values.shape[2] * PAGE * LANES),
-                kv_heads, at(pointer(page_table), sequence * page_table.shape[1]),
-                context - tokens if causal else context, context, int(skips[sequence]),
+            run_task(
+                number, pointer(queries), queries.shape[1], pointer(out), pointer(keys), pointer(values),
+                out.shape[1] // dim, kv_heads, dim, tasks, query_starts, context_lens, page_table, skips, causal,
             )  # fmt: skip
-            number = claim(pointer(counter))
+            number = count(pointer(counter))

@@ -25,7 +25,7 @@ def _rotate(x: Pointer, rotation: Pointer, dim: int, out: Pointer, out_stride: i
 
 
 @helper
-def _store_token(
+def store_token(
     qkv: Pointer, rotation: Pointer, rotate: bool, slot: int, heads: int, kv_heads: int, dim: int,
     queries: Pointer, keys: Pointer, values: Pointer,
 ) -> None:  # fmt: skip
@@ -57,13 +57,13 @@ def store_kv(qkv: Any, rotation: Any, rotate: bool, slots: Any, queries: Any, ke
     heads = width // dim - 2 * kv_heads
     if tokens < _THREADED_TOKENS:
         for t in range(tokens):
-            _store_token(
+            store_token(
                 at(pointer(qkv), t * width), at(pointer(rotation), t * dim), rotate, slots[t], heads, kv_heads,
                 dim, at(pointer(queries), t * heads * dim), pointer(keys), pointer(values),
             )  # fmt: skip
     else:
         for t in prange(tokens):
-            _store_token(
+            store_token(
                 at(pointer(qkv), t * width), at(pointer(rotation), t * dim), rotate, slots[t], heads, kv_heads,
                 dim, at(pointer(queries), t * heads * dim), pointer(keys), pointer(values),
             )  # fmt: skip

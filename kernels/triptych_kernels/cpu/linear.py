@@ -10,44 +10,53 @@ import torch
 from torch import Tensor
 
 from triptych_kernels.cpu import matmul, packing
-from triptych_kernels.cpu.memory import Arena
-from triptych_kernels.cpu.simd import LANES
+from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.interface import Activation
 from triptych_kernels.reference import ACTIVATIONS
 
 LARGE_ROWS = 256
 """From this many rows on, a BLAS library could win back the cost of widening the weight."""
 
-_CARRIERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
+_CARRIERS = {torch.bfloat16: np.int16, torch.float16: np.uint16, torch.float32: np.float32, torch.int8: np.int8}
 
 
 class PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: Arena, threads: int) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Activation,
+        arena: Arena,
+        threads: int,
+        int8: bool = False,
+    ) -> None:
         gated = activation == "swiglu"
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
-        self._bias = packing.order_outputs(bias[:, None], gated).flatten().numpy().copy()
+        self._bias = packing.order_outputs(bias[:, None], gated).flatten().clone()
         self._inputs, self._outputs = weight.shape[1], len(weight) // 2 if gated else len(weight)
-        self._panels = arena.empty((len(self._bias) // matmul.PANEL, 2, self._inputs, LANES), weight.dtype)
-        packing.pack(weight, gated, self._panels)
-        self._array = self._panels.view(_CARRIERS[weight.dtype]).numpy()
-        self._activation, self._code, self._threads = activation, getattr(matmul, activation.upper()), threads
+        self._strips = (packing.pack_quantized if int8 else packing.pack)(packing.order_outputs(weight, gated), arena)
+        self._activation, self._threads = activation, threads
+        sizes = self._inputs, self._outputs, len(self._bias) // matmul.PANEL, self._strips.stride(0)
+        fields = self._strips.data_ptr(), self._bias.data_ptr(), *sizes, getattr(matmul, activation.upper())
+        self.product, self.element = np.array([fields], matmul.PRODUCT), np.empty(0, _CARRIERS[self._strips.dtype])
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        if x.shape[0] >= LARGE_ROWS and blas_is_faster(self._panels.dtype):
-            return self.with_blas(x, add_to)
-        return self.with_panels(x, add_to)
+        return self.with_blas(x, add_to) if self.prefers_blas(len(x)) else self.with_panels(x, add_to)
+
+    def prefers_blas(self, rows: int) -> bool:
+        return rows >= LARGE_ROWS and self._strips.dtype != torch.int8 and blas_is_faster(self._strips.dtype)
 
     def with_panels(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         rows = x.numpy()
         shape = (len(rows), self._outputs)
-        out = np.empty(shape, np.float32) if add_to is None else add_to.numpy()
+        out = activations(*shape) if add_to is None else add_to.numpy()
         if rows.shape[1] != self._inputs or out.shape != shape:  # The kernel checks no bounds.
             raise ValueError(f"cannot take {rows.shape} through {self._inputs} inputs to {out.shape}")
-        matmul.multiply(rows, self._array, self._bias, self._code, out, add_to is not None, self._threads)
+        matmul.multiply(self.product, self.element, rows, out, add_to is not None, self._threads)
         return torch.from_numpy(out) if add_to is None else add_to
 
     def with_blas(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        y = torch.addmm(torch.from_numpy(self._bias), x, packing.unpack(self._panels))
+        y = torch.addmm(self._bias, x, packing.unpack(self._strips))
         by_panel = ACTIVATIONS[self._activation](y.unflatten(1, (-1, matmul.PANEL)))
         y = by_panel.flatten(1)[:, : self._outputs]
         return y.contiguous() if add_to is None else add_to.add_(y)

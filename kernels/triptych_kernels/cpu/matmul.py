@@ -1,23 +1,25 @@
 """Matrix products on weights that stay in the checkpoint's own 16 bits, with bias and activation fused.
 
 Decoding is bound by the bytes of weight read, so not widening them doubles its speed and loses nothing.
-A weight is stored as [panels, 2, inputs, 16]: a panel is 32 outputs, which one thread reads front to back.
+A weight is stored in strips, which one thread reads front to back. Threads share it out in panels of 32 outputs.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from numba import prange
+from numba import prange, types
+from numba.extending import overload
 
 from triptych_kernels.cpu.simd import (
     LANES,
     Pointer,
     Vector,
+    alike_at,
     at,
     ceil_div,
-    claim,
     exp2,
+    floats_at,
     fma,
     load,
     maximum,
@@ -26,14 +28,24 @@ from triptych_kernels.cpu.simd import (
     splat,
     store,
 )
-from triptych_kernels.cpu.target import TILE_ROWS, helper, kernel
-from triptych_kernels.cpu.tile import weight_tile
+from triptych_kernels.cpu.target import HELPER_OPTIONS, STRIP, TILE_ROWS, helper, kernel
+from triptych_kernels.cpu.tasks import count
+from triptych_kernels.cpu.weight_tiles import GROUP_BYTES, SPAN, WIDE_GROUP_FLOATS, group_tile, weight_tile, widen_group
+from triptych_kernels.quantization import GROUP
 
 PANEL = 2 * LANES
 NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU = range(5)
 
-_TILE_FLOATS = TILE_ROWS * PANEL
-_BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in L2 while the panels pass by.
+_FIELDS = ("weight", "bias", "inputs", "outputs", "panels", "strip_size", "activation")
+PRODUCT = np.dtype([(name, np.int64) for name in _FIELDS])
+"""A packed weight as kernels see it. The first two are addresses, and a strip's size is in elements."""
+
+_BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in L2 while the strips pass by.
+_FEWEST_TILES, _MOST_TILES = 8, 24  # In a block.
+_SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
+_WIDE_FLOATS = 2 * WIDE_GROUP_FLOATS
+_WIDENING_TILES = 3  # From so many on, int8 is widened once for all of them.
+_LINES_AHEAD = 48
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -68,13 +80,12 @@ def _write(out: Pointer, columns_left: int, values: Vector, add: bool) -> None:
 
 
 @helper
-def _finish(
-    sums: Pointer, rows: int, panel: int, bias: Pointer, activation: int, out: Pointer, outputs: int, add: bool
-) -> None:
-    """Takes one tile's sums through bias and activation to their place in `out`."""
+def _finish(sums: Pointer, rows: int, panel: int, product: Any, out: Pointer, add: bool) -> None:
+    """Takes one panel's sums through bias and activation to their place in `out`."""
+    bias, activation, outputs = floats_at(product.bias), product.activation, product.outputs
     for row in range(rows):
-        low = load(sums, row * PANEL) + load(bias, panel * PANEL)
-        high = load(sums, row * PANEL + LANES) + load(bias, panel * PANEL + LANES)
+        low = load(sums, row * SPAN) + load(bias, panel * PANEL)
+        high = load(sums, row * SPAN + LANES) + load(bias, panel * PANEL + LANES)
         if activation == SWIGLU:  # The panel is 16 gates, then their 16 ups.
             gated = low / (1.0 + exp2(low * -_LOG2_E)) * high
             _write(at(out, row * outputs + panel * LANES), outputs - panel * LANES, gated, add)
@@ -86,52 +97,97 @@ def _finish(
         _write(at(out, row * outputs + column + LANES), outputs - column - LANES, high, add)
 
 
-@helper
-def _work(
-    counter: Pointer,
-    threads: int,
-    x: Pointer,
-    rows: int,
-    inputs: int,
-    weight: Pointer,
-    panels: int,
-    bias: Pointer,
-    activation: int,
-    out: Pointer,
-    outputs: int,
-    add: bool,
+def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
+    """A lone tile prefetches just ahead of itself. Of several, each prefetches its share of the next strips."""
+    tiles = ceil_div(rows, TILE_ROWS)
+    pace = ceil_div(STRIP, tiles)
+    for tile in range(tiles):
+        start, end = tile * rows // tiles, (tile + 1) * rows // tiles  # Tiles of even height.
+        ahead = _LINES_AHEAD * STRIP if tiles == 1 else 0 if last else 2 * strip_size + tile * pace * inputs
+        weight_tile(
+            end - start, strips, at(sums, start * SPAN), at(x, start * inputs), inputs, inputs,
+            lines, strip_size, at(lines, ahead), strip_size, pace,
+        )  # fmt: skip
+
+
+def _sum_groups(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
+    """The tiles take each group in turn, and share the prefetching of the one after the next."""
+    wide, tiles = scratch(_WIDE_FLOATS), ceil_div(rows, TILE_ROWS)
+    pace = ceil_div(GROUP_BYTES, GROUP * tiles)
+    for i in range(0, rows * SPAN, LANES):
+        store(sums, i, splat(0.0))
+    for first in range(0, inputs, GROUP):
+        offset, depth = first // GROUP * GROUP_BYTES, min(GROUP, inputs - first)
+        ahead = offset + 2 * GROUP_BYTES
+        ahead += strip_size if ahead >= strip_size and not last else 0
+        for strip in range(strips if tiles >= _WIDENING_TILES else 0):
+            widen_group(at(lines, strip * strip_size + offset), at(wide, strip * WIDE_GROUP_FLOATS))
+        for tile in range(tiles):
+            start, end = tile * rows // tiles, (tile + 1) * rows // tiles
+            c, a, wanted = at(sums, start * SPAN), at(x, start * inputs + first), at(lines, ahead + tile * pace * GROUP)
+            if tiles >= _WIDENING_TILES:
+                group_tile(end - start, strips, c, a, inputs, depth, wide, WIDE_GROUP_FLOATS, wanted, strip_size, pace)
+            else:
+                group = at(lines, offset)
+                group_tile(end - start, strips, c, a, inputs, depth, group, strip_size, wanted, strip_size, pace)
+
+
+def _sum(
+    sums: Pointer, x: Pointer, rows: int, inputs: int, lines: Pointer, strips: int, strip_size: int, last: bool
 ) -> None:
-    """One thread's loop. A task is a block of rows by a run of panels."""
-    sums = scratch(_TILE_FLOATS)
-    all_tiles = ceil_div(rows, TILE_ROWS)
-    blocks = ceil_div(all_tiles, max(4, _BLOCK_FLOATS // (inputs * TILE_ROWS)))
-    runs = min(panels, threads)
-    while True:
-        task = claim(counter)
-        if task >= blocks * runs:
-            return
-        block, run = task % blocks, task // blocks
-        first_tile = block * all_tiles // blocks
-        tiles = (block + 1) * all_tiles // blocks - first_tile
-        pace = ceil_div(LANES, tiles)  # Each tile prefetches its share of the next panel.
-        for panel in range(run * panels // runs, (run + 1) * panels // runs):
-            current = at(weight, panel * inputs * PANEL)
-            for tile in range(tiles):
-                start = (first_tile + tile) * rows // all_tiles  # Tiles of even height.
-                height = (first_tile + tile + 1) * rows // all_tiles - start
-                ahead = at(current, inputs * (PANEL + 2 * tile * pace))
-                weight_tile(height, sums, at(x, start * inputs), inputs, current, ahead, pace)
-                _finish(sums, height, panel, bias, activation, at(out, start * outputs), outputs, add)
+    """sums[rows, SPAN] = x @ one or two strips. `last` says that this thread will not read the next two."""
+
+
+@overload(_sum, jit_options=HELPER_OPTIONS)
+def _choose_sum(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
+    return _sum_groups if lines.dtype == types.int8 else _sum_floats
+
+
+@helper
+def _blocks(product: Any, rows: int) -> int:
+    tiles = min(_MOST_TILES, max(_FEWEST_TILES, _BLOCK_FLOATS // (product.inputs * TILE_ROWS)))
+    return ceil_div(rows, tiles * TILE_ROWS)
+
+
+@helper
+def task_count(product: Any, rows: int, threads: int) -> int:
+    """A task is a block of rows by a run of panels."""
+    return _blocks(product, rows) * min(product.panels, threads)
+
+
+@helper
+def run_task(
+    task: int, product: Any, element: Pointer, x: Pointer, rows: int, out: Pointer, add: bool, threads: int
+) -> None:
+    """`element` gives only the weight's type."""
+    sums, weight = scratch(_SUM_FLOATS), alike_at(element, product.weight)
+    blocks, runs, tiles = _blocks(product, rows), min(product.panels, threads), ceil_div(rows, TILE_ROWS)
+    block, run = task % blocks, task // blocks
+    start = block * tiles // blocks * TILE_ROWS
+    height = min(rows, (block + 1) * tiles // blocks * TILE_ROWS) - start
+    end = (run + 1) * product.panels // runs * PANEL
+    for column in range(run * product.panels // runs * PANEL, end, SPAN):
+        width = min(SPAN, end - column)
+        _sum(
+            sums, at(x, start * product.inputs), height, product.inputs,
+            at(weight, column // STRIP * product.strip_size), width // STRIP, product.strip_size, column + SPAN >= end,
+        )  # fmt: skip
+        for i in range(0, width, PANEL):
+            _finish(at(sums, i), height, (column + i) // PANEL, product, at(out, start * product.outputs), add)
+
+
+@helper
+def _work(counter: Pointer, product: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
+    task, tasks = count(counter), task_count(product[0], len(x), threads)
+    while task < tasks:
+        run_task(task, product[0], pointer(element), pointer(x), len(x), pointer(out), add, threads)
+        task = count(counter)
 
 
 @kernel
-def multiply(x: Any, weight: Any, bias: Any, activation: int, out: Any, add: bool, threads: int) -> None:
+def multiply(product: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
     """out (+)= activation(x @ weight + bias)."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
-    rows, inputs = x.shape
     for _ in prange(threads):
-        _work(
-            pointer(counter), threads, pointer(x), rows, inputs, pointer(weight), weight.shape[0],
-            pointer(bias), activation, pointer(out), out.shape[1], add,
-        )  # fmt: skip
+        _work(pointer(counter), product, element, x, out, add, threads)

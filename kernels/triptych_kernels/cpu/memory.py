@@ -1,23 +1,36 @@
-"""Memory for packed weights and the KV cache."""
+"""Memory for packed weights, the KV cache and activations."""
 
 import contextlib
 import math
 import mmap
+import threading
+import weakref
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels.interface import CannotLoad
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
+_RECYCLED_BYTES = range(256 << 10, 64 << 20)
+_MOST_SPARES = 8
+
+
+def _huge_pages(size: int) -> NDArray[np.uint8]:
+    """The system gives a page only when it is first written."""
+    slab = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # The kernel may be built without them.
+            slab.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(slab, np.uint8)
+    return whole[-whole.ctypes.data % _HUGE_PAGE :]
 
 
 class Arena:
-    """Hands out tensors from huge pages. A decode step reads far more memory than the TLB covers.
-
-    The system gives a page only when it is first written, so an unused part of the KV cache costs nothing.
-    """
+    """Hands out tensors from huge pages. A decode step reads far more memory than the TLB covers."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -26,13 +39,30 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             try:
-                slab = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+                self._free = torch.from_numpy(_huge_pages(max(size, _SLAB_BYTES)))
             except OSError:
                 raise CannotLoad("this machine has too little memory for the weights and the KV cache") from None
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                with contextlib.suppress(OSError):  # The kernel may be built without them.
-                    slab.madvise(mmap.MADV_HUGEPAGE)
-            whole = torch.frombuffer(slab, dtype=torch.uint8)
-            self._free = whole[-whole.data_ptr() % _HUGE_PAGE :]
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken.view(dtype).view(shape)
+
+
+class _Spares(threading.local):
+    def __init__(self) -> None:
+        self.slabs: list[NDArray[np.uint8]] = []
+
+
+_spares = _Spares()
+
+
+def activations(*shape: int) -> NDArray[np.float32]:
+    """Uninitialised. A large array's memory is used again, since fresh pages would cost a tower a tenth of its time."""
+    size = 4 * math.prod(shape)
+    if size not in _RECYCLED_BYTES:
+        return np.empty(shape, np.float32)
+    slabs = _spares.slabs
+    fitting = [(len(slab), index) for index, slab in enumerate(slabs) if len(slab) >= size]
+    slab = slabs.pop(min(fitting)[1]) if fitting else _huge_pages(size)
+    del slabs[:-_MOST_SPARES]
+    owner = np.frombuffer(slab.data, np.float32, size // 4)  # Every view of it keeps this very object alive.
+    weakref.finalize(owner, slabs.append, slab)
+    return owner.reshape(shape)

@@ -38,6 +38,11 @@ def _normalize(x: Pointer, size: int, weight: Pointer, bias: Pointer, center: bo
         out[i] = (x[i] - mean) * scale * weight[i] + (bias[i] if center else 0.0)
 
 
+@helper
+def rms_row(x: Pointer, size: int, weight: Pointer, eps: float, out: Pointer) -> None:
+    _normalize(x, size, weight, weight, False, eps, out)
+
+
 @kernel
 def normalize(x: Any, weight: Any, bias: Any, center: bool, eps: float, out: Any) -> None:
     """LayerNorm if `center`, otherwise RMSNorm, which does not read `bias`."""
@@ -59,4 +64,4 @@ def normalize_heads(x: Any, weights: Any, eps: float) -> None:
     for row in prange(len(x)):
         for head in range(heads):
             home, weight = at(pointer(x), row * x.shape[1] + head * dim), at(pointer(weights), head * dim)
-            _normalize(home, dim, weight, weight, False, eps, home)
+            rms_row(home, dim, weight, eps, home)

@@ -1,32 +1,44 @@
-"""Converts weights to and from the panels that `matmul.multiply` reads."""
+"""Converts weights to and from the strips that `weight_tiles` reads."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from triptych_kernels.cpu.matmul import PANEL
+from triptych_kernels.cpu.memory import Arena
 from triptych_kernels.cpu.simd import LANES
+from triptych_kernels.cpu.target import STRIP
+from triptych_kernels.cpu.weight_tiles import GROUP_BYTES
+from triptych_kernels.quantization import GROUP, Quantized
 
 
 def order_outputs(rows: Tensor, gated: bool) -> Tensor:
     """Pads [outputs, n] to whole panels. Of a gated weight, each panel gets 16 gates and their 16 ups."""
     if not gated:
-        return functional.pad(rows, (0, 0, 0, -len(rows) % PANEL))
+        return functional.pad(rows, (0, 0, 0, -len(rows) % PANEL)) if len(rows) % PANEL else rows
     halves = functional.pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -(len(rows) // 2) % LANES))
     return halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2)
 
 
-def pack(weight: Tensor, gated: bool, out: Tensor) -> None:
-    """Fills `out`, [panels, 2, inputs, 16], from a weight of [outputs, inputs]."""
-    halves = order_outputs(weight, gated).unflatten(0, (-1, 2, LANES))
-    if weight.dtype == torch.bfloat16:  # Outputs i and i + 8 share a 32-bit word.
-        out.unflatten(3, (-1, 2)).copy_(halves.unflatten(2, (2, -1)).permute(0, 1, 4, 3, 2))
-    else:
-        out.copy_(halves.transpose(2, 3))
+def pack(weight: Tensor, arena: Arena) -> Tensor:
+    """[outputs, inputs] to [strips, inputs, STRIP]."""
+    strips = weight.unflatten(0, (-1, STRIP))
+    if weight.dtype == torch.bfloat16:
+        strips = strips.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return arena.empty((len(strips), weight.shape[1], STRIP), weight.dtype).copy_(strips.transpose(1, 2))
 
 
-def unpack(panels: Tensor) -> Tensor:
-    """Float32 [inputs, outputs], with the outputs in panel order."""
-    if panels.dtype == torch.bfloat16:
-        panels = panels.unflatten(3, (-1, 2)).transpose(3, 4)
-    return panels.movedim(2, 0).to(torch.float32, memory_format=torch.contiguous_format).flatten(1)
+def pack_quantized(weight: Tensor, arena: Arena) -> Tensor:
+    """[outputs, inputs] to [strips, groups, GROUP_BYTES]."""
+    values, scales = (part.unflatten(0, (-1, STRIP)).movedim(1, -1) for part in Quantized.of(weight))
+    strips = arena.empty((*values.shape[:2], GROUP_BYTES), torch.int8)
+    strips[..., : GROUP * STRIP].unflatten(2, (GROUP, STRIP)).copy_(values)
+    strips[..., GROUP * STRIP :].view(torch.float32).copy_(scales)
+    return strips
+
+
+def unpack(strips: Tensor) -> Tensor:
+    """What `pack` gave, as float32 [inputs, outputs]."""
+    if strips.dtype == torch.bfloat16:
+        strips = strips.unflatten(2, (-1, 2)).transpose(2, 3)
+    return strips.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format).flatten(1)

@@ -211,13 +211,15 @@ def scratch(_: Any, floats: Any) -> Any:
 
 
 @intrinsic
-def claim(_: Any, counter: Any) -> Any:
-    """Atomically takes the next number from an int64 counter, so that threads share out tasks."""
+def floats_at(_: Any, address: Any) -> Any:
+    kind = types.CPointer(types.float32)
+    return kind(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(kind))
 
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], I64(1), "monotonic")
 
-    return types.int64(counter), codegen
+@intrinsic
+def alike_at(_: Any, example: Any, address: Any) -> Any:
+    """A pointer of the example's type."""
+    return example(example, types.int64), lambda context, builder, _, args: builder.inttoptr(args[1], args[0].type)
 
 
 @helper

@@ -9,6 +9,9 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.codegen import get_host_cpu_features
 
+from triptych_kernels.interface import PAGE
+from triptych_kernels.quantization import GROUP
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
@@ -16,8 +19,9 @@ _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else nu
 # A tile's sums must fit in registers beside its operands. AVX-512 has 32 registers of 16 floats, AVX2 has
 # 16 of 8 and NEON 32 of 4. The variable lets tests run AVX-512's shapes on any CPU.
 _WIDE = "+avx512f" in _FEATURES or os.environ.get("_TRIPTYCH_WIDE_TILES") == "1"
-TILE_ROWS = 8 if _WIDE else 6
-FULL_PANEL_ROWS = 8 if _WIDE else 2  # A taller tile takes a panel's halves one after the other.
+TILE_ROWS = 6
+TILE_VECTORS = 4 if _WIDE else 1  # Of 16 floats.
+STRIP = 32 if _WIDE else 16  # Outputs whose weights lie side by side: in bfloat16, one register.
 
 # x86 without F16C would call a runtime library for each float16, and the JIT has none.
 READS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES or "+fp-armv8" in _FEATURES
@@ -25,7 +29,7 @@ READS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES or "+fp-armv8" in _
 
 def _cache_folder() -> str:
     """numba notices edits only to a function's own file, so the folder is named after all of them."""
-    digest = hashlib.sha256(f"{TILE_ROWS},{FULL_PANEL_ROWS}".encode())
+    digest = hashlib.sha256(f"{_WIDE},{GROUP},{PAGE}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -33,11 +37,12 @@ def _cache_folder() -> str:
 
 
 _CACHE_FOLDER = _cache_folder()
+HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def helper(function: Function) -> Function:
     """Compiles a function that only kernels call."""
-    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)(function))
+    return cast(Function, numba.njit(**HELPER_OPTIONS)(function))
 
 
 def kernel(function: Function) -> Function:

@@ -1,15 +1,17 @@
 """The Triton kernels behind the common interface: launch shapes and the plan of a step."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from triptych_kernels.cuda import attention, elementwise
+from triptych_kernels.cuda import attention, elementwise, quantized
 from triptych_kernels.interface import PAGE, Heads, Integers, KvCache, PagedAttention, PagedBatch
-from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
+from triptych_kernels.quantization import GROUP, Quantized
+from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels, TorchLinear
 
 _SMALLEST_DOT = 16
 _PREFILL_ROWS = 64
@@ -17,16 +19,26 @@ _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # With fewer, merging costs more than splitting gains.
 _PROGRAMS_PER_SM = 4
 _SWIGLU_BLOCK = 1024
+_INT8_ROWS, _INT8_COLUMNS = 64, 32  # With more rows, the weight is widened once, for cuBLAS.
 
 
 def _padded(size: int) -> int:
     return int(triton.next_power_of_2(size))
 
 
-def _upload(arrays: list[Integers], device: torch.device) -> list[Tensor]:
-    """One transfer for all. Each keeps 16-byte alignment, or Triton would compile again for it."""
+def _tasks(batch: PagedBatch, heads: Heads) -> tuple[Integers, Integers]:
+    """Rows of (sequence, first query row), for decodes and for prefills, of which the longest start first."""
+    counts = list(enumerate(np.diff(batch.query_starts).tolist()))
+    decodes = [(i, 0) for i, count in counts if count == 1]
+    prefills = [(i, row) for i, count in counts if count > 1 for row in range(0, count * heads.group, _PREFILL_ROWS)]
+    return np.array(decodes, np.int32), np.array(prefills[::-1], np.int32)
+
+
+def _joined(tasks: Sequence[Integers], batch: PagedBatch) -> tuple[Tensor, list[int]]:
+    """For one transfer. Each part keeps 16-byte alignment, or Triton would compile again for it."""
+    arrays = *tasks, batch.slots, batch.query_starts, batch.context_lens, batch.skips, batch.page_table
     flat = [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
-    return list(torch.from_numpy(np.concatenate(flat)).to(device).split_with_sizes([len(a) for a in flat]))
+    return torch.from_numpy(np.concatenate(flat)), [len(part) for part in flat]
 
 
 def _swiglu(x: Tensor) -> Tensor:
@@ -36,26 +48,35 @@ def _swiglu(x: Tensor) -> Tensor:
     return out
 
 
+class TritonLinear(TorchLinear):
+    def _multiply(self, x: Tensor) -> Tensor:
+        if not isinstance(self.weight, Quantized) or len(x) > _INT8_ROWS:
+            return super()._multiply(x)
+        outputs, groups = self.weight.scales.shape
+        out = x.new_empty(len(x), outputs)
+        quantized.multiply[(triton.cdiv(outputs, _INT8_COLUMNS),)](
+            x, *self.weight, out if self.bias is None else self.bias, out, len(x),
+            INPUTS=x.shape[1], OUTPUTS=outputs, GROUPS=groups, GROUP=GROUP, BIASED=self.bias is not None,
+            ROWS=max(_SMALLEST_DOT, _padded(len(x))), COLUMNS=_INT8_COLUMNS, num_warps=4, num_stages=4,
+        )  # fmt: skip
+        return out
+
+
 class TritonAttention:
     """Sequences with one new token take small tiles, split over their keys. The others take tall tiles."""
 
-    def __init__(self, batch: PagedBatch, heads: Heads, device: torch.device, multiprocessors: int) -> None:
+    def __init__(
+        self, batch: PagedBatch, heads: Heads, upload: Callable[[Tensor], Tensor], multiprocessors: int
+    ) -> None:
         self._heads, self._padded_dim = heads, max(_SMALLEST_DOT, _padded(heads.dim))
-        counts = np.diff(batch.query_starts).tolist()
-        decodes = [(i, 0) for i, count in enumerate(counts) if count == 1]
-        prefills = [
-            (i, row)
-            for i, count in enumerate(counts)
-            if count > 1
-            for row in range(0, count * heads.group, _PREFILL_ROWS)
-        ]
-        self._decode_count, self._prefill_count = len(decodes), len(prefills)
-        longest = max((int(batch.context_lens[i]) for i, _ in decodes), default=0)
-        to_fill_card = _PROGRAMS_PER_SM * multiprocessors // max(1, len(decodes) * heads.kv)
+        self.tasks = _tasks(batch, heads)
+        self._decode_count, self._prefill_count = map(len, self.tasks)
+        longest = batch.page_table.shape[1] * PAGE  # Not the lengths, which a replayed plan would outlive.
+        to_fill_card = _PROGRAMS_PER_SM * multiprocessors // max(1, self._decode_count * heads.kv)
         self.splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
-        tasks = [np.array(decodes, np.int32), np.array(prefills[::-1], np.int32)]  # The longest start first.
-        layout = [batch.query_starts, batch.context_lens, batch.skips, batch.page_table]
-        self._decodes, self._prefills, self._slots, *self._layout = _upload([*tasks, batch.slots, *layout], device)
+        joined, sizes = _joined(self.tasks, batch)
+        self.memory = upload(joined)
+        self._decodes, self._prefills, self._slots, *self._layout = self.memory.split_with_sizes(sizes)
         self._table_stride, self._causal = batch.page_table.shape[1], batch.causal
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
@@ -105,10 +126,11 @@ class TritonKernels(ReferenceKernels):
     """On a CPU device it needs TRITON_INTERPRET=1, and plans as if for a small card."""
 
     name = "triton"
-    _activations = ACTIVATIONS | {"swiglu": _swiglu}
+    replays = True
+    _activations, _linear = ACTIVATIONS | {"swiglu": _swiglu}, TritonLinear
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
+        super().__init__(device, dtype, int8)
         on_gpu = device.type == "cuda"
         self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 16
 
@@ -134,4 +156,8 @@ class TritonKernels(ReferenceKernels):
         return x
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return TritonAttention(batch, heads, self.device, self._multiprocessors)
+        return TritonAttention(batch, heads, self.upload, self._multiprocessors)
+
+    def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:
+        assert isinstance(planned, TritonAttention)
+        planned.memory.copy_(self.upload(_joined(planned.tasks, batch)[0]))

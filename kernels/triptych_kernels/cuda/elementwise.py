@@ -89,6 +89,8 @@ def rotate_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     home = (slot // PAGE * KV_HEADS * PAGE + slot % PAGE) * DIM
     _rotate_heads(row, queries + token * HEADS * DIM, DIM, angles, HEADS, PADDED_HEADS, DIM // 2, PADDED_DIM // 2)
+    if slot < 0:
+        return
     key = row + HEADS * DIM
     _rotate_heads(key, keys + home, PAGE * DIM, angles, KV_HEADS, PADDED_KV_HEADS, DIM // 2, PADDED_DIM // 2)
     heads, dims = tl.arange(0, PADDED_KV_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]

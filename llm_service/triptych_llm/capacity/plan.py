@@ -9,6 +9,7 @@ from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
 from triptych_common.families import media_rules
 from triptych_common.settings import GIB, LlmSettings
+from triptych_kernels.quantization import GROUP
 from triptych_llm.capacity.fit import Workload, fit_workload
 from triptych_llm.execution.sizing import CPU_KV_BYTES, CUDA_CONTEXT_BYTES, context_length, step_limits
 from triptych_llm.models.base import Shape
@@ -27,7 +28,7 @@ def plan(settings: LlmSettings, checkpoint: Checkpoint, gpu_bytes: int | None, w
     weight_item_bytes = (
         stored.itemsize if on_cpu and settings.dtype in ("auto", "float32") else 2 if on_cpu else kv_item_bytes
     )
-    decoder_bytes, tower_bytes = (count * weight_item_bytes for count in _parameters(config))
+    decoder_bytes, tower_bytes = _weight_bytes(config, weight_item_bytes, settings.quantization == "int8")
     max_tokens, max_seqs = step_limits(settings, on_cpu)
 
     working_bytes = 0
@@ -66,14 +67,16 @@ def plan(settings: LlmSettings, checkpoint: Checkpoint, gpu_bytes: int | None, w
     }
 
 
-def _parameters(config: Any) -> tuple[int, int]:
-    """Of the decoder and of the tower. The model is built without memory."""
+def _weight_bytes(config: Any, item_bytes: int, int8: bool) -> tuple[int, int]:
+    """Of the decoder and of the tower. The model is built without memory. A tied head is a copy of its own."""
     with torch.device("meta"):
         model = getattr(transformers, config.architectures[0])(config)
-    counts = [0, 0]
-    for name, parameter in model.named_parameters():
-        counts[not _TOWER_MODULES.isdisjoint(name.split(".")[:2])] += parameter.numel()
-    return counts[0], counts[1]
+    sizes = [0.0, 0.0]
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        rounded = int8 and parameter.dim() > 1 and "embed" not in name
+        in_tower = not _TOWER_MODULES.isdisjoint(name.split(".")[:2])
+        sizes[in_tower] += parameter.numel() * (1 + 4 / GROUP if rounded else item_bytes)
+    return int(sizes[0]), int(sizes[1])
 
 
 def _step_bytes(config: Any, max_tokens: int, max_seqs: int, item_bytes: int) -> int:

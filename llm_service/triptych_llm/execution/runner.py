@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from triptych_kernels import PAGE, PagedBatch
+from triptych_llm.execution.graphs import CudaRecorder, DecodeGraphs
 from triptych_llm.execution.kv_pool import KvPool
 from triptych_llm.models.base import Batch, Cross, Decoder, Spliced
 from triptych_llm.prompt.layout import Layout
@@ -49,6 +50,9 @@ class Runner:
         self._decoder, self._kernels, self._block_size = decoder, decoder.kernels, block_size
         self._pool = KvPool(decoder.kernels, decoder.shape, total_blocks, block_size)
         self.packing, self.clear = decoder.shape.packing, self._pool.clear
+        self._graphs = (
+            DecodeGraphs(decoder, self._pool.caches, CudaRecorder()) if graphed and decoder.kernels.replays else None
+        )
 
     def run(self, pieces: Sequence[Piece], sharing_cores: bool = False) -> Tensor:
         """Float32 logits of the last token of each piece that needs them."""
@@ -58,18 +62,23 @@ class Runner:
             layouts = [(p.span.start, len(p.span), self._pool.split(p.blocks, p.layout.cross_len)[1]) for p in pieces]
             paged = PagedBatch.build(layouts, self._block_size)
             offsets = paged.query_starts.tolist()
-            x = self._decoder.forward(self._batch(pieces, paged, offsets), self._pool.caches)
+            x = self._forward(pieces, paged, offsets)
             if last := [end - 1 for piece, end in zip(pieces, offsets[1:], strict=True) if piece.needs_logits]:
-                return self._decoder.logits(x.index_select(0, self._indices(last)))
+                return self._decoder.logits(x if len(last) == len(x) else x.index_select(0, self._indices(last)))
         return torch.empty(0, self._decoder.vocab_size)
 
-    def _batch(self, pieces: Sequence[Piece], paged: PagedBatch, offsets: Sequence[int]) -> Batch:
+    def _forward(self, pieces: Sequence[Piece], paged: PagedBatch, offsets: Sequence[int]) -> Tensor:
         tokens = [token for piece in pieces for token in piece.tokens[-len(piece.span) :]]
         positions = np.concatenate([p.layout.positions(p.span.start, p.span.stop) for p in pieces], axis=1)
-        indices = self._indices(np.concatenate([[tokens], positions]))
-        attention = self._kernels.plan(paged, self._decoder.shape.heads)
-        placed = list(zip(pieces, offsets, strict=False))
-        return Batch(indices[0], indices[1:], attention, self._spliced(placed), self._cross(placed))
+        indices, placed = (
+            np.concatenate([[tokens], positions], dtype=np.int64),
+            list(zip(pieces, offsets, strict=False)),
+        )
+        spliced, cross = self._spliced(placed), self._cross(placed)
+        if self._graphs and len(tokens) == len(pieces) and not spliced and not cross:
+            return self._graphs.forward(indices, paged)
+        uploaded, attention = self._indices(indices), self._kernels.plan(paged, self._decoder.shape.heads)
+        return self._decoder.forward(Batch(uploaded[0], uploaded[1:], attention, spliced, cross), self._pool.caches)
 
     def _spliced(self, placed: Sequence[tuple[Piece, int]]) -> Spliced | None:
         found = [(rows, at - p.start) for p, at in placed if not p.layout.cross_len for rows in p.own_rows()]
@@ -88,7 +97,11 @@ class Runner:
         if not views:
             return None
         attention = self._kernels.plan(PagedBatch.of_views(views), self._decoder.shape.heads)
-        return Cross(self._indices(at), attention, self._kernels.place(torch.tensor(follows)[:, None]))
+        return Cross(
+            self._indices(at),
+            attention,
+            self._kernels.upload(torch.tensor(follows, dtype=self._kernels.dtype)[:, None]),
+        )
 
     def _store_cross_rows(self, pieces: Sequence[Piece]) -> None:
         if found := [(rows, self._cross_pages(piece)) for piece in pieces for rows in piece.own_rows()]:
@@ -102,7 +115,7 @@ class Runner:
         return self._pool.cross_pages(self._pool.split(piece.blocks, piece.layout.cross_len)[0])
 
     def _joined(self, rows: Sequence[Rows]) -> Tensor:
-        return torch.cat([each.embeddings for each in rows]).to(self._kernels.device, self._kernels.dtype)
+        return self._kernels.upload(torch.cat([each.embeddings for each in rows])).to(self._kernels.dtype)
 
     def _indices(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self._kernels.device)
+        return self._kernels.upload(torch.from_numpy(np.asarray(values, np.int64)))

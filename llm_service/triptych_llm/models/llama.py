@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triptych_kernels import CannotLoad, Heads, Kernels, KvCache, PagedAttention
+from triptych_kernels import CannotLoad, DecoderLayer, Heads, Kernels, KvCache, Linear
 from triptych_kernels.layers import RmsNorm
 from triptych_kernels.weights import Weights
 from triptych_llm.models.base import Batch, Decoder, Shape
@@ -15,34 +15,26 @@ from triptych_llm.models.rotary import Rotary
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
 
 
-class Mlp:
-    def __init__(self, kernels: Kernels, weights: Weights, layer: str, eps: float) -> None:
-        self._norm = RmsNorm(kernels, weights, f"{layer}.post_attention_layernorm", eps)
-        self._gated = kernels.linear(*weights.stacked(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), "swiglu")
-        self._down = kernels.linear(*weights.stacked(f"{layer}.mlp.down_proj"))
-
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return self._down(self._gated(self._norm(x)), add_to)
+def load_mlp(kernels: Kernels, weights: Weights, layer: str) -> tuple[Tensor, Linear, Linear]:
+    return (
+        kernels.place(weights[f"{layer}.post_attention_layernorm.weight"]),
+        kernels.linear(*weights.stacked(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), "swiglu"),
+        kernels.linear(*weights.stacked(f"{layer}.mlp.down_proj")),
+    )
 
 
-class _Layer:
-    def __init__(self, kernels: Kernels, weights: Weights, name: str, heads: Heads, eps: float) -> None:
-        self._kernels, self._eps, self._head_norms = kernels, eps, None
-        self._norm = RmsNorm(kernels, weights, f"{name}.input_layernorm", eps)
-        self._qkv = kernels.linear(*weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv")))
-        if f"{name}.self_attn.q_norm.weight" in weights:
-            query, key = (weights[f"{name}.self_attn.{part}_norm.weight"] for part in "qk")
-            self._head_norms = kernels.place(torch.stack([query] * heads.query + [key] * heads.kv))
-        self._out = kernels.linear(*weights.stacked(f"{name}.self_attn.o_proj"))
-        self._mlp = Mlp(kernels, weights, name, eps)
-
-    def __call__(self, x: Tensor, rotation: Tensor, attention: PagedAttention, cache: KvCache) -> None:
-        """In place."""
-        qkv = self._qkv(self._norm(x))
-        if self._head_norms is not None:
-            self._kernels.rms_norm_heads(qkv, self._head_norms, self._eps)
-        self._out(attention.attend(attention.rotate_and_store(qkv, rotation, cache), cache), add_to=x)
-        self._mlp(x, add_to=x)
+def _load_layer(kernels: Kernels, weights: Weights, name: str, heads: Heads) -> DecoderLayer:
+    head_norms = None
+    if f"{name}.self_attn.q_norm.weight" in weights:
+        query, key = (weights[f"{name}.self_attn.{part}_norm.weight"] for part in "qk")
+        head_norms = kernels.place(torch.stack([query] * heads.query + [key] * heads.kv))
+    return DecoderLayer(
+        kernels.place(weights[f"{name}.input_layernorm.weight"]),
+        kernels.linear(*weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))),
+        head_norms,
+        kernels.linear(*weights.stacked(f"{name}.self_attn.o_proj")),
+        *load_mlp(kernels, weights, name),
+    )
 
 
 class LlamaDecoder(Decoder):
@@ -56,11 +48,12 @@ class LlamaDecoder(Decoder):
         self._rotary = Rotary(text, self.shape.heads.dim, kernels.device)
         table = weights[f"{prefix}embed_tokens.weight"]
         self._embeddings = table.to(kernels.device, copy=True)  # As stored: lookups widen what they read.
-        self._layers = [
-            _Layer(kernels, weights, f"{prefix}layers.{number}", self.shape.heads, text.rms_norm_eps)
+        layers = [
+            _load_layer(kernels, weights, f"{prefix}layers.{number}", self.shape.heads)
             for number in range(text.num_hidden_layers)
             if number not in getattr(text, "cross_attention_layers", ())
         ]
+        self._stack = kernels.stack(layers, text.rms_norm_eps)
         self._norm = RmsNorm(kernels, weights, f"{prefix}norm", text.rms_norm_eps)
         own_head = weights.find("lm_head.weight", "language_model.lm_head.weight")
         tied = own_head not in weights and any(getattr(c, "tie_word_embeddings", False) for c in (config, text))
@@ -73,10 +66,10 @@ class LlamaDecoder(Decoder):
         if spliced := batch.spliced:
             embeddings, *deepstack = spliced.rows.split(x.shape[1], dim=1)
             x.index_copy_(0, spliced.at, embeddings)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            layer(x, rotation, batch.attention, cache)
-            if spliced and deepstack:
-                x.index_add_(0, spliced.at, deepstack.pop(0))
+            for number, rows in enumerate(deepstack[: self.shape.layers]):
+                self._stack(x, rotation, batch.attention, caches, range(number, number + 1))
+                x.index_add_(0, spliced.at, rows)
+        self._stack(x, rotation, batch.attention, caches, range(len(deepstack), self.shape.layers))
         return x
 
     def logits(self, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from triptych_kernels import Heads, Kernels, KvCache
 from triptych_kernels.layers import RmsNorm, gated
 from triptych_kernels.weights import Weights
 from triptych_llm.models.base import Batch, Cross
-from triptych_llm.models.llama import LlamaDecoder, Mlp
+from triptych_llm.models.llama import LlamaDecoder, load_mlp
 
 
 class _CrossLayer:
@@ -21,7 +21,8 @@ class _CrossLayer:
         self._kv = kernels.linear(*weights.stacked(f"{attention}.k_proj", f"{attention}.v_proj"))
         self._key_norms = kernels.place(weights[f"{attention}.k_norm.weight"].expand(heads.kv, -1))
         self._out = gated(kernels.linear(*weights.stacked(f"{attention}.o_proj")), weights[f"{attention}_attn_gate"])
-        self._mlp = gated(Mlp(kernels, weights, name, eps), weights[f"{attention}_mlp_gate"])
+        self._mlp_norm, self._gated, down = load_mlp(kernels, weights, name)
+        self._down = gated(down, weights[f"{attention}_mlp_gate"])
 
     def project(self, rows: Tensor) -> Tensor:
         return self._kernels.rms_norm_heads(self._kv(rows), self._key_norms, self._eps)
@@ -31,7 +32,8 @@ class _CrossLayer:
         x = tokens.index_select(0, cross.at)
         queries = self._kernels.rms_norm_heads(self._query(self._norm(x)), self._query_norms, self._eps)
         self._out(cross.attention.attend(queries, cache), add_to=x)
-        tokens.index_copy_(0, cross.at, x.addcmul_(self._mlp(x), cross.follows_media))
+        mixed = self._down(self._gated(self._kernels.rms_norm(x, self._mlp_norm, self._eps)))
+        tokens.index_copy_(0, cross.at, x.addcmul_(mixed, cross.follows_media))
 
 
 class MllamaDecoder(LlamaDecoder):
@@ -49,11 +51,11 @@ class MllamaDecoder(LlamaDecoder):
 
     def forward(self, batch: Batch, caches: Sequence[KvCache]) -> Tensor:
         x, rotation = self._embed(batch.tokens), self._rotary(batch.positions)
-        own, cross_caches = zip(self._layers, caches, strict=True), iter(caches)
-        for number in range(self.shape.layers + self.shape.cross_layers):
-            if number not in self._cross_layers:
-                layer, cache = next(own)
-                layer(x, rotation, batch.attention, cache)
-            elif batch.cross:
-                self._cross_layers[number](x, batch.cross, next(cross_caches))
+        done = 0  # Of the layers with self-attention.
+        if batch.cross:
+            for index, (number, layer) in enumerate(self._cross_layers.items()):
+                self._stack(x, rotation, batch.attention, caches, range(done, number - index))
+                layer(x, batch.cross, caches[index])
+                done = number - index
+        self._stack(x, rotation, batch.attention, caches, range(done, self.shape.layers))
         return x

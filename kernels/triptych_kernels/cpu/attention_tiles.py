@@ -1,0 +1,73 @@
+"""The register tile on pages of keys and values."""
+
+# mypy: allow-untyped-decorators
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from triptych_kernels.cpu.simd import I64, LANES, emit_load
+from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
+from triptych_kernels.cpu.tile import Tile, by_shape, prefetch, step
+from triptych_kernels.interface import PAGE
+
+WARM = TILE_ROWS + 1
+"""As a score tile's height: TILE_ROWS rows, on pages that need no prefetching."""
+
+_SIZE, _WIDTHS = types.int64, sorted({1, TILE_VECTORS})
+
+
+def _page(builder: Any, base: Any, pages: Any, index: Any, page_stride: Any) -> Any:
+    return step(builder, base, builder.sext(builder.load(step(builder, pages, index, 1)), I64), page_stride)
+
+
+@intrinsic
+def score_tile(
+    _: Any, rows: Any, count: Any, scores: Any, stride: Any, queries: Any, dim: Any,
+    keys: Any, page_stride: Any, pages: Any, next_pages: Any, values: Any, value_page_stride: Any,
+) -> Any:  # fmt: skip
+    """scores[rows, count * PAGE] = queries[rows, dim] @ the keys of 1 or TILE_VECTORS pages.
+
+    Meanwhile it prefetches their values, and the keys of as many `next_pages`.
+    """
+
+    def body(builder: Any, rows: int, count: int, *operands: Any) -> None:
+        scores, stride, queries, dim, keys, page_stride, pages, next_pages, values, value_page_stride = operands
+        columns = [_page(builder, keys, pages, i, page_stride) for i in range(count)]
+        wanted = [_page(builder, keys, next_pages, i, page_stride) for i in range(count)]
+        wanted += [_page(builder, values, pages, i, value_page_stride) for i in range(count)]
+        tile = Tile(builder, scores, stride, min(rows, TILE_ROWS), count, resume=False)
+        with cgutils.for_range(builder, dim) as loop:
+            for base in wanted if rows != WARM else ():
+                prefetch(builder, step(builder, base, loop.index, PAGE))
+            line = [emit_load(builder, step(builder, base, loop.index, PAGE)) for base in columns]
+            tile.add(builder.gep(queries, [loop.index]), dim, line)
+        tile.save()
+
+    signature = types.none(_SIZE, _SIZE, scores, _SIZE, queries, _SIZE, keys, _SIZE, pages, pages, values, _SIZE)
+    return signature, by_shape("scores", range(1, WARM + 1), _WIDTHS, body)
+
+
+@intrinsic
+def value_tile(
+    _: Any, rows: Any, vectors: Any, mixed: Any, mixed_stride: Any, weights: Any, stride: Any,
+    values: Any, page_stride: Any, pages: Any, length: Any,
+) -> Any:  # fmt: skip
+    """mixed[rows, 16 * vectors] += weights[rows, length] @ those columns of the first `length` values in `pages`."""
+
+    def body(builder: Any, rows: int, vectors: int, *operands: Any) -> None:
+        mixed, mixed_stride, weights, stride, values, page_stride, pages, length = operands
+        tile = Tile(builder, mixed, mixed_stride, rows, vectors, resume=True)
+        with cgutils.for_range_slice(builder, I64(0), length, I64(PAGE)) as (first, index):
+            page, left = _page(builder, values, pages, index, page_stride), builder.sub(length, first)
+            written = builder.select(builder.icmp_signed("<", left, I64(PAGE)), left, I64(PAGE))
+            with cgutils.for_range(builder, written) as loop:
+                start = step(builder, page, loop.index, LANES)
+                line = [emit_load(builder, step(builder, start, i, PAGE * LANES)) for i in range(vectors)]
+                tile.add(builder.gep(weights, [builder.add(first, loop.index)]), stride, line)
+        tile.save()
+
+    signature = types.none(_SIZE, _SIZE, mixed, _SIZE, weights, _SIZE, values, _SIZE, pages, _SIZE)
+    return signature, by_shape("values", range(1, TILE_ROWS + 1), _WIDTHS, body)

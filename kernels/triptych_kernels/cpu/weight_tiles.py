@@ -1,0 +1,106 @@
+"""The register tile on packed weights, which it widens to float32 as it reads them.
+
+A strip holds STRIP outputs, as one line of STRIP elements for each input. In an int8 strip, every GROUP lines are
+followed by their float32 scales.
+"""
+
+# mypy: allow-untyped-decorators
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from triptych_kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, emit_load, emit_store
+from triptych_kernels.cpu.target import STRIP, TILE_ROWS, TILE_VECTORS
+from triptych_kernels.cpu.tile import Tile, by_shape, prefetch, step
+from triptych_kernels.quantization import GROUP
+
+SPAN = 2 * STRIP
+GROUP_BYTES = (GROUP + 4) * STRIP
+WIDE_GROUP_FLOATS = (GROUP + 1) * STRIP
+
+# numba has no 16-bit floats, so arrays of them travel as integers.
+_BFLOAT16, _FLOAT16, _SIZE = types.int16, types.uint16, types.int64
+_STRIP_VECTORS = STRIP // LANES
+
+
+def _line(builder: Any, address: Any, element: Any) -> list[Any]:
+    """As vectors of floats."""
+    if element == _BFLOAT16:  # Word i holds output i in its low half, and output i + STRIP / 2 in its high half.
+        words = ir.VectorType(I32, STRIP // 2)
+        pairs = emit_load(builder, address, words)
+        low, high = builder.shl(pairs, words([16] * words.count)), builder.and_(pairs, words([-65536] * words.count))
+        orders = (ir.VectorType(I32, LANES)(list(range(first, first + LANES))) for first in range(0, STRIP, LANES))
+        return [builder.bitcast(builder.shuffle_vector(low, high, order), FLOATS) for order in orders]
+    parts = [step(builder, address, vector, LANES) for vector in range(_STRIP_VECTORS)]
+    if element == _FLOAT16:
+        return [builder.fpext(emit_load(builder, p, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for p in parts]
+    if element == types.int8:
+        return [builder.sitofp(emit_load(builder, p, ir.VectorType(ir.IntType(8), LANES)), FLOATS) for p in parts]
+    return [emit_load(builder, part) for part in parts]
+
+
+def _scales(builder: Any, lines: Any) -> list[Any]:
+    return _line(builder, builder.bitcast(step(builder, lines, GROUP, STRIP), F32.as_pointer()), types.float32)
+
+
+def _codegen(element: Any, scaled: bool) -> Callable[..., None]:
+    def body(builder: Any, rows: int, strips: int, *operands: Any) -> None:
+        c, a, a_stride, depth, lines, strip_size, ahead, ahead_gap, pace = operands
+        at_once = strips if TILE_VECTORS > 1 or rows <= 2 else 1
+        with cgutils.for_range_slice(builder, I64(0), I64(strips), I64(at_once)) as (first, _):
+            numbers = [builder.add(first, I64(i)) for i in range(at_once)]
+            columns = [step(builder, lines, number, strip_size) for number in numbers]
+            wanted = [step(builder, ahead, number, ahead_gap) for number in numbers]
+            tile = Tile(builder, step(builder, c, first, STRIP), SPAN, rows, at_once * _STRIP_VECTORS, resume=False)
+            with cgutils.for_range(builder, depth) as loop:
+                for base in wanted:
+                    prefetch(builder, step(builder, base, loop.index, pace))
+                line = [v for base in columns for v in _line(builder, step(builder, base, loop.index, STRIP), element)]
+                tile.add(builder.gep(a, [loop.index]), a_stride, line)
+            tile.save([scale for base in columns if scaled for scale in _scales(builder, base)])
+
+    return by_shape(f"weights_{element}_{scaled}", range(1, TILE_ROWS + 1), (1, 2) if STRIP > LANES else (2,), body)
+
+
+@intrinsic
+def weight_tile(
+    _: Any, rows: Any, strips: Any, c: Any, a: Any, a_stride: Any, depth: Any,
+    lines: Any, strip_size: Any, ahead: Any, ahead_gap: Any, pace: Any,
+) -> Any:  # fmt: skip
+    """C[rows, SPAN] = A[rows, depth] @ one or two strips.
+
+    Meanwhile, for each strip, it prefetches pace * depth elements: from `ahead`, and from `ahead_gap` further on.
+    """
+    signature = types.none(_SIZE, _SIZE, c, a, _SIZE, _SIZE, lines, _SIZE, ahead, _SIZE, _SIZE)
+    return signature, _codegen(lines.dtype, scaled=False)
+
+
+@intrinsic
+def group_tile(
+    _: Any, rows: Any, strips: Any, c: Any, a: Any, a_stride: Any, depth: Any,
+    lines: Any, strip_size: Any, ahead: Any, ahead_gap: Any, pace: Any,
+) -> Any:  # fmt: skip
+    """The same for one group of a quantized weight, whose scaled sums it adds to C."""
+    signature = types.none(_SIZE, _SIZE, c, a, _SIZE, _SIZE, lines, _SIZE, ahead, _SIZE, _SIZE)
+    return signature, _codegen(lines.dtype, scaled=True)
+
+
+@intrinsic
+def widen_group(_: Any, lines: Any, out: Any) -> Any:
+    """Copies one group of one strip, and its scales, as WIDE_GROUP_FLOATS floats."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def put(index: Any, line: list[Any]) -> None:
+            for number, vector in enumerate(line):
+                emit_store(builder, step(builder, step(builder, args[1], index, STRIP), number, LANES), vector)
+
+        with cgutils.for_range(builder, I64(GROUP)) as loop:
+            put(loop.index, _line(builder, step(builder, args[0], loop.index, STRIP), lines.dtype))
+        put(GROUP, _scales(builder, args[0]))
+
+    return types.none(lines, out), codegen
