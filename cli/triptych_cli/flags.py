@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import difflib
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -12,11 +14,31 @@ Settings = TypeVar("Settings")
 Field = dataclasses.Field[Any]
 
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_NEEDLESS = {  # vLLM's
+    "--enable-auto-tool-choice": "tool calls are always on",
+    "--tool-call-parser": "the format of calls is read from the chat template",
+    "--enable-chunked-prefill": "prefill is always chunked",
+    "--enable-prompt-tokens-details": "usage always has the details",
+    "--trust-remote-code": "no code from a checkpoint is run",
+    "--chat-template-content-format": "it is read from the chat template",
+    "--swap-space": "a preempted request is recomputed",
+    "--disable-log-requests": "prompts are never logged",
+}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Each subcommand refuses for itself, since it knows the flags that could have been meant."""
+        arguments, rest = super().parse_known_args(args, namespace)
+        if unknown := next((word.partition("=")[0] for word in rest if word.startswith("--")), None):
+            if unknown in _NEEDLESS:
+                self.error(f"leave out {unknown}: {_NEEDLESS[unknown]}")
+            close = difflib.get_close_matches(unknown, self._option_string_actions, n=1, cutoff=0.8)
+            self.error(f"`{self.prog}` has no flag {unknown}" + (f"; did you mean {close[0]}?" if close else ""))
+        return arguments, rest
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"triptych: {message} (see --help)\n")
@@ -31,14 +53,32 @@ def variable(name: str) -> str:
 
 
 def with_dashes(arguments: Sequence[str]) -> list[str]:
-    """--max_model_len means --max-model-len."""
-    result: list[str] = []
-    for i, argument in enumerate(arguments):
+    """--max_model_len means --max-model-len. As in vLLM, --flag.key 1 means --flag '{"key": 1}'."""
+    result, objects, rest = list[str](), dict[str, Any](), iter(arguments)
+    for argument in rest:
         if argument == "--":
-            return [*result, *arguments[i:]]
-        name, equals, value = argument.partition("=")
-        result.append(name.replace("_", "-") + equals + value if argument.startswith("--") else argument)
-    return result
+            rest = iter([argument, *rest])
+            break
+        spelling, equals, value = argument.partition("=")
+        name, *keys = spelling.split(".")
+        if not argument.startswith("--"):
+            result.append(argument)
+        elif keys:
+            _put(objects, [name.replace("_", "-"), *keys], value if equals else next(rest, ""))
+        else:
+            result.append(name.replace("_", "-") + equals + value)
+    return [*result, *(f"{name}={json.dumps(value)}" for name, value in objects.items()), *rest]
+
+
+def _put(target: dict[str, Any], keys: Sequence[str], text: str) -> None:
+    for key in keys[:-1]:
+        if not isinstance(target.get(key), dict):
+            target[key] = {}
+        target = target[key]
+    try:
+        target[keys[-1]] = json.loads(text)
+    except ValueError:
+        target[keys[-1]] = text
 
 
 def fields_of(*classes: Any, without: Iterable[str] = ()) -> list[Field]:
@@ -91,7 +131,8 @@ def build(kind: type[Settings], texts: Mapping[str, str]) -> Settings:
             parse = field.metadata["parse"]
             values[field.name] = _switch(text) if parse is bool else parse(text)
         except (ValueError, OverflowError) as error:
-            raise StartupError(f"{flag(field.name)} {text!r}: {error}") from None
+            shown = "" if field.metadata["metavar"].startswith("KEY") else f" {text!r}"  # It could reach a log.
+            raise StartupError(f"{flag(field.name)}{shown}: {error}") from None
     return kind(**values)
 
 

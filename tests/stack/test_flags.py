@@ -33,6 +33,28 @@ def test_a_vllm_launch_line():
     assert settings("llm --limit-mm-per-prompt image=2,video=0").limit_mm_per_prompt == {"image": 2, "video": 0}
 
 
+def test_json_flags_can_be_given_key_by_key():
+    llm = settings("""llm --limit-mm-per-prompt.image 2 --mm_processor_kwargs.size.longest_edge=512
+        --limit_mm_per_prompt.video 0 a.b""")
+    assert (llm.model, llm.limit_mm_per_prompt) == ("a.b", {"image": 2, "video": 0})
+    assert llm.mm_processor_kwargs == {"size": {"longest_edge": 512}}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve m --max-model-length=5", "no flag --max-model-length; did you mean --max-model-len?"),
+        ("serve --enable-lora", "`triptych serve` has no flag --enable-lora (see --help)"),
+        ("gateway --dtype half", "`triptych gateway` has no flag --dtype (see --help)"),
+        ("serve m --tool_call_parser hermes", "leave out --tool-call-parser: the format"),
+    ],
+)
+def test_an_unknown_flag_is_explained(line, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        settings(line)
+    assert message in capsys.readouterr().err
+
+
 def test_a_flag_beats_its_variable(monkeypatch):
     for name, value in {"MODEL": "env", "MAX_NUM_SEQS": "3", "ENABLE_PREFIX_CACHING": "0", "PORT": ""}.items():
         monkeypatch.setenv(f"TRIPTYCH_{name}", value)
