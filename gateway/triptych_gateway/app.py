@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, RequestError, quoted
@@ -35,6 +36,15 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
     for module in (playground, routes, speech_routes, status_routes):
         app.include_router(module.router)
     app.add_middleware(RequestGuard, settings)
+    if settings.allowed_origins:  # Outside the guard, since a preflight has no key and a refusal must be readable.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=("X-Request-Id", "Retry-After", "X-Usage-Input-Tokens", "X-Usage-Output-Tokens"),
+        )
     app.add_middleware(Observer, tracer, metrics)
 
     @app.exception_handler(RequestError)

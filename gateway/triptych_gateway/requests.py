@@ -1,18 +1,30 @@
-"""A chat request as a GenerateRequest, with its URLs fetched."""
+"""A body as a GenerateRequest, with its URLs fetched."""
 
 import functools
+import json
+import re
+from typing import Any
 
 from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, RequestError, Unsupported
 from triptych_common.tasks import in_turns
 from triptych_common.wire import check_part_count
+from triptych_gateway.chat_schema import ChatRequest, InputAudio, Message, SomeTools, Tool
+from triptych_gateway.choices_schema import ChoicesRequest, CompletionRequest
 from triptych_gateway.data_urls import is_data_url
 from triptych_gateway.fetching import Allowance, MediaFetcher
-from triptych_gateway.schema import ChatRequest, InputAudio, Message
 
 _FETCHES_AT_ONCE = 8
-_ROLES = {"system": pb.ROLE_SYSTEM, "developer": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
+_ROLES = {
+    "system": pb.ROLE_SYSTEM,
+    "developer": pb.ROLE_SYSTEM,
+    "user": pb.ROLE_USER,
+    "assistant": pb.ROLE_ASSISTANT,
+    "tool": pb.ROLE_TOOL,
+}
+_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _MODALITIES = {
     "image_url": common_pb2.MODALITY_IMAGE,
     "input_audio": common_pb2.MODALITY_AUDIO,
@@ -23,24 +35,28 @@ _MODALITIES = {
 _Source = tuple[pb.Media, str, str]  # Where the bytes go, their URL and its place in the request.
 
 
-async def generate_request(
+def completion_requests(body: CompletionRequest, request_id: str) -> list[pb.GenerateRequest]:
+    """One for each prompt."""
+    requests = []
+    for number, prompt in enumerate(body.prompts):
+        request = _shared_fields(body, f"{request_id}-{number}" if number else request_id, body.logprobs)
+        request.prompt.MergeFrom(
+            pb.RawPrompt(text=prompt) if isinstance(prompt, str) else pb.RawPrompt(token_ids=pb.TokenIds(ids=prompt))
+        )
+        requests.append(request)
+    return requests
+
+
+async def chat_request(
     chat: ChatRequest, request_id: str, fetcher: MediaFetcher, allowance: Allowance
 ) -> pb.GenerateRequest:
-    check_part_count(len(message.content or ()) for message in chat.messages)
-    request = pb.GenerateRequest(
-        model=chat.model or "",
-        sampling=pb.Sampling(**{field.name: getattr(chat, field.name) for field in pb.Sampling.DESCRIPTOR.fields}),
-        stopping=pb.Stopping(
-            max_tokens=chat.max_completion_tokens or chat.max_tokens,
-            min_tokens=chat.min_tokens or 0,
-            stop=chat.stop,
-            stop_token_ids=chat.stop_token_ids,
-            ignore_eos=bool(chat.ignore_eos),
-        ),
-        max_mm_tokens=chat.max_mm_tokens,
-        cache_salt=chat.cache_salt or "",
-        request_id=request_id,
-    )
+    check_part_count(len(message.content or ()) + len(message.tool_calls or ()) for message in chat.messages)
+    if chat.top_logprobs and not chat.logprobs:
+        raise InvalidRequest("top_logprobs needs `logprobs` to be true.", "top_logprobs")
+    request = _shared_fields(chat, request_id, (chat.top_logprobs or 0) if chat.logprobs else None)
+    if chat.max_completion_tokens:
+        request.stopping.max_tokens = chat.max_completion_tokens
+    _add_tools(request, chat)
     sources = [
         source for i, message in enumerate(chat.messages) for source in _add_message(request, message, f"messages[{i}]")
     ]
@@ -55,13 +71,74 @@ async def generate_request(
     return request
 
 
+def _shared_fields(body: ChoicesRequest, request_id: str, top_logprobs: int | None) -> pb.GenerateRequest:
+    return pb.GenerateRequest(
+        model=body.model or "",
+        sampling=pb.Sampling(**{field.name: getattr(body, field.name) for field in pb.Sampling.DESCRIPTOR.fields}),
+        stopping=pb.Stopping(
+            max_tokens=body.max_tokens,
+            min_tokens=body.min_tokens or 0,
+            stop=body.stop,
+            stop_token_ids=body.stop_token_ids,
+            ignore_eos=bool(body.ignore_eos),
+        ),
+        max_mm_tokens=body.max_mm_tokens,
+        cache_salt=body.cache_salt or "",
+        request_id=request_id,
+        n=body.n,
+        top_logprobs=top_logprobs,
+        response_format=_response_format(body),
+        continuous_usage=bool(body.stream and body.stream_options and body.stream_options.continuous_usage_stats),
+    )
+
+
+def _as_text(value: Any) -> str:
+    """Empty for None."""
+    return (value or "") if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+
+
+def _response_format(body: ChoicesRequest) -> pb.ResponseFormat | None:
+    if not (formats := body.formats()):
+        return None
+    if len(formats) > 1:
+        raise InvalidRequest(f"Give only one of {' and '.join(formats)}.", list(formats)[-1])
+    ((kind, value),) = formats.values()
+    if kind == "json":
+        return pb.ResponseFormat(json_schema=_as_text(value))
+    if kind == "choice":
+        value = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in value)
+    return pb.ResponseFormat(regex=value)
+
+
+def _add_tools(request: pb.GenerateRequest, chat: ChatRequest) -> None:
+    for tool in chat.tools or ():
+        name, description, strict = tool.function.name, tool.function.description, tool.function.strict
+        request.tools.add(
+            name=name, description=description, parameters=_as_text(tool.function.parameters), strict=strict
+        )
+    request.tool_choice.MergeFrom(_tool_choice(chat.tool_choice or "auto"))
+    request.tool_choice.single_call |= chat.parallel_tool_calls is False
+
+
+def _tool_choice(choice: str | Tool | SomeTools) -> pb.ToolChoice:
+    if isinstance(choice, str):
+        return pb.ToolChoice(mode=_TOOL_MODES[choice])
+    if isinstance(choice, Tool):
+        return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, names=[choice.function.name], single_call=True)
+    if not (names := [tool.function.name for tool in choice.allowed_tools.tools]):
+        raise InvalidRequest("allowed_tools needs at least one tool.", "tool_choice")
+    return pb.ToolChoice(mode=_TOOL_MODES[choice.allowed_tools.mode], names=names)
+
+
 def _add_message(request: pb.GenerateRequest, message: Message, param: str) -> list[_Source]:
-    if message.role not in _ROLES or message.tool_calls or message.function_call:
-        raise Unsupported("This server does not support tool calls or their results.", param)
+    if message.role not in _ROLES or message.function_call:
+        raise Unsupported("This server does not support the deprecated functions; use tools.", param)
     if message.content is None and message.role != "assistant":
         raise InvalidRequest(f"{param} needs `content`.", f"{param}.content")
-    content = request.messages.add(role=_ROLES[message.role], name=message.name or "").content
-    sources = []
+    added = request.messages.add(role=_ROLES[message.role], name=message.name, tool_call_id=message.tool_call_id)
+    for call in message.tool_calls or ():
+        added.tool_calls.add(id=call.id, name=call.function.name, arguments=_as_text(call.function.arguments))
+    content, sources = added.content, []
     for i, part in enumerate(message.content or ()):
         where = f"{param}.content[{i}].{part.type}"
         if (value := getattr(part, part.type)) is None:

@@ -1,77 +1,34 @@
-"""The JSON of a chat request. It checks types; the LLM service checks ranges, for gRPC callers too."""
+"""What the JSON bodies share. They check types; the LLM service checks ranges, for gRPC callers too."""
 
 import codecs
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic_core import PydanticCustomError
 
 from triptych_common.errors import InvalidRequest, Unsupported
 
 Body = TypeVar("Body", bound=BaseModel)
 Count = Annotated[int, Field(ge=0, lt=2**32)]
-
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "length_penalty": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "add_generation_prompt": (True,),
-    "skip_special_tokens": (True,),
-    **dict.fromkeys(("tools", "functions", "bad_words", "documents", "logits_processors"), ([],)),
-    **dict.fromkeys(("logit_bias", "chat_template_kwargs", "mm_processor_kwargs"), ({},)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "add_special_tokens"), (False,)),
-    **dict.fromkeys(("include_stop_str_in_output", "return_token_ids"), (False,)),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template", "allowed_token_ids", "prompt_logprobs"), ()),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    "truncate_prompt_tokens": (),
-}
+Positive = Annotated[int, Field(ge=1, lt=2**32)]
+Neutral = dict[str, tuple[Any, ...]]
 
 
-class MediaUrl(BaseModel):
-    url: str = Field(description="A data, http(s) or file URL.")
-    detail: Literal["auto", "low", "high", "original"] | None = None
+def either(forms: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("either", "Input should be {forms}", {"forms": forms}) from None
+
+    return WrapValidator(validate)
 
 
-Url = Annotated[MediaUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
-
-
-class InputAudio(BaseModel):
-    data: str = Field(description="Base64.")
-
-
-class Part(BaseModel):
-    """The field that `type` names holds the content."""
-
-    type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url"]
-    text: str | None = None
-    refusal: str | None = None
-    image_url: Url | None = None
-    input_audio: InputAudio | None = None
-    audio_url: Url | None = None
-    video_url: Url | None = None
-
-
-def _as_parts(content: Any) -> Any:
-    parts = [content] if isinstance(content, str) else content
-    if not isinstance(parts, list):
-        return parts
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-
-
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part] | None, BeforeValidator(_as_parts, str | list[Part] | None)] = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
+def _as_list(stop: Any) -> Any:
+    return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
 class StreamOptions(BaseModel):
@@ -79,19 +36,24 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-def _as_list(stop: Any) -> Any:
-    return ([stop] if stop else []) if isinstance(stop, str) else stop
+class Generation(BaseModel):
+    """The fields of every route that generates."""
 
-
-class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    # Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
+    neutral: ClassVar[Neutral] = {
+        "length_penalty": (1,),
+        "skip_special_tokens": (True,),
+        **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
+        **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
+        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_token_ids"), (False,)),
+        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "guided_grammar"), ()),
+        "moderation": (),
+    }
+
     model: str | None = None
-    messages: list[Message]
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     min_tokens: Count | None = None
     stop: Annotated[list[str] | None, BeforeValidator(_as_list, str | list[str] | None)] = None
     stop_token_ids: list[Count] | None = None
@@ -104,30 +66,20 @@ class ChatRequest(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    logit_bias: Annotated[dict[Count, float] | None, either("an object from token ids to numbers")] = None
     max_mm_tokens: Count | None = Field(None, description="A bound on the encoder tokens; images and video shrink.")
     cache_salt: str | None = None
 
     @model_validator(mode="after")
-    def _refuse_the_unsupported(self) -> "ChatRequest":
+    def _refuse_the_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name]:
+            if name in self.neutral and value is not None and value not in self.neutral[name]:
                 raise Unsupported(f"This server does not support `{name}`; leave it out.", name)
-        if self.stream_options and self.stream_options.continuous_usage_stats:
-            param = "stream_options.continuous_usage_stats"
-            raise Unsupported(f"This server does not support `{param}`; leave it out.", param)
         return self
 
-
-class TokenizeRequest(ChatRequest):
-    messages: list[Message] = []
-    prompt: str | None = Field(None, description="Text to count with no chat template, in place of `messages`.")
-    add_special_tokens: bool | None = None
-
-    @model_validator(mode="after")
-    def _refuse_other_special_tokens(self) -> "TokenizeRequest":
-        if self.add_special_tokens not in (None, self.prompt is not None):
-            raise Unsupported("Special tokens are added to a `prompt`, and never to `messages`.", "add_special_tokens")
-        return self
+    def locate(self, param: str) -> str:
+        """This body's name for a place in the GenerateRequest that was made of it."""
+        return param
 
 
 class DetokenizeRequest(BaseModel):

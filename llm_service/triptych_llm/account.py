@@ -31,7 +31,7 @@ class Account:
     hold_bytes: Callable[[int], None]
 
     def __post_init__(self) -> None:
-        self.usage, self._closed = Usage(), False
+        self.usage, self._choices, self._closed = Usage(), 1, False
         self._arrived_at, self._accepted_at = time.perf_counter(), 0.0
         self._first_token_at = self._last_token_at = 0.0
         self._cut_s = self._encode_s = self._unscheduled_s = self._waited_s = self._prefill_s = self._decode_s = 0.0
@@ -50,24 +50,25 @@ class Account:
         self._encode_s += cost.encode_s
 
     def add_job(self, job: Job) -> None:
-        now = time.perf_counter()
+        now, jobs = time.perf_counter(), (job, *job.forks)
+        last_token_at, self._choices = max(each.last_token_at for each in jobs), len(jobs)
         self._unscheduled_s += (job.admitted_at or now) - job.created_at
         self._waited_s += (job.first_token_at or now) - job.created_at - job.prefill_s
         self._prefill_s += job.prefill_s
-        self._decode_s += job.last_token_at - job.first_token_at
+        self._decode_s += last_token_at - job.first_token_at
         self._first_token_at = self._first_token_at or job.first_token_at
-        self._last_token_at = max(self._last_token_at, job.last_token_at)
-        self.metrics.preemptions.inc(job.sequence.preemptions)
+        self._last_token_at = max(self._last_token_at, last_token_at)
+        self.metrics.preemptions.inc(sum(each.sequence.preemptions for each in jobs))
         self.tracer.stage("queue", job.created_at, job.admitted_at or now)
         self.tracer.stage("prefill", job.admitted_at, job.first_token_at or now, {"compute_ms": job.prefill_s * 1e3})
-        self.tracer.stage("decode", job.first_token_at, job.last_token_at)
+        self.tracer.stage("decode", job.first_token_at, last_token_at)
 
     def close(self, outcome: str) -> Timings:
         """Only the first outcome counts. Call it before the last event, so that whoever sees that sees the metrics."""
         timings = self._timings()
         if not self._closed:
             self._closed = True
-            self.metrics.end(outcome, self.usage, timings)
+            self.metrics.end(outcome, self.usage, timings, self._choices)
             self._report(outcome, timings)
         return timings
 

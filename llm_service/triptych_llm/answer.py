@@ -53,16 +53,19 @@ class Answer:
         """What the next token may not be."""
         return self._stop_tokens if self.length < self._stopping.min_tokens else frozenset()
 
-    def add(self, token: int) -> str:
-        """The text that can be sent now."""
+    def is_stop_token(self, token: int) -> bool:
+        return token in self._stop_tokens
+
+    def add(self, token: int, completes: bool = False) -> str:
+        """The text that can be sent now. A token that `completes` its guide's rules is the last."""
         self.length += 1
         text = self._held
         if token in self._stop_tokens:
             self.finish_reason = "stop"
         else:
             text += self._detokenizer.add(token)
-            if self.length >= self._max_tokens:
-                self.finish_reason = "length"
+            if completes or self.length >= self._max_tokens:
+                self.finish_reason = "stop" if completes else "length"
         if self.finish_reason:
             text += self._detokenizer.flush()
 

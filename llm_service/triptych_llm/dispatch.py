@@ -29,28 +29,28 @@ class Dispatcher:
     async def running(
         self, job: Job, prompt: Prompt, feed: MediaFeed, account: Account
     ) -> AsyncIterator[AsyncIterator[list[Token]]]:
-        """Gives the job's tokens. The engine never waits, so a reader that falls behind gets several at once."""
+        """Gives the tokens of the job and its forks. A reader that falls behind the engine gets several at once."""
         inbox: asyncio.Queue[Token | Exception] = asyncio.Queue()
         fetches: list[asyncio.Task[None]] = []
-        sizes, deliver = [item.size for item in prompt.media], functools.partial(self._engine.deliver, job)
+        sizes = [item.size for item in prompt.media]
 
-        async def fetch(ranges: list[RowRange]) -> None:
+        async def fetch(asker: Job, ranges: list[RowRange]) -> None:
             try:
-                await feed.fetch(ranges, sizes, deliver)
+                await feed.fetch(ranges, sizes, functools.partial(self._engine.deliver, asker))
             except Exception as error:
                 inbox.put_nowait(error)
 
-        def on_event(event: Event) -> None:
+        def on_event(source: Job, event: Event) -> None:
             if isinstance(event, Token) and event.gap_s:
                 account.metrics.inter_token.observe(event.gap_s)
             if isinstance(event, RowsWanted):
-                fetches.append(asyncio.create_task(fetch(event.ranges)))
+                fetches.append(asyncio.create_task(fetch(source, event.ranges)))
             else:
                 inbox.put_nowait(event)
 
         try:
             with self._engine.running(job, on_event):
-                yield _until_last(inbox)
+                yield _until_last(inbox, 1 + len(job.forks))
             await asyncio.gather(*fetches)  # A range's cost follows its last rows.
         finally:
             account.add_job(job)
@@ -59,12 +59,12 @@ class Dispatcher:
             await asyncio.gather(*fetches, return_exceptions=True)
 
 
-async def _until_last(inbox: asyncio.Queue[Token | Exception]) -> AsyncIterator[list[Token]]:
+async def _until_last(inbox: asyncio.Queue[Token | Exception], answers: int) -> AsyncIterator[list[Token]]:
     while True:
         events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
         if tokens := [event for event in events if isinstance(event, Token)]:
             yield tokens
-            if tokens[-1].last:
+            if not (answers := answers - sum(token.last for token in tokens)):
                 return
         if error := next((event for event in events if isinstance(event, Exception)), None):
             raise error

@@ -12,7 +12,7 @@ from triptych_common.errors import RequestError
 from triptych_llm.answer import Answer
 from triptych_llm.capacity.step_times import StepTimes, Work
 from triptych_llm.execution.runner import Piece, Rows, Runner
-from triptych_llm.execution.sampler import SamplerState, sample
+from triptych_llm.execution.sampler import SamplerState, Score, sample
 from triptych_llm.prompt.layout import Layout
 from triptych_llm.request import Sampling
 from triptych_llm.scheduling.media import RowRange
@@ -31,6 +31,8 @@ class Job:
     answer: Answer
     layout: Layout = field(default_factory=Layout)
     rows: list[Rows] = field(default_factory=list)  # Kept until the whole prompt has been computed.
+    choice: int = 0
+    forks: abc.Sequence["Job"] = ()  # The other choices. The engine adds them once it has computed this one's prompt.
     created_at: float = field(default_factory=time.perf_counter)
     admitted_at: float = 0.0
     first_token_at: float = 0.0
@@ -47,6 +49,8 @@ class Token(NamedTuple):
     text: str
     last: bool
     gap_s: float  # Since the token before, or zero.
+    choice: int
+    scores: abc.Sequence[Score]
 
 
 Event = RowsWanted | Token | RequestError
@@ -133,16 +137,27 @@ class Engine:
         return [(job, self._append(job, token, now)) for job, token in tokens.items()]
 
     def _append(self, job: Job, token: int, now: float) -> Token:
+        if job.forks and not job.first_token_at:
+            self._fork(job)
         if job.rows:
             job.rows.clear()
             job.sequence.rows.forget()
         job.sequence.tokens.append(token)
         gap_s = now - (job.last_token_at or now)
         job.first_token_at, job.last_token_at = job.first_token_at or now, now
-        text = job.answer.add(token)
+        text = job.answer.add(token, job.sampler.completed)
         if job.answer.finish_reason:
             self.remove(job)
-        return Token(token, text, job.answer.finish_reason is not None, gap_s)
+        return Token(token, text, job.answer.finish_reason is not None, gap_s, job.choice, job.sampler.scores)
+
+    def _fork(self, job: Job) -> None:
+        """The forks find the prompt's full blocks in the cache. Each computes the last one, with this job's rows."""
+        last_block = job.sequence.prompt_len - self.scheduler.limits.block_size
+        rows = [each for each in job.rows if each.places[-1] >= last_block and not job.layout.cross_len]
+        for fork in job.forks:
+            fork.rows += rows
+            fork.sequence.follow(job.sequence, (place for each in rows for place in each.places))
+            self.add(fork)
 
 
 def _piece(job: Job, count: int) -> Piece:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from triptych_llm.engine import Engine, Event, Events, Job
 
+Listener = Callable[[Job, Event], None]
+
 
 class EngineLoop:
     """`run` is for the engine's thread, and all else for the event loop."""
@@ -18,18 +20,20 @@ class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._listeners: dict[Job, Callable[[Event], None]] = {}
+        self._listeners: dict[Job, Listener] = {}
 
     @contextlib.contextmanager
-    def running(self, job: Job, listener: Callable[[Event], None]) -> Iterator[None]:
-        """Leaving the block, for whatever reason, frees the job's blocks."""
-        self._listeners[job] = listener
+    def running(self, job: Job, listener: Listener) -> Iterator[None]:
+        """Leaving the block, for whatever reason, frees the blocks of the job and its forks."""
+        jobs = job, *job.forks  # In this order, so that none is added after its removal.
+        self._listeners |= dict.fromkeys(jobs, listener)
         self._commands.put(functools.partial(self._engine.add, job))
         try:
             yield
         finally:
-            del self._listeners[job]
-            self._commands.put(functools.partial(self._engine.remove, job))
+            for each in jobs:
+                del self._listeners[each]
+                self._commands.put(functools.partial(self._engine.remove, each))
 
     def deliver(self, job: Job, item: int, start: int, embeddings: Tensor) -> None:
         self._commands.put(functools.partial(self._engine.deliver, job, item, start, embeddings))
@@ -73,4 +77,4 @@ class EngineLoop:
     def _dispatch(self, events: Events) -> None:
         for job, event in events:
             if listener := self._listeners.get(job):
-                listener(event)
+                listener(job, event)

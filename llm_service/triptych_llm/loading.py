@@ -25,11 +25,13 @@ from triptych_llm.prompt.tokenizer import Tokenizer
 from triptych_llm.request import Sampling
 from triptych_llm.scheduling.scheduler import Scheduler
 from triptych_llm.speech.vocabulary import SpeechVocabulary
+from triptych_llm.structure.call_format import CallFormat
 
 
 @dataclass(frozen=True)
 class Chat:
     prompts: PromptBuilder
+    call_format: CallFormat
     vocab_size: int
     default_sampling: Sampling
     default_max_tokens: int | None
@@ -81,6 +83,7 @@ def load_model(
         )
     task = speech or Chat(
         PromptBuilder(tokenizer, template, rules, limits, decoder.input_vocab_size),
+        template.call_format,
         vocab_size=decoder.vocab_size,
         default_sampling=sampling,
         default_max_tokens=generation.get("max_new_tokens"),

@@ -47,12 +47,12 @@ class LlmMetrics(Metrics):
             for modality, tokens in now.media_tokens.items():
                 self._encoder[modality].inc(tokens)
 
-    def end(self, outcome: str, usage: Usage, timings: Timings) -> None:
+    def end(self, outcome: str, usage: Usage, timings: Timings, choices: int) -> None:
         (self._ended if outcome in _ENDINGS else self._failed)[outcome].inc()
         if outcome in ("stop", "length"):
             self._prompt_sizes.observe(usage.prompt_tokens)
             self._answer_sizes.observe(usage.completion_tokens)
-            if usage.completion_tokens > 1:
-                self._per_token.observe(timings.decode_s / (usage.completion_tokens - 1))
+            if usage.completion_tokens > choices:
+                self._per_token.observe(timings.decode_s / (usage.completion_tokens / choices - 1))
             for stage, histogram in self._stages.items():
                 histogram.observe(getattr(timings, f"{stage}_s"))

@@ -1,14 +1,17 @@
 """A request, validated. Nothing downstream checks these again."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from triptych_common.errors import InvalidRequest
 from triptych_common.media import Detail, Modality
 
 _MAX_STOP_STRINGS, _MAX_STOP_CHARS = 64, 1024
+_MAX_CHOICES, _MAX_TOP_LOGPROBS, _MAX_TOOLS = 128, 20, 512
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def require(holds: bool, param: str, what: str) -> None:
@@ -25,10 +28,55 @@ class MediaPart:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     parts: tuple[str | MediaPart, ...]
     name: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # Of the call whose result it is.
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: str  # JSON text, which is parsed and checked off the event loop.
+    strict: bool
+    param: str
+
+    def __post_init__(self) -> None:
+        require(bool(_TOOL_NAME.fullmatch(self.name)), f"{self.param}.name", "1 to 128 letters, digits or _-.:/")
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: tuple[Tool, ...] = ()
+    mode: Literal["auto", "none", "required"] = "auto"
+    only: frozenset[str] = frozenset()
+    single_call: bool = False
+
+    def __post_init__(self) -> None:
+        names = {tool.name for tool in self.offered}
+        require(len(names) == len(self.offered) <= _MAX_TOOLS, "tools", f"at most {_MAX_TOOLS}, with distinct names")
+        require(self.only <= names, "tool_choice", "among `tools`")
+        require(bool(names) or self.mode != "required", "tool_choice", "`none` or `auto` when there are no `tools`")
+
+    @property
+    def allowed(self) -> list[Tool]:
+        return [tool for tool in self.offered if self.mode != "none" and (not self.only or tool.name in self.only)]
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    kind: Literal["json_schema", "regex"]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +89,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, "temperature", "at least 0")
@@ -50,6 +99,7 @@ class Sampling:
         require(-2 <= self.presence_penalty <= 2, "presence_penalty", "from -2 to 2")
         require(-2 <= self.frequency_penalty <= 2, "frequency_penalty", "from -2 to 2")
         require(1e-6 <= self.repetition_penalty <= 1e6, "repetition_penalty", "from 0.000001 to 1000000")
+        require(all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "logit_bias", "from -100 to 100")
 
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
@@ -86,17 +136,34 @@ class Request:
     stopping: Stopping = Stopping()
     max_mm_tokens: int | None = None
     cache_salt: str = ""
+    choices: int = 1
+    top_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    tools: Tools = Tools()
+    continuous_usage: bool = False
 
     def __post_init__(self) -> None:
+        require(1 <= self.choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
+        require((self.top_logprobs or 0) <= _MAX_TOP_LOGPROBS, "top_logprobs", f"from 0 to {_MAX_TOP_LOGPROBS}")
         if self.raw_prompt is None:
             require(bool(self.messages), "messages", "a list of at least one message")
         else:
             require(not self.messages, "prompt", "unset when there are messages")
+            require(not self.tools.offered, "tools", "unset when there is a `prompt`")
+
+    @property
+    def characters(self) -> int:
+        """Of all the text that goes into the prompt."""
+        texts = [text for tool in self.tools.offered for text in (tool.name, tool.description, tool.parameters)]
+        for message in self.messages:
+            texts += (part for part in (message.name, message.call_id, *message.parts) if isinstance(part, str))
+            texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
+        return len(self.raw_prompt or ()) + sum(map(len, texts))
 
     @property
     def size_bytes(self) -> int:
-        parts = (part for message in self.messages for part in message.parts)
-        return len(self.raw_prompt or ()) + sum(len(part if isinstance(part, str) else part.data) for part in parts)
+        form = self.response_format.text if self.response_format else ""
+        return self.characters + len(form) + sum(len(part.data) for part in self.media())
 
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))

@@ -1,7 +1,10 @@
 """LlmService's messages to and from the service's own types."""
 
 import dataclasses
+import itertools
 import uuid
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common import wire
@@ -9,14 +12,37 @@ from triptych_common.errors import InvalidRequest
 from triptych_common.media import Detail, Modality, Size
 from triptych_llm.capacity.fit import Workload
 from triptych_llm.capacity.forecast import Forecast
-from triptych_llm.generation import Accepted, Delta, Finished
-from triptych_llm.request import MediaPart, Message, Request, Sampling, SpeechRequest, Stopping, require
+from triptych_llm.choice import Delta
+from triptych_llm.generation import Accepted, Finished
+from triptych_llm.request import (
+    MediaPart,
+    Message,
+    Request,
+    ResponseFormat,
+    Sampling,
+    SpeechRequest,
+    Stopping,
+    Tool,
+    ToolCall,
+    Tools,
+    require,
+)
 from triptych_llm.speech.transcriber import Segment, Started, Transcript
 from triptych_llm.speech.vocabulary import language_name
 from triptych_llm.usage import MediaReport, Usage
 
-_ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant"}
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant", pb.ROLE_TOOL: "tool"}
+_TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_AUTO: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
+}
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
 _CACHE_OUTCOMES = {
     None: pb.CACHE_OUTCOME_UNSPECIFIED,
     "miss": pb.CACHE_OUTCOME_MISS,
@@ -37,10 +63,11 @@ def read_speech_request(options: pb.TranscribeOptions, data: bytes) -> SpeechReq
 
 
 def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Request:
-    wire.check_part_count(len(message.content) for message in request.messages)
+    wire.check_part_count(len(message.content) + len(message.tool_calls) for message in request.messages)
     stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
+    messages = (_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages))
     return Request(
-        messages=tuple(_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)),
+        messages=tuple(_with_results_in_order(messages)),
         raw_prompt=_read_raw_prompt(request.prompt) if request.HasField("prompt") else None,
         sampling=dataclasses.replace(default_sampling, **chosen),
         stopping=Stopping(
@@ -52,7 +79,33 @@ def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Req
         ),
         max_mm_tokens=request.max_mm_tokens if request.HasField("max_mm_tokens") else None,
         cache_salt=request.cache_salt,
+        choices=request.n if request.HasField("n") else 1,
+        top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
+        response_format=_read_response_format(request.response_format),
+        tools=_read_tools(request.tools, request.tool_choice),
+        continuous_usage=request.continuous_usage,
     )
+
+
+def _read_response_format(form: pb.ResponseFormat) -> ResponseFormat | None:
+    return ResponseFormat(kind, getattr(form, kind)) if (kind := form.WhichOneof("kind")) else None
+
+
+def _read_tools(tools: Iterable[pb.Tool], choice: pb.ToolChoice) -> Tools:
+    require(choice.mode in _TOOL_MODES, "tool_choice", "auto, none or required")
+    offered = (Tool(t.name, t.description, t.parameters, t.strict, f"tools[{i}]") for i, t in enumerate(tools))
+    return Tools(tuple(offered), _TOOL_MODES[choice.mode], frozenset(choice.names), choice.single_call)
+
+
+def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
+    """Few templates show a call's id, so the model pairs results with calls by their order."""
+    places: dict[str, int] = {}
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if are_results:
+            run.sort(key=lambda result: places.get(result.call_id, len(places)))
+        places = {call.id: place for place, call in enumerate(call for message in run for call in message.calls)}
+        yield from run
 
 
 def _read_raw_prompt(prompt: pb.RawPrompt) -> str | tuple[int, ...]:
@@ -60,9 +113,11 @@ def _read_raw_prompt(prompt: pb.RawPrompt) -> str | tuple[int, ...]:
 
 
 def _read_message(message: pb.Message, param: str) -> Message:
-    require(message.role in _ROLES, f"{param}.role", "system, user or assistant")
+    require(message.role in _ROLES, f"{param}.role", "system, user, assistant or tool")
+    require(not message.tool_calls or message.role == pb.ROLE_ASSISTANT, f"{param}.tool_calls", "an assistant's")
+    calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
     parts = tuple(_read_part(part, f"{param}.content[{i}]") for i, part in enumerate(message.content))
-    return Message(_ROLES[message.role], parts, message.name)
+    return Message(_ROLES[message.role], parts, message.name, calls, message.tool_call_id)
 
 
 def _read_part(part: pb.Part, param: str) -> str | MediaPart:
@@ -89,13 +144,27 @@ def write_media(report: MediaReport) -> pb.MediaReport:
     )
 
 
+def _write_delta(delta: Delta) -> pb.GenerateResponse:
+    event = pb.GenerateResponse(delta=pb.Delta(index=delta.index, text=delta.text, token_ids=delta.token_ids))
+    for call in delta.calls:
+        event.delta.tool_calls.add(**call._asdict())
+    for chosen, *top in delta.logprobs:
+        event.delta.logprobs.add(chosen=chosen._asdict(), top=[each._asdict() for each in top])
+    if delta.finish_reason:
+        event.delta.finish_reason = _FINISH_REASONS[delta.finish_reason]
+    if delta.usage:
+        event.delta.usage.CopyFrom(write_usage(delta.usage))
+    return event
+
+
 def write_event(event: Accepted | Delta | Finished, request_id: str, model: str) -> pb.GenerateResponse:
     if isinstance(event, Delta):
-        return pb.GenerateResponse(delta=pb.Delta(text=event.text, token_ids=event.token_ids))
+        return _write_delta(event)
     usage = write_usage(event.usage)
     if isinstance(event, Accepted):
         return pb.GenerateResponse(accepted=pb.Accepted(request_id=request_id, model=model, usage=usage))
-    choices, media = [pb.ChoiceEnd(finish_reason=_FINISH_REASONS[event.reason])], map(write_media, event.media)
+    choices = [pb.ChoiceEnd(index=i, finish_reason=_FINISH_REASONS[reason]) for i, reason in enumerate(event.reasons)]
+    media = map(write_media, event.media)
     finished = pb.Finished(choices=choices, usage=usage, media=media, timings=pb.Timings(**event.timings.as_ms()))
     return pb.GenerateResponse(finished=finished)
 

@@ -82,7 +82,7 @@ async def test_equivalent_spellings(gateway):
         ({"messages": [{"role": "robot", "content": "a"}]}, 400, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
         ({"messages": [{"role": "user", "content": 5}]}, 400, "messages[0].content"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "messages[0]"),
+        ({"messages": [{"role": "function", "content": "a"}]}, 400, "messages[0]"),
         (body({"type": "file"}), 400, "messages[0].content[0].type"),
         (body("a", {"type": "image_url"}), 400, "messages[0].content[1].image_url"),
         (body(image(noise(0), "ultra")), 400, "messages[0].content[0].image_url.detail"),
@@ -93,8 +93,14 @@ async def test_equivalent_spellings(gateway):
         (body("a", max_tokens=-1), 400, "max_tokens"),
         (body("a", seed=2**70), 400, "seed"),
         (body("a", top_p=2), 400, "top_p"),
-        (body("a", n=2), 400, "n"),
-        (body("a", response_format={"type": "json_object"}), 400, "response_format"),
+        (body("a", n=0), 400, "n"),
+        (body("a", n=129), 400, "n"),
+        (body("a", top_logprobs=2), 400, "top_logprobs"),
+        (body("a", logprobs=True, top_logprobs=21), 400, "top_logprobs"),
+        (body("a", logit_bias={"cat": 1}), 400, "logit_bias"),
+        (body("a", logit_bias={"5": 101}), 400, "logit_bias"),
+        (body("a", logit_bias={"100000": 1}), 400, "logit_bias"),
+        (body("a", use_beam_search=True), 400, "use_beam_search"),
         (body("a", model="x" * 100_000), 404, "model"),
     ],
 )
@@ -109,6 +115,15 @@ async def test_a_bad_request_is_located_before_any_stream(gateway, chat, status,
 )
 async def test_broken_json(gateway, raw):
     assert error_of(await gateway.post(CHAT, content=raw), 400)["code"] == "invalid_request"
+
+
+async def test_how_deep_a_body_may_nest(gateway):
+    def nested(depth):
+        return json.dumps(body("a", unknown="X")).replace('"X"', "[" * (depth - 1) + "]" * (depth - 1))
+
+    assert (await gateway.post(CHAT, content=nested(200))).status_code == 200
+    for depth in (202, 100_000):
+        assert "recursion limit" in error_of(await gateway.post(CHAT, content=nested(depth)), 400)["message"]
 
 
 async def test_the_small_routes(gateway):
@@ -131,6 +146,21 @@ async def test_api_keys(llm):
         async with openai.AsyncOpenAI(base_url=str(gateway.base_url.join("/v1")), api_key="two") as sdk:
             reply = await sdk.chat.completions.create(model="tiny", messages=body("a")["messages"], max_tokens=1)
         assert reply.usage.completion_tokens == 1
+
+
+async def test_cors_is_off_until_origins_are_named(llm, gateway):
+    page, asking = {"Origin": "https://app.test"}, {"Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in (await gateway.get("/v1/models", headers=page)).headers
+    async with running_gateway(llm.address, allowed_origins=("https://app.test",), api_key=("one",)) as http:
+        preflight = await http.options(
+            CHAT, headers=page | asking | {"Access-Control-Request-Headers": "authorization"}
+        )
+        refused = await http.post(CHAT, json=body("a"), headers=page)
+        stranger = await http.options(CHAT, headers={"Origin": "https://other.test"} | asking)
+    assert [each.status_code for each in (preflight, refused, stranger)] == [200, 401, 400]
+    assert {each.headers["access-control-allow-origin"] for each in (preflight, refused)} == {"https://app.test"}
+    assert "X-Request-Id" in refused.headers["access-control-expose-headers"]
+    assert "access-control-allow-origin" not in stranger.headers
 
 
 async def test_size_limits(tiny_vlm):

@@ -1,9 +1,10 @@
-"""Chooses each sequence's next token, in transformers' order: penalties, temperature, top-k, top-p, min-p."""
+"""Chooses each sequence's next token, in transformers' order: bias, penalties, temperature, top-k, top-p, min-p."""
 
+import functools
 import random
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from triptych_llm.request import Sampling
 
 _GREEDY_BELOW = 1e-5
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _FIRST_CANDIDATES = 256  # The nucleus is nearly always among these, which spares sorting the vocabulary.
 
 
@@ -20,15 +22,26 @@ class Guide(Protocol):
     def restrict(self, logits: Tensor) -> None:
         """Sets those of the tokens ruled out to -inf."""
 
-    def record(self, token: int, logits: Tensor) -> None:
-        """`logits` are those that it was chosen from."""
+    def record(self, token: int, logits: Tensor) -> bool:
+        """`logits` are those that it was chosen from. True if nothing may follow."""
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: float
 
 
 class SamplerState:
-    """One request's settings, history and random stream, so that its sample does not depend on the batch."""
+    """One answer's settings, history and random stream, so that its sample does not depend on the batch."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int], guide: Guide | None = None) -> None:
-        self.settings, self.guide = settings, guide
+    def __init__(
+        self, settings: Sampling, prompt: Sequence[int], guide: Guide | None = None, top_logprobs: int | None = None
+    ) -> None:
+        self.settings, self._guide, self._top_logprobs = settings, guide, top_logprobs
+        self.is_plain = not (_is_penalized(settings) or settings.logit_bias or guide or top_logprobs is not None)
+        self.scores: Sequence[Score] = ()  # If asked for: of the newest token, and then of the likeliest.
+        self.completed = False  # Whether its guide lets nothing follow.
+        self._logprobs: Tensor | None = None
         self.random = random.Random(None if settings.seed is None else settings.seed % 2**64)
         self.seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self.generated: Counter[int] = Counter()
@@ -37,14 +50,34 @@ class SamplerState:
         self.seen.add(token)
         self.generated[token] += 1
 
+    def prepare(self, logits: Tensor, banned: Collection[int]) -> None:
+        if self._top_logprobs is not None:
+            self._logprobs = logits.log_softmax(0).clamp_(min=_LEAST_LOGPROB)
+        if self.settings.logit_bias:
+            logits.index_add_(0, *(each.to(logits.device) for each in self._bias))
+        penalize(logits, self, banned)
+        if self._guide:
+            self._guide.restrict(logits)
+
+    def conclude(self, token: int, logits: Tensor) -> None:
+        self.record(token)
+        if self._guide:
+            self.completed = self._guide.record(token, logits)
+        if (logprobs := self._logprobs) is not None:
+            tokens = [token, *logprobs.topk(self._top_logprobs or 0).indices.tolist()]
+            self.scores, self._logprobs = list(map(Score, tokens, logprobs[tokens].tolist())), None
+
+    @functools.cached_property
+    def _bias(self) -> tuple[Tensor, Tensor]:
+        tokens, values = zip(*self.settings.logit_bias.items(), strict=True)
+        return torch.tensor(tokens), torch.tensor(values, dtype=torch.float32)
+
 
 def sample(logits: Tensor, states: Sequence[SamplerState], banned: Sequence[Collection[int]]) -> list[int]:
     """One token for each row of `logits`, which it overwrites."""
     for row, (state, excluded) in enumerate(zip(states, banned, strict=True)):
-        if excluded or _is_penalized(state.settings):
-            penalize(logits[row], state, excluded)
-        if state.guide:
-            state.guide.restrict(logits[row])
+        if excluded or not state.is_plain:
+            state.prepare(logits[row], excluded)
     # numpy's argmax is vectorized, and torch's on a CPU is not.
     tokens: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
     if drawn := [row for row, state in enumerate(states) if state.settings.temperature >= _GREEDY_BELOW]:
@@ -54,9 +87,8 @@ def sample(logits: Tensor, states: Sequence[SamplerState], banned: Sequence[Coll
         for row, (token,) in zip(drawn, picks.tolist(), strict=True):
             tokens[row] = token
     for row, (state, token) in enumerate(zip(states, tokens, strict=True)):
-        state.record(token)
-        if state.guide:
-            state.guide.record(token, logits[row])
+        if not state.is_plain:
+            state.conclude(token, logits[row])
     return tokens
 
 

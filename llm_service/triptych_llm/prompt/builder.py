@@ -11,6 +11,7 @@ from triptych_common.errors import ContextLengthExceeded, InvalidRequest, MediaB
 from triptych_common.families import Expansion, Grid, MediaRules
 from triptych_common.media import Modality, Size
 from triptych_llm.prompt.budget import Cost, fit
+from triptych_llm.prompt.conversation import Conversation
 from triptych_llm.prompt.layout import Layout, cross_places, latest_item_views, spatial_positions
 from triptych_llm.prompt.prompt import PlacedMedia, Prompt, PromptLimits
 from triptych_llm.prompt.template import ChatTemplate
@@ -130,14 +131,12 @@ class PromptBuilder:
     def _tokenize(self, request: Request, param: str) -> Outline:
         if isinstance(request.raw_prompt, tuple):
             return Outline("", list(request.raw_prompt))
-        texts = [part for message in request.messages for part in (message.name, *message.parts)]
-        characters = len(request.raw_prompt or "") + sum(len(text) for text in texts if isinstance(text, str))
         # Tokenizing takes far more memory than the text does, so refuse what cannot possibly fit.
-        if max(characters // self._tokenizer.longest_token, len(request.messages)) > self._limits.max_model_len:
+        if max(request.characters // self._tokenizer.longest_token, len(request.messages)) > self._limits.max_model_len:
             raise self._too_long(f"more than {self._limits.max_model_len} tokens", param)
         if request.raw_prompt is not None:
             return Outline("", self._tokenizer.encode(request.raw_prompt, add_special_tokens=True))
-        text = self._template.render(request.messages, self._tokenizer.escape)
+        text = self._template.render(Conversation.of(request, self._tokenizer))
         return Outline(text, self._tokenizer.encode(text))
 
     def _too_long(self, length: str, param: str) -> ContextLengthExceeded:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,8 @@ import jinja2
 from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import InvalidRequest, StartupError, Unsupported
 from triptych_common.families import MediaRules
-from triptych_llm.request import MediaPart, Message
-
-Escape = Callable[[str], str]
+from triptych_llm.prompt.conversation import Conversation, Turn
+from triptych_llm.structure.call_format import BARE, TAGGED, CallFormat
 
 _REFUSALS = (jinja2.TemplateError, TypeError)
 
@@ -35,7 +35,10 @@ def find_template(checkpoint: Checkpoint, override: str | None, tokenizers_own: 
 
 
 class ChatTemplate:
-    """Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in."""
+    """Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in.
+
+    Tools go to the template if it writes calls in a format that can be parsed. Otherwise they are put into words.
+    """
 
     def __init__(self, source: str | None, apply: Callable[..., Any], rules: MediaRules | None) -> None:
         """`apply` is a transformers tokenizer's apply_chat_template, which runs Jinja in a sandbox."""
@@ -47,43 +50,74 @@ class ChatTemplate:
             for modality, placeholder in rules.placeholders.items()
         )
         self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
+        self._shows_system = "ORDERS" in self._attempt(Conversation([Turn("system", ["ORDERS"]), Turn("user", ["?"])]))
+        own_format = self._own_call_format()
+        self._knows_tools, self.call_format = own_format is not None, own_format or TAGGED
 
-    def render(self, messages: Sequence[Message], escape: Escape) -> str:
+    def render(self, conversation: Conversation) -> str:
         """The prompt up to the start of the answer, with one placeholder for each media item."""
         if self._source is None:
             raise Unsupported("This model has no chat template; start it with --chat-template.", "messages")
+        if not conversation.has_tools:
+            return self._render_with_media(conversation)
+        if self._knows_tools:
+            with contextlib.suppress(InvalidRequest):
+                prompt = self._render_with_media(conversation.split() if self.call_format is BARE else conversation)
+                if all(prompt.count(name) >= count for name, count in Counter(conversation.tool_names()).items()):
+                    return prompt
+        return self._render_with_media(conversation.in_words(self.call_format, self._shows_system))
+
+    def _render_with_media(self, conversation: Conversation) -> str:
         try:
-            return self._render_all(messages, escape, self._takes_parts)
+            return self._render_all(conversation, self._takes_parts)
         except InvalidRequest:
-            if self._takes_parts and _items(messages):
+            if self._takes_parts and conversation.media_items:
                 with contextlib.suppress(InvalidRequest):
-                    return self._render_all(messages, escape, as_parts=False)
+                    return self._render_all(conversation, as_parts=False)
             raise
 
-    def _render_all(self, messages: Sequence[Message], escape: Escape, as_parts: bool) -> str:
-        numbers = itertools.count(1)
+    def _render_all(self, conversation: Conversation, as_parts: bool) -> str:
+        numbers, has_tools = itertools.count(1), conversation.has_tools
         turns = [
-            {"role": message.role, "content": self._content(message, escape, as_parts, numbers)}
-            | ({"name": escape(message.name)} if message.name else {})
-            for message in messages
+            # The branches of a template that handle tools tend to take only strings.
+            turn.fields() | {"content": self._content(turn, as_parts and (turn.has_media or not has_tools), numbers)}
+            for turn in conversation.turns
         ]
         try:
-            prompt = self._render(turns)
+            prompt = self._render(turns, conversation.tools)
         except _REFUSALS as error:
             raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
         if self._rules is None:
             return prompt
-        if (found := sum(map(prompt.count, self._rules.placeholders.values()))) != (items := _items(messages)):
+        if (found := sum(map(prompt.count, self._rules.placeholders.values()))) != (items := conversation.media_items):
             raise InvalidRequest(f"The chat template placed {found} of the {items} media items.", "messages")
         return self._rules.unwrap(prompt)
 
-    def _content(self, message: Message, escape: Escape, as_parts: bool, numbers: Iterator[int]) -> Any:
-        parts = message.parts or ("",)
-        if as_parts and (message.role != "system" or self._system_takes_parts):
-            return [{"type": "text", "text": escape(p)} if isinstance(p, str) else _media(p.modality) for p in parts]
+    def _content(self, turn: Turn, as_parts: bool, numbers: Iterator[int]) -> Any:
+        parts = turn.parts or ("",)
+        if as_parts and (turn.role != "system" or self._system_takes_parts):
+            return [{"type": "text", "text": p} if isinstance(p, str) else _media(p.modality) for p in parts]
         if (rules := self._rules) is None:
-            return "\n".join(escape(part) for part in parts if isinstance(part, str))
-        return "".join(escape(p) if isinstance(p, str) else rules.marker(p.modality, next(numbers)) for p in parts)
+            return "\n".join(part for part in parts if isinstance(part, str))
+        return "".join(p if isinstance(p, str) else rules.marker(p.modality, next(numbers)) for p in parts)
+
+    def _own_call_format(self) -> CallFormat | None:
+        call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": {"a": 1}}}
+        turns = [
+            Turn("user", ["?"]),
+            Turn("assistant", [], calls=[call]),
+            Turn("tool", ["RESULT"], call_id="123456789"),
+        ]
+        tool = {"type": "function", "function": {"name": "OFFERED", "description": "?", "parameters": {}}}
+        if "OFFERED" not in (prompt := self._attempt(Conversation(turns, [tool]))) or "RESULT" not in prompt:
+            return None
+        return next((form for form in (TAGGED, BARE) if form.write("CALLED", '{"a": 1}') in prompt), None)
+
+    def _attempt(self, conversation: Conversation) -> str:
+        try:
+            return self._render_with_media(conversation) if self._source else ""
+        except InvalidRequest:
+            return ""
 
     def _probe(self, **contents: Any) -> str:
         try:
@@ -94,14 +128,11 @@ class ChatTemplate:
         except _REFUSALS:
             return ""
 
-    def _render(self, turns: Sequence[Any]) -> str:
-        return str(self._apply(turns, chat_template=self._source, tokenize=False, add_generation_prompt=True))
+    def _render(self, turns: Sequence[Any], tools: Sequence[Any] = ()) -> str:
+        options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": True}
+        return str(self._apply(turns, tools=tools or None, **options))
 
 
 def _media(modality: str) -> dict[str, str]:
     """Some templates look at the type, and some for the key."""
     return {"type": str(modality), str(modality): ""}
-
-
-def _items(messages: Sequence[Message]) -> int:
-    return sum(isinstance(part, MediaPart) for message in messages for part in message.parts)

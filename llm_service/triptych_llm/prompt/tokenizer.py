@@ -12,9 +12,33 @@ from collections.abc import Iterable, Sequence
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+_TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+
+
+class _Escape:
+    """Marks these spellings, and any beginning of one at the end, which the next part could complete."""
+
+    def __init__(self, spellings: Iterable[str], mark: str) -> None:
+        ordered = sorted(spellings, key=len, reverse=True)
+        self.pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
+        self._starts = {text[:end] for text in ordered for end in range(1, len(text))}
+        self._longest, self._mark = len(ordered[0]) if ordered else 0, mark
+
+    def __call__(self, text: str) -> str:
+        text = self.pattern.sub(lambda typed: self._mark.join(typed[0]), text)
+        end = len(text.rstrip())  # Templates may trim.
+        for start in range(max(0, end - self._longest), end):
+            if text[start:end] in self._starts:
+                return text[:start] + "".join(char + self._mark for char in text[start:end]) + text[end:]
+        return text
+
 
 class Tokenizer:
-    """Safe on any thread."""
+    """Safe on any thread.
+
+    `escape` is for messages. It lets a tool tag be its token, since prompts that describe their own tools rely on
+    that. `escape_data` is for what tools are, take and return, which must not pass for a tag either.
+    """
 
     def __init__(self, backend: Backend, placeholders: Iterable[str] = ()) -> None:
         """Takes over `backend`. `placeholders` are control tokens even if the checkpoint does not say so."""
@@ -25,8 +49,9 @@ class Tokenizer:
         self.longest_token = max(map(len, vocabulary))
         self.size = max(vocabulary.values()) + 1
         backend.add_special_tokens([text for text in placeholders if text in vocabulary])
+        backend.add_special_tokens([tag for tag in _TOOL_TAGS if tag in vocabulary])
         controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        self._control_ids = frozenset(controls)
+        self._silent_ids = frozenset(i for i, token in controls.items() if token.content not in _TOOL_TAGS)
 
         self._mark = f"\ue000{secrets.randbits(64)}\ue001"  # Digits survive a template's filters.
         secret = secrets.token_hex(8)
@@ -39,19 +64,16 @@ class Tokenizer:
         )
         backend.encode_special_tokens = True  # Which means: as text.
         self._real_ids = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
-        spellings = sorted(self._aliases, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._control_starts = {text[:end] for text in spellings for end in range(1, len(text))}
-        self._longest_control = len(spellings[0]) if spellings else 0
+        self.escape = _Escape(self._aliases.keys() - _TOOL_TAGS, self._mark)
+        self.escape_data = _Escape(self._aliases, self._mark)
+        self._control = self.escape_data.pattern
 
-    def escape(self, text: str) -> str:
-        """Marks control tokens, and any beginning of one at the end, which the next part could complete."""
-        text = self._control.sub(lambda typed: self._mark.join(typed[0]), text)
-        end = len(text.rstrip())  # Templates may trim.
-        for start in range(max(0, end - self._longest_control), end):
-            if text[start:end] in self._control_starts:
-                return text[:start] + "".join(char + self._mark for char in text[start:end]) + text[end:]
-        return text
+    def control_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling) if spelling in self._aliases else None
+
+    def serialized(self) -> tuple[str, int]:
+        """As a tokenizer.json, and its number of tokens. Those from `size` on are the aliases."""
+        return self._backend.to_str(), self.size + len(self._aliases)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Recognises the control tokens that did not pass through `escape`."""
@@ -61,11 +83,11 @@ class Tokenizer:
         return [self._real_ids.get(token, token) for token in encoding.ids]
 
     def has_text(self, token: int) -> bool:
-        """False for control tokens, and for the unused ids that pad a model's vocabulary."""
-        return token < self.size and token not in self._control_ids
+        """False for control tokens other than tool tags, and for the unused ids that pad a model's vocabulary."""
+        return token < self.size and token not in self._silent_ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode([token for token in tokens if self.has_text(token)]))
+        return str(self._backend.decode([token for token in tokens if self.has_text(token)], skip_special_tokens=False))
 
     def spell(self, tokens: Sequence[int]) -> str:
         """With the control tokens."""

@@ -1,7 +1,7 @@
 """Which of a prompt's media rows have been asked for, and which have come."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,3 +58,8 @@ class RowLedger:
         for place in self.items[rows.item].places[rows.start : rows.end]:
             self._absent[place] = 0
         self.awaited -= rows.end - rows.start
+
+    def hold(self, places: Iterable[int]) -> None:
+        """These rows are there unasked. They must run to the end of their items."""
+        for place in places:
+            self._unasked[place] = self._absent[place] = 0

@@ -76,11 +76,14 @@ class Scheduler:
         size = self.limits.block_size
         first, end = sequence.slots(sequence.computed) // size, sequence.slots(sequence.computed + count) // size
         sequence.computed += count
-        if self.limits.prefix_caching and end > first:
+        if end > first and self._caches(sequence):
             for block, block_hash in zip(
                 sequence.blocks[first:end], sequence.block_hashes(first, end, size), strict=True
             ):
                 self.pool.publish(block, block_hash)
+
+    def _caches(self, sequence: Sequence) -> bool:
+        return self.limits.prefix_caching or sequence.shares_blocks
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-sequence.slots(len(sequence.tokens)) // self.limits.block_size)
@@ -131,7 +134,7 @@ class Scheduler:
     def _prefix_hits(self, sequence: Sequence) -> list[int]:
         """The last token is always computed, for its logits."""
         size = self.limits.block_size
-        reusable = sequence.slots(len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0
+        reusable = sequence.slots(len(sequence.tokens) - 1) // size if self._caches(sequence) else 0
         return self.pool.lookup(sequence.block_hashes(0, reusable, size))
 
     def _start(self, sequence: Sequence, hits: list[int], fresh: int, step: Step) -> None:

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it: tokens known, and tokens computed."""
 
+import copy
 import hashlib
 import itertools
 from array import array
@@ -34,7 +35,22 @@ class Sequence:
         self.preemptions = 0
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None  # The prefix hit at its first admission.
+        self.shares_blocks = False  # With its forks, through the prefix cache, even if that is otherwise off.
         self._hashes = [hashlib.sha256(salt.encode()).digest()]  # The root, then one for each full block.
+
+    def fork(self) -> "Sequence":
+        """Another with the same prompt. Call it before this one is scheduled."""
+        self.shares_blocks = True
+        other = copy.copy(self)
+        other.arrival, other.tokens, other.blocks = next(_arrivals), self.tokens.copy(), []
+        other.rows, other._hashes = copy.copy(self.rows), self._hashes.copy()
+        other.rows.forget()
+        return other
+
+    def follow(self, leader: "Sequence", places: abc.Iterable[int]) -> None:
+        """Takes over the hashes of the prompt that `leader` has just computed, and its rows at `places`."""
+        self._hashes = leader._hashes.copy()
+        self.rows.hold(places)
 
     @property
     def ready(self) -> int:

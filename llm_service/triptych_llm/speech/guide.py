@@ -34,14 +34,15 @@ class WindowGuide:
         logits.fill_(-torch.inf)
         logits[vocabulary.languages[self.language] if self._preamble_left == 2 else self._task] = 0
 
-    def record(self, token: int, logits: Tensor) -> None:
+    def record(self, token: int, logits: Tensor) -> bool:
         if self._preamble_left:
             self._preamble_left -= 1
-            return
+            return False
         self._logprob_sum += logits.log_softmax(0)[token].item()
         self._scored += 1
         if token != self._vocabulary.end:
             self.tokens.append(token)
+        return token == self._vocabulary.end
 
     def _restrict_transcript(self, logits: Tensor) -> None:
         vocabulary, first = self._vocabulary, self._vocabulary.first_timestamp

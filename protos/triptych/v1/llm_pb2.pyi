@@ -20,6 +20,34 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _ToolMode:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolMode.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_MODE_UNSPECIFIED: _ToolMode.ValueType  # 0
+    """The same as TOOL_MODE_AUTO."""
+    TOOL_MODE_AUTO: _ToolMode.ValueType  # 1
+    """It chooses between text and calls."""
+    TOOL_MODE_NONE: _ToolMode.ValueType  # 2
+    """It sees the tools, but answers in text."""
+    TOOL_MODE_REQUIRED: _ToolMode.ValueType  # 3
+    """It answers with calls alone, whose arguments match their schemas."""
+
+class ToolMode(_ToolMode, metaclass=_ToolModeEnumTypeWrapper):
+    """Whether the model calls tools."""
+
+TOOL_MODE_UNSPECIFIED: ToolMode.ValueType  # 0
+"""The same as TOOL_MODE_AUTO."""
+TOOL_MODE_AUTO: ToolMode.ValueType  # 1
+"""It chooses between text and calls."""
+TOOL_MODE_NONE: ToolMode.ValueType  # 2
+"""It sees the tools, but answers in text."""
+TOOL_MODE_REQUIRED: ToolMode.ValueType  # 3
+"""It answers with calls alone, whose arguments match their schemas."""
+global___ToolMode = ToolMode
+
 class _Role:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -34,6 +62,8 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """The person or program that asks."""
     ROLE_ASSISTANT: _Role.ValueType  # 3
     """An earlier answer."""
+    ROLE_TOOL: _Role.ValueType  # 4
+    """The result of a call. It may hold media."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """Who wrote a message."""
@@ -46,6 +76,8 @@ ROLE_USER: Role.ValueType  # 2
 """The person or program that asks."""
 ROLE_ASSISTANT: Role.ValueType  # 3
 """An earlier answer."""
+ROLE_TOOL: Role.ValueType  # 4
+"""The result of a call. It may hold media."""
 global___Role = Role
 
 class _FinishReason:
@@ -55,21 +87,25 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """Never sent."""
+    """It has not ended."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """An end-of-text token, a stop token or a stop string."""
+    """An end-of-text token, a stop token, a stop string or a completed format."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """max_tokens, or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """As FINISH_REASON_STOP, after one or more whole calls."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a choice ended."""
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""Never sent."""
+"""It has not ended."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""An end-of-text token, a stop token or a stop string."""
+"""An end-of-text token, a stop token, a stop string or a completed format."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """max_tokens, or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""As FINISH_REASON_STOP, after one or more whole calls."""
 global___FinishReason = FinishReason
 
 class _CacheOutcome:
@@ -114,6 +150,12 @@ class GenerateRequest(google.protobuf.message.Message):
     MAX_MM_TOKENS_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    RESPONSE_FORMAT_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    CONTINUOUS_USAGE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means whichever model is served."""
     max_mm_tokens: builtins.int
@@ -122,6 +164,14 @@ class GenerateRequest(google.protobuf.message.Message):
     """Requests share prefix-cache blocks only if their salts are equal."""
     request_id: builtins.str
     """The caller's name for the request, for logs. The service makes one up if it is empty."""
+    n: builtins.int
+    """How many choices to generate. 1 to 128, default 1. They share one prefill, and the prompt counts
+    once. With a seed, each choice adds its index to it.
+    """
+    top_logprobs: builtins.int
+    """If set, each token comes with its log probability and this many of the likeliest. 0 to 20."""
+    continuous_usage: builtins.bool
+    """Puts the usage so far on every Delta."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, which the service renders with the model's chat template."""
@@ -138,6 +188,18 @@ class GenerateRequest(google.protobuf.message.Message):
     def stopping(self) -> global___Stopping:
         """When to stop."""
 
+    @property
+    def response_format(self) -> global___ResponseFormat:
+        """What the answer's text must match. It is enforced token by token, and is not shown to the model."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Functions that the model may call. At most 512, and only with `messages`."""
+
+    @property
+    def tool_choice(self) -> global___ToolChoice:
+        """Whether it must call them, and which."""
+
     def __init__(
         self,
         *,
@@ -149,12 +211,131 @@ class GenerateRequest(google.protobuf.message.Message):
         max_mm_tokens: builtins.int | None = ...,
         cache_salt: builtins.str = ...,
         request_id: builtins.str = ...,
+        n: builtins.int | None = ...,
+        top_logprobs: builtins.int | None = ...,
+        response_format: global___ResponseFormat | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: global___ToolChoice | None = ...,
+        continuous_usage: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "max_mm_tokens", b"max_mm_tokens", "prompt", b"prompt", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "cache_salt", b"cache_salt", "max_mm_tokens", b"max_mm_tokens", "messages", b"messages", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prompt", b"prompt", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "continuous_usage", b"continuous_usage", "max_mm_tokens", b"max_mm_tokens", "messages", b"messages", "model", b"model", "n", b"n", "prompt", b"prompt", "request_id", b"request_id", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_mm_tokens", b"_max_mm_tokens"]) -> typing.Literal["max_mm_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_top_logprobs", b"_top_logprobs"]) -> typing.Literal["top_logprobs"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class ResponseFormat(google.protobuf.message.Message):
+    """The form of an answer. The answer ends when nothing more could follow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    """A JSON Schema, as JSON text. `{"type": "object"}` allows any object."""
+    regex: builtins.str
+    """A regular expression without lookaround, which the whole text must match."""
+    def __init__(
+        self,
+        *,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex"] | None: ...
+
+global___ResponseFormat = ResponseFormat
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the caller runs when the model asks for it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """1 to 128 letters, digits and any of `_-.:/`. No two tools have the same."""
+    description: builtins.str
+    """What it does, for the model."""
+    parameters: builtins.str
+    """The JSON Schema of its arguments, as JSON text. Empty means that it takes none."""
+    strict: builtins.bool
+    """Enforces `parameters` under TOOL_MODE_AUTO too."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolChoice(google.protobuf.message.Message):
+    """How the model uses its tools."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    SINGLE_CALL_FIELD_NUMBER: builtins.int
+    mode: global___ToolMode.ValueType
+    """Whether it calls any."""
+    single_call: builtins.bool
+    """Allows at most one call in a choice."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The only tools that it may call. Empty means all."""
+
+    def __init__(
+        self,
+        *,
+        mode: global___ToolMode.ValueType = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        single_call: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mode", b"mode", "names", b"names", "single_call", b"single_call"]) -> None: ...
+
+global___ToolChoice = ToolChoice
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call in an earlier answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """What its result gives as Message.tool_call_id."""
+    name: builtins.str
+    """The tool."""
+    arguments: builtins.str
+    """JSON text."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class Message(google.protobuf.message.Message):
@@ -165,13 +346,21 @@ class Message(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     """Its author."""
     name: builtins.str
     """The author's name, for templates that use one."""
+    tool_call_id: builtins.str
+    """Of ROLE_TOOL: the call that it answers. Results reach the model in the order of their calls."""
     @property
     def content(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """Its parts, which keep their order."""
+
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """Of ROLE_ASSISTANT: the calls that follow its content."""
 
     def __init__(
         self,
@@ -179,8 +368,10 @@ class Message(google.protobuf.message.Message):
         role: global___Role.ValueType = ...,
         content: collections.abc.Iterable[global___Part] | None = ...,
         name: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -290,10 +481,26 @@ global___TokenIds = TokenIds
 class Sampling(google.protobuf.message.Message):
     """How to choose each token. An unset field takes its value from the model's
     generation_config.json, and otherwise the default given here. They apply in this order:
-    penalties, temperature, top_k, top_p, min_p.
+    logit_bias, penalties, temperature, top_k, top_p, min_p.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
@@ -303,6 +510,7 @@ class Sampling(google.protobuf.message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """At least 0, which is greedy. Default 1."""
     top_p: builtins.float
@@ -319,6 +527,10 @@ class Sampling(google.protobuf.message.Message):
     """Scales down the logits of tokens in the prompt or the answer. Above 0, default 1."""
     seed: builtins.int
     """Makes the sample repeatable."""
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Added to the logits of these tokens. -100 to 100."""
+
     def __init__(
         self,
         *,
@@ -330,9 +542,10 @@ class Sampling(google.protobuf.message.Message):
         frequency_penalty: builtins.float | None = ...,
         repetition_penalty: builtins.float | None = ...,
         seed: builtins.int | None = ...,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
@@ -366,7 +579,7 @@ class Stopping(google.protobuf.message.Message):
     max_tokens: builtins.int
     """At least 1. The context that the prompt leaves is both the default and the ceiling."""
     min_tokens: builtins.int
-    """Nothing but max_tokens ends the answer before it has this many tokens."""
+    """Only max_tokens or a completed format or call ends the answer before it has this many tokens."""
     ignore_eos: builtins.bool
     """Carries on past the model's own end-of-text tokens."""
     @property
@@ -464,13 +677,31 @@ class Delta(google.protobuf.message.Message):
     INDEX_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    FINISH_REASON_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Which choice it continues, from 0."""
     text: builtins.str
     """Whole characters only. May be empty while a character or a possible stop string is held back."""
+    finish_reason: global___FinishReason.ValueType
+    """Set on the last delta of this choice."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens generated since the last delta of this choice."""
+
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCallDelta]:
+        """More of its calls, whose markup is not in `text`."""
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprobs]:
+        """If asked for: one for each of token_ids, except a token that only ends the answer."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """If asked for: the usage so far, of all choices."""
 
     def __init__(
         self,
@@ -478,10 +709,98 @@ class Delta(google.protobuf.message.Message):
         index: builtins.int = ...,
         text: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCallDelta] | None = ...,
+        logprobs: collections.abc.Iterable[global___TokenLogprobs] | None = ...,
+        finish_reason: global___FinishReason.ValueType = ...,
+        usage: global___Usage | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___Delta = Delta
+
+@typing.final
+class ToolCallDelta(google.protobuf.message.Message):
+    """The next piece of one call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Which of the choice's calls it continues, from 0."""
+    id: builtins.str
+    """Only in a call's first piece."""
+    name: builtins.str
+    """Only in a call's first piece."""
+    arguments: builtins.str
+    """More of the arguments' JSON text."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+
+global___ToolCallDelta = ToolCallDelta
+
+@typing.final
+class TokenLogprobs(google.protobuf.message.Message):
+    """The model's own probabilities at one position, before any bias, penalty, format or temperature."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHOSEN_FIELD_NUMBER: builtins.int
+    TOP_FIELD_NUMBER: builtins.int
+    @property
+    def chosen(self) -> global___Logprob:
+        """The token that was generated."""
+
+    @property
+    def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprob]:
+        """The likeliest tokens, in falling order."""
+
+    def __init__(
+        self,
+        *,
+        chosen: global___Logprob | None = ...,
+        top: collections.abc.Iterable[global___Logprob] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chosen", b"chosen"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chosen", b"chosen", "top", b"top"]) -> None: ...
+
+global___TokenLogprobs = TokenLogprobs
+
+@typing.final
+class Logprob(google.protobuf.message.Message):
+    """A token and how likely it was."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    token_id: builtins.int
+    """Its index in the model's vocabulary."""
+    text: builtins.bytes
+    """Its text in UTF-8, which may be part of a character."""
+    logprob: builtins.float
+    """The natural logarithm of its probability, and at least -9999."""
+    def __init__(
+        self,
+        *,
+        token_id: builtins.int = ...,
+        text: builtins.bytes = ...,
+        logprob: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "text", b"text", "token_id", b"token_id"]) -> None: ...
+
+global___Logprob = Logprob
 
 @typing.final
 class Finished(google.protobuf.message.Message):
@@ -557,7 +876,7 @@ class Usage(google.protobuf.message.Message):
     prompt_tokens: builtins.int
     """text_tokens + encoder_tokens."""
     completion_tokens: builtins.int
-    """Generated tokens, the one that ended the answer included."""
+    """Generated tokens of all choices, the ones that ended them included."""
     total_tokens: builtins.int
     """prompt_tokens + completion_tokens."""
     @property

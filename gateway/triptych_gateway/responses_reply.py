@@ -1,0 +1,132 @@
+"""Generate's events as a Response, whole or as its stream of events."""
+
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+
+from triptych.v1 import llm_pb2 as pb
+from triptych_common.errors import RequestError
+from triptych_gateway.replies import Answer, Json, error_json, fields_json, logprobs_json, report_json, server_sent
+from triptych_gateway.responses_schema import ResponsesRequest
+
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "top_logprobs"}
+_ECHOED |= {"text", "tools", "tool_choice", "parallel_tool_calls"}
+_DEFAULTS = {"text": {"format": {"type": "text"}}, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+
+
+def _usage_json(usage: pb.Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": fields_json(usage.prompt_tokens_details) | {"cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage.total_tokens,
+    }
+
+
+class ResponsesReply:
+    """The events show the response as it grows in place, so each must be sent before the next is made."""
+
+    def __init__(self, body: ResponsesRequest, answer: Answer, fetch_ms: float) -> None:
+        (accepted, self._generated), self._fetch_ms = answer, fetch_ms
+        self._output: list[Json] = []
+        self._logprobs: list[Json] = []  # Of tokens whose text has not come yet.
+        self._numbers = itertools.count()
+        self._response: Json = {
+            "id": f"resp_{accepted.request_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": accepted.model,
+            "status": "in_progress",
+            "output": self._output,
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **_DEFAULTS,
+            **body.model_dump(mode="json", include=_ECHOED, by_alias=True, exclude_none=True),
+        }
+
+    async def whole(self) -> Json:
+        async for _ in self._events():
+            pass
+        return self._response
+
+    async def chunks(self) -> AsyncIterator[str]:
+        try:
+            async for event in self._events():
+                yield self._sent(event)
+        except RequestError as error:
+            report = error_json(error.http_status, error.message, error.code, error.param)
+            yield self._sent(report["error"] | report | {"type": "error"})  # The SDK raises on the nested one.
+            self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
+            yield self._sent({"type": "response.failed", "response": self._response})
+
+    def _sent(self, event: Json) -> str:
+        return f"event: {event['type']}\n" + server_sent(event | {"sequence_number": next(self._numbers)})
+
+    async def _events(self) -> AsyncIterator[Json]:
+        for stage in ("created", "in_progress"):
+            yield {"type": f"response.{stage}", "response": self._response}
+        async for generated in self._generated:
+            for event in (
+                self._end(generated.finished) if generated.HasField("finished") else self._add(generated.delta)
+            ):
+                yield event
+
+    def _add(self, delta: pb.Delta) -> Iterator[Json]:
+        self._logprobs += map(logprobs_json, delta.logprobs)
+        if delta.text:
+            if not self._output or self._output[-1]["type"] != "message":
+                yield from self._open_message()
+            part, logprobs, self._logprobs = self._output[-1]["content"][0], self._logprobs, []
+            part["text"] += delta.text
+            part["logprobs"] += logprobs
+            yield self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=logprobs)
+        for piece in delta.tool_calls:
+            self._logprobs = []
+            if piece.id:
+                yield from self._open("fc", type="function_call", call_id=piece.id, name=piece.name, arguments="")
+            self._output[-1]["arguments"] += piece.arguments
+            yield self._event("function_call_arguments.delta", delta=piece.arguments)
+
+    def _end(self, finished: pb.Finished) -> Iterator[Json]:
+        cut_off = finished.choices[0].finish_reason == pb.FINISH_REASON_LENGTH
+        status = "incomplete" if cut_off else "completed"
+        if not self._output:
+            yield from self._open_message()
+        yield from self._close(status)
+        self._response |= {"status": status, "usage": _usage_json(finished.usage)}
+        self._response |= {"incomplete_details": {"reason": "max_output_tokens"}} if cut_off else {}
+        self._response |= report_json(finished, self._fetch_ms)
+        yield {"type": f"response.{status}", "response": self._response}
+
+    def _open(self, id_prefix: str, **fields: object) -> Iterator[Json]:
+        if self._output:
+            yield from self._close("completed")
+        self._output.append({"id": f"{id_prefix}_{secrets.token_hex(12)}", "status": "in_progress", **fields})
+        yield self._event("output_item.added", item=self._output[-1])
+
+    def _open_message(self) -> Iterator[Json]:
+        yield from self._open("msg", type="message", role="assistant", content=[])
+        self._output[-1]["content"].append(
+            part := {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        )
+        yield self._event("content_part.added", content_index=0, part=part)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        item = self._output[-1]
+        if item["type"] == "message":
+            part = item["content"][0]
+            yield self._event("output_text.done", content_index=0, text=part["text"], logprobs=part["logprobs"])
+            yield self._event("content_part.done", content_index=0, part=part)
+        else:
+            yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+        item["status"] = status
+        yield self._event("output_item.done", item=item)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        """About the newest item."""
+        place = {"output_index": len(self._output) - 1} | (
+            {} if "item" in fields else {"item_id": self._output[-1]["id"]}
+        )
+        return {"type": f"response.{kind}", **place, **fields}

@@ -1,0 +1,171 @@
+"""The JSON of a Responses request, and the chat request that says the same."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from triptych_common.errors import InvalidRequest, Unsupported
+from triptych_gateway import chat_schema as chat
+from triptych_gateway.choices_schema import JsonSchema, ResponseFormat
+from triptych_gateway.schema import Count, Generation, Positive
+
+_RENAMED = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
+_PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
+
+
+class InputPart(BaseModel):
+    type: Literal["input_text", "output_text", "refusal", "input_image", "input_audio"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+    input_audio: chat.InputAudio | None = None
+
+    def as_chat(self, param: str) -> chat.Part:
+        field = _PART_FIELDS.get(self.type, self.type)
+        if (value := getattr(self, field)) is None:
+            raise InvalidRequest(f"A part of type {self.type} needs the field `{field}`.", f"{param}.{field}")
+        value = chat.MediaUrl(url=value, detail=self.detail) if field == "image_url" else value
+        return chat.Part.model_validate({"type": field, field: value})
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+Content = Annotated[list[InputPart] | None, BeforeValidator(_as_parts, str | list[InputPart] | None)]
+
+
+class InputItem(BaseModel):
+    type: Literal["message", "function_call", "function_call_output"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: Content = None
+
+    @property
+    def content_field(self) -> str:
+        return "content" if self.type == "message" else "output"
+
+    def as_chat(self, param: str) -> chat.Message:
+        def needed(field: str) -> Any:
+            if (value := getattr(self, field)) is None:
+                raise InvalidRequest(f"An item of type {self.type} needs the field `{field}`.", f"{param}.{field}")
+            return value
+
+        if self.type == "function_call":
+            function = chat.FunctionCall(name=needed("name"), arguments=self.arguments)
+            return chat.Message(role="assistant", tool_calls=[chat.ToolCall(id=self.call_id, function=function)])
+        role: Any = needed("role") if self.type == "message" else "tool"
+        field = self.content_field
+        content = [part.as_chat(f"{param}.{field}[{i}]") for i, part in enumerate(needed(field))]
+        return chat.Message(role=role, content=content, tool_call_id=self.call_id)
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def as_chat(self) -> chat.Tool:
+        return chat.Tool(function=chat.Function.model_validate(self, from_attributes=True))
+
+
+class AllowedFunctions(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool]
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "answer"
+    strict: bool | None = None
+
+
+class TextOptions(BaseModel):
+    format: TextFormat | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class Reasoning(BaseModel):
+    effort: Literal["none"] | None = None
+
+
+class ResponsesRequest(Generation):
+    neutral = Generation.neutral | {
+        "background": (False,),
+        "context_management": ([],),
+        **dict.fromkeys(("prompt", "personality", "structured_outputs", "response_format"), ()),
+    }
+
+    input: Annotated[list[InputItem], BeforeValidator(_as_items, str | list[InputItem])]
+    instructions: str | None = None
+    max_output_tokens: Positive | None = None
+    text: TextOptions | None = None
+    tools: list[FunctionTool] | None = None
+    tool_choice: Annotated[chat.ToolMode | FunctionTool | AllowedFunctions | None, chat.TOOL_CHOICE] = None
+    parallel_tool_calls: bool | None = None
+    include: list[str] | None = Field(None, description="Only `message.output_text.logprobs` adds anything.")
+    top_logprobs: Count | None = None
+    reasoning: Reasoning | None = None
+    metadata: dict[str, str] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_state(self) -> Self:
+        for name in ("previous_response_id", "conversation"):
+            if (self.model_extra or {}).get(name) is not None:
+                raise Unsupported(f"This server stores nothing, so it has no `{name}`; send it all in `input`.", name)
+        return self
+
+    def as_chat(self) -> chat.ChatRequest:
+        form = self.text.format if self.text else None
+        return chat.ChatRequest(
+            **{name: getattr(self, name) for name in Generation.model_fields},
+            messages=[message for message, _ in self._messages()],
+            max_completion_tokens=self.max_output_tokens,
+            response_format=ResponseFormat(type=form.type, json_schema=form) if form else None,
+            logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
+            top_logprobs=self.top_logprobs,
+            tools=[tool.as_chat() for tool in self.tools or ()],
+            tool_choice=self._chat_tool_choice(),
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def locate(self, param: str) -> str:
+        if not (place := re.fullmatch(r"messages\[(\d+)\](\.content)?(.*?)(\.url)?", param)):
+            return _RENAMED.get(param, param)
+        if (number := [number for _, number in self._messages()][int(place[1])]) is None:
+            return "instructions"
+        return f"input[{number}]{'.' + self.input[number].content_field if place[2] else ''}{place[3]}"
+
+    def _messages(self) -> list[tuple[chat.Message, int | None]]:
+        """Each with the number of the item that it starts at. Calls join the assistant's message before them."""
+        messages: list[tuple[chat.Message, int | None]] = []
+        if self.instructions:
+            messages.append(
+                (chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)]), None)
+            )
+        for number, item in enumerate(self.input):
+            message = item.as_chat(f"input[{number}]")
+            if message.tool_calls and messages and (before := messages[-1][0]).role == "assistant":
+                before.tool_calls = before.tool_calls or []
+                before.tool_calls += message.tool_calls
+            else:
+                messages.append((message, number))
+        return messages
+
+    def _chat_tool_choice(self) -> chat.ToolMode | chat.Tool | chat.SomeTools | None:
+        if isinstance(choice := self.tool_choice, AllowedFunctions):
+            allowed = chat.AllowedTools(mode=choice.mode, tools=[tool.as_chat() for tool in choice.tools])
+            return chat.SomeTools(type="allowed_tools", allowed_tools=allowed)
+        return choice.as_chat() if isinstance(choice, FunctionTool) else choice

@@ -1,0 +1,1 @@
+"""Answers that have a form: response formats and tool calls."""

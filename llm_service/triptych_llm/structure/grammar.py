@@ -1,0 +1,79 @@
+"""What a request lets its answer be, as llguidance's grammars."""
+
+import json
+from typing import Any, NamedTuple
+
+import llguidance
+
+from triptych_llm.prompt.tokenizer import Tokenizer
+from triptych_llm.request import Request, ResponseFormat, Tool, Tools, require
+from triptych_llm.structure.call_format import CallFormat
+from triptych_llm.structure.json_text import MAX_CHARS, read_parameters, read_schema
+
+# White space is bounded, or a model that wants to say something else would fill the answer with it.
+_INDENTED = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
+_ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class Grammar(NamedTuple):
+    source: str
+    param: str
+    parts: tuple["Grammar", ...] = ()  # To find the cause, if it does not compile.
+
+
+def is_guided(request: Request) -> bool:
+    """A model that chooses freely among loose tools is only parsed, so any schema will do for those."""
+    tools = request.tools
+    enforced = tools.mode == "required" or tools.only or tools.single_call
+    return request.response_format is not None or any(enforced or tool.strict for tool in tools.allowed)
+
+
+def grammars(request: Request, form: CallFormat, tokenizer: Tokenizer) -> list[Grammar]:
+    """The answer must match one of them. They stay apart, since one lexer cannot tell an object from a bare call."""
+    tools, output = request.tools, request.response_format
+    result = [_output(output)] if output and tools.mode != "required" else []
+    if tools.allowed:
+        result.append(_calls(tools, form, tokenizer, or_text=tools.mode == "auto" and not output))
+    return result
+
+
+def _output(output: ResponseFormat) -> Grammar:
+    if output.kind == "json_schema":
+        return Grammar(f"start: {_json(read_schema(output.text, 'response_format'), _INDENTED)}", "response_format")
+    require(len(output.text) <= MAX_CHARS, "response_format", "at most 1 MiB")
+    return Grammar(llguidance.LLMatcher.grammar_from_regex(output.text), "response_format")
+
+
+def _json(schema: dict[str, Any], options: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def _arguments(tool: Tool, enforced: bool) -> str:
+    return _json((read_parameters(tool) if enforced else {}) | {"type": "object"}, _ON_ONE_LINE)
+
+
+def _calls(tools: Tools, form: CallFormat, tokenizer: Tokenizer, or_text: bool) -> Grammar:
+    def tag(text: str) -> str:
+        token = tokenizer.control_id(text)
+        return f"<[{token}]>" if token is not None else json.dumps(text) if text else ""
+
+    arguments = {tool: _arguments(tool, tool.strict or tools.mode == "required") for tool in tools.allowed}
+    opener, spelled = tag(form.opener), json.dumps(form.opener)
+    more = "" if tools.single_call else f"({json.dumps(form.separator)} {opener} call)*"
+    rules = [
+        f"calls: call {more}",
+        f"call: ({' | '.join(f'tool{i}' for i in range(len(arguments)))}) {tag('}' + form.gap)} {tag(form.closer)}",
+        *(f"tool{i}: {tag(form.head(tool.name))} {schema}" for i, (tool, schema) in enumerate(arguments.items())),
+    ]
+    if not form.opener:
+        lead = "" if tokenizer.control_id("<|python_tag|>") is None else tag("<|python_tag|>") + "?"
+        rules += [f"start: {lead} calls" + " | TEXT" * or_text, r"TEXT: /\s*([^{\s](?s:.*))?/"]
+    elif not or_text:
+        rules += [f"start: {opener} calls"]
+    elif opener == spelled:
+        rules += ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", f"TEXT: {_ANY_TEXT}"]
+    else:
+        rules += [f"start: TEXT ({opener} calls)?", f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {spelled} {_ANY_TEXT})"]
+    parts = (Grammar(f"start: {schema}", f"{tool.param}.parameters") for tool, schema in arguments.items())
+    return Grammar("\n".join(rules), "tools", tuple(parts))

@@ -1,0 +1,36 @@
+"""JSON that a request carries as text."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from triptych_llm.request import Tool, require
+
+MAX_CHARS, MAX_DEPTH = 1 << 20, 64
+
+_NO_PARAMETERS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+
+
+def read_object(text: str) -> dict[str, Any] | None:
+    """None if it is not a JSON object, or nests too deeply."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) and _depth(value) <= MAX_DEPTH else None
+
+
+def read_schema(text: str, param: str) -> dict[str, Any]:
+    schema = read_object(text) if len(text) <= MAX_CHARS else None
+    require(schema is not None, param, f"a JSON object of at most 1 MiB that nests at most {MAX_DEPTH} deep")
+    return schema or {}
+
+
+def read_parameters(tool: Tool) -> dict[str, Any]:
+    return read_schema(tool.parameters or _NO_PARAMETERS, f"{tool.param}.parameters")
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
