@@ -1,6 +1,6 @@
 """Times the engine's steps and the tower in one process, with no gRPC or HTTP.
 
-    python benchmarks/steps.py [MODEL] [--device cuda]
+    python benchmarks/steps.py [MODEL] [--device cuda] [--quantization int8]
 
 It shows how much of a served figure is the kernels', and how near they come to the memory's speed.
 """
@@ -26,7 +26,8 @@ from triptych_kernels.weights import Weights  # noqa: E402
 from triptych_llm.execution.runner import Piece, Runner  # noqa: E402
 from triptych_llm.models import Decoder, load_decoder  # noqa: E402
 
-STEPS = [(1, 1, 128), (1, 1, 4096), (16, 1, 128), (1, 256, 0)]  # Sequences, new tokens of each, cached tokens.
+# Sequences, new tokens of each, cached tokens.
+STEPS = [(1, 1, 128), (1, 1, 400), (1, 1, 4000), (6, 1, 128), (16, 1, 128), (60, 1, 128), (1, 256, 0), (1, 256, 2560)]
 
 
 def median_ms(work: Callable[[], object]) -> float:
@@ -42,10 +43,9 @@ def median_ms(work: Callable[[], object]) -> float:
 
 def time_step(decoder: Decoder, sequences: int, new: int, cached: int) -> float:
     pages = -(-(cached + new) // PAGE)
-    runner = Runner(decoder, sequences * pages, PAGE)
+    runner = Runner(decoder, sequences * pages, PAGE, graphed=True)
     tables = [range(i * pages, (i + 1) * pages) for i in range(sequences)]
-    if cached:
-        runner.run([Piece(0, [1] * cached, blocks, (), False) for blocks in tables])
+    runner.clear(range(sequences * pages))
     pieces = [Piece(cached, [1] * new, blocks, (), True) for blocks in tables]
     return median_ms(lambda: runner.run(pieces)[0, 0].item())
 
@@ -54,10 +54,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--quantization", choices=["int8"])
     arguments = parser.parse_args()
     checkpoint = open_checkpoint(arguments.model)
     rules, config = media_rules(checkpoint), AutoConfig.from_pretrained(checkpoint.folder)
-    kernels = select_kernels(arguments.device, "auto", config.dtype)
+    kernels = select_kernels(arguments.device, "auto", config.dtype, arguments.quantization)
 
     probe = torch.ones(1 << 27, device=kernels.device)
     print(f"memory read: {probe.nbytes / median_ms(lambda: probe.sum().item()) / 1e6:.1f} GB/s")
@@ -70,7 +71,7 @@ def main() -> None:
             f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {sequences * new / ms * 1e3:5.0f} tokens/s"
         )
     if rules:
-        tower, _ = load_tower(EncoderSettings(device=arguments.device), checkpoint, rules)
+        tower, _ = load_tower(EncoderSettings(**vars(arguments)), checkpoint, rules)
         tiles = [tower.blank_tile(largest=False)]
         print(f"tower, one tile: {median_ms(lambda: tower.run(tiles, lambda: True)):.0f} ms")
 

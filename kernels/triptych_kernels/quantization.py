@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-GROUP = 64
+GROUP = 32
 
 _ELEMENTS_AT_ONCE = 1 << 22  # A large vocabulary's head would take gigabytes in float32.
 

@@ -45,7 +45,7 @@ _FEWEST_TILES, _MOST_TILES = 8, 24  # In a block.
 _SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
 _WIDE_FLOATS = 2 * WIDE_GROUP_FLOATS
 _WIDENING_TILES = 3  # From so many on, int8 is widened once for all of them.
-_LINES_AHEAD = 48
+_LINES_AHEAD, _GROUPS_AHEAD = 48, 3
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -111,14 +111,14 @@ def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type
 
 
 def _sum_groups(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
-    """The tiles take each group in turn, and share the prefetching of the one after the next."""
+    """The tiles take each group in turn, and share the prefetching of a later one."""
     wide, tiles = scratch(_WIDE_FLOATS), ceil_div(rows, TILE_ROWS)
     pace = ceil_div(GROUP_BYTES, GROUP * tiles)
     for i in range(0, rows * SPAN, LANES):
         store(sums, i, splat(0.0))
     for first in range(0, inputs, GROUP):
         offset, depth = first // GROUP * GROUP_BYTES, min(GROUP, inputs - first)
-        ahead = offset + 2 * GROUP_BYTES
+        ahead = offset + _GROUPS_AHEAD * GROUP_BYTES
         ahead += strip_size if ahead >= strip_size and not last else 0
         for strip in range(strips if tiles >= _WIDENING_TILES else 0):
             widen_group(at(lines, strip * strip_size + offset), at(wide, strip * WIDE_GROUP_FLOATS))
