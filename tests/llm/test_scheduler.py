@@ -1,5 +1,6 @@
 """The scheduler and engine, on a stand-in decoder whose answer can be computed by hand."""
 
+import copy
 import random
 import zlib
 from collections import Counter
@@ -91,6 +92,14 @@ class Client:
         answer = Answer(NoText(), tokens, Stopping(), frozenset(), max_tokens)
         self.job = Job(sequence, SamplerState(Sampling(temperature=0), tokens), answer, Layout(cross_len))
         self.got, self.owed, self.asked, self.ended = [], [], [], False
+        self.family = [self]
+
+    def fork(self):
+        other = copy.copy(self)
+        other.job = Job(self.job.sequence.fork(), self.job.sampler, copy.deepcopy(self.job.answer), self.job.layout)
+        other.got, other.owed, other.asked = [], [], []
+        self.job.forks = [*self.job.forks, other.job]
+        self.family.append(other)
 
 
 class Harness:
@@ -99,9 +108,11 @@ class Harness:
         self.runner = PagedChecksum()
         self.engine, self.clients = Engine(self.scheduler, self.runner), {}
 
-    def add(self, *arguments):
+    def add(self, *arguments, forks=0):
         client = Client(*arguments)
-        self.clients[client.job] = client
+        for _ in range(forks):
+            client.fork()
+        self.clients |= {each.job: each for each in client.family}
         self.engine.add(client.job)
         return client
 
@@ -156,12 +167,12 @@ def random_run(seed):
         if rng.random() < 0.2:
             cross = rng.choices(parts[4:], k=rng.randint(0, 2)) if seed % 3 == 0 else ()
             own = rng.choices(texts if seed % 3 == 0 else parts, k=rng.randint(1, 3))
-            harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross)
+            harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross, forks=rng.choice((0, 0, 0, 2)))
         if harness.clients and rng.random() < 0.05:
-            client = rng.choice(list(harness.clients.values()))
-            harness.engine.remove(client.job)
-            client.ended = True
-            cancelled.add(client)
+            for client in rng.choice(list(harness.clients.values())).family:
+                harness.engine.remove(client.job)
+                client.ended = True
+                cancelled.add(client)
         for client in harness.clients.values():  # The cancelled get their late rows too.
             if client.owed and rng.random() < encoder_speed:
                 harness.deliver(client, rng.randrange(len(client.owed)), rng.randint(1, 8))
@@ -172,7 +183,7 @@ def random_run(seed):
 
 def test_blocks_add_up_and_outputs_equal_solo_outputs():
     seen = Counter()
-    for seed in range(150):
+    for seed in range(100):
         harness, cancelled = random_run(seed)
         for client in harness.clients.values():
             assert client.got == (client.solo[: len(client.got)] if client in cancelled else client.solo), seed

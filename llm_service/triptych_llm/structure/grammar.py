@@ -42,7 +42,7 @@ def _output(output: ResponseFormat) -> Grammar:
     if output.kind == "json_schema":
         return Grammar(f"start: {_json(read_schema(output.text, 'response_format'), _INDENTED)}", "response_format")
     require(len(output.text) <= MAX_CHARS, "response_format", "at most 1 MiB")
-    return Grammar(llguidance.LLMatcher.grammar_from_regex(output.text), "response_format")
+    return Grammar(f"start: /{llguidance.regex_to_lark(output.text, use_ascii='dw')}/", "response_format")
 
 
 def _json(schema: dict[str, Any], options: dict[str, Any]) -> str:

@@ -1,0 +1,61 @@
+import json
+import random
+
+import pytest
+
+from triptych_llm.structure.call_format import BARE, TAGGED
+from triptych_llm.structure.call_parser import CallParser
+
+TRICKY = json.dumps({"text": 'a "}" \\', "tag": "</tool_call>", "inner": {"list": [{}, "{"]}})
+F, G = TAGGED.write("f", TRICKY), TAGGED.write("g", "{}")
+
+
+def parsed(form, pieces):
+    parser, text, calls = CallParser(form, {"f", "g"}), "", []
+    for number, piece in enumerate(pieces, 1):
+        more, deltas = parser.add(piece, number == len(pieces))
+        text += more
+        for delta in deltas:
+            assert bool(delta.id) == bool(delta.name) == (delta.index == len(calls))
+            calls += [[delta.name, ""]] * bool(delta.id)
+            calls[delta.index][1] += delta.arguments
+    return text, [tuple(call) for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("form", "answer", "text", "calls"),
+    [
+        (TAGGED, F, "", [("f", TRICKY)]),
+        (TAGGED, f"Let me see.\n\n{F}\n{G}\n", "Let me see.", [("f", TRICKY), ("g", "{}")]),
+        (TAGGED, f"{G}Done.", "Done.", [("g", "{}")]),
+        (TAGGED, '<tool_call>{"arguments":{"a":"é"},"name":"f"}</tool_call>', "", [("f", '{"a": "é"}')]),
+        (TAGGED, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', "", [("f", '{"a": 1}')]),
+        (TAGGED, '<tool_call>{"name": "g"}', "", [("g", "{}")]),
+        (TAGGED, f'<tool_call>{{"name": "f", "arguments": {{}}\n</tool_call>{G}', "", [("f", "{}"), ("g", "{}")]),
+        (TAGGED, '<tool_call>\n{"name": "f", "arguments": {"a": "cut', "", [("f", '{"a": "cut')]),
+        (TAGGED, TAGGED.write("unknown", "{}"), None, []),
+        (TAGGED, 'a <tool_call> tag, <tool_call>{"name": 5} and <tool_', None, []),
+        (TAGGED, '<tool_call>\n{"name": "f", "argu', None, []),
+        (TAGGED, '{"name": "f", "arguments": {}} \n', None, []),
+        (BARE, BARE.write("f", TRICKY), "", [("f", TRICKY)]),
+        (BARE, f" {BARE.write('g', '{}')}; {BARE.write('f', TRICKY)}\n", "", [("g", "{}"), ("f", TRICKY)]),
+        (BARE, '{"type": "function", "name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
+        (BARE, '{"name": "Ada", "born": 1815}', None, []),
+        (BARE, '{"name": "f", "born": 1815}', None, []),
+        (BARE, f"Write {BARE.write('f', '{}')}", None, []),
+        (BARE, " \n", None, []),
+    ],
+)
+def test_any_cut_of_an_answer_parses_alike(form, answer, text, calls):
+    rng, expected = random.Random(0), (answer if text is None else text, calls)
+    assert parsed(form, [answer]) == parsed(form, list(answer)) == expected
+    for _ in range(30):
+        cuts = sorted(rng.choices(range(len(answer) + 1), k=5))
+        assert parsed(form, [answer[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]) == expected
+
+
+def test_text_and_arguments_are_not_held_back():
+    assert CallParser(TAGGED, {"f"}).add("a < b <tool", False) == ("a < b", [])
+    assert CallParser(BARE, {"f"}).add('{"city": "Os', False) == ('{"city": "Os', [])
+    _, (delta,) = CallParser(BARE, {"f"}).add('{"name": "f", "parameters": {"ci', False)
+    assert (delta.name, delta.arguments) == ("f", '{"ci')
