@@ -1,12 +1,20 @@
-# `docker compose up` serves SmolVLM on 127.0.0.1:8000. Set TRIPTYCH_MODEL for another vision model.
+# `docker compose up` serves SmolVLM on 127.0.0.1:8000. docs/deploy.md has the rest.
 name: triptych
 
-x-model: &model
+x-service: &service
   build: .
   init: true
   restart: unless-stopped
+  stop_grace_period: 40s # Longer than the drain.
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-model: &model
+  <<: *service
   environment:
     TRIPTYCH_MODEL: ${TRIPTYCH_MODEL:-}
+    TRIPTYCH_REVISION: ${TRIPTYCH_REVISION:-}
+    TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - cache:/cache
@@ -27,14 +35,13 @@ services:
   llm:
     <<: *model
     command: [llm, --encoder, "encoder:50051"]
+    depends_on: [encoder] # So that it stops first.
     healthcheck:
       <<: *checks
       test: [CMD, python, -m, triptych_cli.probe, "127.0.0.1:50052"]
 
   gateway:
-    build: .
-    init: true
-    restart: unless-stopped
+    <<: *service
     command: [gateway, --llm, "llm:50052"]
     environment:
       TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
@@ -47,5 +54,29 @@ services:
       <<: *checks
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
 
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes:
+      - ./deploy/monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # As a viewer, with no account to log in to.
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/triptych.json
+    ports:
+      - "127.0.0.1:3000:3000"
+    volumes:
+      - ./deploy/monitoring/grafana-datasources.yaml:/etc/grafana/provisioning/datasources/triptych.yaml:ro
+      - ./deploy/monitoring/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/triptych.yaml:ro
+      - ./deploy/monitoring/dashboard.json:/etc/grafana/dashboards/triptych.json:ro
+
 volumes:
   cache:
+  metrics:

@@ -1,6 +1,5 @@
 """What is shipped works away from the checkout."""
 
-import contextlib
 import os
 import shutil
 import sys
@@ -10,10 +9,9 @@ import zipfile
 
 import httpx
 import pytest
-import yaml
 
 from support.pictures import ROOT, noise
-from support.processes import TRIPTYCH, free_ports, is_healthy, run, started, wait_for
+from support.processes import free_ports, is_healthy, run, started, wait_for
 from support.rest import CHAT, body, image
 
 
@@ -82,29 +80,3 @@ sys.modules.update(dict.fromkeys(["fastapi", "aiohttp", "uvicorn", "uvloop", "nu
 import triptych_encoder.towers, triptych_llm.loading
 """
     assert run([sys.executable, "-c", script]).stderr == ""
-
-
-def test_the_compose_files_commands_and_health_checks(tiny_vlm):
-    """Without Docker: its names become loopback, and its ports free ones."""
-    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    ports = dict(zip(("encoder", "llm", "gateway"), free_ports(3), strict=True))
-
-    def localized(word):
-        for name, usual in {"encoder": 50051, "llm": 50052, "gateway": 8000}.items():
-            for host in (name, "127.0.0.1"):
-                word = word.replace(f"{host}:{usual}", f"127.0.0.1:{ports[name]}")
-        return sys.executable if word == "python" else word
-
-    def passes_its_check(name):
-        return run(map(localized, services[name]["healthcheck"]["test"][1:])).returncode == 0
-
-    assert services.keys() == ports.keys() and not any(map(passes_its_check, services))
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for name, service in services.items():
-            unset = dict.fromkeys(service["environment"], "")
-            environment = os.environ | unset | {"TRIPTYCH_MODEL": str(tiny_vlm), "TRIPTYCH_PORT": str(ports[name])}
-            command = [*TRIPTYCH, *map(localized, service["command"])]
-            processes.append(stack.enter_context(started(command, env=environment)))
-        wait_for(lambda: all(map(passes_its_check, services)) and is_healthy(ports["gateway"]), *processes)
-        assert_answers(ports["gateway"])

@@ -21,8 +21,8 @@ CAT = ROOT / "examples" / "cat.jpg"
 
 
 def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
-    port, llm_port = free_ports(2)
-    command = [*TRIPTYCH, "serve", tiny_vlm, "--port", port, "--llm-port", llm_port]
+    port, llm_port, encoder_port = free_ports(3)
+    command = [*TRIPTYCH, "serve", tiny_vlm, "--port", port, "--llm-port", llm_port, "--encoder-port", encoder_port]
     with started(command, stderr=subprocess.PIPE, text=True) as serve:
         wait_for(lambda: is_healthy(port), serve)
         children = serve.children(recursive=True)
@@ -33,6 +33,8 @@ def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
         stub = run([sys.executable, ROOT / "examples" / "grpc_client.py", CAT, question, f"127.0.0.1:{llm_port}"])
         assert '"image_tokens": 16' in sdk.stdout and "image_tokens: 16" in stub.stdout
         assert sdk.stdout.rpartition("\n\n{")[0] == stub.stdout.rpartition("\n\nprompt_tokens")[0] != ""
+        rows = run([sys.executable, ROOT / "examples" / "grpc_embeddings.py", CAT, f"127.0.0.1:{encoder_port}"])
+        assert rows.stdout.startswith("16 rows of ")
         chat = run([*TRIPTYCH, "chat", "--url", url, "--image", CAT, "--detail", "low", "--max-tokens", 9, question])
         assert chat.returncode == 0 and "16 image" in chat.stderr and "first token" in chat.stderr
         refused = run([*TRIPTYCH, "chat", "--url", url, "--audio", CAT, question])
