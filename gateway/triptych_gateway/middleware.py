@@ -1,4 +1,4 @@
-"""What happens around every request: the API key, the body limit, and cancelling when the client leaves."""
+"""What happens around every request: the API key, the body limits, and cancelling when the client leaves."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,13 @@ from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import RequestError, Stalled, TooLarge
 from triptych_common.security import check_key
 from triptych_common.settings import GatewaySettings
+from triptych_gateway import json_bounds
 from triptych_gateway.replies import error_response
 
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = {"/", "/metrics", "/health", "/ping", "/version", "/docs", "/openapi.json"}
+_FORM_PATHS = "/v1/audio/"
 
 
 class RequestGuard:
@@ -35,6 +37,8 @@ class RequestGuard:
                 if self._keys and scope["path"] not in _OPEN_PATHS:
                     check_key(request.headers.get("authorization", ""), self._keys)
                 request.state.body = await self._read_body(request)
+                if len(request.state.body) > json_bounds.SMALL_BYTES and not scope["path"].startswith(_FORM_PATHS):
+                    await asyncio.to_thread(json_bounds.check_structure, request.state.body)
                 await self._serve_while_connected(scope, receive, send)
             except RequestError as error:
                 await error_response(error)(scope, receive, send)
