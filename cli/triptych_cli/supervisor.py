@@ -39,7 +39,6 @@ def serve(texts: Mapping[str, str]) -> None:
     configure_process("serve", gateway.log_level)
     from triptych_common.families import media_rules
     from triptych_common.hub import open_checkpoint
-    from triptych_common.rpc import is_serving
 
     unwind_on_signals()
     with contextlib.ExitStack() as held:  # Together, so that they differ.
@@ -58,8 +57,8 @@ def serve(texts: Mapping[str, str]) -> None:
             children.start("encoder", shared | {"port": str(encoder_port), "device": device})
         children.start("llm", shared | addresses | {"port": str(llm_port)})
         children.start("gateway", texts | addresses | {"port": str(port)})
-        for address in addresses.values():
-            children.wait_until(functools.partial(is_serving, address))
+        for address in addresses.values():  # A service opens its port only once it has loaded.
+            children.wait_until(functools.partial(_accepts, *network.split(address)))
         children.release()
         host = {"0.0.0.0": _LOOPBACK, "": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
         children.wait_until(functools.partial(_accepts, host, port))

@@ -23,6 +23,10 @@ class RequestError(Exception):
         cls.code, cls.grpc_code, cls.http_status = code, grpc_code, http_status
         RequestError.by_code[code] = cls
 
+    def anew(self) -> "RequestError":
+        """For keeping, or raising again. A raised error's traceback holds its request, and grows with each raise."""
+        return type(self)(self.message, self.param)
+
     def at(self, param: str) -> "RequestError":
         """The same error, located. An error that is not the input's fault has no place in it."""
         return type(self)(self.message, param) if self.http_status < 429 else self

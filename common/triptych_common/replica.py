@@ -59,7 +59,7 @@ class Replica(Generic[Info]):
         self._stub, self._health = service.stub(self._channel), health_pb2_grpc.HealthStub(self._channel)
         self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
         self._watch_call: Any = None
-        self._logged = ""
+        self._logged, self._lost = "", False
         self._watching = asyncio.create_task(self._watch())
 
     def call(self, method: str, *request: Any, timeout_s: float | None = None, trace: Any = None) -> Any:
@@ -78,6 +78,7 @@ class Replica(Generic[Info]):
                 error = Unavailable(f"{self._service.title} refuses its caller's key (--peer-api-key).")
             if failure.code() == grpc.StatusCode.UNAVAILABLE and not failure.trailing_metadata():
                 self._report(error, failure.details() or "")
+                self._lost = True
                 self._watch_call.cancel()  # The next watch tells whether it is really gone.
             raise error from None
         except asyncio.CancelledError:
@@ -109,10 +110,11 @@ class Replica(Generic[Info]):
         """The open call also keeps the channel's pings going, which find a frozen server."""
         while True:
             self._watch_call = self._health.Watch(health_pb2.HealthCheckRequest(service=self._service.name))
+            self._lost = False
             try:
                 await self._follow()
             except RequestError as error:
-                if not (self._watch_call.cancelled() and self.checked and self.problem):
+                if not self._lost:
                     self._report(error)
             finally:
                 self._watch_call.cancel()
@@ -137,11 +139,12 @@ class Replica(Generic[Info]):
         raise Unavailable(f"{title} is shutting down.")
 
     def _report(self, problem: RequestError | None, cause: str = "") -> None:
-        self.problem, self.checked = problem, True
+        self.problem, self.checked = problem and problem.anew(), True
         message = problem.message if problem else ""
         expected = self.stopped or (self.info is None and "Connection refused" in cause)  # It may still be loading.
         if message != self._logged and not expected:
             self._logged = message
             level = logging.WARNING if problem else logging.INFO
-            logger.log(level, "%s: %s %s", self.address, message or f"{self._service.title} serves.", cause)
+            line = f"{message or self._service.title + ' serves.'} {cause}".strip()
+            logger.log(level, "%s: %s", self.address, line)
         self._on_change()

@@ -59,7 +59,7 @@ class Replicas(Generic[Info]):
 
         async def ask(replica: Replica[Info]) -> Any:
             try:
-                return replica.problem or await replica.ask(method, request, timeout_s)
+                return replica.problem.anew() if replica.problem else await replica.ask(method, request, timeout_s)
             except RequestError as error:
                 return error
 
@@ -71,8 +71,7 @@ class Replicas(Generic[Info]):
         if not problems:
             cause = "".join(f" {name}: {why}" for name, why in self.unresolved.items())
             return Unavailable(f"{self.service.title} has no replica.{cause}")
-        problem = max(problems, key=lambda each: isinstance(each, ModelMismatch))
-        return type(problem)(problem.message)  # A copy, since each raise would lengthen a shared traceback.
+        return max(problems, key=lambda each: isinstance(each, ModelMismatch)).anew()
 
     async def close(self) -> None:
         self._tracking.cancel()
@@ -141,7 +140,7 @@ class Route(Generic[Info]):
         errors = list(self._failures.values())
         full = [error for error in errors if isinstance(error, QueueFull)]
         if not (untried := self._untried()) or len(errors) - len(full) >= _MAX_LOSSES:
-            raise (full or errors or [self._replicas.why_not(self._eligible())])[-1]
+            raise (full or errors or [self._replicas.why_not(self._eligible())])[-1].anew()
         if len(untried) == 1:
             return untried[0]
         key, too_busy = self._key(), _SPILL_RATIO * min(replica.load for replica in untried) + _SPILL_MARGIN
@@ -153,7 +152,7 @@ class Route(Generic[Info]):
     def failed(self, replica: Replica[Info], error: RequestError) -> None:
         level = logging.DEBUG if isinstance(error, QueueFull) else logging.INFO
         logger.log(level, "%s failed a request: %s", replica.address, error.message)
-        self._failures[replica] = type(error)(error.message)  # Its traceback would hold the request in a cycle.
+        self._failures[replica] = error.anew()
 
     def _untried(self) -> list[Replica[Info]]:
         return [replica for replica in self._eligible() if not replica.problem and replica not in self._failures]

@@ -54,7 +54,9 @@ def test_the_compose_files_commands_and_health_checks(tiny_vlm):
 
 
 def test_compose_publishes_only_the_gateway_and_mounts_files_that_exist():
-    assert [name for name, service in COMPOSE.items() if "ports" in service and "profiles" not in service] == ["gateway"]
+    assert [name for name, service in COMPOSE.items() if "ports" in service and "profiles" not in service] == [
+        "gateway"
+    ]
     assert all(port.startswith("127.0.0.1:") for service in COMPOSE.values() for port in service.get("ports", ()))
     mounts = [volume.split(":")[0] for service in COMPOSE.values() for volume in service.get("volumes", ())]
     assert all((ROOT / mount).is_file() for mount in mounts if mount.startswith("./"))
@@ -77,7 +79,9 @@ def test_a_manifests_arguments_ports_and_probes(role, monkeypatch):
     assert objects["Service", role]["spec"]["ports"][0]["port"] == settings.port
     assert objects["NetworkPolicy", role]["spec"]["ingress"][0]["ports"] == [{"port": settings.port}]
     assert shared["metadata"]["annotations"]["prometheus.io/port"] == str(settings.metrics_port)
-    assert shared["spec"]["terminationGracePeriodSeconds"] > settings.drain_timeout + getattr(settings, "drain_delay", 0)
+    assert shared["spec"]["terminationGracePeriodSeconds"] > settings.drain_timeout + getattr(
+        settings, "drain_delay", 0
+    )
     if role != "gateway":
         probes = [container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")]
         assert probes == [settings.health_port] * 3

@@ -42,7 +42,7 @@ def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
 
         os.killpg(serve.pid, signal.SIGINT)
         log = serve.communicate(timeout=60)[1]
-    assert serve.returncode == 0 and "Traceback" not in log and all(map(is_gone, children))
+    assert serve.returncode == 0 and "Traceback" not in log and "WARNING" not in log and all(map(is_gone, children))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])

@@ -1,0 +1,142 @@
+"""Input past a default limit is refused by services that could not hold it unpacked."""
+
+import asyncio
+import contextlib
+import json
+import resource
+import socket
+import struct
+import sys
+import zlib
+
+import av
+import numpy as np
+import psutil
+import pytest
+
+from support import media, recordings
+from support.calls import File, eventually
+from support.cluster import running_cluster
+from support.pictures import noise
+from support.processes import free_ports
+from support.rest import CHAT, body, error_of, running_gateway
+from triptych_common.settings import MIB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+
+ROOM_BYTES = 400 * MIB
+
+
+@contextlib.asynccontextmanager
+async def capped(model, folder, *parts):
+    """Each service may grow by ROOM_BYTES from where a good request leaves it, and must answer one afterwards."""
+    async with running_cluster(model, folder) as cluster:
+        assert (await cluster.http.post(CHAT, json=body(*parts))).status_code == 200
+        for process in (psutil.Process(service.process.pid) for service in cluster.services):
+            process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + ROOM_BYTES,) * 2)
+        yield cluster
+        assert (await cluster.http.post(CHAT, json=body("Again.", *parts))).status_code == 200
+
+
+@pytest.fixture(scope="module")
+async def vision(tiny, tmp_path_factory):
+    async with capped(tiny("qwen2-vl"), tmp_path_factory.mktemp("logs"), noise(0), media.video(0)) as cluster:
+        yield cluster
+
+
+def black_png(side):
+    def chunk(kind, data):
+        return struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    packer, row = zlib.compressobj(), bytes(1 + side // 8)
+    pixels = b"".join([*(packer.compress(row) for _ in range(side)), packer.flush()])
+    header = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("side", [12_256, 30_000])
+async def test_pixels(vision, side):
+    error = error_of(await vision.http.post(CHAT, json=body(black_png(side))), 413)
+    assert "--max-image-pixels" in error["message"] and error["param"] == "messages[0].content[0]"
+
+
+async def test_a_declared_length_is_refused_before_the_body(vision):
+    with socket.create_connection(("127.0.0.1", vision.gateway.port), timeout=60) as client:
+        client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {128 * MIB + 1}\r\n\r\n".encode())
+        assert client.recv(12) == b"HTTP/1.1 413"
+
+
+async def test_bytes_with_no_declared_length(vision):
+    async def spaces():
+        for _ in range(2 * ROOM_BYTES // MIB):
+            yield b" " * MIB
+
+    assert "--max-request-size" in error_of(await vision.http.post(CHAT, content=spaces()), 413)["message"]
+
+
+async def test_a_client_that_stalls_is_dropped():
+    def is_connected(client):
+        ends = [each.raddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_ESTABLISHED]
+        return client.getsockname() in ends
+
+    async with running_gateway(f"127.0.0.1:{free_ports(1)[0]}", client_timeout=0.5) as http:
+        address = "127.0.0.1", http.base_url.port
+        with socket.create_connection(address, timeout=60) as sender:
+            sender.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{".encode())
+            assert await asyncio.to_thread(sender.recv, 12) == b"HTTP/1.1 408"
+        with socket.socket() as reader:
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+            reader.connect(address)
+            reader.sendall(b"GET /openapi.json HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert await asyncio.to_thread(reader.recv, 12) == b"HTTP/1.1 200"
+            await eventually(lambda: not is_connected(reader))
+
+
+async def test_a_videos_duration(vision):
+    track = recordings.video_track(recordings.clip_frames(0, frames=3), "ffv1", times_ms=[0, 3_700_000, 7_400_000])
+    response = await vision.http.post(CHAT, json=body(File("video", recordings.encoded("matroska", track))))
+    assert "--max-media-duration" in error_of(response, 413)["message"]
+
+
+async def test_a_recordings_duration(tiny, tmp_path):
+    """Three hours of silence, which would be 690 MB at the model's rate."""
+
+    def track(file):
+        minute = av.AudioFrame.from_ndarray(np.zeros((1, 60 * 4000), np.int16), format="s16", layout="mono")
+        minute.sample_rate = 4000
+        return file.add_stream("flac", rate=4000, layout="mono"), [minute] * 180
+
+    too_long = File("audio", recordings.encoded("flac", track))
+    async with capped(tiny("qwen2-audio"), tmp_path, media.audio(0, 1)) as cluster:
+        response = await cluster.http.post(CHAT, json=body(too_long))
+        assert "--max-media-duration" in error_of(response, 413)["message"]
+
+
+async def test_json_nesting(vision):
+    nested = json.dumps(body("a", metadata="HERE")).replace('"HERE"', "[" * 100_000 + "]" * 100_000)
+    assert error_of(await vision.http.post(CHAT, content=nested), 400)
+
+
+@pytest.mark.parametrize(
+    "crowded",
+    [
+        lambda count: {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * count}]},
+        lambda count: {"messages": [{"role": "user", "content": ""}] * count},
+        lambda count: body("a", unknown=[{}] * 8 * count),
+    ],
+    ids=["parts", "messages", "values"],
+)
+async def test_millions_of_small_things(vision, crowded):
+    response = await vision.http.post(CHAT, content=json.dumps(crowded(2_000_000)))
+    assert "The JSON may have at most" in error_of(response, 413)["message"]
+
+
+async def test_the_most_that_the_json_may_hold(vision):
+    for messages in ([0] * 499_000, [{"role": "user", "content": ""}] * 99_000, [{}] * 99_000):
+        assert error_of(await vision.http.post(CHAT, json={"messages": messages}), 400)["param"].startswith("messages")
+
+
+async def test_text_far_beyond_the_context(vision):
+    """Its commas and brackets are no part of the JSON's structure."""
+    response = await vision.http.post(CHAT, json=body('[word], {"a"}\\ ' * 2_000_000))
+    assert error_of(response, 400)["code"] == "context_length_exceeded"
