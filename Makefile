@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 
-.PHONY: run test lint protos check-protos
+.PHONY: run test lint protos check-protos proto-baseline
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: .venv/installed
@@ -24,9 +24,13 @@ protos: .venv-protos/installed
 check-protos: .venv-protos/installed
 	$(BUF) lint protos
 	$(BUF) format --diff --exit-code protos
+	$(BUF) breaking protos --against protos/baseline.binpb
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && protos/generate.sh $(PROTO_BIN) "$$fresh" && \
 	diff -r -x '*.proto' -x '__*' -x py.typed "$$fresh/triptych" protos/triptych || \
 	{ echo "The stubs are out of date; run make protos."; exit 1; }
+
+proto-baseline: check-protos
+	$(BUF) build protos --exclude-source-info --output protos/baseline.binpb
 
 %/bin/pip:
 	$(PYTHON) -m venv $*
