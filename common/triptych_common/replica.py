@@ -73,6 +73,7 @@ class Replica(Generic[Info]):
         try:
             return await pending
         except grpc.aio.AioRpcError as failure:
+            _honour_cancellation()
             error = rpc.received_error(failure, self._service.title)
             if isinstance(error, InvalidApiKey):  # Not the fault of the request's own key.
                 error = Unavailable(f"{self._service.title} refuses its caller's key (--peer-api-key).")
@@ -82,9 +83,8 @@ class Replica(Generic[Info]):
                 self._watch_call.cancel()  # The next watch tells whether it is really gone.
             raise error from None
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise Unavailable(f"{self._service.title} is no longer connected.") from None  # Only the call was.
+            _honour_cancellation()
+            raise Unavailable(f"{self._service.title} is no longer connected.") from None  # Only the call ended.
 
     async def ask(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
         return await self.reply(self.call(method, request, timeout_s=timeout_s))
@@ -148,3 +148,9 @@ class Replica(Generic[Info]):
             line = f"{message or self._service.title + ' serves.'} {cause}".strip()
             logger.log(level, "%s: %s", self.address, line)
         self._on_change()
+
+
+def _honour_cancellation() -> None:
+    """gRPC raises CancelledError for a cancelled call too, and can swallow a task's own. Only the task knows."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

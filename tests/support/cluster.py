@@ -19,7 +19,10 @@ from triptych_common import rpc
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["triptych_cli.main", "triptych_encoder.server", "triptych_llm.server", "triptych_gateway.server"]
+    [
+        *("triptych_cli.main", "triptych_encoder.server", "triptych_llm.server", "triptych_gateway.server"),
+        *("triptych_kernels.cpu.backend", "transformers.models.llama.configuration_llama"),  # Slow, and imported late.
+    ]
 )
 
 
