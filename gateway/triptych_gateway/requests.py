@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from typing import Any
 
 from triptych.v1 import common_pb2
@@ -24,7 +23,6 @@ _ROLES = {
     "tool": pb.ROLE_TOOL,
 }
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _MODALITIES = {
     "image_url": common_pb2.MODALITY_IMAGE,
     "input_audio": common_pb2.MODALITY_AUDIO,
@@ -105,9 +103,7 @@ def _response_format(body: ChoicesRequest) -> pb.ResponseFormat | None:
     ((kind, value),) = formats.values()
     if kind == "json":
         return pb.ResponseFormat(json_schema=_as_text(value))
-    if kind == "choice":
-        value = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in value)
-    return pb.ResponseFormat(regex=value)
+    return pb.ResponseFormat(one_of=pb.Texts(texts=value)) if kind == "choice" else pb.ResponseFormat(regex=value)
 
 
 def _add_tools(request: pb.GenerateRequest, chat: ChatRequest) -> None:

@@ -26,7 +26,6 @@ from triptych_gateway.schema import Body, DetokenizeRequest, Generation, json_bo
 router = APIRouter()
 
 _INLINE_PARSE_BYTES = 1 << 20
-_PROMPTS_AT_ONCE = 8
 
 
 async def _parsed(request: Request, kind: type[Body]) -> Body:
@@ -85,9 +84,7 @@ async def completions(request: Request) -> Response:
     started = time.perf_counter()
     with _located(body := await _parsed(request, CompletionRequest)):
         calls, fetch_ms = completion_requests(body, request.state.id), _ms_since(started)
-        answers = await in_turns(
-            (functools.partial(_generate, request, body, call) for call in calls), _PROMPTS_AT_ONCE
-        )
+        answers = await in_turns((functools.partial(_generate, request, body, call) for call in calls), len(calls))
         return await _respond(body, CompletionReply(body, answers, fetch_ms))
 
 

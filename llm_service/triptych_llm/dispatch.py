@@ -15,6 +15,8 @@ from triptych_llm.prompt.prompt import Prompt
 from triptych_llm.scheduling.media import MediaSlots, RowRange
 from triptych_llm.scheduling.sequence import Sequence
 
+_MOST_AT_ONCE = 1024  # With their log probabilities, they stay within gRPC's default message limit.
+
 
 class Dispatcher:
     def __init__(self, engine: EngineLoop, packing: int) -> None:
@@ -61,7 +63,7 @@ class Dispatcher:
 
 async def _until_last(inbox: asyncio.Queue[Token | Exception], answers: int) -> AsyncIterator[list[Token]]:
     while True:
-        events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
+        events = [await inbox.get(), *(inbox.get_nowait() for _ in range(min(inbox.qsize(), _MOST_AT_ONCE - 1)))]
         if tokens := [event for event in events if isinstance(event, Token)]:
             yield tokens
             if not (answers := answers - sum(token.last for token in tokens)):

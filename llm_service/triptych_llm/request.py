@@ -75,8 +75,8 @@ class Tools:
 
 @dataclass(frozen=True)
 class ResponseFormat:
-    kind: Literal["json_schema", "regex"]
-    text: str
+    kind: Literal["json_schema", "regex", "one_of"]
+    texts: tuple[str, ...]  # Several only for one_of.
 
 
 @dataclass(frozen=True)
@@ -162,8 +162,8 @@ class Request:
 
     @property
     def size_bytes(self) -> int:
-        form = self.response_format.text if self.response_format else ""
-        return self.characters + len(form) + sum(len(part.data) for part in self.media())
+        form = self.response_format.texts if self.response_format else ()
+        return self.characters + sum(map(len, form)) + sum(len(part.data) for part in self.media())
 
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))

@@ -88,7 +88,9 @@ def read_request(request: pb.GenerateRequest, default_sampling: Sampling) -> Req
 
 
 def _read_response_format(form: pb.ResponseFormat) -> ResponseFormat | None:
-    return ResponseFormat(kind, getattr(form, kind)) if (kind := form.WhichOneof("kind")) else None
+    if not (kind := form.WhichOneof("kind")):
+        return None
+    return ResponseFormat(kind, tuple(form.one_of.texts) if kind == "one_of" else (getattr(form, kind),))
 
 
 def _read_tools(tools: Iterable[pb.Tool], choice: pb.ToolChoice) -> Tools:

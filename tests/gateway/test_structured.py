@@ -75,8 +75,8 @@ async def test_a_matching_answer_is_left_alone_and_white_space_is_bounded(gatewa
 
 
 async def test_vllms_spellings(gateway):
-    options = ["a.b", "(c", "d|e\\", "f #/&~-"]
-    assert set(await answers(gateway, n=40, structured_outputs={"choice": options})) == set(options)
+    options = ["a.b", "(c", "d|e\\", '"é\n\x00🐈', ""]
+    assert set(await answers(gateway, n=80, temperature=50, structured_outputs={"choice": options})) == set(options)
     assert all(
         re.fullmatch(r"[0-9]{2}/[a-c]", each) for each in await answers(gateway, n=4, guided_regex=r"\d\d/[a-c]")
     )
@@ -98,6 +98,7 @@ async def test_vllms_spellings(gateway):
             "too complex",
         ),
         ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
+        (shaped({"items": [{"pattern": "a?" * 5000}]}), "response_format", "8192"),
         ({"guided_json": "[" * 100_000}, "guided_json", "64 deep"),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look"),
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not permitted"),

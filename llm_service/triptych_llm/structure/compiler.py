@@ -1,7 +1,6 @@
 """Makes requests' guides, away from the engine's thread and the event loop."""
 
 import asyncio
-import functools
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from triptych_common.errors import InvalidRequest
 from triptych_llm.prompt.tokenizer import Tokenizer
 from triptych_llm.request import Request
-from triptych_llm.structure import trial
 from triptych_llm.structure.call_format import CallFormat
 from triptych_llm.structure.grammar import Grammar, grammars
 from triptych_llm.structure.guide import GrammarGuide, problem_of
+from triptych_llm.structure.trial import Trials
 
 # The default row holds too few items for the first key of an object with some hundred optional ones.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
@@ -26,8 +25,8 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos: Collection[int], form: CallFormat) -> None:
         self._tokenizer, self._vocab_size, self._eos, self._form = tokenizer, vocab_size, eos, form
         self._threads = ThreadPoolExecutor(2, "grammar")  # Its own, so that slow schemas delay no other request.
-        self._survives = functools.lru_cache(128)(trial.survives)
-        self._lock, self._index = threading.Lock(), list[LLTokenizer]()
+        self._trials, self._lock = Trials(), threading.Lock()
+        self._index: LLTokenizer | None = None
 
     async def guides(self, request: Request) -> list[GrammarGuide]:
         """One for each choice."""
@@ -35,15 +34,15 @@ class Compiler:
 
     async def speller(self) -> Callable[[list[int]], bytes]:
         """Gives tokens' bytes, which need not be whole characters."""
-        vocabulary = self._index[0] if self._index else await asyncio.to_thread(self._vocabulary)
+        vocabulary = self._index or await asyncio.to_thread(self._vocabulary)
         return lambda tokens: vocabulary.decode_bytes([token for token in tokens if token < self._tokenizer.size])
 
     def _vocabulary(self) -> LLTokenizer:
         with self._lock:
             if not self._index:
                 source, size = self._tokenizer.serialized()
-                self._index.append(LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None))
-        return self._index[0]
+                self._index = LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None)
+            return self._index
 
     def _guides(self, request: Request) -> list[GrammarGuide]:
         wanted = grammars(request, self._form, self._tokenizer)
@@ -51,7 +50,7 @@ class Compiler:
         return [guide.copy() for _ in range(request.choices)]
 
     def _matcher(self, grammar: Grammar) -> LLMatcher:
-        if not self._survives(grammar.source):
+        if not self._trials.passes([part.source for part in grammar.parts or [grammar]]):
             raise InvalidRequest("The schema or pattern is too complex to compile.", grammar.param)
         matcher = self._compile(grammar)
         if not matcher.is_error():

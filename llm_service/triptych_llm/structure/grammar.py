@@ -1,6 +1,7 @@
 """What a request lets its answer be, as llguidance's grammars."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import llguidance
@@ -14,12 +15,13 @@ from triptych_llm.structure.json_text import MAX_CHARS, read_parameters, read_sc
 _INDENTED = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
 _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT = "/(?s:.*)/"
+_MAX_PATTERN_CHARS = 8192
 
 
 class Grammar(NamedTuple):
     source: str
     param: str
-    parts: tuple["Grammar", ...] = ()  # To find the cause, if it does not compile.
+    parts: tuple["Grammar", ...] = ()  # All that the caller wrote, if that is not the whole.
 
 
 def is_guided(request: Request) -> bool:
@@ -39,18 +41,40 @@ def grammars(request: Request, form: CallFormat, tokenizer: Tokenizer) -> list[G
 
 
 def _output(output: ResponseFormat) -> Grammar:
+    param, texts = "response_format", output.texts
     if output.kind == "json_schema":
-        return Grammar(f"start: {_json(read_schema(output.text, 'response_format'), _INDENTED)}", "response_format")
-    require(len(output.text) <= MAX_CHARS, "response_format", "at most 1 MiB")
-    return Grammar(f"start: /{llguidance.regex_to_lark(output.text, use_ascii='dw')}/", "response_format")
+        body = _json(read_schema(texts[0], param), _INDENTED, param)
+    elif output.kind == "regex":
+        _check_patterns(texts, param)
+        body = f"/{llguidance.regex_to_lark(texts[0], use_ascii='dw')}/"
+    else:
+        require(0 < len(texts) + sum(map(len, texts)) <= MAX_CHARS, param, "one or more texts of at most 1 MiB in all")
+        body = "ANY\nANY: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+    return Grammar(f"start: {body}", param)
 
 
-def _json(schema: dict[str, Any], options: dict[str, Any]) -> str:
+def _json(schema: dict[str, Any], options: dict[str, Any], param: str) -> str:
+    _check_patterns(_patterns(schema), param)
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
+def _patterns(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from [pattern] if isinstance(pattern := value.get("pattern"), str) else ()
+        yield from keyed if isinstance(keyed := value.get("patternProperties"), dict) else ()
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _patterns(inner)
+
+
+def _check_patterns(patterns: Iterable[str], param: str) -> None:
+    """A pattern is expanded only when the answer reaches it, within a step, in time that grows with its square."""
+    short = all(len(pattern) <= _MAX_PATTERN_CHARS for pattern in patterns)
+    require(short, param, f"free of patterns over {_MAX_PATTERN_CHARS} characters")
+
+
 def _arguments(tool: Tool, enforced: bool) -> str:
-    return _json((read_parameters(tool) if enforced else {}) | {"type": "object"}, _ON_ONE_LINE)
+    schema = read_parameters(tool) if enforced else {}
+    return _json(schema | {"type": "object"}, _ON_ONE_LINE, f"{tool.param}.parameters")
 
 
 def _calls(tools: Tools, form: CallFormat, tokenizer: Tokenizer, or_text: bool) -> Grammar:

@@ -237,21 +237,47 @@ class ResponseFormat(google.protobuf.message.Message):
 
     JSON_SCHEMA_FIELD_NUMBER: builtins.int
     REGEX_FIELD_NUMBER: builtins.int
+    ONE_OF_FIELD_NUMBER: builtins.int
     json_schema: builtins.str
-    """A JSON Schema, as JSON text. `{"type": "object"}` allows any object."""
+    """A JSON Schema, as JSON text of up to 1 MiB. `{"type": "object"}` allows any object."""
     regex: builtins.str
-    """A regular expression without lookaround, which the whole text must match."""
+    """A regular expression without lookaround, which the whole text must match. Up to 8192 characters."""
+    @property
+    def one_of(self) -> global___Texts:
+        """The whole text must be one of these, which may add up to 1 MiB."""
+
     def __init__(
         self,
         *,
         json_schema: builtins.str = ...,
         regex: builtins.str = ...,
+        one_of: global___Texts | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex"] | None: ...
+    def HasField(self, field_name: typing.Literal["json_schema", b"json_schema", "kind", b"kind", "one_of", b"one_of", "regex", b"regex"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["json_schema", b"json_schema", "kind", b"kind", "one_of", b"one_of", "regex", b"regex"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "one_of"] | None: ...
 
 global___ResponseFormat = ResponseFormat
+
+@typing.final
+class Texts(google.protobuf.message.Message):
+    """A list of texts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: builtins.int
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """At least one."""
+
+    def __init__(
+        self,
+        *,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["texts", b"texts"]) -> None: ...
+
+global___Texts = Texts
 
 @typing.final
 class Tool(google.protobuf.message.Message):
