@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import Unsupported
+from triptych_common.wire import check_part_count
 from triptych_gateway.choices_schema import ChoicesRequest
-from triptych_gateway.schema import Count, Positive, either
+from triptych_gateway.schema import Count, Many, Positive, either
 
 
 class MediaUrl(BaseModel):
@@ -54,11 +55,22 @@ class ToolCall(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part] | None, BeforeValidator(_as_parts, str | list[Part] | None)] = None
+    content: Annotated[Many[Part] | None, BeforeValidator(_as_parts, str | Many[Part] | None)] = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
+
+
+def _within_bounds(messages: Any) -> Any:
+    """Before they are built, since a part takes a hundred times the memory of an empty string that stands for it."""
+    if isinstance(messages, list):
+        contents = (each.get("content") for each in messages if isinstance(each, dict))
+        check_part_count(len(content) if isinstance(content, list) else 1 for content in contents)
+    return messages
+
+
+Messages = Annotated[Many[Message], BeforeValidator(_within_bounds)]
 
 
 class Function(BaseModel):
@@ -75,7 +87,7 @@ class Tool(BaseModel):
 
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    tools: Many[Tool]
 
 
 class SomeTools(BaseModel):
@@ -100,11 +112,11 @@ class ChatRequest(ChoicesRequest):
         **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
     }
 
-    messages: list[Message]
+    messages: Messages
     max_completion_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
-    tools: list[Tool] | None = None
+    tools: Many[Tool] | None = None
     tool_choice: Annotated[ToolMode | Tool | SomeTools | None, TOOL_CHOICE] = None
     parallel_tool_calls: bool | None = None
 
@@ -113,7 +125,7 @@ class ChatRequest(ChoicesRequest):
 
 
 class TokenizeRequest(ChatRequest):
-    messages: list[Message] = Field(default_factory=list)
+    messages: Messages = Field(default_factory=list)
     prompt: str | None = Field(None, description="Text to count with no chat template, in place of `messages`.")
     add_special_tokens: bool | None = None
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from triptych_common.errors import InvalidRequest, Unsupported
-from triptych_gateway.schema import Count, Generation, Positive, StreamOptions, either
+from triptych_common.errors import InvalidRequest, Unsupported, quoted
+from triptych_gateway.schema import Count, Generation, Many, Positive, StreamOptions, either
 
 _MAX_CHOICES = 128
 
@@ -30,12 +30,19 @@ class ResponseFormat(BaseModel):
 class StructuredOutputs(BaseModel):
     """vLLM's spelling."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     json_: SchemaOrText = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: Many[str] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> Self:
+        if name := next((name for name, value in (self.model_extra or {}).items() if value), None):
+            message = f"structured_outputs takes json, json_object, regex or choice, not {quoted(name)}."
+            raise Unsupported(message, "structured_outputs")
+        return self
 
 
 class ChoicesRequest(Generation):
@@ -46,7 +53,7 @@ class ChoicesRequest(Generation):
     structured_outputs: StructuredOutputs | None = None
     guided_json: SchemaOrText = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(None, min_length=1)
+    guided_choice: Many[str] | None = Field(None, min_length=1)
 
     def formats(self) -> dict[str, tuple[Literal["json", "regex", "choice"], Any]]:
         """What each of the fields that were given asks for."""
@@ -73,7 +80,7 @@ class ChoicesRequest(Generation):
 class CompletionRequest(ChoicesRequest):
     neutral = ChoicesRequest.neutral | {"suffix": ("",), "add_special_tokens": (True,), "prompt_embeds": ()}
 
-    prompt: Annotated[str | list[str] | list[Count] | list[list[Count]], either("text, token ids, or a list of either")]
+    prompt: Annotated[str | Many[str] | Many[Count] | Many[Many[Count]], either("text, token ids, or a list of either")]
     max_tokens: Count | None = 16
     logprobs: Count | None = None
     echo: bool | None = None

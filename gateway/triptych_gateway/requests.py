@@ -8,7 +8,6 @@ from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, RequestError, Unsupported
 from triptych_common.tasks import in_turns
-from triptych_common.wire import check_part_count
 from triptych_gateway.chat_schema import ChatRequest, InputAudio, Message, SomeTools, Tool
 from triptych_gateway.choices_schema import ChoicesRequest, CompletionRequest
 from triptych_gateway.data_urls import is_data_url
@@ -48,7 +47,6 @@ def completion_requests(body: CompletionRequest, request_id: str) -> list[pb.Gen
 async def chat_request(
     chat: ChatRequest, request_id: str, fetcher: MediaFetcher, allowance: Allowance
 ) -> pb.GenerateRequest:
-    check_part_count(len(message.content or ()) + len(message.tool_calls or ()) for message in chat.messages)
     if chat.top_logprobs and not chat.logprobs:
         raise InvalidRequest("top_logprobs needs `logprobs` to be true.", "top_logprobs")
     request = _shared_fields(chat, request_id, (chat.top_logprobs or 0) if chat.logprobs else None)

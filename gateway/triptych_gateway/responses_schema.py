@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
+from triptych_common.wire import check_part_count
 from triptych_gateway import chat_schema as chat
 from triptych_gateway.choices_schema import JsonSchema, ResponseFormat
-from triptych_gateway.schema import Count, Generation, Positive
+from triptych_gateway.schema import FAIL_FAST, Count, Generation, Many, Positive
 
 _RENAMED = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 _PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
@@ -34,7 +35,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[list[InputPart] | None, BeforeValidator(_as_parts, str | list[InputPart] | None)]
+Content = Annotated[Many[InputPart] | None, BeforeValidator(_as_parts, str | Many[InputPart] | None)]
 
 
 class InputItem(BaseModel):
@@ -83,7 +84,7 @@ class FunctionTool(BaseModel):
 class AllowedFunctions(BaseModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+    tools: Many[FunctionTool]
 
 
 class TextFormat(JsonSchema):
@@ -108,17 +109,17 @@ class ResponsesRequest(Generation):
         **dict.fromkeys(("prompt", "personality", "structured_outputs", "response_format"), ()),
     }
 
-    input: Annotated[list[InputItem], BeforeValidator(_as_items, str | list[InputItem])]
+    input: Annotated[Many[InputItem], BeforeValidator(_as_items, str | Many[InputItem])]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     text: TextOptions | None = None
-    tools: list[FunctionTool] | None = None
+    tools: Many[FunctionTool] | None = None
     tool_choice: Annotated[chat.ToolMode | FunctionTool | AllowedFunctions | None, chat.TOOL_CHOICE] = None
     parallel_tool_calls: bool | None = None
-    include: list[str] | None = Field(None, description="Only `message.output_text.logprobs` adds anything.")
+    include: Many[str] | None = Field(None, description="Only `message.output_text.logprobs` adds anything.")
     top_logprobs: Count | None = None
     reasoning: Reasoning | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], FAIL_FAST] | None = None
 
     @model_validator(mode="after")
     def _refuse_state(self) -> Self:
@@ -128,6 +129,7 @@ class ResponsesRequest(Generation):
         return self
 
     def as_chat(self) -> chat.ChatRequest:
+        check_part_count(len(item.content or ()) + len(item.output or ()) for item in self.input)
         form = self.text.format if self.text else None
         return chat.ChatRequest(
             **{name: getattr(self, name) for name in Generation.model_fields},

@@ -10,6 +10,9 @@ from pydantic_core import PydanticCustomError
 from triptych_common.errors import InvalidRequest, Unsupported
 
 Body = TypeVar("Body", bound=BaseModel)
+Item = TypeVar("Item")
+FAIL_FAST = Field(fail_fast=True)  # An error for each of many wrong items would take far more memory than the body.
+Many = Annotated[list[Item], FAIL_FAST]
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 Positive = Annotated[int, Field(ge=1, lt=2**32)]
 Neutral = dict[str, tuple[Any, ...]]
@@ -55,8 +58,8 @@ class Generation(BaseModel):
     model: str | None = None
     stream: bool | None = None
     min_tokens: Count | None = None
-    stop: Annotated[list[str] | None, BeforeValidator(_as_list, str | list[str] | None)] = None
-    stop_token_ids: list[Count] | None = None
+    stop: Annotated[Many[str] | None, BeforeValidator(_as_list, str | Many[str] | None)] = None
+    stop_token_ids: Many[Count] | None = None
     ignore_eos: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -66,7 +69,9 @@ class Generation(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    logit_bias: Annotated[dict[Count, float] | None, either("an object from token ids to numbers")] = None
+    logit_bias: Annotated[
+        Annotated[dict[Count, float], FAIL_FAST] | None, either("an object from token ids to numbers")
+    ] = None
     max_mm_tokens: Count | None = Field(None, description="A bound on the encoder tokens; images and video shrink.")
     cache_salt: str | None = None
 
@@ -84,7 +89,7 @@ class Generation(BaseModel):
 
 class DetokenizeRequest(BaseModel):
     model: str | None = None
-    tokens: list[Count]
+    tokens: Many[Count]
 
 
 BODIES: list[type[BaseModel]] = []

@@ -101,7 +101,7 @@ async def test_vllms_spellings(gateway):
         (shaped({"items": [{"pattern": "a?" * 5000}]}), "response_format", "8192"),
         ({"guided_json": "[" * 100_000}, "guided_json", "64 deep"),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look"),
-        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not permitted"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs", "grammar"),
         ({"guided_regex": "a", **shaped({})}, "guided_regex", "only one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

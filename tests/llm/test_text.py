@@ -1,15 +1,19 @@
 """Tokenizing, detokenizing and stopping."""
 
+import json
 import random
 
 import pytest
+import torch
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from support.checkpoints import CONTROLS, byte_tokenizer
 from triptych_llm.answer import Answer, Detokenizer
 from triptych_llm.prompt.tokenizer import Tokenizer
-from triptych_llm.request import Stopping
+from triptych_llm.request import Request, ResponseFormat, Stopping
+from triptych_llm.structure.call_format import TAGGED
+from triptych_llm.structure.compiler import Compiler
 
 EOS = CONTROLS.index("<end_of_utterance>")
 MIXED = "the cat, naïve café 猫が座った 🐈‍⬛ ✓ done"
@@ -63,6 +67,18 @@ def test_streamed_text_has_only_whole_characters(make):
     pieces = [detokenizer.add(token) for token in tokens[len(prompt) :]]
     assert "".join(pieces) == " " + MIXED and "" in pieces
     assert detokenizer.flush() == ""
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+async def test_a_grammar_reads_tokens_as_the_detokenizer_does(make):
+    tokenizer, form = Tokenizer(make()), ResponseFormat("json_schema", (json.dumps({"const": [MIXED]}),))
+    (guide,) = await Compiler(tokenizer, tokenizer.size, {0}, TAGGED).guides(Request((), "a", response_format=form))
+    detokenizer, text, done = Detokenizer(tokenizer, tokenizer.encode("cat")), "", False
+    while not done:
+        guide.restrict(logits := torch.zeros(tokenizer.size))
+        done = guide.record(token := int(logits.argmax()), logits)
+        text += detokenizer.add(token)
+    assert json.loads(text) == [MIXED]
 
 
 def test_any_tokens_stream_to_what_they_decode_to(tokenizer):

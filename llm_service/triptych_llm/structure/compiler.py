@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from triptych_common.errors import InvalidRequest
+from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_llm.prompt.tokenizer import Tokenizer
 from triptych_llm.request import Request
 from triptych_llm.structure.call_format import CallFormat
@@ -41,7 +41,10 @@ class Compiler:
         with self._lock:
             if not self._index:
                 source, size = self._tokenizer.serialized()
-                self._index = LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None)
+                try:
+                    self._index = LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None)
+                except ValueError as error:
+                    raise Unsupported(f"This model's tokenizer allows no grammar and no logprobs: {error}") from None
             return self._index
 
     def _guides(self, request: Request) -> list[GrammarGuide]:
