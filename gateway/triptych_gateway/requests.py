@@ -6,7 +6,7 @@ from typing import Any
 
 from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.errors import InvalidRequest, RequestError, Unsupported
+from triptych_common.errors import InvalidRequest, RequestError, TooLarge, Unsupported
 from triptych_common.tasks import in_turns
 from triptych_gateway.chat_schema import ChatRequest, InputAudio, Message, SomeTools, Tool
 from triptych_gateway.choices_schema import ChoicesRequest, CompletionRequest
@@ -14,6 +14,7 @@ from triptych_gateway.data_urls import is_data_url
 from triptych_gateway.fetching import Allowance, MediaFetcher
 
 _FETCHES_AT_ONCE = 8
+_MAX_REPEATED_BYTES = 16 << 20
 _ROLES = {
     "system": pb.ROLE_SYSTEM,
     "developer": pb.ROLE_SYSTEM,
@@ -34,13 +35,14 @@ _Source = tuple[pb.Media, str, str]  # Where the bytes go, their URL and its pla
 
 def completion_requests(body: CompletionRequest, request_id: str) -> list[pb.GenerateRequest]:
     """One for each prompt."""
-    requests = []
-    for number, prompt in enumerate(body.prompts):
-        request = _shared_fields(body, f"{request_id}-{number}" if number else request_id, body.logprobs)
-        request.prompt.MergeFrom(
-            pb.RawPrompt(text=prompt) if isinstance(prompt, str) else pb.RawPrompt(token_ids=pb.TokenIds(ids=prompt))
-        )
-        requests.append(request)
+    shared, prompts, requests = _shared_fields(body, request_id, body.logprobs), body.prompts, []
+    if shared.ByteSize() * (len(prompts) - 1) > _MAX_REPEATED_BYTES:
+        raise TooLarge("The other fields, repeated for each prompt, are over 16 MiB.", "prompt")
+    for number, prompt in enumerate(prompts):
+        raw = pb.RawPrompt(text=prompt) if isinstance(prompt, str) else pb.RawPrompt(token_ids=pb.TokenIds(ids=prompt))
+        requests.append(request := pb.GenerateRequest(prompt=raw))
+        request.MergeFrom(shared)
+        request.request_id += f"-{number}" if number else ""
     return requests
 
 

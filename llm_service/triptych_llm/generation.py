@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +26,7 @@ from triptych_llm.structure.grammar import is_guided
 from triptych_llm.structure.guide import GrammarGuide
 from triptych_llm.usage import MediaReport, Timings, Usage
 
+_MAX_LISTED_TOKENS = 4096
 _OUTCOMES: dict[bool | None, Literal["miss", "embedding", "kv"]] = {False: "miss", True: "embedding", None: "kv"}
 
 
@@ -81,10 +82,11 @@ class Generator:
         media = [dataclasses.replace(m.report, cache=_OUTCOMES[feed.cached.get(i)]) for i, m in enumerate(prompt.media)]
         yield Finished(reasons, account.usage, media, account.close("length" if "length" in reasons else "stop"))
 
-    def _check_tokens(self, **fields: Iterable[int]) -> None:
+    def _check_tokens(self, **fields: Collection[int]) -> None:
         size = self._chat.vocab_size
         for param, tokens in fields.items():
-            require(all(token < size for token in tokens), param, f"tokens below {size}")
+            known = len(tokens) <= _MAX_LISTED_TOKENS and all(token < size for token in tokens)
+            require(known, param, f"at most {_MAX_LISTED_TOKENS} tokens below {size}")
 
     async def _build(self, request: Request, outline: Outline, feed: MediaFeed) -> Prompt:
         if originals := [description.size for description in await feed.describe()]:

@@ -81,6 +81,10 @@ async def test_every_form_of_prompt(gateway):
     assert Completion.model_validate(last, strict=True).usage == batch.usage
 
 
+async def test_a_list_of_prompts_cannot_multiply_a_large_field(gateway):
+    assert error_of(await gateway.post(TEXT, json={"prompt": ["a"] * 100, "cache_salt": "s" * 10**6}), 413)
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [

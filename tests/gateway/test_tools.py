@@ -193,6 +193,14 @@ async def test_a_releases_own_template_gets_what_transformers_gives_it(tiny, fam
     assert tokens == tool.tokenizer.apply_chat_template(history({"hue": "red"}), **options)["input_ids"]
 
 
+async def test_what_a_template_leaves_out_is_put_into_words(tiny_llama):
+    forgetful = TAGGED_TEMPLATE.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
+    answer = {"role": "assistant", "tool_calls": [call(1, "paint", "{}"), call(2, "paint", '{"hue": "second"}')]}
+    async with serving(tiny_llama, chat_template=forgetful) as http:
+        assert "<|im_start|>tools" in (await prompt_of(http, body("a")["messages"], tools=TOOLS))[1]
+        assert "second" in (await prompt_of(http, [*body("a")["messages"], answer], tools=TOOLS))[1]
+
+
 async def test_bad_tools_are_located(tiny_llama):
     loose = [*TOOLS, {"function": {"name": "odd", "parameters": {"not": {}}}}]
     cases = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -63,7 +64,7 @@ class ChatTemplate:
         if self._knows_tools:
             with contextlib.suppress(InvalidRequest):
                 prompt = self._render_with_media(conversation.split() if self.call_format is BARE else conversation)
-                if all(prompt.count(name) >= count for name, count in Counter(conversation.tool_names()).items()):
+                if _words(" ".join(conversation.tool_names())) <= _words(prompt):  # It left out no tool or call.
                     return prompt
         return self._render_with_media(conversation.in_words(self.call_format, self._shows_system))
 
@@ -131,6 +132,10 @@ class ChatTemplate:
     def _render(self, turns: Sequence[Any], tools: Sequence[Any] = ()) -> str:
         options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": True}
         return str(self._apply(turns, tools=tools or None, **options))
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", text))
 
 
 def _media(modality: str) -> dict[str, str]:

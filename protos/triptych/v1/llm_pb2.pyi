@@ -555,7 +555,7 @@ class Sampling(google.protobuf.message.Message):
     """Makes the sample repeatable."""
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
-        """Added to the logits of these tokens. -100 to 100."""
+        """Added to the logits of up to 4096 tokens. -100 to 100."""
 
     def __init__(
         self,
@@ -614,7 +614,7 @@ class Stopping(google.protobuf.message.Message):
 
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The answer ends at any of these tokens, whose text is not sent."""
+        """The answer ends at any of up to 4096 tokens, whose text is not sent."""
 
     def __init__(
         self,
