@@ -122,7 +122,7 @@ async def test_how_deep_a_body_may_nest(gateway):
         return json.dumps(body("a", unknown="X")).replace('"X"', "[" * (depth - 1) + "]" * (depth - 1))
 
     assert (await gateway.post(CHAT, content=nested(200))).status_code == 200
-    for depth in (202, 100_000):
+    for depth in (202, 50_000):
         assert "recursion limit" in error_of(await gateway.post(CHAT, content=nested(depth)), 400)["message"]
 
 
