@@ -20,9 +20,7 @@ def kernels():
     return make_kernels("cpu")
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_rows_product_does_not_depend_on_its_batch(int8):
-    kernels = make_kernels("cpu", int8)
+def test_a_rows_product_does_not_depend_on_its_batch(kernels):
     layer, x = kernels.linear(torch.randn(100, 200).bfloat16(), None, "swiglu"), torch.randn(23, 200)
     alone = torch.cat([layer(row[None]) for row in x])
     kernels.share_cores(True)

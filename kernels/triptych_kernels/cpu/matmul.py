@@ -30,7 +30,16 @@ from triptych_kernels.cpu.simd import (
 )
 from triptych_kernels.cpu.target import HELPER_OPTIONS, STRIP, TILE_ROWS, helper, kernel
 from triptych_kernels.cpu.tasks import count
-from triptych_kernels.cpu.weight_tiles import GROUP_BYTES, SPAN, WIDE_GROUP_FLOATS, group_tile, weight_tile, widen_group
+from triptych_kernels.cpu.weight_tiles import (
+    GROUP_BYTES,
+    SPAN,
+    UNROLL,
+    UNROLLED,
+    group_tile,
+    resumed_tile,
+    weight_tile,
+    widen_group,
+)
 from triptych_kernels.quantization import GROUP
 
 PANEL = 2 * LANES
@@ -43,9 +52,9 @@ PRODUCT = np.dtype([(name, np.int64) for name in _FIELDS])
 _BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in L2 while the strips pass by.
 _FEWEST_TILES, _MOST_TILES = 8, 24  # In a block.
 _SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
-_WIDE_FLOATS = 2 * WIDE_GROUP_FLOATS
-_WIDENING_TILES = 3  # From so many on, int8 is widened once for all of them.
-_LINES_AHEAD, _GROUPS_AHEAD = 48, 3
+_WIDE_DEPTH = 3 * GROUP  # So many widened lines of two strips stay in L1.
+_WIDE_FLOATS = _WIDE_DEPTH * SPAN
+_LINES_AHEAD = 48
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -97,39 +106,53 @@ def _finish(sums: Pointer, rows: int, panel: int, product: Any, out: Pointer, ad
         _write(at(out, row * outputs + column + LANES), outputs - column - LANES, high, add)
 
 
+@helper
+def _tile(tile: int, rows: int, depth: int) -> tuple[int, int]:
+    """Its first row and its height. Few tiles are of even height; of many, each has less to prefetch."""
+    tiles = ceil_div(rows, TILE_ROWS)
+    if tiles < UNROLL or depth % UNROLL:
+        return tile * rows // tiles, (tile + 1) * rows // tiles - tile * rows // tiles
+    left = rows - tile * TILE_ROWS
+    return tile * TILE_ROWS, left if left < TILE_ROWS else UNROLLED
+
+
 def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
     """A lone tile prefetches just ahead of itself. Of several, each prefetches its share of the next strips."""
     tiles = ceil_div(rows, TILE_ROWS)
     pace = ceil_div(STRIP, tiles)
     for tile in range(tiles):
-        start, end = tile * rows // tiles, (tile + 1) * rows // tiles  # Tiles of even height.
+        start, height = _tile(tile, rows, inputs)
         ahead = _LINES_AHEAD * STRIP if tiles == 1 else 0 if last else 2 * strip_size + tile * pace * inputs
         weight_tile(
-            end - start, strips, at(sums, start * SPAN), at(x, start * inputs), inputs, inputs,
+            height, strips, at(sums, start * SPAN), at(x, start * inputs), inputs, inputs,
             lines, strip_size, at(lines, ahead), strip_size, pace,
         )  # fmt: skip
 
 
 def _sum_groups(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
-    """The tiles take each group in turn, and share the prefetching of a later one."""
+    """A lone tile scales the sums of each group. For several, the weights are widened and scaled once."""
     wide, tiles = scratch(_WIDE_FLOATS), ceil_div(rows, TILE_ROWS)
-    pace = ceil_div(GROUP_BYTES, GROUP * tiles)
+    pace, stride = ceil_div(GROUP_BYTES, GROUP * tiles), GROUP if tiles == 1 else _WIDE_DEPTH
     for i in range(0, rows * SPAN, LANES):
         store(sums, i, splat(0.0))
-    for first in range(0, inputs, GROUP):
-        offset, depth = first // GROUP * GROUP_BYTES, min(GROUP, inputs - first)
-        ahead = offset + _GROUPS_AHEAD * GROUP_BYTES
-        ahead += strip_size if ahead >= strip_size and not last else 0
-        for strip in range(strips if tiles >= _WIDENING_TILES else 0):
-            widen_group(at(lines, strip * strip_size + offset), at(wide, strip * WIDE_GROUP_FLOATS))
+    for first in range(0, inputs, stride):
+        offset, depth = first // GROUP * GROUP_BYTES, min(stride, inputs - first)
+        ahead = offset + _WIDE_DEPTH // GROUP * GROUP_BYTES
+        wanted = at(lines, ahead + strip_size if ahead >= strip_size and not last else ahead)
+        if tiles == 1:
+            group = at(lines, offset)
+            group_tile(rows, strips, sums, at(x, first), inputs, depth, group, strip_size, wanted, strip_size, pace)
+            continue
+        for strip in range(strips):
+            for line in range(0, depth, GROUP):
+                group = at(lines, strip * strip_size + offset + line // GROUP * GROUP_BYTES)
+                widen_group(group, at(wide, (strip * _WIDE_DEPTH + line) * STRIP))
         for tile in range(tiles):
-            start, end = tile * rows // tiles, (tile + 1) * rows // tiles
-            c, a, wanted = at(sums, start * SPAN), at(x, start * inputs + first), at(lines, ahead + tile * pace * GROUP)
-            if tiles >= _WIDENING_TILES:
-                group_tile(end - start, strips, c, a, inputs, depth, wide, WIDE_GROUP_FLOATS, wanted, strip_size, pace)
-            else:
-                group = at(lines, offset)
-                group_tile(end - start, strips, c, a, inputs, depth, group, strip_size, wanted, strip_size, pace)
+            start, height = _tile(tile, rows, depth)
+            resumed_tile(
+                height, strips, at(sums, start * SPAN), at(x, start * inputs + first), inputs, depth,
+                wide, _WIDE_DEPTH * STRIP, at(wanted, tile * pace * depth), strip_size, pace,
+            )  # fmt: skip
 
 
 def _sum(

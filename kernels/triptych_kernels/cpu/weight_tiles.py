@@ -21,7 +21,9 @@ from triptych_kernels.quantization import GROUP
 
 SPAN = 2 * STRIP
 GROUP_BYTES = (GROUP + 4) * STRIP
-WIDE_GROUP_FLOATS = (GROUP + 1) * STRIP
+UNROLL = 4
+UNROLLED = TILE_ROWS + 1
+"""As a tile's height: TILE_ROWS rows, in a loop that takes UNROLL inputs for each prefetch. They must divide the depth."""
 
 # numba has no 16-bit floats, so arrays of them travel as integers.
 _BFLOAT16, _FLOAT16, _SIZE = types.int16, types.uint16, types.int64
@@ -48,59 +50,60 @@ def _scales(builder: Any, lines: Any) -> list[Any]:
     return _line(builder, builder.bitcast(step(builder, lines, GROUP, STRIP), F32.as_pointer()), types.float32)
 
 
-def _codegen(element: Any, scaled: bool) -> Callable[..., None]:
-    def body(builder: Any, rows: int, strips: int, *operands: Any) -> None:
+def _codegen(element: Any, resume: bool = False, scaled: bool = False) -> Callable[..., None]:
+    def body(builder: Any, height: int, strips: int, *operands: Any) -> None:
         c, a, a_stride, depth, lines, strip_size, ahead, ahead_gap, pace = operands
+        rows, unroll = (TILE_ROWS, UNROLL) if height == UNROLLED else (height, 1)
         at_once = strips if TILE_VECTORS > 1 or rows <= 2 else 1
         with cgutils.for_range_slice(builder, I64(0), I64(strips), I64(at_once)) as (first, _):
             numbers = [builder.add(first, I64(i)) for i in range(at_once)]
             columns = [step(builder, lines, number, strip_size) for number in numbers]
             wanted = [step(builder, ahead, number, ahead_gap) for number in numbers]
-            tile = Tile(builder, step(builder, c, first, STRIP), SPAN, rows, at_once * _STRIP_VECTORS, resume=False)
-            with cgutils.for_range(builder, depth) as loop:
+            tile = Tile(builder, step(builder, c, first, STRIP), SPAN, rows, at_once * _STRIP_VECTORS, resume)
+            with cgutils.for_range_slice(builder, I64(0), depth, I64(unroll)) as (start, _):
                 for base in wanted:
-                    prefetch(builder, step(builder, base, loop.index, pace))
-                line = [v for base in columns for v in _line(builder, step(builder, base, loop.index, STRIP), element)]
-                tile.add(builder.gep(a, [loop.index]), a_stride, line)
+                    prefetch(builder, step(builder, base, start, pace))
+                for index in (builder.add(start, I64(i)) for i in range(unroll)):
+                    line = [v for base in columns for v in _line(builder, step(builder, base, index, STRIP), element)]
+                    tile.add(builder.gep(a, [index]), a_stride, line)
             tile.save([scale for base in columns if scaled for scale in _scales(builder, base)])
 
-    return by_shape(f"weights_{element}_{scaled}", range(1, TILE_ROWS + 1), (1, 2) if STRIP > LANES else (2,), body)
+    heights, widths = range(1, (TILE_ROWS if scaled else UNROLLED) + 1), (1, 2) if STRIP > LANES else (2,)
+    return by_shape(f"weights_{element}_{resume}_{scaled}", heights, widths, body)
 
 
-@intrinsic
-def weight_tile(
-    _: Any, rows: Any, strips: Any, c: Any, a: Any, a_stride: Any, depth: Any,
-    lines: Any, strip_size: Any, ahead: Any, ahead_gap: Any, pace: Any,
-) -> Any:  # fmt: skip
-    """C[rows, SPAN] = A[rows, depth] @ one or two strips.
+def _define(**options: bool) -> Any:
+    @intrinsic
+    def tile(
+        _: Any, rows: Any, strips: Any, c: Any, a: Any, a_stride: Any, depth: Any,
+        lines: Any, strip_size: Any, ahead: Any, ahead_gap: Any, pace: Any,
+    ) -> Any:  # fmt: skip
+        signature = types.none(_SIZE, _SIZE, c, a, _SIZE, _SIZE, lines, _SIZE, ahead, _SIZE, _SIZE)
+        return signature, _codegen(lines.dtype, **options)
 
-    Meanwhile, for each strip, it prefetches pace * depth elements: from `ahead`, and from `ahead_gap` further on.
-    """
-    signature = types.none(_SIZE, _SIZE, c, a, _SIZE, _SIZE, lines, _SIZE, ahead, _SIZE, _SIZE)
-    return signature, _codegen(lines.dtype, scaled=False)
+    return tile
 
 
-@intrinsic
-def group_tile(
-    _: Any, rows: Any, strips: Any, c: Any, a: Any, a_stride: Any, depth: Any,
-    lines: Any, strip_size: Any, ahead: Any, ahead_gap: Any, pace: Any,
-) -> Any:  # fmt: skip
-    """The same for one group of a quantized weight, whose scaled sums it adds to C."""
-    signature = types.none(_SIZE, _SIZE, c, a, _SIZE, _SIZE, lines, _SIZE, ahead, _SIZE, _SIZE)
-    return signature, _codegen(lines.dtype, scaled=True)
+weight_tile = _define()
+"""C[rows, SPAN] = A[rows, depth] @ one or two strips.
+
+Meanwhile, for each strip, it prefetches pace * depth elements: from `ahead`, and from `ahead_gap` further on.
+"""
+resumed_tile = _define(resume=True)
+"""The same, but it adds to C."""
+group_tile = _define(scaled=True)
+"""The same for one group of int8 strips, whose scaled sums it adds to C."""
 
 
 @intrinsic
 def widen_group(_: Any, lines: Any, out: Any) -> Any:
-    """Copies one group of one strip, and its scales, as WIDE_GROUP_FLOATS floats."""
+    """Writes one group of an int8 strip as GROUP scaled lines of floats."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def put(index: Any, line: list[Any]) -> None:
-            for number, vector in enumerate(line):
-                emit_store(builder, step(builder, step(builder, args[1], index, STRIP), number, LANES), vector)
-
+        scales = _scales(builder, args[0])
         with cgutils.for_range(builder, I64(GROUP)) as loop:
-            put(loop.index, _line(builder, step(builder, args[0], loop.index, STRIP), lines.dtype))
-        put(GROUP, _scales(builder, args[0]))
+            source, target = (step(builder, base, loop.index, STRIP) for base in args)
+            for number, vector in enumerate(_line(builder, source, lines.dtype)):
+                emit_store(builder, step(builder, target, number, LANES), builder.fmul(vector, scales[number]))
 
     return types.none(lines, out), codegen
