@@ -11,6 +11,7 @@ from triptych_cli import flags
 from triptych_cli.children import Children
 from triptych_cli.process import configure_process, unwind_on_signals
 from triptych_common import network
+from triptych_common.errors import StartupError
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, device_name, setting, whole
 
 logger = logging.getLogger(__name__)
@@ -41,16 +42,18 @@ def serve(texts: Mapping[str, str]) -> None:
     from triptych_common.hub import open_checkpoint
 
     unwind_on_signals()
-    with contextlib.ExitStack() as held:  # Together, so that they differ.
-        wanted = [(gateway.host, gateway.port), (_LOOPBACK, stack.encoder_port), (_LOOPBACK, stack.llm_port)]
-        port, encoder_port, llm_port = (held.enter_context(network.bind(*each)).getsockname()[1] for each in wanted)
-        checkpoint = open_checkpoint(model.model, model.revision)
+    held = contextlib.ExitStack()  # For the life of the process, since a restarted service needs its port again.
+    wanted = [(gateway.host, gateway.port), (_LOOPBACK, stack.encoder_port), (_LOOPBACK, stack.llm_port)]
+    port, encoder_port, llm_port = (held.enter_context(network.reserved(*each)) for each in wanted)
+    if len({port, encoder_port, llm_port}) < len(wanted):
+        raise StartupError("--port, --encoder-port and --llm-port must differ")
+    checkpoint = open_checkpoint(model.model, model.revision)
     checkpoint.fingerprint  # noqa: B018  # A damaged file is reported once, here, and not by both services.
     texts = dict.fromkeys(_FOR_SEPARATE_SERVICES, "") | dict(texts)  # An empty variable is unset.
     shared = texts | {"host": _LOOPBACK, "revision": checkpoint.folder.name}
     addresses = {"llm": f"{_LOOPBACK}:{llm_port}"}
 
-    with contextlib.closing(Children(gateway.drain_delay + gateway.drain_timeout)) as children:
+    with held, contextlib.closing(Children(gateway.drain_delay + gateway.drain_timeout)) as children:
         if media_rules(checkpoint, model.mm_processor_kwargs):
             addresses["encoder"] = f"{_LOOPBACK}:{encoder_port}"
             device = stack.encoder_device or model.device

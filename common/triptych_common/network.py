@@ -1,8 +1,11 @@
 """Addresses and listening sockets."""
 
 import asyncio
+import contextlib
 import ipaddress
 import socket
+import sys
+from collections.abc import Iterator
 
 from triptych_common.errors import StartupError
 
@@ -47,3 +50,15 @@ def bind(host: str, port: int) -> socket.socket:
         raise StartupError(
             f"cannot listen on {host_port(host, port)}: {cause}; choose another --port or --host"
         ) from None
+
+
+@contextlib.contextmanager
+def reserved(host: str, port: int) -> Iterator[int]:
+    """A port for a server that starts later. Linux lets that server take it, but gives it to nobody as a free one."""
+    with bind(host, port) as listener:
+        family, address = listener.family, listener.getsockname()
+    with socket.socket(family) as holder:
+        if sys.platform == "linux":
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(address)
+        yield address[1]

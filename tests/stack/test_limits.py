@@ -131,6 +131,11 @@ async def test_millions_of_small_things(vision, crowded):
     assert "The JSON may have at most" in error_of(response, 413)["message"]
 
 
+async def test_the_most_that_the_json_may_hold(vision):
+    for messages in ([0] * 499_000, [{"role": "user", "content": ""}] * 99_000, [{}] * 99_000):
+        assert error_of(await vision.http.post(CHAT, json={"messages": messages}), 400)["param"].startswith("messages")
+
+
 async def test_text_far_beyond_the_context(vision):
     """Its commas and brackets are no part of the JSON's structure."""
     response = await vision.http.post(CHAT, json=body('[word], {"a"}\\ ' * 2_000_000))

@@ -102,6 +102,7 @@ def test_a_taken_port(command):
 def test_other_mistakes_get_one_line(tiny_vlm, tiny_llama, tmp_path):
     serve = ["serve", "--port", 0]
     assert_one_line([*serve, "someone/no-such-model"], "someone/no-such-model")
+    assert_one_line(["serve", "--port", port := free_ports(1)[0], "--llm-port", port], "must differ")
     assert_one_line([*serve, "not a name"], "not a name")
     assert_one_line([*serve, "./absent"], "not a folder")
     assert_one_line([*serve, tmp_path], "no config.json")

@@ -12,10 +12,12 @@ from triptych_common import network
 
 TRIPTYCH = [sys.executable, "-m", "triptych_cli"]
 
+_reservations = contextlib.ExitStack()
+
 
 def free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(network.bind("127.0.0.1", 0)).getsockname()[1] for _ in range(count)]
+    """Reserved for the whole session, or any server on port 0 could be given one in the meantime."""
+    return [_reservations.enter_context(network.reserved("127.0.0.1", 0)) for _ in range(count)]
 
 
 def run(command, **options):
