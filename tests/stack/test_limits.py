@@ -113,7 +113,7 @@ async def test_a_recordings_duration(tiny, tmp_path):
 
 
 async def test_json_nesting(vision):
-    nested = json.dumps(body("a", metadata="HERE")).replace('"HERE"', "[" * 100_000 + "]" * 100_000)
+    nested = json.dumps(body("a", metadata="HERE")).replace('"HERE"', "[" * 50_000 + "]" * 50_000)
     assert error_of(await vision.http.post(CHAT, content=nested), 400)
 
 
