@@ -37,7 +37,8 @@ _CHUNK = 256
 _VALUE_KEYS = _CHUNK // TILE_VECTORS  # The values that one tile reads stay in L1 for the next.
 _SCORE_STRIDE = _CHUNK + LANES  # Not a power of two, which would put every row in the same cache sets.
 _SCORE_FLOATS = TASK_ROWS * _SCORE_STRIDE
-_HEAD_FLOATS = TASK_ROWS * MAX_HEAD_DIM
+_QUERY_STRIDE = MAX_HEAD_DIM + LANES  # A constant, which spares the inner loop its address arithmetic.
+_HEAD_FLOATS = TASK_ROWS * _QUERY_STRIDE
 _LOG2_E = math.log2(math.e)
 
 
@@ -85,7 +86,8 @@ def _score(
         for row in range(0, rows, TILE_ROWS):
             score_tile(
                 WARM if 0 < row <= rows - TILE_ROWS else min(TILE_ROWS, rows - row), width,
-                at(scores, row * _SCORE_STRIDE + page * PAGE), _SCORE_STRIDE, at(queries, row * dim), dim,
+                at(scores, row * _SCORE_STRIDE + page * PAGE), _SCORE_STRIDE,
+                at(queries, row * _QUERY_STRIDE), _QUERY_STRIDE, dim,
                 keys, kv_heads * dim * PAGE, at(pages, page), following, values, value_stride,
             )  # fmt: skip
         page += width
@@ -124,7 +126,7 @@ def _attend_rows(
     for row in range(rows):
         query = at(queries, (first_row + row) // group * query_stride + (first_row + row) % group * dim)
         for i in range(dim):
-            scaled[row * dim + i] = query[i] * scale
+            scaled[row * _QUERY_STRIDE + i] = query[i] * scale
         for i in range(0, padded_dim, LANES):
             store(mixed, row * padded_dim + i, splat(0.0))
         peaks[row], totals[row] = -np.inf, 0.0

@@ -25,7 +25,7 @@ def _page(builder: Any, base: Any, pages: Any, index: Any, page_stride: Any) -> 
 
 @intrinsic
 def score_tile(
-    _: Any, rows: Any, count: Any, scores: Any, stride: Any, queries: Any, dim: Any,
+    _: Any, rows: Any, count: Any, scores: Any, stride: Any, queries: Any, query_stride: Any, dim: Any,
     keys: Any, page_stride: Any, pages: Any, next_pages: Any, values: Any, value_page_stride: Any,
 ) -> Any:  # fmt: skip
     """scores[rows, count * PAGE] = queries[rows, dim] @ the keys of 1 or TILE_VECTORS pages.
@@ -34,7 +34,8 @@ def score_tile(
     """
 
     def body(builder: Any, rows: int, count: int, *operands: Any) -> None:
-        scores, stride, queries, dim, keys, page_stride, pages, next_pages, values, value_page_stride = operands
+        scores, stride, queries, query_stride, dim, *paged = operands
+        keys, page_stride, pages, next_pages, values, value_page_stride = paged
         columns = [_page(builder, keys, pages, i, page_stride) for i in range(count)]
         wanted = [_page(builder, keys, next_pages, i, page_stride) for i in range(count)]
         wanted += [_page(builder, values, pages, i, value_page_stride) for i in range(count)]
@@ -43,10 +44,10 @@ def score_tile(
             for base in wanted if rows != WARM else ():
                 prefetch(builder, step(builder, base, loop.index, PAGE))
             line = [emit_load(builder, step(builder, base, loop.index, PAGE)) for base in columns]
-            tile.add(builder.gep(queries, [loop.index]), dim, line)
+            tile.add(builder.gep(queries, [loop.index]), query_stride, line)
         tile.save()
 
-    signature = types.none(_SIZE, _SIZE, scores, _SIZE, queries, _SIZE, keys, _SIZE, pages, pages, values, _SIZE)
+    signature = types.none(_SIZE, _SIZE, scores, _SIZE, queries, _SIZE, _SIZE, keys, _SIZE, pages, pages, values, _SIZE)
     return signature, by_shape("scores", range(1, WARM + 1), _WIDTHS, body)
 
 

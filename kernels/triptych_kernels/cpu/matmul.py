@@ -34,7 +34,6 @@ from triptych_kernels.cpu.weight_tiles import (
     GROUP_BYTES,
     SPAN,
     UNROLL,
-    UNROLLED,
     group_tile,
     resumed_tile,
     weight_tile,
@@ -108,12 +107,11 @@ def _finish(sums: Pointer, rows: int, panel: int, product: Any, out: Pointer, ad
 
 @helper
 def _tile(tile: int, rows: int, depth: int) -> tuple[int, int]:
-    """Its first row and its height. Few tiles are of even height; of many, each has less to prefetch."""
+    """Its first row and its height. A few tiles are of even height. Several are unrolled, as each prefetches less."""
     tiles = ceil_div(rows, TILE_ROWS)
-    if tiles < UNROLL or depth % UNROLL:
-        return tile * rows // tiles, (tile + 1) * rows // tiles - tile * rows // tiles
-    left = rows - tile * TILE_ROWS
-    return tile * TILE_ROWS, left if left < TILE_ROWS else UNROLLED
+    start = tile * rows // tiles if tiles <= TILE_ROWS else tile * TILE_ROWS
+    height = (tile + 1) * rows // tiles - start if tiles <= TILE_ROWS else min(TILE_ROWS, rows - start)
+    return start, height + TILE_ROWS if tiles > 1 and height >= UNROLL and depth % UNROLL == 0 else height
 
 
 def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
@@ -188,8 +186,10 @@ def run_task(
     block, run = task % blocks, task // blocks
     start = block * tiles // blocks * TILE_ROWS
     height = min(rows, (block + 1) * tiles // blocks * TILE_ROWS) - start
-    end = (run + 1) * product.panels // runs * PANEL
-    for column in range(run * product.panels // runs * PANEL, end, SPAN):
+    unit = SPAN if blocks > 1 and SPAN > PANEL else PANEL  # Among many tasks, whole tiles beat equal shares.
+    units = ceil_div(product.panels * PANEL, unit)
+    end = min((run + 1) * units // runs * unit, product.panels * PANEL)
+    for column in range(run * units // runs * unit, end, SPAN):
         width = min(SPAN, end - column)
         _sum(
             sums, at(x, start * product.inputs), height, product.inputs,

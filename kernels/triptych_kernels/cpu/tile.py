@@ -69,7 +69,9 @@ class Tile:
                 emit_store(builder, home, value)
 
 
-def by_shape(name: str, heights: range, widths: Sequence[int], body: Callable[..., None]) -> Callable[..., None]:
+def by_shape(
+    name: str, heights: Sequence[int], widths: Sequence[int], body: Callable[..., None]
+) -> Callable[..., None]:
     """Code that calls `body`'s version for the height and width in its first two arguments.
 
     Each version is a function of its own: inlined, it would share registers with the caller's loops.
@@ -78,7 +80,7 @@ def by_shape(name: str, heights: range, widths: Sequence[int], body: Callable[..
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         height, width, *operands = args
         done = builder.append_basic_block("done")
-        switch = builder.switch(builder.add(builder.mul(width, I64(heights.stop)), height), done)
+        switch = builder.switch(builder.add(builder.mul(width, I64(max(heights))), height), done)
         for rows, columns in ((rows, columns) for columns in widths for rows in heights):
             kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
             function = cgutils.get_or_insert_function(builder.module, kind, f"{name}_{rows}_{columns}")
@@ -89,7 +91,7 @@ def by_shape(name: str, heights: range, widths: Sequence[int], body: Callable[..
                 body(inner, rows, columns, *function.args)
                 inner.ret_void()
             case = builder.append_basic_block(f"rows{rows}_{columns}")
-            switch.add_case(I64(columns * heights.stop + rows), case)
+            switch.add_case(I64(columns * max(heights) + rows), case)
             builder.position_at_end(case)
             builder.call(function, operands)
             builder.branch(done)

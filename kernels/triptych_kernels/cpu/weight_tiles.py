@@ -22,8 +22,8 @@ from triptych_kernels.quantization import GROUP
 SPAN = 2 * STRIP
 GROUP_BYTES = (GROUP + 4) * STRIP
 UNROLL = 4
-UNROLLED = TILE_ROWS + 1
-"""As a tile's height: TILE_ROWS rows, in a loop that takes UNROLL inputs for each prefetch. They must divide the depth."""
+"""A tile of UNROLL rows or more may add TILE_ROWS to its height. Its loop then takes UNROLL inputs a turn, which must
+divide the depth, and prefetches at half the rate."""
 
 # numba has no 16-bit floats, so arrays of them travel as integers.
 _BFLOAT16, _FLOAT16, _SIZE = types.int16, types.uint16, types.int64
@@ -53,7 +53,7 @@ def _scales(builder: Any, lines: Any) -> list[Any]:
 def _codegen(element: Any, resume: bool = False, scaled: bool = False) -> Callable[..., None]:
     def body(builder: Any, height: int, strips: int, *operands: Any) -> None:
         c, a, a_stride, depth, lines, strip_size, ahead, ahead_gap, pace = operands
-        rows, unroll = (TILE_ROWS, UNROLL) if height == UNROLLED else (height, 1)
+        rows, unroll = (height - TILE_ROWS, UNROLL) if height > TILE_ROWS else (height, 1)
         at_once = strips if TILE_VECTORS > 1 or rows <= 2 else 1
         with cgutils.for_range_slice(builder, I64(0), I64(strips), I64(at_once)) as (first, _):
             numbers = [builder.add(first, I64(i)) for i in range(at_once)]
@@ -61,14 +61,16 @@ def _codegen(element: Any, resume: bool = False, scaled: bool = False) -> Callab
             wanted = [step(builder, ahead, number, ahead_gap) for number in numbers]
             tile = Tile(builder, step(builder, c, first, STRIP), SPAN, rows, at_once * _STRIP_VECTORS, resume)
             with cgutils.for_range_slice(builder, I64(0), depth, I64(unroll)) as (start, _):
-                for base in wanted:
-                    prefetch(builder, step(builder, base, start, pace))
-                for index in (builder.add(start, I64(i)) for i in range(unroll)):
+                for i in range(unroll):
+                    index = builder.add(start, I64(i))
+                    for base in () if i % 2 else wanted:
+                        prefetch(builder, step(builder, base, index, pace))
                     line = [v for base in columns for v in _line(builder, step(builder, base, index, STRIP), element)]
                     tile.add(builder.gep(a, [index]), a_stride, line)
             tile.save([scale for base in columns if scaled for scale in _scales(builder, base)])
 
-    heights, widths = range(1, (TILE_ROWS if scaled else UNROLLED) + 1), (1, 2) if STRIP > LANES else (2,)
+    heights = [*range(1, TILE_ROWS + 1), *(() if scaled else range(TILE_ROWS + UNROLL, 2 * TILE_ROWS + 1))]
+    widths = (1, 2) if STRIP > LANES else (2,)
     return by_shape(f"weights_{element}_{resume}_{scaled}", heights, widths, body)
 
 
