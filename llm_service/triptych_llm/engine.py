@@ -21,6 +21,8 @@ from triptych_llm.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
+_TOWER_BACKLOG = 2
+
 
 @dataclass(eq=False)
 class Job:
@@ -90,6 +92,14 @@ class Engine:
 
     def run(self, step: Step) -> Events:
         return self._advance({self._jobs[sequence]: count for sequence, count in step.work.items()})
+
+    def starves_tower(self, step: Step) -> bool:
+        """Whether such small steps take cores from a queue of tiles, whose requests would soon fill them."""
+        return (
+            self.encoder_is_local
+            and all(count == 1 and sequence.rows.items for sequence, count in step.work.items())
+            and sum(bool(sequence.rows.awaited) for sequence in self._jobs) >= _TOWER_BACKLOG
+        )
 
     def probe(self, sequences: int, tokens: int, context: int) -> None:
         """Times a step of that shape in spare blocks, if there are enough."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import queue
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from triptych_llm.engine import Engine, Event, Events, Job
 
 Listener = Callable[[Job, Event], None]
+
+_REST_STEPS, _LONGEST_REST_S = 6, 0.25
 
 
 class EngineLoop:
@@ -67,7 +70,10 @@ class EngineLoop:
             step, row_requests = self._engine.choose()
             self._emit(row_requests)
             if step.work:
+                started = time.perf_counter()
                 self._emit(self._engine.run(step))
+                if self._engine.starves_tower(step):
+                    time.sleep(min(_LONGEST_REST_S, _REST_STEPS * (time.perf_counter() - started)))
             idle = not step.work
 
     def _emit(self, events: Events) -> None:

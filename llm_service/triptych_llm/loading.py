@@ -67,8 +67,7 @@ def load_model(
         kernels = select_kernels(settings.device, settings.dtype, stored_dtype, settings.quantization)
         decoder = load_decoder(config, Weights(checkpoint.weight_files()), kernels)
         sizes = plan_limits(settings, decoder, encoder_gpu_bytes() if kernels.device.type == "cuda" else {})
-        graphed = 0 if settings.enforce_eager or kernels.name != "triton" else sizes.max_seqs
-        runner = Runner(decoder, sizes.total_blocks, sizes.block_size, graphed)
+        runner = Runner(decoder, sizes.total_blocks, sizes.block_size, graphed=not settings.enforce_eager)
     except InvalidRequest as error:
         raise StartupError(f"generation_config.json: {error}") from None
     except CannotLoad as error:

@@ -21,7 +21,7 @@ def kernels():
 
 
 def test_a_rows_product_does_not_depend_on_its_batch(kernels):
-    layer, x = kernels.linear(torch.randn(100, 200).bfloat16(), None, "swiglu"), torch.randn(23, 200)
+    layer, x = kernels.linear(torch.randn(100, 200).bfloat16(), None, "swiglu"), torch.randn(53, 200)
     alone = torch.cat([layer(row[None]) for row in x])
     kernels.share_cores(True)
     together = layer(x)

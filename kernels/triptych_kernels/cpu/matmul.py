@@ -37,7 +37,7 @@ from triptych_kernels.cpu.weight_tiles import (
     group_tile,
     resumed_tile,
     weight_tile,
-    widen_group,
+    widen,
 )
 from triptych_kernels.quantization import GROUP
 
@@ -53,7 +53,8 @@ _FEWEST_TILES, _MOST_TILES = 8, 24  # In a block.
 _SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
 _WIDE_DEPTH = 3 * GROUP  # So many widened lines of two strips stay in L1.
 _WIDE_FLOATS = _WIDE_DEPTH * SPAN
-_LINES_AHEAD = 48
+_WIDENING_TILES = 6  # Fewer tiles widen float weights in their registers.
+_LINES_AHEAD, _GROUPS_AHEAD = 48, 3
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -114,9 +115,42 @@ def _tile(tile: int, rows: int, depth: int) -> tuple[int, int]:
     return start, height + TILE_ROWS if tiles > 1 and height >= UNROLL and depth % UNROLL == 0 else height
 
 
+@helper
+def _sum_widened(
+    sums: Pointer, x: Pointer, rows: int, inputs: int, lines: Pointer, strips: int, strip_size: int, last: bool,
+    group_size: int,
+) -> None:  # fmt: skip
+    """Widens some lines into L1 once for all tiles, which share the prefetching of the next ones."""
+    wide, tiles = scratch(_WIDE_FLOATS), ceil_div(rows, TILE_ROWS)
+    pace = ceil_div(group_size, GROUP * tiles)
+    for first in range(0, inputs, _WIDE_DEPTH):
+        depth, ahead = min(_WIDE_DEPTH, inputs - first), (first + _WIDE_DEPTH) // GROUP * group_size
+        wanted = at(lines, 2 * strip_size if ahead >= strip_size and not last else ahead)
+        for strip in range(strips):
+            for line in range(0, depth, GROUP):
+                group = at(lines, strip * strip_size + (first + line) // GROUP * group_size)
+                widen(group, min(GROUP, depth - line), at(wide, (strip * _WIDE_DEPTH + line) * STRIP))
+        for tile in range(tiles):
+            start, height = _tile(tile, rows, depth)
+            resumed_tile(
+                height, strips, at(sums, start * SPAN), at(x, start * inputs + first), inputs, depth,
+                wide, _WIDE_DEPTH * STRIP, at(wanted, tile * pace * depth), strip_size, pace,
+            )  # fmt: skip
+
+
+@helper
+def _clear(sums: Pointer, rows: int) -> None:
+    for i in range(0, rows * SPAN, LANES):
+        store(sums, i, splat(0.0))
+
+
 def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
     """A lone tile prefetches just ahead of itself. Of several, each prefetches its share of the next strips."""
     tiles = ceil_div(rows, TILE_ROWS)
+    if tiles >= _WIDENING_TILES:
+        _clear(sums, rows)
+        _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last, GROUP * STRIP)
+        return
     pace = ceil_div(STRIP, tiles)
     for tile in range(tiles):
         start, height = _tile(tile, rows, inputs)
@@ -128,29 +162,19 @@ def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type
 
 
 def _sum_groups(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
-    """A lone tile scales the sums of each group. For several, the weights are widened and scaled once."""
-    wide, tiles = scratch(_WIDE_FLOATS), ceil_div(rows, TILE_ROWS)
-    pace, stride = ceil_div(GROUP_BYTES, GROUP * tiles), GROUP if tiles == 1 else _WIDE_DEPTH
-    for i in range(0, rows * SPAN, LANES):
-        store(sums, i, splat(0.0))
-    for first in range(0, inputs, stride):
-        offset, depth = first // GROUP * GROUP_BYTES, min(stride, inputs - first)
-        ahead = offset + _WIDE_DEPTH // GROUP * GROUP_BYTES
-        wanted = at(lines, ahead + strip_size if ahead >= strip_size and not last else ahead)
-        if tiles == 1:
-            group = at(lines, offset)
-            group_tile(rows, strips, sums, at(x, first), inputs, depth, group, strip_size, wanted, strip_size, pace)
-            continue
-        for strip in range(strips):
-            for line in range(0, depth, GROUP):
-                group = at(lines, strip * strip_size + offset + line // GROUP * GROUP_BYTES)
-                widen_group(group, at(wide, (strip * _WIDE_DEPTH + line) * STRIP))
-        for tile in range(tiles):
-            start, height = _tile(tile, rows, depth)
-            resumed_tile(
-                height, strips, at(sums, start * SPAN), at(x, start * inputs + first), inputs, depth,
-                wide, _WIDE_DEPTH * STRIP, at(wanted, tile * pace * depth), strip_size, pace,
-            )  # fmt: skip
+    """A lone tile scales the sums of each group, which is less work than scaling the weights."""
+    _clear(sums, rows)
+    if rows > TILE_ROWS:
+        _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last, GROUP_BYTES)
+        return
+    for first in range(0, inputs, GROUP):
+        offset, depth = first // GROUP * GROUP_BYTES, min(GROUP, inputs - first)
+        ahead = offset + _GROUPS_AHEAD * GROUP_BYTES
+        group_tile(
+            rows, strips, sums, at(x, first), inputs, depth, at(lines, offset), strip_size,
+            at(lines, ahead + strip_size if ahead >= strip_size and not last else ahead), strip_size,
+            GROUP_BYTES // GROUP,
+        )  # fmt: skip
 
 
 def _sum(

@@ -98,14 +98,15 @@ group_tile = _define(scaled=True)
 
 
 @intrinsic
-def widen_group(_: Any, lines: Any, out: Any) -> Any:
-    """Writes one group of an int8 strip as GROUP scaled lines of floats."""
+def widen(_: Any, lines: Any, count: Any, out: Any) -> Any:
+    """Writes `count` lines of a strip as floats. Of int8 they are in one group, and it scales them."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        scales = _scales(builder, args[0])
-        with cgutils.for_range(builder, I64(GROUP)) as loop:
-            source, target = (step(builder, base, loop.index, STRIP) for base in args)
+        scales = _scales(builder, args[0]) if lines.dtype == types.int8 else None
+        with cgutils.for_range(builder, args[1]) as loop:
+            source, target = (step(builder, base, loop.index, STRIP) for base in (args[0], args[2]))
             for number, vector in enumerate(_line(builder, source, lines.dtype)):
-                emit_store(builder, step(builder, target, number, LANES), builder.fmul(vector, scales[number]))
+                scaled = builder.fmul(vector, scales[number]) if scales else vector
+                emit_store(builder, step(builder, target, number, LANES), scaled)
 
-    return types.none(lines, out), codegen
+    return types.none(lines, _SIZE, out), codegen

@@ -46,7 +46,7 @@ class Piece(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, total_blocks: int, block_size: int, graphed: int = 0) -> None:
+    def __init__(self, decoder: Decoder, total_blocks: int, block_size: int, graphed: bool = False) -> None:
         self._decoder, self._kernels, self._block_size = decoder, decoder.kernels, block_size
         self._pool = KvPool(decoder.kernels, decoder.shape, total_blocks, block_size)
         self.packing, self.clear = decoder.shape.packing, self._pool.clear
