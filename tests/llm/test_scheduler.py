@@ -223,6 +223,25 @@ def test_requests_stuck_on_their_encoder_hold_up_no_text(prefix_caching):
     assert all(client.got == client.solo and len(client.asked) == 1 for client in stuck)
 
 
+def test_only_answers_to_media_give_way_to_a_queue_of_tiles():
+    harness = Harness(60, max_seqs=8)
+    engine = harness.engine
+    engine.encoder_is_local = True
+
+    def gives_way_after_adding(*parts):
+        harness.add(parts, 50)
+        for _ in range(3):
+            engine.run(step := engine.choose()[0])
+        return engine.starves_tower(step)
+
+    first = harness.add([[3], (0, 2)], 50)
+    engine.choose()
+    engine.deliver(first.job, 0, 0, torch.tensor([row_value(0, row) for row in range(2)]))
+    assert not gives_way_after_adding([3], (1, 4))
+    assert gives_way_after_adding([3], (2, 4))
+    assert not gives_way_after_adding([7, 8])
+
+
 def test_short_requests_do_not_starve_a_long_one():
     harness = Harness(10)
     harness.add([[2] * 8], 6)
