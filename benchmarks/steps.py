@@ -67,10 +67,8 @@ def main() -> None:
         if new + cached > decoder.shape.max_positions:
             continue
         ms = time_step(decoder, sequences, new, cached)
-        print(
-            f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {sequences * new / ms * 1e3:5.0f} tokens/s",
-            flush=True,
-        )
+        rate = sequences * new / ms * 1e3
+        print(f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {rate:5.0f} tokens/s", flush=True)
     if rules:
         tower, _ = load_tower(EncoderSettings(**vars(arguments)), checkpoint, rules)
         tiles = [tower.blank_tile(largest=False)]
