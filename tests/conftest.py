@@ -33,3 +33,13 @@ def tiny_vlm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return checkpoints.write_text_model(tmp_path_factory.mktemp("tiny-llama"), "llama")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def pillows_own_limit():
+    """An encoder sets it for its whole process."""
+    from PIL import Image
+
+    before = Image.MAX_IMAGE_PIXELS
+    yield
+    Image.MAX_IMAGE_PIXELS = before
