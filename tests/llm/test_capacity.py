@@ -82,9 +82,10 @@ async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family
     line = " ".join(f"--{name} {value}" for name, value in workload.items())
     result = planned(folder, f"--device cpu --kv-cache-memory 4MiB --min-output-tokens 8 --json {line}")
     weights = Weights(folder.glob("*.safetensors"))
-    assert result["decoder_weight_bytes"] + result["tower_weight_bytes"] == sum(
-        weights[n].nbytes for n in weights.names
-    )
+    held = [*weights.names]
+    if not any(name.endswith(("lm_head.weight", "proj_out.weight")) for name in held):  # A tied head is a copy.
+        held += [name for name in held if name.endswith("embed_tokens.weight")]
+    assert result["decoder_weight_bytes"] + result["tower_weight_bytes"] == sum(weights[n].nbytes for n in held)
     async with running_llm(folder, kv_cache_memory=4 << 20) as llm, running_gateway(llm.address) as http:
         live = (await http.get("/v1/capacity", params=workload)).json()
         assert await llm.is_idle()
