@@ -20,8 +20,8 @@ from triton.testing import do_bench
 from triptych_kernels import PAGE, Heads, Kernels, PagedBatch
 from triptych_kernels.cuda.backend import TritonKernels
 from triptych_kernels.weights import Weights
-from triptych_llm.execution.runner import Piece, Runner
 from triptych_llm.models import load_decoder
+from triptych_llm.worker.model_runner import ModelRunner, Piece
 
 REAL = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 REAL |= {"num_attention_heads": 28, "num_key_value_heads": 4}
@@ -97,10 +97,10 @@ def steps(kernels: Kernels, model: torch.nn.Module, bytes_per_ms: float, shapes:
         expected, their_ms = theirs(), step_ms(theirs)
         limit_ms = (weight_bytes + sequences * context * decoder.shape.token_bytes(2)) / bytes_per_ms
         for graphs in (False, True) if GPU and new == 1 else (False,):
-            runner = Runner(decoder, sequences * pages, PAGE, graphs)
+            runner = ModelRunner(decoder, sequences * pages, PAGE, graphs)
             for blocks in tables if cached else ():
-                runner.run([Piece(0, tokens[:cached], blocks, (), False)])
-            ours = partial(runner.run, [Piece(cached, tokens[cached:], blocks, (), True) for blocks in tables])
+                runner.execute([Piece(0, tokens[:cached], blocks, (), False)])
+            ours = partial(runner.execute, [Piece(cached, tokens[cached:], blocks, (), True) for blocks in tables])
             ms, limit = step_ms(ours), f", the 16-bit limit is {limit_ms:.2f} ms" if new == 1 else ""
             print(
                 f"step {sequences} × {new} of {context}, {'graph' if graphs else 'eager'}: {ms:.2f} ms, "

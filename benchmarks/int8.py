@@ -16,16 +16,16 @@ import torch  # noqa: E402
 from PIL import Image  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
 
-from triptych_common.hub import open_checkpoint  # noqa: E402
 from triptych_common.media import Detail, Modality, Size  # noqa: E402
+from triptych_common.models.hub import open_checkpoint  # noqa: E402
 from triptych_common.settings import DEFAULT_MODEL, MIB, LlmSettings  # noqa: E402
 from triptych_encoder.towers import TOWERS  # noqa: E402
 from triptych_kernels import PAGE, select_kernels  # noqa: E402
 from triptych_kernels.weights import Weights  # noqa: E402
-from triptych_llm.execution.runner import Piece, Rows, Runner  # noqa: E402
 from triptych_llm.loading import load_model  # noqa: E402
 from triptych_llm.models import load_decoder  # noqa: E402
 from triptych_llm.request import MediaPart, Message, Request  # noqa: E402
+from triptych_llm.worker.model_runner import ModelRunner, Piece, Rows  # noqa: E402
 
 QUESTIONS = [
     "Describe this image in detail.",
@@ -60,18 +60,20 @@ def main() -> None:
     requests = [Request((Message("user", (part, question)),)) for question in QUESTIONS]
     prompts = [[builder.build(r, builder.outline(r), [photo.original]) for r in requests] for photo in photos]
 
-    def started(quantization: str | None) -> tuple[Runner, list[Piece]]:
+    def started(quantization: str | None) -> tuple[ModelRunner, list[Piece]]:
         kernels = select_kernels("auto", "auto", config.dtype, quantization)
-        tower, pieces = TOWERS[checkpoint.architecture](config, model.rules, weights, kernels), []
+        tower, pieces = TOWERS[checkpoint.architecture](config, model.processor, weights, kernels), []
         for photo, own in zip(photos, prompts, strict=True):
             size = own[0].media[0].size
-            rows = torch.cat(tower.run(tower.cut(photo, size, range(len(tower.tile_rows(size)))), lambda: True))
+            rows = torch.cat(
+                tower.run(tower.cut(photo, size, range(len(tower.embeddings_per_tile(size)))), lambda: True)
+            )
             for prompt in own:
                 blocks = range(len(pieces) * PAGES, (len(pieces) + 1) * PAGES)
                 pieces.append(
                     Piece(0, prompt.tokens, blocks, [Rows(prompt.media[0].places, rows)], True, prompt.layout)
                 )
-        runner = Runner(load_decoder(config, weights, kernels), len(pieces) * PAGES, PAGE)
+        runner = ModelRunner(load_decoder(config, weights, kernels), len(pieces) * PAGES, PAGE)
         return runner, pieces
 
     (exact, pieces), (rounded, own_pieces) = started(None), started("int8")

@@ -19,8 +19,8 @@ import httpx
 import numpy as np
 import transformers
 
-from triptych_common.families.audio import WINDOW_SAMPLES
 from triptych_common.media import SAMPLE_RATE
+from triptych_common.models.families.audio import WINDOW_SAMPLES
 from triptych_encoder.audio import AudioReader, Samples
 
 TURNS = 9

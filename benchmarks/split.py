@@ -24,13 +24,13 @@ import uvloop  # noqa: E402
 from PIL import Image  # noqa: E402
 
 from triptych_cli import tiny  # noqa: E402
-from triptych_common.families import media_rules  # noqa: E402
-from triptych_common.hub import open_checkpoint  # noqa: E402
 from triptych_common.media import Detail, Modality  # noqa: E402
+from triptych_common.models.families import media_processor  # noqa: E402
+from triptych_common.models.hub import open_checkpoint  # noqa: E402
 from triptych_common.settings import EncoderSettings, LlmSettings  # noqa: E402
 from triptych_encoder import server  # noqa: E402
 from triptych_encoder.towers.qwen_vl import Qwen2VlTower  # noqa: E402
-from triptych_llm.encoder_client import EncoderPool  # noqa: E402
+from triptych_llm.encoder.client import EncoderPool  # noqa: E402
 from triptych_llm.request import MediaPart  # noqa: E402
 
 CASES = {  # Rows, and the float32 values of each.
@@ -59,15 +59,15 @@ def serve(folder: str, pipe: Connection) -> None:
 
 async def measure(folder: str, port: int) -> None:
     checkpoint = open_checkpoint(folder)
-    rules = media_rules(checkpoint, KWARGS)
-    pool = EncoderPool(LlmSettings(encoder=(f"127.0.0.1:{port}",)), checkpoint, rules)
+    processor = media_processor(checkpoint, KWARGS)
+    pool = EncoderPool(LlmSettings(encoder=(f"127.0.0.1:{port}",)), checkpoint, processor)
     for name, (rows, width) in CASES.items():
         columns = max(n for n in range(1, rows) if rows % n == 0 and n * n <= rows)
         Image.new("L", (columns * CELL, rows // columns * CELL)).save(file := io.BytesIO(), "PNG")
         part, times = MediaPart(Modality.IMAGE, file.getvalue(), Detail.HIGH, ""), []
         for _ in range(12):
             started, stream = time.perf_counter(), pool.stream(part, hashlib.sha256(part.data).digest(), "bench")
-            size, received = rules.sizes((await stream.describe()).size, Detail.HIGH)[0], []
+            size, received = processor.sizes((await stream.describe()).size, Detail.HIGH)[0], []
             await stream.fetch(size, 0, rows, lambda _, chunk, received=received: received.append(chunk.nbytes))
             times.append(time.perf_counter() - started)
             stream.close()

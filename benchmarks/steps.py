@@ -17,14 +17,14 @@ configure_process("bench", "warning")  # As a service does, before torch is impo
 import torch  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
 
-from triptych_common.families import media_rules  # noqa: E402
-from triptych_common.hub import open_checkpoint  # noqa: E402
+from triptych_common.models.families import media_processor  # noqa: E402
+from triptych_common.models.hub import open_checkpoint  # noqa: E402
 from triptych_common.settings import DEFAULT_MODEL, EncoderSettings  # noqa: E402
 from triptych_encoder.server import load_tower  # noqa: E402
 from triptych_kernels import PAGE, select_kernels  # noqa: E402
 from triptych_kernels.weights import Weights  # noqa: E402
-from triptych_llm.execution.runner import Piece, Runner  # noqa: E402
 from triptych_llm.models import Decoder, load_decoder  # noqa: E402
+from triptych_llm.worker.model_runner import ModelRunner, Piece  # noqa: E402
 
 # Sequences, new tokens of each, cached tokens.
 STEPS = [(1, 1, 128), (1, 1, 400), (1, 1, 4000), (6, 1, 128), (16, 1, 128), (60, 1, 128), (1, 256, 0), (1, 256, 2560)]
@@ -43,11 +43,11 @@ def median_ms(work: Callable[[], object]) -> float:
 
 def time_step(decoder: Decoder, sequences: int, new: int, cached: int) -> float:
     pages = -(-(cached + new) // PAGE)
-    runner = Runner(decoder, sequences * pages, PAGE, graphed=True)
+    runner = ModelRunner(decoder, sequences * pages, PAGE, graphed=True)
     tables = [range(i * pages, (i + 1) * pages) for i in range(sequences)]
     runner.clear(range(sequences * pages))
     pieces = [Piece(cached, [1] * new, blocks, (), True) for blocks in tables]
-    return median_ms(lambda: runner.run(pieces)[0, 0].item())
+    return median_ms(lambda: runner.execute(pieces)[0, 0].item())
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--quantization", choices=["int8"])
     arguments = parser.parse_args()
     checkpoint = open_checkpoint(arguments.model)
-    rules, config = media_rules(checkpoint), AutoConfig.from_pretrained(checkpoint.folder)
+    processor, config = media_processor(checkpoint), AutoConfig.from_pretrained(checkpoint.folder)
     kernels = select_kernels(arguments.device, "auto", config.dtype, arguments.quantization)
 
     probe = torch.ones(1 << 27, device=kernels.device)
@@ -69,8 +69,8 @@ def main() -> None:
         ms = time_step(decoder, sequences, new, cached)
         rate = sequences * new / ms * 1e3
         print(f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {rate:5.0f} tokens/s", flush=True)
-    if rules:
-        tower, _ = load_tower(EncoderSettings(**vars(arguments)), checkpoint, rules)
+    if processor:
+        tower, _ = load_tower(EncoderSettings(**vars(arguments)), checkpoint, processor)
         tiles = [tower.blank_tile(largest=False)]
         print(f"tower, one tile: {median_ms(lambda: tower.run(tiles, lambda: True)):.0f} ms")
 

@@ -63,11 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
     texts = flags.chosen(arguments, _fields())
     wanted, server = flags.build(PlanSettings, texts), flags.build(LlmSettings, texts)
     configure_process("plan", "warning")
-    from triptych_common.hub import open_checkpoint
+    from triptych_common.models.hub import open_checkpoint
 
     checkpoint = open_checkpoint(server.model, server.revision, weights=False)
-    from triptych_llm.capacity.fit import Workload
-    from triptych_llm.capacity.plan import plan
+    from triptych_llm.serving.capacity.fit import Workload
+    from triptych_llm.serving.capacity.plan import plan
 
     try:
         media = wanted.images, wanted.image_size or Workload.image_size, Detail(wanted.detail), wanted.audio_seconds

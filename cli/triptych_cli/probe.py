@@ -2,7 +2,7 @@
 
 import sys
 
-from triptych_common.rpc import is_serving
+from triptych_common.rpc.channels import is_serving
 
 if __name__ == "__main__":
     sys.exit(0 if is_serving(sys.argv[1]) else 1)

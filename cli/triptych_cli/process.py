@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from triptych_common.logs import USAGE_LOGGER, name_the_request
+from triptych_common.telemetry.logs import USAGE_LOGGER, name_the_request
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 DRAINING = "stopping; open requests have %g s to end, and Ctrl-C ends them now"

@@ -15,7 +15,7 @@ import uvloop
 from triptych_cli import flags
 from triptych_cli.process import DRAINING, configure_process, die_on_signals, print_usage_lines, unwind_on_signals
 from triptych_common import network
-from triptych_common.checkpoint import Checkpoint
+from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def _follow_supervisor() -> None:
 
 
 def _checkpoint(settings: ModelSettings, port: int) -> Checkpoint:
-    from triptych_common.hub import open_checkpoint
+    from triptych_common.models.hub import open_checkpoint
 
     network.bind(settings.host, port).close()
     return open_checkpoint(settings.model, settings.revision)

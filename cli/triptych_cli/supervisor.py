@@ -38,8 +38,8 @@ def serve(texts: Mapping[str, str]) -> None:
     gateway, stack = flags.build(GatewaySettings, texts), flags.build(StackSettings, texts)
     model, _ = flags.build(LlmSettings, texts), flags.build(EncoderSettings, texts)
     configure_process("serve", gateway.log_level)
-    from triptych_common.families import media_rules
-    from triptych_common.hub import open_checkpoint
+    from triptych_common.models.families import media_processor
+    from triptych_common.models.hub import open_checkpoint
 
     unwind_on_signals()
     held = contextlib.ExitStack()  # For the life of the process, since a restarted service needs its port again.
@@ -54,7 +54,7 @@ def serve(texts: Mapping[str, str]) -> None:
     addresses = {"llm": f"{_LOOPBACK}:{llm_port}"}
 
     with held, contextlib.closing(Children(gateway.drain_delay + gateway.drain_timeout)) as children:
-        if media_rules(checkpoint, model.mm_processor_kwargs):
+        if media_processor(checkpoint, model.mm_processor_kwargs):
             addresses["encoder"] = f"{_LOOPBACK}:{encoder_port}"
             device = stack.encoder_device or model.device
             children.start("encoder", shared | {"port": str(encoder_port), "device": device})

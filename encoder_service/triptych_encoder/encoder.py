@@ -89,7 +89,7 @@ class Encoder:
     async def rows(self, item: Item, size: Size, start: int, end: int, cost: RangeCost) -> AsyncGenerator[Tensor, None]:
         """The rows [start, end), tile by tile. Closing the generator drops the work that only it waits for."""
         started = time.perf_counter()
-        bounds = itertools.pairwise(itertools.accumulate(self._tower.tile_rows(size), initial=0))
+        bounds = itertools.pairwise(itertools.accumulate(self._tower.embeddings_per_tile(size), initial=0))
         tiles = {
             TileKey(self._model, item.file.sha256, size, number): range(first, last)
             for number, (first, last) in enumerate(bounds)

@@ -1,6 +1,6 @@
 """The encoder's Prometheus metrics."""
 
-from triptych_common.metrics import Metrics
+from triptych_common.telemetry.metrics import Metrics
 
 
 class EncoderMetrics(Metrics):

@@ -10,12 +10,15 @@ import torch
 from transformers import AutoConfig
 
 from triptych.v1 import encoder_pb2, encoder_pb2_grpc
-from triptych_common import VERSION, rpc_server, tracing, wire
+from triptych_common import VERSION
 from triptych_common.byte_budget import ByteBudget
-from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
-from triptych_common.families import MediaRules, media_rules
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import MediaProcessor, media_processor
+from triptych_common.rpc import wire
+from triptych_common.rpc.server import Server
 from triptych_common.settings import GIB, MIB, EncoderSettings
+from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
 from triptych_encoder.metrics import EncoderMetrics
@@ -34,12 +37,12 @@ def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
     return settings.encoder_batch_memory or (48 * MIB if kernels.device.type == "cpu" else GIB)
 
 
-def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, rules: MediaRules) -> tuple[Tower, Kernels]:
+def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, processor: MediaProcessor) -> tuple[Tower, Kernels]:
     """Also compiles the kernels and, on a GPU, takes the memory of the largest batch."""
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     try:
         kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization)
-        tower = TOWERS[checkpoint.architecture](config, rules, Weights(checkpoint.weight_files()), kernels)
+        tower = TOWERS[checkpoint.architecture](config, processor, Weights(checkpoint.weight_files()), kernels)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
     tile = tower.blank_tile(largest=kernels.device.type != "cpu")
@@ -54,16 +57,16 @@ def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, rules: MediaRu
 @contextlib.asynccontextmanager
 async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
-    if (rules := media_rules(checkpoint, settings.mm_processor_kwargs)) is None:
+    if (processor := media_processor(checkpoint, settings.mm_processor_kwargs)) is None:
         raise StartupError(f"{checkpoint.name} takes only text, so it needs no encoder")
-    identity, server = wire.write_identity(checkpoint), rpc_server.Server(settings, settings.port, SERVICE_NAME)
+    identity, server = wire.write_identity(checkpoint), Server(settings, settings.port, SERVICE_NAME)
     # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
     async with contextlib.AsyncExitStack() as stack:
         thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
-        tower, kernels = await asyncio.wrap_future(thread.submit(load_tower, settings, checkpoint, rules))
+        tower, kernels = await asyncio.wrap_future(thread.submit(load_tower, settings, checkpoint, processor))
         info = encoder_pb2.EncoderServiceInfoResponse(
             model=identity,
-            modalities=[wire.MODALITIES[modality] for modality in rules.modalities],
+            modalities=[wire.MODALITIES[modality] for modality in processor.modalities],
             hidden_size=tower.hidden_size,
             dtype=DATA_TYPES[kernels.dtype],
             max_media_bytes=settings.max_request_size,
@@ -81,7 +84,7 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         encoder = Encoder(identity.fingerprint, tower, batcher, settings, metrics)
         budget = ByteBudget(settings.max_queued_bytes)
         metrics.gauge("encoder_queued_bytes", "Bytes that open streams hold.", lambda: budget.used_bytes)
-        servicer = EncoderServicer(encoder, rules, tower.tensor_names, info, budget, metrics, tracer)
+        servicer = EncoderServicer(encoder, processor, tower.tensor_names, info, budget, metrics, tracer)
         register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
         async with server.listening(register, servicer) as port:
             logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)

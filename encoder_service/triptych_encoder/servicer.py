@@ -14,11 +14,11 @@ import grpc
 import torch
 
 from triptych.v1 import encoder_pb2 as pb
-from triptych_common import rpc, wire
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported
-from triptych_common.families import MediaRules
-from triptych_common.tracing import Tracer
+from triptych_common.models.families import MediaProcessor
+from triptych_common.rpc import channels, status, wire
+from triptych_common.telemetry.tracing import Tracer
 from triptych_encoder.encoder import Encoder, Item, RangeCost
 from triptych_encoder.metrics import EncoderMetrics
 
@@ -36,7 +36,7 @@ _MAX_ID_CHARS = 256
 class _Caller:
     """The incoming side of one stream, in which the file's pieces and row ranges may interleave."""
 
-    def __init__(self, context: rpc.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
+    def __init__(self, context: status.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
         self.modality, self.sha256 = wire.read_modality(opening.modality), opening.sha256
         self._context, self._missing_bytes = context, opening.size_bytes
         self._hold_bytes, self._unclaimed_bytes = hold_bytes, opening.size_bytes
@@ -92,23 +92,25 @@ class _Caller:
 @dataclass
 class EncoderServicer:
     _encoder: Encoder
-    _rules: MediaRules
+    _processor: MediaProcessor
     _tensor_names: Sequence[str]
     _info: pb.EncoderServiceInfoResponse
     _budget: ByteBudget
     _metrics: EncoderMetrics
     _tracer: Tracer
 
-    async def Info(self, request: pb.EncoderServiceInfoRequest, context: rpc.Context) -> pb.EncoderServiceInfoResponse:
+    async def Info(
+        self, request: pb.EncoderServiceInfoRequest, context: status.Context
+    ) -> pb.EncoderServiceInfoResponse:
         return self._info
 
     async def Metrics(
-        self, request: pb.EncoderServiceMetricsRequest, context: rpc.Context
+        self, request: pb.EncoderServiceMetricsRequest, context: status.Context
     ) -> pb.EncoderServiceMetricsResponse:
         return pb.EncoderServiceMetricsResponse(text=self._metrics.text())
 
-    async def Encode(self, requests: object, context: rpc.Context) -> None:
-        async with rpc.reporting_errors(context):
+    async def Encode(self, requests: object, context: status.Context) -> None:
+        async with status.reporting_errors(context):
             opening, started = self._check_opening(await context.read()), time.perf_counter()
             with (
                 self._tracer.serving("Encode", context.invocation_metadata(), opening.request_id[:_MAX_ID_CHARS]),
@@ -132,27 +134,29 @@ class EncoderServicer:
         model = self._info.model
         if opening.model_fingerprint not in ("", model.fingerprint):
             raise ModelMismatch(f"The encoder holds {model.name}, which is not its caller's checkpoint.")
-        if (modality := wire.read_modality(opening.modality, "open.modality")) not in self._rules.modalities:
-            raise Unsupported(f"This model takes {', '.join(self._rules.modalities)}, not {modality}.", "open.modality")
+        if (modality := wire.read_modality(opening.modality, "open.modality")) not in self._processor.modalities:
+            raise Unsupported(
+                f"This model takes {', '.join(self._processor.modalities)}, not {modality}.", "open.modality"
+            )
         if len(opening.sha256) != hashlib.sha256().digest_size:
             raise InvalidRequest("sha256 must be the 32 bytes of the digest.", "open.sha256")
         if opening.size_bytes > self._info.max_media_bytes:
             raise TooLarge(f"The file is over {self._info.max_media_bytes:,} bytes (--max-request-size).")
         return opening
 
-    async def _send_range(self, context: rpc.Context, item: Item, wanted: pb.RowRange) -> None:
+    async def _send_range(self, context: status.Context, item: Item, wanted: pb.RowRange) -> None:
         if not wanted.HasField("size"):
-            size = self._rules.sizes(item.description.size, wire.read_detail(wanted.detail))[0]
-        elif not self._rules.allows(item.description.size, size := wire.read_size(wanted.size)):
+            size = self._processor.sizes(item.description.size, wire.read_detail(wanted.detail))[0]
+        elif not self._processor.allows(item.description.size, size := wire.read_size(wanted.size)):
             raise InvalidRequest(f"This model cannot take this {item.file.modality} at that size.", "rows.size")
-        total = self._rules.stored_rows(size)
+        total = self._processor.num_embeddings(size)
         start, end = wanted.start, wanted.end if wanted.HasField("end") else total
         if not start < end <= total:
             raise InvalidRequest(f"The range [{start}, {end}) is not within the item's {total} rows.", "rows")
         cost, started, count = RangeCost(), time.perf_counter(), end - start
         async with contextlib.aclosing(self._encoder.rows(item, size, start, end, cost)) as tiles:
             async for tile in tiles:
-                for rows in tile.split(max(1, rpc.CHUNK_BYTES // tile[0].nbytes)):
+                for rows in tile.split(max(1, channels.CHUNK_BYTES // tile[0].nbytes)):
                     await context.write(pb.EncodeResponse(rows=_chunk(start, rows, self._tensor_names)))
                     start += len(rows)
         done = pb.RangeDone(

@@ -13,9 +13,9 @@ from starlette.middleware.cors import CORSMiddleware
 
 from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, RequestError, quoted
-from triptych_common.metrics import Metrics
 from triptych_common.settings import GatewaySettings
-from triptych_common.tracing import Tracer
+from triptych_common.telemetry.metrics import Metrics
+from triptych_common.telemetry.tracing import Tracer
 from triptych_gateway import playground, routes, speech_routes, status_routes
 from triptych_gateway.backends import connected
 from triptych_gateway.middleware import RequestGuard

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from fastapi import Request
 
-from triptych_common.metrics import Metrics
 from triptych_common.settings import GatewaySettings
-from triptych_common.tracing import Tracer
+from triptych_common.telemetry.metrics import Metrics
+from triptych_common.telemetry.tracing import Tracer
 from triptych_gateway.fetching import MediaFetcher
 from triptych_gateway.llm_client import LlmClient
 

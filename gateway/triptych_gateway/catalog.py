@@ -4,8 +4,8 @@ import logging
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, ModelMismatch, ModelNotFound, quoted
-from triptych_common.replica import Replica
-from triptych_common.replicas import Replicas
+from triptych_common.rpc.replica import Replica
+from triptych_common.rpc.replicas import Replicas
 
 logger = logging.getLogger(__name__)
 

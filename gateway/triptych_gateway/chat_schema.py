@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import Unsupported
-from triptych_common.wire import check_part_count
+from triptych_common.rpc.wire import check_part_count
 from triptych_gateway.choices_schema import ChoicesRequest
 from triptych_gateway.schema import Count, Many, Positive, either
 

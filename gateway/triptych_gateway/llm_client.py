@@ -9,10 +9,10 @@ import grpc
 
 from triptych.v1 import llm_pb2 as pb
 from triptych.v1 import llm_pb2_grpc
-from triptych_common import rpc
 from triptych_common.errors import RequestError, Unavailable
-from triptych_common.replica import Replica, Service
-from triptych_common.replicas import RETRIABLE, Replicas, Route
+from triptych_common.rpc import channels
+from triptych_common.rpc.replica import Replica, Service
+from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
 from triptych_common.settings import GatewaySettings
 from triptych_gateway import affinity
 from triptych_gateway.catalog import Catalog, Info
@@ -52,8 +52,8 @@ class LlmClient:
     ) -> tuple[pb.TranscriptStart, AsyncIterator[pb.TranscribeResponse]]:
         def messages() -> Iterator[pb.TranscribeRequest]:
             yield pb.TranscribeRequest(options=options)
-            for start in range(0, len(data), rpc.CHUNK_BYTES):
-                yield pb.TranscribeRequest(data=data[start : start + rpc.CHUNK_BYTES])
+            for start in range(0, len(data), channels.CHUNK_BYTES):
+                yield pb.TranscribeRequest(data=data[start : start + channels.CHUNK_BYTES])
 
         route = self._route(options.model, functools.partial(affinity.file_key, data), speech=True)
         events = _events(route, lambda replica: replica.call("Transcribe", messages()), cleanup, streamed)

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import RequestError, Stalled, TooLarge
-from triptych_common.security import check_key
+from triptych_common.rpc.security import check_key
 from triptych_common.settings import GatewaySettings
 from triptych_gateway import json_bounds
 from triptych_gateway.replies import error_response

@@ -8,8 +8,8 @@ import prometheus_client as prometheus
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triptych_common.metrics import SECONDS, Metrics
-from triptych_common.tracing import Tracer
+from triptych_common.telemetry.metrics import SECONDS, Metrics
+from triptych_common.telemetry.tracing import Tracer
 
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 _CLIENT_LEFT = 499

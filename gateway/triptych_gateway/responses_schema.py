@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
-from triptych_common.wire import check_part_count
+from triptych_common.rpc.wire import check_part_count
 from triptych_gateway import chat_schema as chat
 from triptych_gateway.choices_schema import JsonSchema, ResponseFormat
 from triptych_gateway.schema import FAIL_FAST, Count, Generation, Many, Positive

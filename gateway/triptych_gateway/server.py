@@ -11,10 +11,11 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 
-from triptych_common import security, tracing
 from triptych_common.errors import StartupError
 from triptych_common.network import bind, host_port
+from triptych_common.rpc import security
 from triptych_common.settings import GatewaySettings
+from triptych_common.telemetry import tracing
 from triptych_gateway.app import create_app
 
 logger = logging.getLogger(__name__)

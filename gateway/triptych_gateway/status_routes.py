@@ -7,9 +7,11 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from triptych.v1 import common_pb2, llm_pb2
-from triptych_common import VERSION, metrics, wire
+from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, ModelNotFound, RequestError, quoted
+from triptych_common.rpc import wire
 from triptych_common.settings import image_size as parse_size
+from triptych_common.telemetry import metrics
 from triptych_gateway.backends import Backends, backends_of
 from triptych_gateway.replies import Json
 

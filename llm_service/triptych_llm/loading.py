@@ -6,26 +6,26 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
-from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import InvalidRequest, StartupError
-from triptych_common.families import MediaRules, media_rules
-from triptych_common.families.audio import WINDOW_POSITIONS
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import MediaProcessor, media_processor
+from triptych_common.models.families.audio import WINDOW_POSITIONS
 from triptych_common.network import is_loopback
 from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad, select_kernels
 from triptych_kernels.weights import Weights
-from triptych_llm.engine import Engine
-from triptych_llm.execution.runner import Runner
-from triptych_llm.execution.sizing import context_length, plan_limits
+from triptych_llm.engine.core import Engine
+from triptych_llm.inputs.builder import PromptBuilder
+from triptych_llm.inputs.prompt import PromptLimits
+from triptych_llm.inputs.template import ChatTemplate, find_template
 from triptych_llm.models import load_decoder
-from triptych_llm.prompt.builder import PromptBuilder
-from triptych_llm.prompt.prompt import PromptLimits
-from triptych_llm.prompt.template import ChatTemplate, find_template
-from triptych_llm.prompt.tokenizer import Tokenizer
-from triptych_llm.request import Sampling
-from triptych_llm.scheduling.scheduler import Scheduler
-from triptych_llm.speech.vocabulary import SpeechVocabulary
-from triptych_llm.structure.call_format import CallFormat
+from triptych_llm.request import SamplingParams
+from triptych_llm.scheduler.scheduler import Scheduler
+from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.structured_output.call_format import CallFormat
+from triptych_llm.tokenizer import Tokenizer
+from triptych_llm.worker.model_runner import ModelRunner
+from triptych_llm.worker.sizing import context_length, plan_limits
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Chat:
     prompts: PromptBuilder
     call_format: CallFormat
     vocab_size: int
-    default_sampling: Sampling
+    default_sampling: SamplingParams
     default_max_tokens: int | None
     eos: frozenset[int]
 
@@ -43,7 +43,7 @@ class LoadedModel:
     engine: Engine
     kernels_name: str
     tokenizer: Tokenizer
-    rules: MediaRules | None
+    processor: MediaProcessor | None
     limits: PromptLimits
     task: Chat | SpeechVocabulary
 
@@ -52,22 +52,22 @@ def load_model(
     settings: LlmSettings, checkpoint: Checkpoint, encoder_gpu_bytes: Callable[[], Mapping[str, int]] = dict
 ) -> LoadedModel:
     """Call it on the thread that will run the engine. Only on a GPU does it call `encoder_gpu_bytes`."""
-    rules = media_rules(checkpoint, settings.mm_processor_kwargs)
+    processor = media_processor(checkpoint, settings.mm_processor_kwargs)
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     original, generation = _load_tokenizer(checkpoint), checkpoint.read_json("generation_config.json")
     eos = _as_set(generation.get("eos_token_id", config.get_text_config().eos_token_id), original.eos_token_id)
-    speech = SpeechVocabulary.of(original.get_vocab(), checkpoint) if rules and rules.transcribes else None
+    speech = SpeechVocabulary.of(original.get_vocab(), checkpoint) if processor and processor.transcribes else None
     source = find_template(checkpoint, settings.chat_template, original.chat_template)
-    template = ChatTemplate(source, original.apply_chat_template, rules)
-    controls = original.get_added_vocab() if speech else rules.placeholders.values() if rules else ()
+    template = ChatTemplate(source, original.apply_chat_template, processor)
+    controls = original.get_added_vocab() if speech else processor.placeholders.values() if processor else ()
     tokenizer = Tokenizer(original.backend_tokenizer, controls)
     try:
-        sampling = Sampling.from_generation_config(generation)
+        sampling = SamplingParams.from_generation_config(generation)
         stored_dtype = config.dtype or config.get_text_config().dtype
         kernels = select_kernels(settings.device, settings.dtype, stored_dtype, settings.quantization)
         decoder = load_decoder(config, Weights(checkpoint.weight_files()), kernels)
         sizes = plan_limits(settings, decoder, encoder_gpu_bytes() if kernels.device.type == "cuda" else {})
-        runner = Runner(decoder, sizes.total_blocks, sizes.block_size, graphed=not settings.enforce_eager)
+        runner = ModelRunner(decoder, sizes.total_blocks, sizes.block_size, graphed=not settings.enforce_eager)
     except InvalidRequest as error:
         raise StartupError(f"generation_config.json: {error}") from None
     except CannotLoad as error:
@@ -81,7 +81,7 @@ def load_model(
             "it; raise --max-model-len or --kv-cache-memory"
         )
     task = speech or Chat(
-        PromptBuilder(tokenizer, template, rules, limits, decoder.input_vocab_size),
+        PromptBuilder(tokenizer, template, processor, limits, decoder.input_vocab_size),
         template.call_format,
         vocab_size=decoder.vocab_size,
         default_sampling=sampling,
@@ -93,7 +93,7 @@ def load_model(
         runner,
         encoder_is_local=kernels.device.type == "cpu" and any(map(is_loopback, settings.encoder)),
     )
-    return LoadedModel(engine, kernels.name, tokenizer, rules, limits, task)
+    return LoadedModel(engine, kernels.name, tokenizer, processor, limits, task)
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -80,7 +80,7 @@ class ResponseFormat:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -102,7 +102,7 @@ class Sampling:
         require(all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "logit_bias", "from -100 to 100")
 
     @classmethod
-    def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
+    def from_generation_config(cls, config: Mapping[str, Any]) -> "SamplingParams":
         keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         values: dict[str, Any] = {key: config[key] for key in keys if config.get(key) is not None}
         if config.get("do_sample") is False:
@@ -132,7 +132,7 @@ class Stopping:
 class Request:
     messages: tuple[Message, ...] = ()
     raw_prompt: str | tuple[int, ...] | None = None
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     stopping: Stopping = Stopping()
     max_mm_tokens: int | None = None
     cache_salt: str = ""

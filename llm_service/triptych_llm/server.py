@@ -9,14 +9,15 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from triptych.v1 import llm_pb2, llm_pb2_grpc
-from triptych_common import rpc_server, tracing
-from triptych_common.checkpoint import Checkpoint
-from triptych_common.families import media_rules
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import media_processor
+from triptych_common.rpc.server import Server
 from triptych_common.settings import LlmSettings
-from triptych_llm.encoder_client import EncoderPool
-from triptych_llm.engine_loop import EngineLoop
+from triptych_common.telemetry import tracing
+from triptych_llm.api.servicer import LlmServicer
+from triptych_llm.encoder.client import EncoderPool
+from triptych_llm.engine.async_engine import EngineLoop
 from triptych_llm.loading import load_model
-from triptych_llm.servicer import LlmServicer
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +29,9 @@ _ENCODER_WAIT_S = 120.0
 @contextlib.asynccontextmanager
 async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port."""
-    loop, server = asyncio.get_running_loop(), rpc_server.Server(settings, settings.port, SERVICE_NAME)
-    rules = media_rules(checkpoint, settings.mm_processor_kwargs)
-    encoders = EncoderPool(settings, checkpoint, rules)
+    loop, server = asyncio.get_running_loop(), Server(settings, settings.port, SERVICE_NAME)
+    processor = media_processor(checkpoint, settings.mm_processor_kwargs)
+    encoders = EncoderPool(settings, checkpoint, processor)
 
     def encoder_gpu_bytes() -> Counter[str]:
         """Encoders on the same card take their share before the KV cache takes the rest."""

@@ -11,7 +11,7 @@ from PIL import Image
 
 from support import oracle
 from support.calls import eventually
-from support.checkpoints import ROWS_PER_TILE
+from support.checkpoints import TOKENS_PER_TILE
 from support.pictures import noise, saved
 from support.stack import TowerGate, refusal, running_encoder
 from triptych.v1 import common_pb2, encoder_pb2_grpc
@@ -72,7 +72,7 @@ async def test_rows_match_transformers_and_ranges_may_repeat(tiny_vlm):
     assert kinds(replies) == ["data_needed", "description", "rows", "rows", "done", *["rows"] * 7, "done"]
     assert (replies[1].description.size.width, replies[1].description.size.height) == (90, 60)
     assert [(r.rows.start, r.rows.count) for r in replies[2:4]] == [(20, 12), (32, 8)]
-    assert replies[-1].done.total_rows == 7 * ROWS_PER_TILE
+    assert replies[-1].done.total_rows == 7 * TOKENS_PER_TILE
     torch.testing.assert_close(embeddings(replies), torch.cat([expected[20:40], expected]), atol=1e-4, rtol=1e-4)
 
 
@@ -80,7 +80,7 @@ async def test_rows_match_transformers_and_ranges_may_repeat(tiny_vlm):
 async def test_extreme_shapes(tiny_vlm, size):
     async with encoder_stub(tiny_vlm) as stub:
         result = embeddings(await encode(stub, saved(Image.new("RGB", size, "red"))))
-    assert len(result) >= 4 * ROWS_PER_TILE and result.isfinite().all()
+    assert len(result) >= 4 * TOKENS_PER_TILE and result.isfinite().all()
 
 
 async def test_the_cache_goes_by_content_and_size_and_spares_the_upload(tiny_vlm, monkeypatch):
@@ -166,7 +166,7 @@ async def test_a_failure_in_the_tower_ends_only_that_call(tiny_vlm, monkeypatch)
         with monkeypatch.context() as patch:
             patch.setattr(Idefics3Tower, "run", lambda *_: torch.empty(1 << 60))
             assert (await refusal(encode(stub, noise(0)))).http_status == 500
-        assert len(embeddings(await encode(stub, noise(0)))) == 7 * ROWS_PER_TILE
+        assert len(embeddings(await encode(stub, noise(0)))) == 7 * TOKENS_PER_TILE
 
 
 DATA = noise(5)

@@ -19,7 +19,7 @@ from support.recordings import sound, wav
 from support.rest import CHAT, body, error_of, events, running_gateway, scrape
 from support.stack import TowerGate, refusal, running_llm
 from triptych_common import errors
-from triptych_common.logs import USAGE_LOGGER
+from triptych_common.telemetry.logs import USAGE_LOGGER
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}

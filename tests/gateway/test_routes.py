@@ -12,7 +12,7 @@ from support.calls import eventually, request
 from support.pictures import noise
 from support.rest import CHAT, body, error_of, events, image, running_gateway
 from support.stack import TowerGate, running_encoder, running_llm
-from triptych_llm.execution.runner import Runner
+from triptych_llm.worker.model_runner import ModelRunner
 
 
 @pytest.fixture(scope="module")
@@ -191,8 +191,10 @@ async def test_a_disconnect_cancels_the_work_in_both_services(llm, gateway, monk
 
 
 async def test_a_failure_in_mid_stream_is_an_error_event(llm, gateway, monkeypatch):
-    real_run, steps = Runner.run, iter(range(3))
-    monkeypatch.setattr(Runner, "run", lambda *args: real_run(*args) if next(steps, None) is not None else 1 / 0)
+    real_run, steps = ModelRunner.execute, iter(range(3))
+    monkeypatch.setattr(
+        ModelRunner, "execute", lambda *args: real_run(*args) if next(steps, None) is not None else 1 / 0
+    )
     response = await gateway.post(CHAT, json=body("a", stream=True))
     assert response.status_code == 200 and events(response)[-1]["error"]["type"] == "server_error"
     assert await llm.is_idle()

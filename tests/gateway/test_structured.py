@@ -12,7 +12,7 @@ from support.pictures import noise
 from support.rest import CHAT, body, error_of, events, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
-from triptych_llm.structure import compiler
+from triptych_llm.structured_output import compiler
 
 SCHEMA = {
     "type": "object",

@@ -14,7 +14,7 @@ from support.recordings import wav
 from support.rest import error_of, events, running_gateway
 from support.stack import running_llm
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.hub import open_checkpoint
+from triptych_common.models.hub import open_checkpoint
 from triptych_gateway.transcripts import TranscriptReply
 
 ROUTE, CLIP = "/v1/audio/transcriptions", ROOT / "examples" / "jfk.flac"

@@ -11,18 +11,18 @@ from transformers import AutoConfig
 
 from support import checkpoints, oracle, pictures
 from support.backends import BACKENDS, assert_close, make_kernels
-from triptych_common.checkpoint import Checkpoint
-from triptych_common.families import media_rules
 from triptych_common.media import Detail, Size
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import media_processor
 from triptych_common.settings import LlmSettings
 from triptych_encoder.towers import TOWERS
 from triptych_kernels.weights import Weights
-from triptych_llm.execution import runner as runner_module
-from triptych_llm.execution.runner import Piece, Rows, Runner
+from triptych_llm.inputs.layout import Layout, View
 from triptych_llm.loading import load_model
 from triptych_llm.models import load_decoder
-from triptych_llm.prompt.layout import Layout, View
 from triptych_llm.request import MediaPart, Message, Request
+from triptych_llm.worker import runner as runner_module
+from triptych_llm.worker.model_runner import ModelRunner, Piece, Rows
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -57,8 +57,8 @@ def load(folder):
 def encode(folder, kernels, sources, sizes):
     """Each item's rows, from one batch."""
     checkpoint, config, weights = load(folder)
-    tower = TOWERS[checkpoint.architecture](config, media_rules(checkpoint), weights, kernels)
-    counts = [tower.tile_rows(size) for size in sizes]
+    tower = TOWERS[checkpoint.architecture](config, media_processor(checkpoint), weights, kernels)
+    counts = [tower.embeddings_per_tile(size) for size in sizes]
     tiles = [
         tile for s, size, n in zip(sources, sizes, counts, strict=True) for tile in tower.cut(s, size, range(len(n)))
     ]
@@ -69,13 +69,13 @@ def check_decoder(folder, kernels, tokens, expected, rows=(), layout=None):
     """Two copies of the prompt, out of step, so that prefill chunks and decodes share batches."""
     _, config, weights = load(folder)
     layout = layout or Layout()
-    runner, tokens = Runner(load_decoder(config, weights, kernels), 200, 16), [0] * layout.cross_len + tokens
+    runner, tokens = ModelRunner(load_decoder(config, weights, kernels), 200, 16), [0] * layout.cross_len + tokens
     n, tables, done = len(tokens), (range(199, 99, -1), range(100)), (0, 0)
     for ends in ((n - 10, 3), (n - 9, n - 2), (n - 1, n - 1), (n, n)):
         spans = zip(done, ends, tables, strict=True)
         pieces = [Piece(a, tokens[a:b], blocks, rows, b > layout.cross_len, layout) for a, b, blocks in spans]
         due = [end - 1 - layout.cross_len for end in ends if end > layout.cross_len]
-        assert_close(runner.run(pieces), expected[due], kernels.dtype, slack=5)
+        assert_close(runner.execute(pieces), expected[due], kernels.dtype, slack=5)
         done = ends
 
 
@@ -116,12 +116,15 @@ def test_replayed_steps(tiny, monkeypatch, backend):
     folder, kernels, recorded = tiny("llama"), make_kernels(backend), []
     record = runner_module.CudaRecorder() if kernels.device.type == "cuda" else lambda work: work
     monkeypatch.setattr(runner_module, "CudaRecorder", lambda: lambda work: recorded.append(work) or record(work))
-    runner, tokens = Runner(load_decoder(*load(folder)[1:], kernels), 8, 16, True), torch.arange(30, 110).view(4, 20)
+    runner, tokens = (
+        ModelRunner(load_decoder(*load(folder)[1:], kernels), 8, 16, True),
+        torch.arange(30, 110).view(4, 20),
+    )
     expected = [oracle.logits(folder, {"input_ids": row[None]}) for row in tokens]
     done, blocks = [15, 3, 9, 1], [(2 * i, 2 * i + 1) for i in range(4)]
-    runner.run([Piece(0, tokens[i, : done[i]].tolist(), blocks[i], (), False) for i in range(4)])
+    runner.execute([Piece(0, tokens[i, : done[i]].tolist(), blocks[i], (), False) for i in range(4)])
     for members in ((0, 1, 2), (3, 2, 1, 0), (1,), (2, 0, 3), (0,)):
-        logits = runner.run([Piece(done[i], [int(tokens[i, done[i]])], blocks[i], (), True) for i in members])
+        logits = runner.execute([Piece(done[i], [int(tokens[i, done[i]])], blocks[i], (), True) for i in members])
         assert_close(logits, torch.stack([expected[i][done[i]] for i in members]), kernels.dtype, slack=5)
         done = [count + (i in members) for i, count in enumerate(done)]
     assert len(recorded) == 2
@@ -129,12 +132,12 @@ def test_replayed_steps(tiny, monkeypatch, backend):
 
 @pytest.mark.gpu
 def test_a_step_never_waits_for_the_gpu(tiny):
-    runner = Runner(load_decoder(*load(tiny("llama"))[1:], make_kernels("gpu-float16")), 8, 16, True)
+    runner = ModelRunner(load_decoder(*load(tiny("llama"))[1:], make_kernels("gpu-float16")), 8, 16, True)
     steps = [[Piece(0, [40] * 9, [0], (), True)], [Piece(9, [40], [0], (), True)]]
-    first = [runner.run(step).cpu() for step in steps]
+    first = [runner.execute(step).cpu() for step in steps]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        again = [runner.run(step) for step in steps]
+        again = [runner.execute(step) for step in steps]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_close(torch.cat(again), torch.cat(first), torch.float16)
@@ -143,7 +146,7 @@ def test_a_step_never_waits_for_the_gpu(tiny):
 @pytest.mark.parametrize("family", [*MEDIA, "whisper"])
 def test_each_tensor_is_claimed_by_exactly_one_service(tiny, family):
     (checkpoint, config, towers), (_, _, decoders) = load(tiny(family)), load(tiny(family))
-    TOWERS[checkpoint.architecture](config, media_rules(checkpoint), towers, make_kernels("reference-float32"))
+    TOWERS[checkpoint.architecture](config, media_processor(checkpoint), towers, make_kernels("reference-float32"))
     load_decoder(config, decoders, make_kernels("reference-float32"))
     claimed = towers.read | decoders.read
     assert not towers.read & decoders.read and claimed == set(towers.names)

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from triptych_llm.structure.call_format import BARE, TAGGED
-from triptych_llm.structure.call_parser import CallParser
+from triptych_llm.structured_output.call_format import BARE, TAGGED
+from triptych_llm.structured_output.call_parser import CallParser
 
 TRICKY = json.dumps({"text": 'a "}" \\', "tag": "</tool_call>", "inner": {"list": [{}, "{"]}})
 F, G = TAGGED.write("f", TRICKY), TAGGED.write("g", "{}")

@@ -16,8 +16,8 @@ from support.stack import Lockstep, running_llm
 from triptych_cli import main, plan
 from triptych_common.errors import StartupError
 from triptych_kernels.weights import Weights
-from triptych_llm.capacity.step_times import StepTimes, Work
 from triptych_llm.models.base import Shape
+from triptych_llm.serving.capacity.step_times import StepTimes, Work
 
 QWEN2_AUDIO_7B = {
     "architectures": ["Qwen2AudioForConditionalGeneration"],

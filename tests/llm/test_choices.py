@@ -10,7 +10,7 @@ from support.pictures import noise
 from support.stack import running_llm
 from triptych.v1 import llm_pb2 as pb
 from triptych_encoder.encoder import Encoder
-from triptych_llm.execution.runner import Runner
+from triptych_llm.worker.model_runner import ModelRunner
 
 
 async def choices_of(llm, call):
@@ -30,8 +30,10 @@ async def test_choices_share_one_prefill_and_score_as_transformers_does(tiny, fa
     folder, parts = tiny(family), ["Look. " * 9, media.items(family)[0]]  # Rows reach into the last block.
     sampling = {"temperature": 1.5, "seed": 5, "repetition_penalty": 1.3}
     async with running_llm(folder, enable_prefix_caching=caching, block_size=64, max_model_len=1024) as llm:
-        computed, ranges, real_run, real_rows = [], [], Runner.run, Encoder.rows
-        monkeypatch.setattr(Runner, "run", lambda *a: computed.extend(len(p.span) for p in a[1]) or real_run(*a))
+        computed, ranges, real_run, real_rows = [], [], ModelRunner.execute, Encoder.rows
+        monkeypatch.setattr(
+            ModelRunner, "execute", lambda *a: computed.extend(len(p.span) for p in a[1]) or real_run(*a)
+        )
         monkeypatch.setattr(Encoder, "rows", lambda *a: ranges.append(a) or real_rows(*a))
         choices, finished = await choices_of(llm, request(*parts, sampling=sampling, n=3, top_logprobs=4))
         model_inputs = oracle.inputs(folder, media.decoded(parts))

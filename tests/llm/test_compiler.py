@@ -5,10 +5,10 @@ import pytest
 from support.checkpoints import byte_tokenizer
 from support.scripts import TOOL_TAGS
 from triptych_common.errors import InvalidRequest
-from triptych_llm.prompt.tokenizer import Tokenizer
 from triptych_llm.request import Message, Request, Tool, Tools
-from triptych_llm.structure.call_format import TAGGED
-from triptych_llm.structure.compiler import Compiler
+from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.compiler import Compiler
+from triptych_llm.tokenizer import Tokenizer
 
 
 async def test_a_tool_that_would_overflow_the_stack_is_refused_where_the_grammar_names_tokens():

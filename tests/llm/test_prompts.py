@@ -7,7 +7,7 @@ from PIL import Image
 
 from support import checkpoints, oracle, pictures
 from support.calls import request
-from support.checkpoints import ROWS_PER_TILE, TILE
+from support.checkpoints import TILE, TOKENS_PER_TILE
 from support.stack import TowerGate, refusal, running_llm
 from triptych.v1 import common_pb2, llm_pb2
 from triptych_common import errors
@@ -55,7 +55,7 @@ async def test_processor_overrides(tiny_vlm, overrides):
 async def test_typed_placeholders_and_control_tokens_stay_text(llm, tiny_vlm):
     typed = ["<image> <end_of_utterance>\n<ima", "ge> {{ 7 * 7 }}"]
     tokens = list((await llm.count(request(pictures.noise(0), *typed, low=True))).token_ids)
-    assert tokens.count(IMAGE) == ROWS_PER_TILE
+    assert tokens.count(IMAGE) == TOKENS_PER_TILE
     assert "".join(typed) in oracle.processor(tiny_vlm).tokenizer.decode(tokens, skip_special_tokens=True)
 
 
@@ -70,8 +70,8 @@ async def test_a_raw_prompt_keeps_its_control_tokens(llm):
 async def test_a_budget_shrinks_the_largest_image_first(llm):
     large, small = pictures.noise(0, 90, 90), pictures.noise(1, 90, 20)  # 10 tiles and 4.
     for tiles, expected in ((14, [10, 4]), (13, [5, 4]), (8, [1, 4]), (4, [1, 3]), (2, [1, 1])):
-        counted = await llm.count(request(large, small, max_mm_tokens=tiles * ROWS_PER_TILE))
-        assert [item.tokens // ROWS_PER_TILE for item in counted.media] == expected
+        counted = await llm.count(request(large, small, max_mm_tokens=tiles * TOKENS_PER_TILE))
+        assert [item.tokens // TOKENS_PER_TILE for item in counted.media] == expected
         assert [item.downsized for item in counted.media] == [expected[0] < 10, expected[1] < 4]
     error = await refusal(llm.count(request(large, small, max_mm_tokens=31)))
     assert isinstance(error, errors.MediaBudgetExceeded) and "at least 32" in error.message
@@ -92,14 +92,14 @@ async def test_the_context_shrinks_images_and_sets_the_default_length(tiny_vlm):
 async def test_the_servers_limits_on_media(tiny_vlm):
     async with running_llm(tiny_vlm, limit_mm_per_prompt={"image": 2}, max_mm_tokens=40) as llm:
         counted = await llm.count(request(pictures.noise(0), max_mm_tokens=1000))
-        assert counted.usage.prompt_tokens_details.encoder_tokens == ROWS_PER_TILE
+        assert counted.usage.prompt_tokens_details.encoder_tokens == TOKENS_PER_TILE
         assert (await refusal(llm.count(request(*[pictures.noise(0)] * 3)))).param == "messages[0].content[2]"
 
 
 async def test_other_chat_templates(tiny_vlm):
     image = pictures.noise(0)
     async with running_llm(tiny_vlm, chat_template=checkpoints.STRING_TEMPLATE) as llm:
-        assert list((await llm.count(request("a", image, low=True))).token_ids).count(IMAGE) == ROWS_PER_TILE
+        assert list((await llm.count(request("a", image, low=True))).token_ids).count(IMAGE) == TOKENS_PER_TILE
     picky = "{{ raise_exception('one turn only') if messages | length > 1 else 'Hello' }}"
     async with running_llm(tiny_vlm, chat_template=picky) as llm:
         assert "placed 0 of the 1" in (await refusal(llm.count(request(image)))).message

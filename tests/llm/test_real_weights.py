@@ -7,7 +7,7 @@ from support import oracle
 from support.calls import request
 from support.pictures import CAT, COFFEE
 from support.stack import record_logits, running_llm
-from triptych_common.hub import open_checkpoint
+from triptych_common.models.hub import open_checkpoint
 from triptych_common.settings import DEFAULT_MODEL
 
 pytestmark = pytest.mark.real_weights

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from triptych_llm.execution.sampler import SamplerState, penalize, sample, weights
-from triptych_llm.request import Sampling
+from triptych_llm.request import SamplingParams
+from triptych_llm.worker.sampler import SamplerState, penalize, sample, weights
 
 
 def transformers_probabilities(logits, settings):
@@ -21,7 +21,7 @@ def test_filters_match_transformers_in_a_mixed_batch(seed):
     rng = random.Random(seed)
     logits = torch.randn(8, 6000, generator=torch.Generator().manual_seed(seed)) * rng.choice((0.5, 4))
     settings = [
-        Sampling(
+        SamplingParams(
             temperature=rng.choice((0.3, 1.0, 2.0)),
             top_k=rng.choice((-1, 0, 1, 40, 700, 10**6)),
             top_p=rng.choice((0.0, 0.3, 0.9, 1.0)),
@@ -36,7 +36,7 @@ def test_filters_match_transformers_in_a_mixed_batch(seed):
 
 def test_draws_follow_the_distribution():
     probabilities = torch.tensor([0.0, 0.5, 0.0, 0.3, 0.2, 0.0])
-    states = [SamplerState(Sampling(seed=seed), ()) for seed in range(4000)]
+    states = [SamplerState(SamplingParams(seed=seed), ()) for seed in range(4000)]
     counts = Counter(sample(probabilities.log().repeat(4000, 1), states, [()] * 4000))
     assert counts.keys() == {1, 3, 4}
     assert all(counts[token] / 4000 == pytest.approx(float(probabilities[token]), abs=0.03) for token in counts)
@@ -46,7 +46,7 @@ def test_a_seeded_draw_ignores_its_neighbours():
     logits = torch.randn(3, 500, generator=torch.Generator().manual_seed(0))
 
     def draws(rows, seed):
-        settings = [Sampling(seed=seed, top_p=0.9), Sampling(temperature=0), Sampling(top_k=3)][:rows]
+        settings = [SamplingParams(seed=seed, top_p=0.9), SamplingParams(temperature=0), SamplingParams(top_k=3)][:rows]
         states = [SamplerState(each, ()) for each in settings]
         return [sample(logits[:rows].clone(), states, [()] * rows)[0] for _ in range(20)]
 
@@ -54,7 +54,7 @@ def test_a_seeded_draw_ignores_its_neighbours():
 
 
 def test_penalties():
-    state = SamplerState(Sampling(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25), [0, 1])
+    state = SamplerState(SamplingParams(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25), [0, 1])
     for token in (2, 2, 3):
         state.record(token)
     logits = torch.tensor([4.0, -4, 4, 4, 4, 4])
@@ -64,11 +64,13 @@ def test_penalties():
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-5, 1e300])
 def test_extreme_temperatures_never_give_a_banned_token(temperature):
-    states = [SamplerState(Sampling(temperature=temperature, seed=seed), ()) for seed in range(50)]
+    states = [SamplerState(SamplingParams(temperature=temperature, seed=seed), ()) for seed in range(50)]
     assert set(sample(torch.tensor([30.0, 20, 90]).repeat(50, 1), states, [[2]] * 50)) <= {0, 1}
 
 
 def test_defaults_come_from_the_generation_config():
     config = {"temperature": 0.7, "top_k": 20, "top_p": None, "repetition_penalty": 1.05}
-    assert Sampling.from_generation_config(config) == Sampling(temperature=0.7, top_k=20, repetition_penalty=1.05)
-    assert Sampling.from_generation_config(config | {"do_sample": False}).temperature == 0
+    assert SamplingParams.from_generation_config(config) == SamplingParams(
+        temperature=0.7, top_k=20, repetition_penalty=1.05
+    )
+    assert SamplingParams.from_generation_config(config | {"do_sample": False}).temperature == 0

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from triptych_common.errors import RequestError
-from triptych_llm.answer import Answer
-from triptych_llm.engine import Engine, Job, Token
-from triptych_llm.execution.sampler import SamplerState
-from triptych_llm.prompt.layout import Layout
-from triptych_llm.request import Sampling, Stopping
-from triptych_llm.scheduling.media import MediaSlots, RowRange
-from triptych_llm.scheduling.scheduler import Limits, Scheduler
-from triptych_llm.scheduling.sequence import Sequence
+from triptych_llm.engine.core import Engine, Job, Token
+from triptych_llm.engine.detokenizer import Answer
+from triptych_llm.inputs.layout import Layout
+from triptych_llm.request import SamplingParams, Stopping
+from triptych_llm.scheduler.encoder_inputs import MediaSlots, RowRange
+from triptych_llm.scheduler.scheduler import Limits, Scheduler
+from triptych_llm.scheduler.sequence import Sequence
+from triptych_llm.worker.sampler import SamplerState
 
 BLOCK, VOCAB, SLOT, MARKER, PACKING = 4, 50, 0, 1, 3
 
@@ -90,7 +90,7 @@ class Client:
             self.solo.append(next_token(inputs + self.solo))
         sequence = Sequence(tokens[cross_len:], slots, salt, cross_len, PACKING)
         answer = Answer(NoText(), tokens, Stopping(), frozenset(), max_tokens)
-        self.job = Job(sequence, SamplerState(Sampling(temperature=0), tokens), answer, Layout(cross_len))
+        self.job = Job(sequence, SamplerState(SamplingParams(temperature=0), tokens), answer, Layout(cross_len))
         self.got, self.owed, self.asked, self.ended = [], [], [], False
         self.family = [self]
 
@@ -256,7 +256,7 @@ def test_short_requests_do_not_starve_a_long_one():
 def test_running_out_of_memory_ends_only_the_request_that_caused_it(monkeypatch):
     harness = Harness(10)
     first, greedy, last = (harness.add([[token] * 5], 3) for token in (2, 3, 4))
-    real_run = harness.runner.run
+    real_run = harness.runner.execute
 
     def run(pieces, sharing_cores):
         return torch.empty(1 << 60) if any(3 in piece.tokens for piece in pieces) else real_run(pieces, sharing_cores)

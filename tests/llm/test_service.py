@@ -12,14 +12,14 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from support import checkpoints, oracle
 from support.calls import eventually, read_reply, request
-from support.checkpoints import ROWS_PER_TILE
+from support.checkpoints import TOKENS_PER_TILE
 from support.pictures import noise
 from support.stack import TowerGate, record_logits, refusal, running_encoder, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import errors, network
 from triptych_encoder.encoder import Encoder
-from triptych_llm.execution.runner import Runner
-from triptych_llm.scheduling.scheduler import Scheduler
+from triptych_llm.scheduler.scheduler import Scheduler
+from triptych_llm.worker.model_runner import ModelRunner
 
 ONE_TILE_A_BATCH = {"encoder_batch_memory": 1}
 BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
@@ -82,7 +82,7 @@ async def test_the_generation_config_sets_defaults_and_the_end_of_text(tiny_llam
 
 async def test_prefill_starts_before_the_last_tile_is_encoded(tiny_vlm, monkeypatch):
     async with running_llm(tiny_vlm, ONE_TILE_A_BATCH) as llm:
-        gate, steps = TowerGate(monkeypatch), spy(monkeypatch, Runner, "run")
+        gate, steps = TowerGate(monkeypatch), spy(monkeypatch, ModelRunner, "execute")
         reply = asyncio.ensure_future(llm.generate(request(noise(0), "?")))
         image = checkpoints.CONTROLS.index("<image>")
 
@@ -91,10 +91,10 @@ async def test_prefill_starts_before_the_last_tile_is_encoded(tiny_vlm, monkeypa
 
         for tiles in range(1, 7):
             gate.let(1)
-            await eventually(lambda tiles=tiles: rows_prefilled() == tiles * ROWS_PER_TILE)
+            await eventually(lambda tiles=tiles: rows_prefilled() == tiles * TOKENS_PER_TILE)
             assert len(gate.finished) == tiles and not reply.done()
         gate.let(1)
-        assert (await reply).finished.media[0].tokens == 7 * ROWS_PER_TILE
+        assert (await reply).finished.media[0].tokens == 7 * TOKENS_PER_TILE
 
 
 async def test_a_prefix_hit_asks_for_no_rows(tiny_vlm, monkeypatch):

@@ -17,9 +17,9 @@ from triptych_common import errors
 from triptych_common.media import SAMPLE_RATE, Description, Size
 from triptych_encoder.towers.whisper import WhisperTower
 from triptych_llm.models.base import Shape
-from triptych_llm.speech import transcriber
-from triptych_llm.speech.guide import WindowGuide
-from triptych_llm.speech.windows import Timeline
+from triptych_llm.serving.speech import transcriber
+from triptych_llm.serving.speech.logits_processor import WindowGuide
+from triptych_llm.serving.speech.windows import Timeline
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ async def test_a_window_matches_transformers_and_hits_the_prefix_cache(folder, w
     samples, prompt = sound(0, 0.9), "the cat sat <|0.00|> on the <|endoftext|> mat " * 2
     async with running_llm(folder, max_num_batched_tokens=200) as llm:
         first = await llm.transcribe(wav(samples))
-        monkeypatch.setattr("triptych_llm.media_feed.MediaFeed.fetch", None)  # It must need no rows.
+        monkeypatch.setattr("triptych_llm.encoder.session.MediaFeed.fetch", None)  # It must need no rows.
         second = await llm.transcribe(wav(samples), language="German", translate=True, prompt=prompt)
     plain, _ = windows.items()
     assert check_window(folder, samples, *plain) == oracle.whisper_language(folder, samples)

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from support.checkpoints import CONTROLS, byte_tokenizer
-from triptych_llm.answer import Answer, Detokenizer
-from triptych_llm.prompt.tokenizer import Tokenizer
+from triptych_llm.engine.detokenizer import Answer, Detokenizer
 from triptych_llm.request import Request, ResponseFormat, Stopping
-from triptych_llm.structure.call_format import TAGGED
-from triptych_llm.structure.compiler import Compiler
+from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.compiler import Compiler
+from triptych_llm.tokenizer import Tokenizer
 
 EOS = CONTROLS.index("<end_of_utterance>")
 MIXED = "the cat, naïve café 猫が座った 🐈‍⬛ ✓ done"

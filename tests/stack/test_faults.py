@@ -17,7 +17,7 @@ from support.cluster import caller_of, close_gates, holder, running_cluster
 from support.pictures import noise
 from support.processes import free_ports
 from support.rest import CHAT, body, error_of, events, scrape
-from triptych_common import rpc
+from triptych_common.rpc import channels
 
 SEQS, QUEUE, TILES = 4, 4, 7
 LOSSES = pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -161,13 +161,13 @@ async def test_an_llm_service_drains(cluster):
     leaving.start("--health-port", health_port)
     await leaving.until_serving()
     await cluster.until("degraded")
-    assert rpc.is_serving(f"127.0.0.1:{health_port}")
+    assert channels.is_serving(f"127.0.0.1:{health_port}")
     leaving.gates["step"].close(after=3)
     open_request = await open_stream(cluster, "a", max_tokens=40)
     await cluster.mend(but=leaving)
 
     leaving.signal(signal.SIGTERM)
-    await eventually(lambda: not rpc.is_serving(f"127.0.0.1:{health_port}"))
+    await eventually(lambda: not channels.is_serving(f"127.0.0.1:{health_port}"))
     await cluster.until("degraded")
     elsewhere = await ask(cluster, "a", max_tokens=40)
     assert leaving.lives

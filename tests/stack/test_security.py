@@ -18,7 +18,8 @@ from support.processes import free_ports
 from support.rest import CHAT, body, error_of, image, running_gateway
 from support.stack import refusal, running_encoder, running_llm
 from triptych.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
-from triptych_common import errors, network, rpc
+from triptych_common import errors, network
+from triptych_common.rpc import channels
 from triptych_common.settings import GatewaySettings
 from triptych_gateway import server
 
@@ -56,7 +57,7 @@ async def test_each_grpc_call_needs_a_key_but_health_does_not(tiny_vlm):
     async with (
         running_encoder(tiny_vlm, api_key=("inner",)) as encoder,
         running_llm(tiny_vlm, encoder=(encoder,), api_key=("one", "two"), peer_api_key=("inner",)) as llm,
-        rpc.open_channel(encoder) as channel,
+        channels.open_channel(encoder) as channel,
     ):
         tower = encoder_pb2_grpc.EncoderServiceStub(channel)
         for metadata in ((), bearer(""), bearer("on"), (("authorization", "Basic one"),)):
@@ -69,7 +70,7 @@ async def test_each_grpc_call_needs_a_key_but_health_does_not(tiny_vlm):
             ):
                 assert isinstance(await refusal(call), errors.InvalidApiKey)
         assert (await read_reply(llm.stub.Generate(request(noise(0)), metadata=bearer("two")))).tokens
-        assert await asyncio.to_thread(rpc.is_serving, llm.address)
+        assert await asyncio.to_thread(channels.is_serving, llm.address)
 
         assert await status_through(llm.address, peer_api_key=("one",)) == 200
         for key, status in (("two", 200), ("outer", 503)):
@@ -100,8 +101,8 @@ async def test_mutual_tls_takes_only_our_own_callers(tiny_vlm, tls):
         assert await status_through(llm.address, **tls.named) == 200
         for caller in ({}, trusting, tls.foreign | trusting):
             assert await status_through(llm.address, **caller) == 503
-        assert await asyncio.to_thread(rpc.is_serving, f"127.0.0.1:{port}")
-        async with rpc.open_channel(f"127.0.0.1:{port}") as channel:
+        assert await asyncio.to_thread(channels.is_serving, f"127.0.0.1:{port}")
+        async with channels.open_channel(f"127.0.0.1:{port}") as channel:
             assert (
                 await llm_pb2_grpc.LlmServiceStub(channel).Generate(request("a")).code()
                 == grpc.StatusCode.UNIMPLEMENTED

@@ -20,8 +20,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from support import checkpoints, oracle, pictures
 from triptych_cli import tiny
 from triptych_cli.tiny import qwen_vl
-from triptych_common.checkpoint import Checkpoint
 from triptych_common.errors import StartupError
+from triptych_common.models.checkpoint import Checkpoint
 
 QWEN_VL = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
 MEDIA = [(family, "image") for family in ("smolvlm", "mllama", *QWEN_VL)]

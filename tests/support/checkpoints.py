@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from triptych_cli.tiny import vocabulary, write
-from triptych_cli.tiny.smolvlm import ROWS_PER_TILE, TILE
+from triptych_cli.tiny.smolvlm import TILE, TOKENS_PER_TILE
 from triptych_cli.tiny.smolvlm import write_smolvlm as write_idefics3
 from triptych_cli.tiny.templates import PARTS_TEMPLATE, STRING_TEMPLATE
 from triptych_cli.tiny.text import CONTROLS, write_text_model
@@ -14,9 +14,9 @@ from triptych_cli.tiny.text import CONTROLS, write_text_model
 __all__ = [
     "CONTROLS",
     "PARTS_TEMPLATE",
-    "ROWS_PER_TILE",
     "STRING_TEMPLATE",
     "TILE",
+    "TOKENS_PER_TILE",
     "byte_tokenizer",
     "real_file",
     "tiny",

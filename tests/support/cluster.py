@@ -15,7 +15,7 @@ from support.processes import free_ports
 from support.rest import scrape
 from support.stack import Llm
 from triptych.v1 import llm_pb2_grpc
-from triptych_common import rpc
+from triptych_common.rpc import channels
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
@@ -64,7 +64,7 @@ class Service:
 
     async def until_serving(self, serving=True):
         """For a gRPC service. The first start on a machine compiles kernels, so there is no deadline."""
-        while await asyncio.to_thread(rpc.is_serving, self.address) != serving:
+        while await asyncio.to_thread(channels.is_serving, self.address) != serving:
             assert self.lives or not serving, self.log.read_text()
             await asyncio.sleep(0.05)
 

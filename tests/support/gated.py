@@ -9,7 +9,7 @@ import time
 
 _PLACES = {
     "encoder": {"tower": "triptych_encoder.towers.idefics3:Idefics3Tower.run"},
-    "llm": {"step": "triptych_llm.engine:Engine.run", "rows": "triptych_llm.engine:Engine.deliver"},
+    "llm": {"step": "triptych_llm.engine.core:Engine.run", "rows": "triptych_llm.engine.core:Engine.deliver"},
     "gateway": {},
 }
 _NO_LIMIT = 2**62

@@ -4,7 +4,7 @@ import shutil
 
 from tokenizers import Tokenizer
 
-from triptych_llm import engine
+from triptych_llm.engine import core as engine
 
 TOOL_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 

@@ -10,13 +10,13 @@ import pytest
 
 from support.calls import read_reply, read_transcript, speech_messages
 from triptych.v1 import llm_pb2, llm_pb2_grpc
-from triptych_common import rpc
-from triptych_common.hub import open_checkpoint
+from triptych_common.models.hub import open_checkpoint
+from triptych_common.rpc import channels, status
 from triptych_common.settings import EncoderSettings, LlmSettings
 from triptych_encoder import server as encoder_server
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm import server as llm_server
-from triptych_llm.scheduling.scheduler import Scheduler, Step
+from triptych_llm.scheduler.scheduler import Scheduler, Step
 
 
 @contextlib.asynccontextmanager
@@ -58,7 +58,7 @@ async def running_llm(folder, encoder_settings=None, **settings):
         defaults = {"port": 0, "device": "cpu", "kv_cache_memory": 64 << 20, "min_output_tokens": 8}
         chosen = LlmSettings(**defaults | {"served_model_name": ("tiny",), "drain_timeout": 3} | settings)
         port = await stack.enter_async_context(llm_server.running(chosen, open_checkpoint(str(folder))))
-        channel = await stack.enter_async_context(rpc.open_channel(f"127.0.0.1:{port}"))
+        channel = await stack.enter_async_context(channels.open_channel(f"127.0.0.1:{port}"))
         yield Llm(f"127.0.0.1:{port}", llm_pb2_grpc.LlmServiceStub(channel))
 
 
@@ -66,7 +66,7 @@ async def refusal(call):
     """The error that a call ends with."""
     with pytest.raises(grpc.aio.AioRpcError) as failure:
         await call
-    error = rpc.received_error(failure.value, "It")
+    error = status.received_error(failure.value, "It")
     assert failure.value.code().name == error.grpc_code
     return error
 
@@ -96,7 +96,7 @@ class TowerGate:
 
 def record_logits(monkeypatch):
     """A list that gains each row of logits that the engine samples from."""
-    from triptych_llm import engine
+    from triptych_llm.engine import core as engine
 
     rows, real_sample = [], engine.sample
 
@@ -110,7 +110,7 @@ def record_logits(monkeypatch):
 
 def record_logits_by_tag(monkeypatch, tag=lambda state: state.settings.seed):
     """The same, for requests that run together. A greedy request's seed does nothing else."""
-    from triptych_llm import engine
+    from triptych_llm.engine import core as engine
 
     rows, real_sample = defaultdict(list), engine.sample
 

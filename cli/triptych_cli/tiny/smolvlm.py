@@ -8,7 +8,7 @@ from triptych_cli.tiny.files import random_model, write_json
 from triptych_cli.tiny.templates import PARTS_TEMPLATE
 from triptych_cli.tiny.text import CONTROLS, save_model, write_decoder_tokenizer
 
-TILE, ROWS_PER_TILE = 32, 16
+TILE, TOKENS_PER_TILE = 32, 16
 
 
 def write_smolvlm(folder: Path, seed: int = 0) -> Path:
@@ -29,5 +29,5 @@ def write_smolvlm(folder: Path, seed: int = 0) -> Path:
         "image_mean": [0.4, 0.5, 0.6],
         "image_std": [0.3, 0.5, 0.4],
     }
-    write_json(folder, preprocessor_config=image_processor, processor_config={"image_seq_len": ROWS_PER_TILE})
+    write_json(folder, preprocessor_config=image_processor, processor_config={"image_seq_len": TOKENS_PER_TILE})
     return save_model(folder, random_model(transformers.Idefics3ForConditionalGeneration, config, seed))

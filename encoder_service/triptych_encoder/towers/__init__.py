@@ -13,7 +13,7 @@ from triptych_kernels.weights import Weights
 
 __all__ = ["TOWERS", "Abandoned", "Tile", "Tower"]
 
-# Each is given the transformers config and the family's rules.
+# Each is given the transformers config and the family's processor.
 TOWERS: dict[str, Callable[[Any, Any, Weights, Kernels], Tower]] = {
     "Idefics3ForConditionalGeneration": Idefics3Tower,
     "Qwen2VLForConditionalGeneration": Qwen2VlTower,

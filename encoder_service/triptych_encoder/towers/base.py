@@ -36,7 +36,7 @@ class Tower(Protocol):
     hidden_size: int
     tensor_names: Sequence[str] = ("embeddings",)  # A row is these side by side, each of `hidden_size`.
 
-    def tile_rows(self, size: Size) -> list[int]:
+    def embeddings_per_tile(self, size: Size) -> list[int]:
         """How many rows each tile of an item at `size` gives."""
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from triptych_common.families.idefics3 import Idefics3Rules
 from triptych_common.media import Size
+from triptych_common.models.families.idefics3 import Idefics3Processor
 from triptych_encoder.towers.base import Source, Tile, Tower
 from triptych_encoder.towers.blocks import BlockKind, activation_of, by_tile, while_wanted, working_bytes
 from triptych_encoder.towers.pixels import Normalizer, fold
@@ -21,20 +21,20 @@ _VISION = "model.vision_model"
 
 
 class Idefics3Tower(Tower):
-    def __init__(self, config: Any, rules: Idefics3Rules, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, processor: Idefics3Processor, weights: Weights, kernels: Kernels) -> None:
         vision = config.vision_config
         self._patch, self._shuffle = vision.patch_size, config.scale_factor
-        self._side: int = rules.tile // self._patch
-        if rules.image_processor.get("max_image_size", {}).get("longest_edge", rules.tile) != rules.tile:
+        self._side: int = processor.tile // self._patch
+        if processor.image_processor.get("max_image_size", {}).get("longest_edge", processor.tile) != processor.tile:
             raise CannotLoad("the processor's max_image_size does not fit the tower")
         self.hidden_size = config.text_config.hidden_size
-        self._rules, self._kernels = rules, kernels
-        self._resample = Image.Resampling(rules.image_processor.get("resample", Image.Resampling.LANCZOS))
+        self._processor, self._kernels = processor, kernels
+        self._resample = Image.Resampling(processor.image_processor.get("resample", Image.Resampling.LANCZOS))
         heads, eps = vision.num_attention_heads, vision.layer_norm_eps
         self._heads = Heads(heads, heads, vision.hidden_size // heads)
         self._tile_bytes = working_bytes(kernels, self._side**2, vision.hidden_size, vision.intermediate_size)
 
-        self._normalize = Normalizer(rules.image_processor, kernels)
+        self._normalize = Normalizer(processor.image_processor, kernels)
         filters, bias = weights.stacked(f"{_VISION}.embeddings.patch_embedding")
         self._embed = kernels.linear(filters.permute(0, 2, 3, 1).flatten(1), bias)
         positions = weights[f"{_VISION}.embeddings.position_embedding.weight"]
@@ -44,14 +44,14 @@ class Idefics3Tower(Tower):
         self._norm = LayerNorm(kernels, weights, f"{_VISION}.post_layernorm", eps)
         self._project = kernels.linear(*weights.stacked("model.connector.modality_projection.proj"))
 
-    def tile_rows(self, size: Size) -> list[int]:
-        return [self._rules.rows_per_tile] * (self._rules.rows(size) // self._rules.rows_per_tile)
+    def embeddings_per_tile(self, size: Size) -> list[int]:
+        return [self._processor.tokens_per_tile] * (self._processor.num_tokens(size) // self._processor.tokens_per_tile)
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         """Resamples at each step where the processor does, so that the pixels are the same."""
-        tile, (columns, rows) = self._rules.tile, self._rules.grid(size)
+        tile, (columns, rows) = self._processor.tile, self._processor.grid(size)
         scaled = source.picture().resize(size.sides, self._resample)
-        canvas = scaled.resize(self._rules.canvas(size).sides, self._resample)
+        canvas = scaled.resize(self._processor.canvas(size).sides, self._resample)
 
         def part(number: int) -> Image.Image:
             if number == columns * rows:
@@ -62,7 +62,7 @@ class Idefics3Tower(Tower):
         return [np.asarray(part(number)) for number in numbers]
 
     def blank_tile(self, largest: bool) -> Tile:
-        return np.zeros((self._rules.tile, self._rules.tile, 3), np.uint8)
+        return np.zeros((self._processor.tile, self._processor.tile, 3), np.uint8)
 
     def activation_bytes(self, tile: Tile) -> int:
         return self._tile_bytes
@@ -75,7 +75,7 @@ class Idefics3Tower(Tower):
         for block in while_wanted(self._blocks, wanted):
             block(x, attend)
         merged = fold(self._norm(x).view(count, self._side, self._side, -1), self._shuffle)
-        return by_tile(self._project(merged.flatten(1)), [self._rules.rows_per_tile] * count)
+        return by_tile(self._project(merged.flatten(1)), [self._processor.tokens_per_tile] * count)
 
 
 def _position_ids(side: int) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from triptych_common.families.mllama import MllamaRules
 from triptych_common.media import Size
+from triptych_common.models.families.mllama import MllamaProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
 from triptych_encoder.towers.blocks import BlockKind, activation_of, by_tile, while_wanted, working_bytes
 from triptych_encoder.towers.pixels import Normalizer, fold
@@ -22,16 +22,21 @@ _OUTER_EPS = 1e-5
 
 
 class MllamaTower(Tower):
-    def __init__(self, config: Any, rules: MllamaRules, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, processor: MllamaProcessor, weights: Weights, kernels: Kernels) -> None:
         vision, root = config.vision_config, weights.find("vision_model.", "model.vision_model.")
         self.hidden_size = config.text_config.hidden_size
-        self._rules, self._kernels, self._patch, self._width = rules, kernels, vision.patch_size, vision.hidden_size
-        self._resample = Image.Resampling(rules.image_processor.get("resample", Image.Resampling.BILINEAR))
+        self._processor, self._kernels, self._patch, self._width = (
+            processor,
+            kernels,
+            vision.patch_size,
+            vision.hidden_size,
+        )
+        self._resample = Image.Resampling(processor.image_processor.get("resample", Image.Resampling.BILINEAR))
         self._heads = Heads(vision.attention_heads, vision.attention_heads, self._width // vision.attention_heads)
         self._taps: list[int] = vision.intermediate_layers_indices
         # The model pads each tile to a multiple of 8 with rows of zeros, which its real rows attend to.
-        self._fillers = -rules.rows_per_tile % 8 * rules.max_tiles
-        rows = rules.least_stored_rows + self._fillers
+        self._fillers = -processor.tokens_per_tile % 8 * processor.max_tiles
+        rows = processor.min_embeddings + self._fillers
         self._canvas_bytes = working_bytes(kernels, rows, self._width, vision.intermediate_size)
         self._canvas_bytes += rows * (3 * vision.vision_output_dim + self.hidden_size) * kernels.dtype.itemsize
 
@@ -39,9 +44,9 @@ class MllamaTower(Tower):
             """[canvases, tiles, rows or 1, width] as stored, and its gate. The first entry stands for no image."""
             entries = weights[f"{root}{module}.{table}.weight"][1:].to(kernels.device, copy=True)
             gate = weights[f"{root}{module}.gate"].float().tanh().item()
-            return entries.view(len(entries), rules.max_tiles, -1, self._width), gate
+            return entries.view(len(entries), processor.max_tiles, -1, self._width), gate
 
-        self._normalize = Normalizer(rules.image_processor, kernels)
+        self._normalize = Normalizer(processor.image_processor, kernels)
         self._embed = kernels.linear(weights[f"{root}patch_embedding.weight"].permute(0, 2, 3, 1).flatten(1))
         self._class_row = kernels.place(weights[f"{root}class_embedding"])
         self._before = by_canvas("pre_tile_positional_embedding", "embedding")
@@ -59,30 +64,32 @@ class MllamaTower(Tower):
         )
         self._project = kernels.linear(*weights.stacked(root.replace("vision_model.", "multi_modal_projector")))
 
-    def tile_rows(self, size: Size) -> list[int]:
-        return [self._rules.stored_rows(size)]
+    def embeddings_per_tile(self, size: Size) -> list[int]:
+        return [self._processor.num_embeddings(size)]
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         canvas = Image.new("RGB", size.sides)
-        canvas.paste(source.picture().resize(self._rules.fitted(source.original, size).sides, self._resample))
+        canvas.paste(source.picture().resize(self._processor.fitted(source.original, size).sides, self._resample))
         return [np.array(canvas)]
 
     def blank_tile(self, largest: bool) -> Tile:
-        return np.zeros((self._rules.tile, self._rules.tile, 3), np.uint8)
+        return np.zeros((self._processor.tile, self._processor.tile, 3), np.uint8)
 
     def activation_bytes(self, tile: Tile) -> int:
         return self._canvas_bytes
 
     def run(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor]:
         """Each canvas is laid out as its real tiles, its padding tiles, then the fillers of all."""
-        rules, count = self._rules, len(tiles)
+        processor, count = self._processor, len(tiles)
         canvases = [Size(tile.shape[1], tile.shape[0]) for tile in tiles]
-        kinds, stored = [rules.canvases.index(canvas) for canvas in canvases], rules.stored_rows(canvases[0])
+        kinds, stored = [processor.canvases.index(canvas) for canvas in canvases], processor.num_embeddings(canvases[0])
         x = self._class_row.new_zeros(count * (stored + self._fillers), self._width)
         by_canvas = x.view(count, -1, self._width)
         for rows, pixels, kind in zip(by_canvas, tiles, kinds, strict=True):
             rows[:stored] = self._inputs(pixels, kind)
-        runs = [Run(stored + self._fillers, stored + self._fillers - rules.rows(canvas)) for canvas in canvases]
+        runs = [
+            Run(stored + self._fillers, stored + self._fillers - processor.num_tokens(canvas)) for canvas in canvases
+        ]
         attend, taps = self._kernels.plan_dense(runs, self._heads), {}
         for number, block in enumerate(while_wanted(self._blocks, wanted)):
             block(x, attend)
@@ -91,16 +98,16 @@ class MllamaTower(Tower):
         x.copy_(self._middle_norm(x))
         for rows, kind in zip(by_canvas, kinds, strict=True):
             for part in rows.split_with_sizes([stored, self._fillers]):
-                _add(part.unflatten(0, (rules.max_tiles, len(part) // rules.max_tiles)), self._after, kind)
+                _add(part.unflatten(0, (processor.max_tiles, len(part) // processor.max_tiles)), self._after, kind)
         for block in while_wanted(self._global_blocks, wanted):
             block(x, attend)
         features = [by_canvas[:, :stored], torch.stack([taps[number] for number in self._taps], dim=-1).flatten(2)]
         return by_tile(self._project(torch.cat(features, dim=-1).flatten(0, 1)), [stored] * count)
 
     def _inputs(self, pixels: Tile, kind: int) -> Tensor:
-        side = self._rules.tile
+        side = self._processor.tile
         tiles = fold(torch.from_numpy(pixels)[None], side).view(-1, side, side, 3)
-        x = self._class_row.new_zeros(self._rules.max_tiles, self._rules.rows_per_tile, self._width)
+        x = self._class_row.new_zeros(self._processor.max_tiles, self._processor.tokens_per_tile, self._width)
         x[:, 0] = self._class_row
         x[: len(tiles), 1:] = self._embed(self._normalize(fold(tiles, self._patch))).unflatten(0, (len(tiles), -1))
         _add(x[:, 1:], self._before, kind)

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from triptych_common.families.qwen_vl import PAIR, Qwen2VlRules
 from triptych_common.media import Size
+from triptych_common.models.families.qwen_vl import PAIR, Qwen2VlProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
 from triptych_encoder.towers.blocks import Block, BlockKind, activation_of, by_tile, while_wanted, working_bytes
 from triptych_encoder.towers.pixels import Normalizer, fold
@@ -39,15 +39,15 @@ class _Merger:
 
 
 class Qwen2VlTower(Tower):
-    def __init__(self, config: Any, rules: Qwen2VlRules, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, processor: Qwen2VlProcessor, weights: Weights, kernels: Kernels) -> None:
         vision, name = config.vision_config, weights.find("visual.", "model.visual.").removesuffix(".")
         if vision.temporal_patch_size != PAIR:
             raise CannotLoad(f"a temporal_patch_size of {vision.temporal_patch_size} is not supported")
         self.hidden_size = config.get_text_config().hidden_size
-        self._rules, self._kernels = rules, kernels
+        self._processor, self._kernels = processor, kernels
         self._patch, self._merge = vision.patch_size, vision.spatial_merge_size
-        self._resample = Image.Resampling(rules.image_processor.get("resample", Image.Resampling.BICUBIC))
-        self._normalize = Normalizer(rules.image_processor, kernels)
+        self._resample = Image.Resampling(processor.image_processor.get("resample", Image.Resampling.BICUBIC))
+        self._normalize = Normalizer(processor.image_processor, kernels)
         filters, bias = weights.stacked(f"{name}.patch_embed.proj")
         self._embed = kernels.linear(filters.permute(0, 3, 4, 2, 1).flatten(1), bias)
         self._width = len(filters)
@@ -65,18 +65,18 @@ class Qwen2VlTower(Tower):
         norm = self._block_kind(vision).norm(self._kernels, weights, f"{name}.merger.ln_q", _EPS)
         self._merger = _Merger(self._kernels, weights, norm, f"{name}.merger.mlp.0", f"{name}.merger.mlp.2")
 
-    def tile_rows(self, size: Size) -> list[int]:
-        cells = self._rules.cells(size)
-        return [cells] * (self._rules.rows(size) // cells)
+    def embeddings_per_tile(self, size: Size) -> list[int]:
+        cells = self._processor.cells(size)
+        return [cells] * (self._processor.num_tokens(size) // cells)
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         """[frames, height, width, 3], where an image has one frame."""
-        frames = self._rules.frame_pairs(source.original, size) if size.frames else [(0,)]
+        frames = self._processor.frame_pairs(source.original, size) if size.frames else [(0,)]
         scaled = ((source.picture(i).resize(size.sides, self._resample) for i in frames[n]) for n in numbers)
         return [np.stack([np.asarray(picture) for picture in pictures]) for pictures in scaled]
 
     def blank_tile(self, largest: bool) -> Tile:
-        side = self._rules.largest_side if largest else self._rules.cell
+        side = self._processor.largest_side if largest else self._processor.cell
         return np.zeros((1, side, side, 3), np.uint8)
 
     def activation_bytes(self, tile: Tile) -> int:
@@ -128,7 +128,7 @@ class Qwen25VlTower(Qwen2VlTower):
 
     def _load_rest(self, vision: Any, weights: Weights, name: str) -> None:
         super()._load_rest(vision, weights, name)
-        self._window_cells, self._unwindowed = vision.window_size // self._rules.cell, vision.fullatt_block_indexes
+        self._window_cells, self._unwindowed = vision.window_size // self._processor.cell, vision.fullatt_block_indexes
 
     def _encode(self, x: Tensor, rotation: Tensor, grids: list[tuple[int, int]], blocks: Iterator[Block]) -> Tensor:
         per_cell, side = self._merge**2, self._window_cells

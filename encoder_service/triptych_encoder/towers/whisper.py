@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.audio_utils import mel_filter_bank
 
-from triptych_common.families.audio import HOP_SAMPLES, WINDOW_POSITIONS, WINDOW_SAMPLES, AudioRules
 from triptych_common.media import SAMPLE_RATE, Size
+from triptych_common.models.families.audio import HOP_SAMPLES, WINDOW_POSITIONS, WINDOW_SAMPLES, AudioProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
 from triptych_encoder.towers.blocks import BlockKind, activation_of, by_tile, while_wanted, working_bytes
 from triptych_kernels import CannotLoad, Heads, Kernels, Linear, Run
@@ -44,12 +44,12 @@ def _convolve(layer: Linear, x: Tensor, stride: int, add_to: Tensor | None = Non
 class WhisperTower(Tower):
     _NAMES: tuple[str, ...] = ("model.encoder.",)
 
-    def __init__(self, config: Any, rules: AudioRules, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, processor: AudioProcessor, weights: Weights, kernels: Kernels) -> None:
         audio, self._root = getattr(config, "audio_config", config), weights.find(*self._NAMES)
         if audio.max_source_positions != WINDOW_POSITIONS:
             raise CannotLoad(f"only windows of {WINDOW_POSITIONS} positions are supported")
         self.hidden_size, heads = audio.d_model, audio.encoder_attention_heads
-        self._rules, self._kernels, self._heads = rules, kernels, Heads(heads, heads, audio.d_model // heads)
+        self._processor, self._kernels, self._heads = processor, kernels, Heads(heads, heads, audio.d_model // heads)
         self._window_bytes = working_bytes(kernels, WINDOW_POSITIONS, audio.d_model, audio.encoder_ffn_dim)
         self._spectrogram = _Spectrogram(audio.num_mel_bins, kernels.device)
         self._first, self._second = (
@@ -62,11 +62,11 @@ class WhisperTower(Tower):
         self._blocks = kind.load(kernels, weights, f"{self._root}layers", audio.encoder_layers)
         self._norm = LayerNorm(kernels, weights, f"{self._root}layer_norm", _EPS)
 
-    def tile_rows(self, size: Size) -> list[int]:
-        return [self._rules.window_rows(len(window)) for window in self._rules.windows(size)]
+    def embeddings_per_tile(self, size: Size) -> list[int]:
+        return [self._processor.window_tokens(len(window)) for window in self._processor.windows(size)]
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
-        windows = self._rules.windows(size)
+        windows = self._processor.windows(size)
         return [source.samples(windows[number]) for number in numbers]
 
     def blank_tile(self, largest: bool) -> Tile:
@@ -76,7 +76,7 @@ class WhisperTower(Tower):
         return self._window_bytes
 
     def run(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor]:
-        lengths = [self._rules.positions(len(tile)) for tile in tiles]
+        lengths = [self._processor.positions(len(tile)) for tile in tiles]
         x = torch.cat([self._positions[:length] for length in lengths])
         for samples, rows in zip(tiles, x.split_with_sizes(lengths), strict=True):
             frames = self._spectrogram(samples)[: 2 * len(rows) + 1].to(x.dtype)  # All that these positions reach.
@@ -84,7 +84,7 @@ class WhisperTower(Tower):
         attend = self._kernels.plan_dense([Run(length) for length in lengths], self._heads)
         for block in while_wanted(self._blocks, wanted):
             block(x, attend)
-        return by_tile(self._finish(x, lengths), [self._rules.window_rows(len(tile)) for tile in tiles])
+        return by_tile(self._finish(x, lengths), [self._processor.window_tokens(len(tile)) for tile in tiles])
 
     def _finish(self, x: Tensor, lengths: list[int]) -> Tensor:
         return self._norm(x)
@@ -93,8 +93,8 @@ class WhisperTower(Tower):
 class Qwen2AudioTower(WhisperTower):
     _NAMES = ("audio_tower.", "model.audio_tower.")
 
-    def __init__(self, config: Any, rules: AudioRules, weights: Weights, kernels: Kernels) -> None:
-        super().__init__(config, rules, weights, kernels)
+    def __init__(self, config: Any, processor: AudioProcessor, weights: Weights, kernels: Kernels) -> None:
+        super().__init__(config, processor, weights, kernels)
         self.hidden_size = config.text_config.hidden_size
         projector = self._root.replace("audio_tower.", "multi_modal_projector.linear")
         self._project = kernels.linear(*weights.stacked(projector))

@@ -1,0 +1,1 @@
+"""What is known of a model without torch: its files, and its family."""

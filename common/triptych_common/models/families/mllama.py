@@ -1,0 +1,66 @@
+"""Llama 3.2 Vision: an image is fitted into a canvas of tiles, whose rows the decoder cross-attends to.
+
+An item's size is that canvas. The tower always sees the most tiles, and the rows of those left over are padding.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from triptych_common.media import Detail, Modality, Size
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families.base import MediaProcessor, check_overrides, processor_settings
+
+
+class MllamaProcessor(MediaProcessor):
+    cross_attends = True
+
+    def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
+        check_overrides(overrides)
+        vision = checkpoint.config.get("vision_config", {})
+        self.placeholders = {Modality.IMAGE: "<|image|>"}
+        self.image_processor = processor_settings(checkpoint)
+        self.tile: int = vision.get("image_size", 448)
+        self.max_tiles: int = vision.get("max_num_tiles", 4)
+        self.tokens_per_tile: int = (self.tile // vision.get("patch_size", 14)) ** 2 + 1
+        self.min_embeddings = self.max_tiles * self.tokens_per_tile
+        self.canvases = [  # In the order of the tower's embeddings.
+            Size(columns * self.tile, rows * self.tile)
+            for rows in range(1, self.max_tiles + 1)
+            for columns in range(1, self.max_tiles // rows + 1)
+        ]
+
+    def tiles(self, canvas: Size) -> int:
+        return canvas.width * canvas.height // self.tile**2
+
+    def sizes(self, original: Size, detail: Detail) -> list[Size]:
+        sizes = [self._best_canvas(original, 1 if detail == Detail.LOW else self.max_tiles)]
+        while (tiles := self.tiles(sizes[-1])) > 1:
+            sizes.append(self._best_canvas(original, tiles - 1))
+        return sizes
+
+    def allows(self, original: Size, size: Size) -> bool:
+        return size in self.canvases
+
+    def num_tokens(self, size: Size) -> int:
+        return self.tiles(size) * self.tokens_per_tile
+
+    def num_embeddings(self, size: Size) -> int:
+        return self.min_embeddings
+
+    def fitted(self, original: Size, canvas: Size) -> Size:
+        """An image grows only until it fills one tile."""
+        width, height = (min(max(own, self.tile), most) for own, most in zip(original.sides, canvas.sides, strict=True))
+        across, down = width / original.width, height / original.height
+        if across < down:
+            return Size(width, min(math.floor(original.height * across) or 1, height))
+        return Size(min(math.floor(original.width * down) or 1, width), height)
+
+    def _best_canvas(self, original: Size, max_tiles: int) -> Size:
+        """The tightest that holds the image whole, or else the one that shrinks it least."""
+
+        def misfit(canvas: Size) -> tuple[bool, float, int]:
+            scale = min(canvas.width / original.width, canvas.height / original.height)
+            return scale < 1, -scale if scale < 1 else scale, self.tiles(canvas)
+
+        return min((canvas for canvas in self.canvases if self.tiles(canvas) <= max_tiles), key=misfit)

@@ -1,0 +1,1 @@
+"""gRPC plumbing: channels, servers, replicas, keys and TLS, and errors on the wire."""

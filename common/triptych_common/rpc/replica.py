@@ -1,0 +1,156 @@
+"""One server as its caller sees it: a channel, and a watch on its health."""
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from triptych_common.errors import InvalidApiKey, RequestError, Unavailable
+from triptych_common.rpc import channels, status
+from triptych_common.telemetry.tracing import onward_metadata
+
+logger = logging.getLogger(__name__)
+
+Info = TypeVar("Info")
+Result = TypeVar("Result")
+
+_State = health_pb2.HealthCheckResponse
+_RETRY_S = 0.15
+
+
+@dataclass(frozen=True)
+class Service(Generic[Info]):
+    """What a set of replicas has in common."""
+
+    name: str  # As in the proto.
+    title: str  # For messages, like "The encoder service".
+    stub: Callable[[grpc.aio.Channel], Any]
+    info_request: Any
+    check: Callable[[Info], None] = lambda _: None  # Raises a RequestError for a replica that must not be used.
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a caller reaches its replicas."""
+
+    credentials: grpc.ChannelCredentials | None
+    metadata: tuple[tuple[str, str], ...]
+    timeout_s: float
+
+
+class Replica(Generic[Info]):
+    """It serves while `problem` is None. `info` is what it said when it last connected."""
+
+    def __init__(
+        self, address: str, name: str, service: Service[Info], access: Access, on_change: Callable[[], None]
+    ) -> None:
+        self.address, self.load = address, 0
+        self.info: Info | None = None
+        self.problem: RequestError | None = Unavailable(f"{service.title} has not answered yet.")
+        self.checked = self.stopped = False  # Whether there is a first verdict; whether it announced its end.
+        self._service, self._access, self._on_change = service, access, on_change
+        self._channel = channels.open_channel(address, name, access.credentials, access.timeout_s)
+        self._stub, self._health = service.stub(self._channel), health_pb2_grpc.HealthStub(self._channel)
+        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._watch_call: Any = None
+        self._logged, self._lost = "", False
+        self._watching = asyncio.create_task(self._watch())
+
+    def call(self, method: str, *request: Any, timeout_s: float | None = None, trace: Any = None) -> Any:
+        metadata = (*self._access.metadata, *(onward_metadata() if trace is None else trace))
+        call = getattr(self._stub, method)(*request, metadata=metadata, timeout=timeout_s)
+        self._calls.add(call)
+        return call
+
+    async def reply(self, pending: Awaitable[Result]) -> Result:
+        """Awaits a call, or a read or write of one. Any failure is a RequestError."""
+        try:
+            return await pending
+        except grpc.aio.AioRpcError as failure:
+            _honour_cancellation()
+            error = status.received_error(failure, self._service.title)
+            if isinstance(error, InvalidApiKey):  # Not the fault of the request's own key.
+                error = Unavailable(f"{self._service.title} refuses its caller's key (--peer-api-key).")
+            if failure.code() == grpc.StatusCode.UNAVAILABLE and not failure.trailing_metadata():
+                self._report(error, failure.details() or "")
+                self._lost = True
+                self._watch_call.cancel()  # The next watch tells whether it is really gone.
+            raise error from None
+        except asyncio.CancelledError:
+            _honour_cancellation()
+            raise Unavailable(f"{self._service.title} is no longer connected.") from None  # Only the call ended.
+
+    async def ask(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
+        return await self.reply(self.call(method, request, timeout_s=timeout_s))
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self.load += 1
+        try:
+            yield
+        finally:
+            self.load -= 1
+
+    async def close(self) -> None:
+        """Calls that are still open fail as Unavailable."""
+        self._watching.cancel()
+        await asyncio.gather(self._watching, return_exceptions=True)
+        self.problem = Unavailable(f"{self._service.title} is no longer connected.")
+        for call in list(self._calls):
+            call.cancel()
+        await self._channel.close(None)
+
+    async def _watch(self) -> None:
+        """The open call also keeps the channel's pings going, which find a frozen server."""
+        while True:
+            self._watch_call = self._health.Watch(health_pb2.HealthCheckRequest(service=self._service.name))
+            self._lost = False
+            try:
+                await self._follow()
+            except RequestError as error:
+                if not self._lost:
+                    self._report(error)
+            finally:
+                self._watch_call.cancel()
+            await asyncio.sleep(_RETRY_S)
+
+    async def _follow(self) -> None:
+        title = self._service.title
+        while (state := await self.reply(self._watch_call.read())) is not grpc.aio.EOF:
+            if state.status == _State.SERVICE_UNKNOWN:
+                raise Unavailable(f"{title}'s address belongs to another kind of server.")
+            if state.status != _State.SERVING:
+                break
+            info = await self.ask("Info", self._service.info_request, self._access.timeout_s)
+            self.info, self.stopped = info, False
+            try:
+                self._service.check(info)
+            except RequestError as error:
+                self._report(error)
+            else:
+                self._report(None)
+        self.stopped = True
+        raise Unavailable(f"{title} is shutting down.")
+
+    def _report(self, problem: RequestError | None, cause: str = "") -> None:
+        self.problem, self.checked = problem and problem.anew(), True
+        message = problem.message if problem else ""
+        expected = self.stopped or (self.info is None and "Connection refused" in cause)  # It may still be loading.
+        if message != self._logged and not expected:
+            self._logged = message
+            level = logging.WARNING if problem else logging.INFO
+            line = f"{message or self._service.title + ' serves.'} {cause}".strip()
+            logger.log(level, "%s: %s", self.address, line)
+        self._on_change()
+
+
+def _honour_cancellation() -> None:
+    """gRPC raises CancelledError for a cancelled call too, and can swallow a task's own. Only the task knows."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

@@ -1,0 +1,159 @@
+"""The replicas behind a list of names, and the order in which a request tries them."""
+
+import asyncio
+import contextlib
+import contextvars
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
+
+from triptych_common import network
+from triptych_common.errors import ModelMismatch, QueueFull, RequestError, Unavailable
+from triptych_common.rpc import security
+from triptych_common.rpc.replica import Access, Info, Replica, Service
+from triptych_common.settings import CallerSettings
+
+logger = logging.getLogger(__name__)
+
+RETRIABLE = (Unavailable, ModelMismatch, QueueFull)
+"""The errors that another replica may not have."""
+
+_RETURN_S = 1.0  # A request that finds no replica waits this long, since one may be connecting.
+_MAX_LOSSES = 3  # A request that kills its replica must not go on to kill them all.
+_SPILL_RATIO, _SPILL_MARGIN = 1.25, 3
+
+
+class Replicas(Generic[Info]):
+    """Each address of each name is a replica. gRPC would look a name up again only when a connection breaks."""
+
+    def __init__(self, names: Sequence[str], service: Service[Info], settings: CallerSettings) -> None:
+        self.all: list[Replica[Info]] = []  # In the order of the names.
+        self.unresolved = dict.fromkeys(names, "The name has not been looked up yet.")
+        self.service = service
+        keys = (settings.peer_api_key or settings.api_key)[:1]
+        metadata = tuple(("authorization", f"Bearer {key}") for key in keys)
+        self._access = Access(security.channel_credentials(settings), metadata, settings.peer_timeout)
+        self._addresses: dict[str, list[str]] = {name: [] for name in names}
+        self._retired: list[Replica[Info]] = []  # No longer listed, but still at work.
+        self._changed, self._settled = asyncio.Event(), False
+        self._tracking = asyncio.create_task(self._track(settings.resolve_interval), context=contextvars.Context())
+
+    def serving(self) -> list[Replica[Info]]:
+        return [replica for replica in self.all if not replica.problem]
+
+    async def settled(self) -> None:
+        """Waits, just after the start, for the first verdict on each replica."""
+        while not self._settled:
+            await self._changed.wait()
+
+    async def until(self, condition: Callable[[], Any], timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self._changed.wait()
+
+    async def ask_each(
+        self, replicas: Sequence[Replica[Info]], method: str, request: Any, timeout_s: float | None
+    ) -> dict[Replica[Info], Any]:
+        """Each one's reply, or its error. One with a known problem is not asked."""
+
+        async def ask(replica: Replica[Info]) -> Any:
+            try:
+                return replica.problem.anew() if replica.problem else await replica.ask(method, request, timeout_s)
+            except RequestError as error:
+                return error
+
+        return dict(zip(replicas, await asyncio.gather(*map(ask, replicas)), strict=True))
+
+    def why_not(self, replicas: Sequence[Replica[Info]]) -> RequestError:
+        """The most telling reason that none of these serves."""
+        problems = [replica.problem for replica in replicas if replica.problem]
+        if not problems:
+            cause = "".join(f" {name}: {why}" for name, why in self.unresolved.items())
+            return Unavailable(f"{self.service.title} has no replica.{cause}")
+        return max(problems, key=lambda each: isinstance(each, ModelMismatch)).anew()
+
+    async def close(self) -> None:
+        self._tracking.cancel()
+        await asyncio.gather(self._tracking, return_exceptions=True)
+        await asyncio.gather(*(replica.close() for replica in (*self.all, *self._retired)))
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _track(self, interval_s: float) -> None:
+        await self._refresh()
+        await self.until(lambda: all(replica.checked for replica in self.all), self._access.timeout_s)
+        self._settled = True
+        self._notify()
+        while not all(map(network.is_numeric, self._addresses)):
+            await asyncio.sleep(interval_s if self.serving() else min(interval_s, _RETURN_S / 2))
+            await self._refresh()
+
+    async def _refresh(self) -> None:
+        await asyncio.gather(*map(self._resolve, self._addresses))
+        wanted = {address: name for name, addresses in self._addresses.items() for address in addresses}
+        known = {replica.address: replica for replica in self.all}
+        self.all = [
+            known.get(address) or Replica(address, name, self.service, self._access, self._notify)
+            for address, name in wanted.items()
+        ]
+        self._retired += [replica for address, replica in known.items() if address not in wanted]
+        self._notify()
+        for replica in [each for each in self._retired if not each.load]:
+            await replica.close()
+            self._retired.remove(replica)
+
+    async def _resolve(self, name: str) -> None:
+        """A name that fails keeps its last addresses, so that an outage of DNS is no outage of ours."""
+        try:
+            async with asyncio.timeout(self._access.timeout_s):
+                found = await network.resolve(name)
+        except (OSError, UnicodeError) as error:
+            why = f"The name does not resolve ({getattr(error, 'strerror', None) or type(error).__name__})."
+            if self.unresolved.get(name, why) != why:
+                logger.warning("%s: %s", name, why)
+                self.unresolved[name] = why
+        else:
+            self.unresolved.pop(name, None)
+            self._addresses[name] = found
+
+
+class Route(Generic[Info]):
+    """One request's tries. Equal keys go to the same replica, from any caller, unless it is much busier than another.
+
+    `eligible` gives the replicas that could take the request, whether or not they serve.
+    """
+
+    def __init__(
+        self, replicas: Replicas[Info], eligible: Callable[[], Sequence[Replica[Info]]], key: Callable[[], bytes]
+    ) -> None:
+        self._replicas, self._eligible, self._key = replicas, eligible, key
+        self._failures: dict[Replica[Info], RequestError] = {}
+
+    async def next(self) -> Replica[Info]:
+        """Raises the reason if none is left."""
+        await self._replicas.settled()
+        if not self._failures and not self._untried():
+            await self._replicas.until(self._untried, _RETURN_S)
+        errors = list(self._failures.values())
+        full = [error for error in errors if isinstance(error, QueueFull)]
+        if not (untried := self._untried()) or len(errors) - len(full) >= _MAX_LOSSES:
+            raise (full or errors or [self._replicas.why_not(self._eligible())])[-1].anew()
+        if len(untried) == 1:
+            return untried[0]
+        key, too_busy = self._key(), _SPILL_RATIO * min(replica.load for replica in untried) + _SPILL_MARGIN
+        return min(
+            (replica for replica in untried if replica.load < too_busy),
+            key=lambda replica: hashlib.sha256(key + replica.address.encode()).digest(),
+        )
+
+    def failed(self, replica: Replica[Info], error: RequestError) -> None:
+        level = logging.DEBUG if isinstance(error, QueueFull) else logging.INFO
+        logger.log(level, "%s failed a request: %s", replica.address, error.message)
+        self._failures[replica] = error.anew()
+
+    def _untried(self) -> list[Replica[Info]]:
+        return [replica for replica in self._eligible() if not replica.problem and replica not in self._failures]

@@ -1,0 +1,112 @@
+"""A gRPC server with health checks, reflection, API keys and TLS, which drains before it stops."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from triptych_common.errors import InvalidApiKey, StartupError
+from triptych_common.network import host_port
+from triptych_common.rpc import security, status
+from triptych_common.settings import ModelSettings
+
+_State = health_pb2.HealthCheckResponse
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # Or a second server would silently share a taken port.
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_time_ms", 60_000),  # Frees what a vanished caller holds.
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    """The library's own Watch never ends, so each watcher would hold up a drain to its deadline."""
+
+    def __init__(self, service_name: str) -> None:
+        self.stopping, self._names = asyncio.Event(), ("", service_name)
+
+    async def Check(self, request: Any, context: status.Context) -> Any:
+        if request.service not in self._names:
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return self._state(request.service)
+
+    async def Watch(self, request: Any, context: status.Context) -> AsyncIterator[Any]:
+        if not self.stopping.is_set():
+            yield self._state(request.service)
+            await self.stopping.wait()
+        yield self._state(request.service)
+
+    def _state(self, name: str) -> Any:
+        known = _State.NOT_SERVING if self.stopping.is_set() else _State.SERVING
+        return _State(status=known if name in self._names else _State.SERVICE_UNKNOWN)
+
+
+class _KeyGuard(grpc.aio.ServerInterceptor):
+    """Refuses a call before its message is parsed. Health and reflection stay open, as /health and /docs do."""
+
+    def __init__(self, service_name: str, keys: Sequence[str]) -> None:
+        self._prefix, self._keys = f"/{service_name}/", keys
+
+    async def intercept_service(self, continuation: Any, details: Any) -> Any:
+        try:
+            if details.method.startswith(self._prefix):
+                security.check_key(dict(details.invocation_metadata or ()).get("authorization", ""), self._keys)
+        except InvalidApiKey as error:
+            return _refusing(error)
+        return await continuation(details)
+
+
+def _refusing(error: InvalidApiKey) -> Any:
+    async def refuse(messages: Any, context: Any) -> None:
+        async with status.reporting_errors(context):
+            raise error
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+class Server:
+    """Make it before a slow start, so that a bad certificate is found early."""
+
+    def __init__(self, settings: ModelSettings, port: int, service_name: str) -> None:
+        self._settings, self._port, self._name = settings, port, service_name
+        self._credentials = security.server_credentials(settings)
+
+    @contextlib.asynccontextmanager
+    async def listening(
+        self, register: Callable[[Any, Any], None], servicer: object, max_message_bytes: int = 4 << 20
+    ) -> AsyncIterator[int]:
+        """Serves for the length of the block, and gives the port, which port 0 leaves to the system."""
+        settings, checker = self._settings, _Health(self._name)
+        server = grpc.aio.server(
+            interceptors=[_KeyGuard(self._name, settings.api_key)] if settings.api_key else None,
+            options=[*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)],
+        )
+        register(servicer, server)
+        reflection.enable_server_reflection([self._name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        async with contextlib.AsyncExitStack() as stack:
+            if settings.health_port:
+                for_probes = grpc.aio.server(options=_OPTIONS)
+                await self._start(for_probes, checker, settings.health_port, "--health-port", None)
+                stack.push_async_callback(for_probes.stop, None)
+            bound = await self._start(server, checker, self._port, "--port", self._credentials)
+            stack.push_async_callback(server.stop, settings.drain_timeout)
+            stack.callback(checker.stopping.set)
+            yield bound
+
+    async def _start(
+        self, server: grpc.aio.Server, checker: _Health, port: int, flag: str, tls: grpc.ServerCredentials | None
+    ) -> int:
+        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+        address = host_port(self._settings.host, port)
+        try:
+            bound = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}; choose another {flag}") from None
+        await server.start()
+        return bound

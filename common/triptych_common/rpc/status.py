@@ -1,0 +1,70 @@
+"""Errors on the wire: how a service ends a call with one, and how its caller reads it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf import any_pb2
+from google.rpc import error_details_pb2, status_pb2
+
+from triptych_common.errors import RequestError, TooLarge, Unavailable
+
+logger = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_DETAILS_KEY = "grpc-status-details-bin"
+_MESSAGE_CHARS = 500  # The message travels twice in trailers, which clients cap at 8 KiB.
+_GRACE_S = 3.0
+
+
+@contextlib.asynccontextmanager
+async def reporting_errors(context: Context) -> AsyncIterator[None]:
+    """Ends the call with the status of any error in the block. A bug's details go only to the log."""
+    try:
+        yield
+    except RequestError as error:
+        await _abort(context, error)
+    except Exception:
+        if context.done():  # A write to a caller that has just left.
+            return
+        logger.exception("a call failed")
+        await _abort(context, RequestError("Internal error; the service's log has the cause."))
+
+
+@contextlib.asynccontextmanager
+async def heard_out(messages: AsyncIterator[Any]) -> AsyncIterator[None]:
+    """Discards the rest of an upload before a refusal. To a grpc.aio caller in mid-write, any status is INTERNAL."""
+    try:
+        yield
+    except RequestError:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE_S):
+                async for _ in messages:
+                    pass
+        raise
+
+
+async def _abort(context: Context, error: RequestError) -> None:
+    code, message = grpc.StatusCode[error.grpc_code], error.message[:_MESSAGE_CHARS]
+    detail, metadata = any_pb2.Any(), {"param": error.param} if error.param else {}
+    detail.Pack(error_details_pb2.ErrorInfo(reason=error.code.upper(), domain="triptych", metadata=metadata))
+    status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
+    await context.abort(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
+
+
+def received_error(failure: grpc.aio.AioRpcError, peer: str) -> RequestError:
+    """The error that a service reported, or one for what gRPC itself did. `peer` is like "The encoder"."""
+    for key, value in failure.trailing_metadata() or ():
+        if key == _DETAILS_KEY:
+            status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
+            if any(detail.Unpack(info) for detail in status.details):
+                kind = RequestError.by_code.get(info.reason.lower(), RequestError)
+                return kind(status.message, info.metadata.get("param"))
+    if failure.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return TooLarge(f"{peer} refused a message: {failure.details()}")
+    logger.debug("%s: %s: %s", peer, failure.code().name, failure.details())
+    return Unavailable(f"{peer} does not answer ({failure.code().name}).")

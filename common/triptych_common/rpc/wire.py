@@ -1,0 +1,48 @@
+"""The plain types to and from their protobuf forms, and what a request on the wire may hold."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+
+from triptych.v1 import common_pb2
+from triptych_common.errors import InvalidRequest
+from triptych_common.media import Detail, Modality, Size
+from triptych_common.models.checkpoint import Checkpoint
+
+MODALITIES = {
+    Modality.IMAGE: common_pb2.MODALITY_IMAGE,
+    Modality.AUDIO: common_pb2.MODALITY_AUDIO,
+    Modality.VIDEO: common_pb2.MODALITY_VIDEO,
+}
+_MODALITIES_BY_NUMBER = {number: modality for modality, number in MODALITIES.items()}
+_MAX_PARTS = 16_384
+
+
+def check_part_count(parts_by_message: Iterable[int]) -> None:
+    """Empty parts cost no tokens, so the context does not bound the time spent on them."""
+    if any(total > _MAX_PARTS for total in itertools.accumulate(max(1, count) for count in parts_by_message)):
+        raise InvalidRequest(f"The messages may have at most {_MAX_PARTS} parts in all.", "messages")
+
+
+def read_modality(number: common_pb2.Modality.ValueType, param: str | None = None) -> Modality:
+    if number not in _MODALITIES_BY_NUMBER:
+        raise InvalidRequest("A media item needs a modality.", param)
+    return _MODALITIES_BY_NUMBER[number]
+
+
+def read_detail(number: common_pb2.Detail.ValueType) -> Detail:
+    return Detail.LOW if number == common_pb2.DETAIL_LOW else Detail.HIGH
+
+
+def read_size(size: common_pb2.MediaSize) -> Size:
+    return Size(size.width, size.height, size.frames, size.duration_s, size.samples, size.first_sample)
+
+
+def write_size(size: Size) -> common_pb2.MediaSize:
+    return common_pb2.MediaSize(**dataclasses.asdict(size))
+
+
+def write_identity(checkpoint: Checkpoint) -> common_pb2.ModelIdentity:
+    return common_pb2.ModelIdentity(
+        name=checkpoint.name, architecture=checkpoint.architecture, fingerprint=checkpoint.fingerprint
+    )

@@ -1,0 +1,1 @@
+"""The gRPC face of the service: the servicer, proto translation and admission control."""

@@ -1,0 +1,221 @@
+"""LlmService's messages to and from the service's own types."""
+
+import dataclasses
+import itertools
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from triptych.v1 import llm_pb2 as pb
+from triptych_common.errors import InvalidRequest
+from triptych_common.media import Detail, Modality, Size
+from triptych_common.rpc import wire
+from triptych_llm.request import (
+    MediaPart,
+    Message,
+    Request,
+    ResponseFormat,
+    SamplingParams,
+    SpeechRequest,
+    Stopping,
+    Tool,
+    ToolCall,
+    Tools,
+    require,
+)
+from triptych_llm.serving.capacity.fit import Workload
+from triptych_llm.serving.capacity.forecast import Forecast
+from triptych_llm.serving.chat import Accepted, Finished
+from triptych_llm.serving.output_processor import Delta
+from triptych_llm.serving.speech.transcriber import Segment, Started, Transcript
+from triptych_llm.serving.speech.vocabulary import language_name
+from triptych_llm.usage import MediaReport, Usage
+
+_ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant", pb.ROLE_TOOL: "tool"}
+_TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_AUTO: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
+}
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
+_CACHE_OUTCOMES = {
+    None: pb.CACHE_OUTCOME_UNSPECIFIED,
+    "miss": pb.CACHE_OUTCOME_MISS,
+    "embedding": pb.CACHE_OUTCOME_EMBEDDING,
+    "kv": pb.CACHE_OUTCOME_KV,
+}
+_MAX_REQUEST_ID_CHARS = 256
+
+
+def read_request_id(text: str) -> str:
+    require(len(text) <= _MAX_REQUEST_ID_CHARS, "request_id", f"at most {_MAX_REQUEST_ID_CHARS} characters")
+    return text or uuid.uuid4().hex
+
+
+def read_speech_request(options: pb.TranscribeOptions, data: bytes) -> SpeechRequest:
+    audio = MediaPart(Modality.AUDIO, data, Detail.HIGH, "file")
+    return SpeechRequest(audio, options.language, options.translate, options.prompt, options.temperature)
+
+
+def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams) -> Request:
+    wire.check_part_count(len(message.content) + len(message.tool_calls) for message in request.messages)
+    stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
+    messages = (_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages))
+    return Request(
+        messages=tuple(_with_results_in_order(messages)),
+        raw_prompt=_read_raw_prompt(request.prompt) if request.HasField("prompt") else None,
+        sampling=dataclasses.replace(default_sampling, **chosen),
+        stopping=Stopping(
+            max_tokens=stopping.max_tokens if stopping.HasField("max_tokens") else None,
+            min_tokens=stopping.min_tokens,
+            strings=tuple(stopping.stop),
+            token_ids=frozenset(stopping.stop_token_ids),
+            ignore_eos=stopping.ignore_eos,
+        ),
+        max_mm_tokens=request.max_mm_tokens if request.HasField("max_mm_tokens") else None,
+        cache_salt=request.cache_salt,
+        choices=request.n if request.HasField("n") else 1,
+        top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
+        response_format=_read_response_format(request.response_format),
+        tools=_read_tools(request.tools, request.tool_choice),
+        continuous_usage=request.continuous_usage,
+    )
+
+
+def _read_response_format(form: pb.ResponseFormat) -> ResponseFormat | None:
+    if not (kind := form.WhichOneof("kind")):
+        return None
+    return ResponseFormat(kind, tuple(form.one_of.texts) if kind == "one_of" else (getattr(form, kind),))
+
+
+def _read_tools(tools: Iterable[pb.Tool], choice: pb.ToolChoice) -> Tools:
+    require(choice.mode in _TOOL_MODES, "tool_choice", "auto, none or required")
+    offered = (Tool(t.name, t.description, t.parameters, t.strict, f"tools[{i}]") for i, t in enumerate(tools))
+    return Tools(tuple(offered), _TOOL_MODES[choice.mode], frozenset(choice.names), choice.single_call)
+
+
+def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
+    """Few templates show a call's id, so the model pairs results with calls by their order."""
+    places: dict[str, int] = {}
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if are_results:
+            run.sort(key=lambda result: places.get(result.call_id, len(places)))
+        places = {call.id: place for place, call in enumerate(call for message in run for call in message.calls)}
+        yield from run
+
+
+def _read_raw_prompt(prompt: pb.RawPrompt) -> str | tuple[int, ...]:
+    return prompt.text if prompt.HasField("text") else tuple(prompt.token_ids.ids)
+
+
+def _read_message(message: pb.Message, param: str) -> Message:
+    require(message.role in _ROLES, f"{param}.role", "system, user, assistant or tool")
+    require(not message.tool_calls or message.role == pb.ROLE_ASSISTANT, f"{param}.tool_calls", "an assistant's")
+    calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
+    parts = tuple(_read_part(part, f"{param}.content[{i}]") for i, part in enumerate(message.content))
+    return Message(_ROLES[message.role], parts, message.name, calls, message.tool_call_id)
+
+
+def _read_part(part: pb.Part, param: str) -> str | MediaPart:
+    if part.HasField("text"):
+        return part.text
+    if not part.HasField("media"):
+        raise InvalidRequest("A part needs text or media.", param)
+    media = part.media
+    return MediaPart(wire.read_modality(media.modality, param), media.data, wire.read_detail(media.detail), param)
+
+
+def write_usage(usage: Usage) -> pb.Usage:
+    return pb.Usage(**usage.as_dict())
+
+
+def write_media(report: MediaReport) -> pb.MediaReport:
+    return pb.MediaReport(
+        modality=wire.MODALITIES[report.modality],
+        tokens=report.tokens,
+        stored_rows=report.stored_rows,
+        size=wire.write_size(report.canvas),
+        downsized=report.downsized,
+        cache=_CACHE_OUTCOMES[report.cache],
+    )
+
+
+def _write_delta(delta: Delta) -> pb.GenerateResponse:
+    event = pb.GenerateResponse(delta=pb.Delta(index=delta.index, text=delta.text, token_ids=delta.token_ids))
+    for call in delta.calls:
+        event.delta.tool_calls.add(**call._asdict())
+    for chosen, *top in delta.logprobs:
+        event.delta.logprobs.add(chosen=chosen._asdict(), top=[each._asdict() for each in top])
+    if delta.finish_reason:
+        event.delta.finish_reason = _FINISH_REASONS[delta.finish_reason]
+    if delta.usage:
+        event.delta.usage.CopyFrom(write_usage(delta.usage))
+    return event
+
+
+def write_event(event: Accepted | Delta | Finished, request_id: str, model: str) -> pb.GenerateResponse:
+    if isinstance(event, Delta):
+        return _write_delta(event)
+    usage = write_usage(event.usage)
+    if isinstance(event, Accepted):
+        return pb.GenerateResponse(accepted=pb.Accepted(request_id=request_id, model=model, usage=usage))
+    choices = [pb.ChoiceEnd(index=i, finish_reason=_FINISH_REASONS[reason]) for i, reason in enumerate(event.reasons)]
+    media = map(write_media, event.media)
+    finished = pb.Finished(choices=choices, usage=usage, media=media, timings=pb.Timings(**event.timings.as_ms()))
+    return pb.GenerateResponse(finished=finished)
+
+
+def write_speech_event(event: Started | Segment | Transcript, request_id: str, model: str) -> pb.TranscribeResponse:
+    if isinstance(event, Started):
+        usage, duration_s = write_usage(event.usage), event.duration_s
+        start = pb.TranscriptStart(request_id=request_id, model=model, usage=usage, duration_s=duration_s)
+        return pb.TranscribeResponse(accepted=start)
+    if isinstance(event, Transcript):
+        end = pb.TranscriptEnd(
+            text=event.text,
+            language=event.language,
+            language_name=language_name(event.language),
+            usage=write_usage(event.usage),
+            timings=pb.Timings(**event.timings.as_ms()),
+        )
+        return pb.TranscribeResponse(finished=end)
+    segment = pb.Segment(
+        start_s=event.start_s,
+        end_s=event.end_s,
+        text=event.text,
+        token_ids=event.tokens,
+        window_start_s=event.window_start_s,
+        temperature=event.hearing.temperature,
+        avg_logprob=event.hearing.avg_logprob,
+        compression_ratio=event.hearing.compression_ratio,
+        no_speech_prob=event.hearing.no_speech_prob,
+    )
+    return pb.TranscribeResponse(segment=segment)
+
+
+def read_workload(request: pb.CapacityRequest) -> Workload:
+    size = (
+        Size(request.image_size.width, request.image_size.height)
+        if request.HasField("image_size")
+        else Workload.image_size
+    )
+    media = request.images, size, wire.read_detail(request.detail), request.audio_seconds
+    return Workload(request.prompt_tokens, request.output_tokens, *media)
+
+
+def write_forecast(forecast: Forecast, kv_tokens: int, max_queued: int) -> pb.CapacityResponse:
+    return pb.CapacityResponse(
+        max_concurrent_requests=forecast.fit.requests,
+        limited_by=forecast.fit.limited_by,
+        kv_cache_tokens=kv_tokens,
+        max_queued_requests=max_queued,
+        encoder_tokens=forecast.fit.encoder_tokens,
+        tokens_per_second_per_request=forecast.tokens_per_s,
+        first_token_ms=forecast.first_token_s and forecast.first_token_s * 1e3,
+    )

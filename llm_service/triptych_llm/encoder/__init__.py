@@ -1,0 +1,1 @@
+"""The calling side of the encoder service."""

@@ -1,0 +1,1 @@
+"""The engine: its step, and the thread and queues around it."""

@@ -1,0 +1,143 @@
+"""A request's messages and tools as a chat template gets them. All of the user's text in here is escaped."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from triptych_llm.request import MediaPart, Message, Request, Tool, ToolCall
+from triptych_llm.structured_output.call_format import CallFormat
+from triptych_llm.structured_output.json_text import read_object, read_parameters
+from triptych_llm.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+Parts = Sequence[str | MediaPart]
+
+_TOOLS = """# Tools
+
+These functions are available, each described in JSON:
+<tools>
+{tools}
+</tools>
+
+To call one, reply in this form. Its result will come between <tool_response> tags.
+{example}"""
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: Parts
+    name: str = ""
+    calls: Sequence[Json] = ()
+    call_id: str = ""
+
+    @property
+    def has_media(self) -> bool:
+        return any(isinstance(part, MediaPart) for part in self.parts)
+
+    def fields(self) -> Json:
+        """All but the content. Templates ask whether a key is there."""
+        fields = {"role": self.role, "name": self.name, "tool_calls": self.calls, "tool_call_id": self.call_id}
+        return {key: value for key, value in fields.items() if value}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    tools: Sequence[Json] = ()
+
+    @classmethod
+    def of(cls, request: Request, tokenizer: Tokenizer) -> "Conversation":
+        tools = [_escaped(_description(tool), tokenizer.escape_data) for tool in request.tools.offered]
+        return cls([_turn(message, tokenizer) for message in request.messages], tools)
+
+    @property
+    def media_items(self) -> int:
+        return sum(isinstance(part, MediaPart) for turn in self.turns for part in turn.parts)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools) or any(turn.calls or turn.role == "tool" for turn in self.turns)
+
+    def tool_names(self) -> Iterator[str]:
+        """Once for each tool and each call."""
+        return (each["function"]["name"] for each in itertools.chain(self.tools, *(turn.calls for turn in self.turns)))
+
+    def split(self) -> "Conversation":
+        """With each call in a turn of its own, since Llama's templates take one and drop any text beside it."""
+        turns = []
+        for turn in self.turns:
+            if any(turn.parts) or not turn.calls:
+                turns.append(dataclasses.replace(turn, calls=()))
+            turns += (Turn(turn.role, (), calls=[call]) for call in turn.calls)
+        return Conversation(turns, self.tools)
+
+    def in_words(self, form: CallFormat, has_system: bool) -> "Conversation":
+        """With the tools, calls and results as the text of ordinary turns."""
+        turns: list[Turn] = []
+        for are_results, run in itertools.groupby(self.turns, lambda turn: turn.role == "tool"):
+            if are_results:
+                results = [_joined("\n", ["<tool_response>"], turn.parts, ["</tool_response>"]) for turn in run]
+                turns.append(Turn("user", _joined("\n", *results)))
+            else:
+                turns += (Turn(turn.role, _joined("\n", turn.parts, _written(turn, form)), turn.name) for turn in run)
+        if self.tools:
+            example = form.write("<the function's name>", "<a JSON object>")
+            text = [_TOOLS.format(tools="\n".join(map(_dumped, self.tools)), example=example)]
+            role = "system" if has_system else "user"
+            first = turns.pop(0) if turns[0].role == role else Turn(role, ())
+            parts = _joined("\n\n", first.parts, text) if has_system else _joined("\n\n", text, first.parts)
+            turns.insert(0, dataclasses.replace(first, parts=parts))
+        return Conversation(turns)
+
+
+def _turn(message: Message, tokenizer: Tokenizer) -> Turn:
+    escape = tokenizer.escape_data if message.role == "tool" else tokenizer.escape
+    parts = [escape(part) if isinstance(part, str) else part for part in message.parts]
+    calls = [_escaped(_call(call), tokenizer.escape_data) for call in message.calls]
+    return Turn(message.role, parts, escape(message.name), calls, escape(message.call_id))
+
+
+def _description(tool: Tool) -> Json:
+    described = {"description": tool.description} if tool.description else {}
+    return {"type": "function", "function": {"name": tool.name, **described, "parameters": read_parameters(tool)}}
+
+
+def _call(call: ToolCall) -> Json:
+    """Arguments that are no JSON object, as when an answer was cut off, stay a string."""
+    parsed = read_object(call.arguments or "{}")
+    arguments = call.arguments if parsed is None else parsed
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {escape(key): _escaped(each, escape) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_escaped(each, escape) for each in value]
+    return escape(value) if isinstance(value, str) else value
+
+
+def _dumped(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _written(turn: Turn, form: CallFormat) -> list[str]:
+    functions = (call["function"] for call in turn.calls)
+    return [form.separator.join(form.write(each["name"], _dumped(each["arguments"])) for each in functions)]
+
+
+def _joined(separator: str, *groups: Parts) -> Parts:
+    """Where two groups meet, their texts become one part, since templates differ in what they put between parts."""
+    result: list[str | MediaPart] = []
+    for group in filter(any, groups):
+        parts = list(group)
+        if result:
+            before = result.pop() if isinstance(result[-1], str) else ""
+            after = parts.pop(0) if isinstance(parts[0], str) else ""
+            result.append(f"{before}{separator}{after}")
+        result += parts
+    return result

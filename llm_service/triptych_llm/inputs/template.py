@@ -1,0 +1,145 @@
+"""Renders messages with a model's chat template."""
+
+import contextlib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from triptych_common.errors import InvalidRequest, StartupError, Unsupported
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import MediaProcessor
+from triptych_llm.inputs.conversation import Conversation, Turn
+from triptych_llm.structured_output.call_format import BARE, TAGGED, CallFormat
+
+_REFUSALS = (jinja2.TemplateError, TypeError)
+
+
+def find_template(checkpoint: Checkpoint, override: str | None, tokenizers_own: Any) -> str | None:
+    """--chat-template, else the processor's template, which knows media, else the tokenizer's."""
+    if override is None:
+        own = tokenizers_own.get("default") if isinstance(tokenizers_own, dict) else tokenizers_own
+        stored = (
+            None if (checkpoint.folder / "chat_template.jinja").exists() else checkpoint.read_json("chat_template.json")
+        )
+        return (stored or {}).get("chat_template") or own or None
+    if "{{" in override or "{%" in override:
+        return override
+    try:
+        return Path(override).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read --chat-template: {error}") from None
+
+
+class ChatTemplate:
+    """Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in.
+
+    Tools go to the template if it writes calls in a format that can be parsed. Otherwise they are put into words.
+    """
+
+    def __init__(self, source: str | None, apply: Callable[..., Any], processor: MediaProcessor | None) -> None:
+        """`apply` is a transformers tokenizer's apply_chat_template, which runs Jinja in a sandbox."""
+        self._source, self._apply, self._processor = source, apply, processor
+        text = [{"type": "text", "text": "?"}]
+        self._probe(user="?")
+        self._takes_parts = processor is not None and any(
+            placeholder in self._probe(user=[_media(modality), *text])
+            for modality, placeholder in processor.placeholders.items()
+        )
+        self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
+        self._shows_system = "ORDERS" in self._attempt(Conversation([Turn("system", ["ORDERS"]), Turn("user", ["?"])]))
+        own_format = self._own_call_format()
+        self._knows_tools, self.call_format = own_format is not None, own_format or TAGGED
+
+    def render(self, conversation: Conversation) -> str:
+        """The prompt up to the start of the answer, with one placeholder for each media item."""
+        if self._source is None:
+            raise Unsupported("This model has no chat template; start it with --chat-template.", "messages")
+        if not conversation.has_tools:
+            return self._render_with_media(conversation)
+        if self._knows_tools:
+            with contextlib.suppress(InvalidRequest):
+                prompt = self._render_with_media(conversation.split() if self.call_format is BARE else conversation)
+                if _words(" ".join(conversation.tool_names())) <= _words(prompt):  # It left out no tool or call.
+                    return prompt
+        return self._render_with_media(conversation.in_words(self.call_format, self._shows_system))
+
+    def _render_with_media(self, conversation: Conversation) -> str:
+        try:
+            return self._render_all(conversation, self._takes_parts)
+        except InvalidRequest:
+            if self._takes_parts and conversation.media_items:
+                with contextlib.suppress(InvalidRequest):
+                    return self._render_all(conversation, as_parts=False)
+            raise
+
+    def _render_all(self, conversation: Conversation, as_parts: bool) -> str:
+        numbers, has_tools = itertools.count(1), conversation.has_tools
+        turns = [
+            # The branches of a template that handle tools tend to take only strings.
+            turn.fields() | {"content": self._content(turn, as_parts and (turn.has_media or not has_tools), numbers)}
+            for turn in conversation.turns
+        ]
+        try:
+            prompt = self._render(turns, conversation.tools)
+        except _REFUSALS as error:
+            raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
+        if self._processor is None:
+            return prompt
+        if (found := sum(map(prompt.count, self._processor.placeholders.values()))) != (
+            items := conversation.media_items
+        ):
+            raise InvalidRequest(f"The chat template placed {found} of the {items} media items.", "messages")
+        return self._processor.unwrap(prompt)
+
+    def _content(self, turn: Turn, as_parts: bool, numbers: Iterator[int]) -> Any:
+        parts = turn.parts or ("",)
+        if as_parts and (turn.role != "system" or self._system_takes_parts):
+            return [{"type": "text", "text": p} if isinstance(p, str) else _media(p.modality) for p in parts]
+        if (processor := self._processor) is None:
+            return "\n".join(part for part in parts if isinstance(part, str))
+        return "".join(p if isinstance(p, str) else processor.marker(p.modality, next(numbers)) for p in parts)
+
+    def _own_call_format(self) -> CallFormat | None:
+        call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": {"a": 1}}}
+        turns = [
+            Turn("user", ["?"]),
+            Turn("assistant", [], calls=[call]),
+            Turn("tool", ["RESULT"], call_id="123456789"),
+        ]
+        tool = {"type": "function", "function": {"name": "OFFERED", "description": "?", "parameters": {}}}
+        if "OFFERED" not in (prompt := self._attempt(Conversation(turns, [tool]))) or "RESULT" not in prompt:
+            return None
+        return next((form for form in (TAGGED, BARE) if form.write("CALLED", '{"a": 1}') in prompt), None)
+
+    def _attempt(self, conversation: Conversation) -> str:
+        try:
+            return self._render_with_media(conversation) if self._source else ""
+        except InvalidRequest:
+            return ""
+
+    def _probe(self, **contents: Any) -> str:
+        try:
+            turns = [{"role": role, "content": content} for role, content in contents.items()]
+            return self._render(turns) if self._source else ""
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from None
+        except _REFUSALS:
+            return ""
+
+    def _render(self, turns: Sequence[Any], tools: Sequence[Any] = ()) -> str:
+        options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": True}
+        return str(self._apply(turns, tools=tools or None, **options))
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", text))
+
+
+def _media(modality: str) -> dict[str, str]:
+    """Some templates look at the type, and some for the key."""
+    return {"type": str(modality), str(modality): ""}

@@ -1,0 +1,1 @@
+"""What each call does: chat, speech and capacity."""

@@ -1,0 +1,63 @@
+"""What Whisper may say next: a language, a task, and then text between timestamps that only go forward."""
+
+import torch
+from torch import Tensor
+
+from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+
+
+class WindowGuide:
+    """The prompt ends at the start token, so one job also finds the language and whether anybody speaks."""
+
+    def __init__(self, vocabulary: SpeechVocabulary, language: str, translate: bool) -> None:
+        self.language = language
+        self.tokens: list[int] = []  # After the language and the task, without the end.
+        self.no_speech_prob: float | None = None
+        self._vocabulary, self._suppressed = vocabulary, torch.tensor(vocabulary.suppressed)
+        self._task = vocabulary.translate if translate else vocabulary.transcribe
+        self._preamble_left = 2 if vocabulary.languages else 0
+        self._logprob_sum, self._scored = 0.0, 0
+
+    @property
+    def avg_logprob(self) -> float:
+        return self._logprob_sum / max(1, self._scored)
+
+    def restrict(self, logits: Tensor) -> None:
+        vocabulary = self._vocabulary
+        if self.no_speech_prob is None:
+            self.no_speech_prob = logits.softmax(0)[vocabulary.no_speech].item()
+        if not self._preamble_left:
+            self._restrict_transcript(logits)
+            return
+        if not self.language:
+            self.language = list(vocabulary.languages)[int(logits[list(vocabulary.languages.values())].argmax())]
+        logits.fill_(-torch.inf)
+        logits[vocabulary.languages[self.language] if self._preamble_left == 2 else self._task] = 0
+
+    def record(self, token: int, logits: Tensor) -> bool:
+        if self._preamble_left:
+            self._preamble_left -= 1
+            return False
+        self._logprob_sum += logits.log_softmax(0)[token].item()
+        self._scored += 1
+        if token != self._vocabulary.end:
+            self.tokens.append(token)
+        return token == self._vocabulary.end
+
+    def _restrict_transcript(self, logits: Tensor) -> None:
+        vocabulary, first = self._vocabulary, self._vocabulary.first_timestamp
+        logits[self._suppressed] = -torch.inf
+        words, times = logits[:first], logits[first:]
+        stamps = [token - first for token in self.tokens if token >= first]
+        if not stamps:
+            words.fill_(-torch.inf)
+            if vocabulary.latest_start is not None:
+                times[vocabulary.latest_start + 1 :] = -torch.inf
+        elif self.tokens[-1] < first:  # Within a segment, which must end after it began.
+            times[: stamps[-1] + 1] = -torch.inf
+        elif len(stamps) % 2:  # A segment has just begun.
+            times.fill_(-torch.inf)
+        else:  # One has just ended.
+            words[: vocabulary.end] = times[: stamps[-1]] = -torch.inf
+        if times.logsumexp(0) > words.max():  # A timestamp's probability is spread over its neighbours.
+            words.fill_(-torch.inf)

@@ -1,0 +1,62 @@
+"""Whisper's control tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from triptych_common.errors import InvalidRequest, StartupError, Unsupported, quoted
+from triptych_common.models.checkpoint import Checkpoint
+
+_MULTILINGUAL_SIZE = 51_865
+
+
+@dataclass(frozen=True)
+class SpeechVocabulary:
+    end: int  # Every token below it is text.
+    start: int
+    previous: int
+    transcribe: int
+    translate: int
+    no_timestamps: int
+    languages: Mapping[str, int]  # By code. Empty for an English-only model, which is told no language or task.
+    suppressed: tuple[int, ...]
+    latest_start: int | None  # Of a window's first timestamp, in ticks.
+
+    @classmethod
+    def of(cls, ids: Mapping[str, int], checkpoint: Checkpoint) -> "SpeechVocabulary":
+        """From the tokenizer, since many fine-tunes have no generation_config.json."""
+        settings = checkpoint.config | checkpoint.read_json("generation_config.json")
+        names = ("endoftext", "startoftranscript", "startofprev", "transcribe", "translate", "notimestamps")
+        if missing := [name for name in names if f"<|{name}|>" not in ids]:
+            raise StartupError(f"the tokenizer of {checkpoint.name} has no <|{missing[0]}|>")
+        end, start, previous, transcribe, translate, no_timestamps = (ids[f"<|{name}|>"] for name in names)
+        multilingual = settings.get("is_multilingual", settings["vocab_size"] >= _MULTILINGUAL_SIZE)
+        languages = {code: ids[f"<|{code}|>"] for code in LANGUAGES if multilingual and f"<|{code}|>" in ids}
+        suppressed = (*(settings.get("suppress_tokens") or ()), no_timestamps)
+        latest_start = settings.get("max_initial_timestamp_index", 50)
+        return cls(end, start, previous, transcribe, translate, no_timestamps, languages, suppressed, latest_start)
+
+    @property
+    def no_speech(self) -> int:
+        return self.no_timestamps - 1
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps + 1
+
+    def language_code(self, text: str) -> str:
+        """Of a code, a locale such as pt-BR, or an English name. Empty if it is to be detected."""
+        name = text.strip().lower()
+        code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+        if not self.languages:
+            if code not in ("", "en"):
+                raise Unsupported("This model knows only English.", "language")
+            return "en"
+        if name and code not in self.languages:
+            raise InvalidRequest(f"Unknown language {quoted(text)}; use one of {' '.join(self.languages)}.", "language")
+        return code
+
+
+def language_name(code: str) -> str:
+    return str(LANGUAGES.get(code, ""))

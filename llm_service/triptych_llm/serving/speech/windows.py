@@ -1,0 +1,75 @@
+"""Where each window of a recording starts, and which of its segments stand."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
+from triptych_common.models.families.audio import WINDOW_SAMPLES
+
+_TICK_SAMPLES = SAMPLE_RATE // 50  # From one timestamp to the next.
+_EDGE_SAMPLES = SAMPLE_RATE  # A segment that ends this near a join may have a word cut in two.
+_LEAST_ADVANCE = SAMPLE_RATE
+_OVERLAP_SAMPLES = 5 * SAMPLE_RATE  # The model overlooks speech that starts at the end of a window with no other.
+_PAUSE_FRAMES, _LEAD_FRAMES = 10, 3
+_SILENT_DB, _BELOW_PEAK_DB, _ABOVE_FLOOR_DB = -80, 30, 6
+
+
+class Span(NamedTuple):
+    """A segment, in samples from the start of the recording."""
+
+    start: int
+    end: int
+    tokens: Sequence[int]
+
+
+class Timeline:
+    def __init__(self, recording: Description) -> None:
+        """Silence is either absolute, or both near the recording's floor and far below its peak."""
+        self._samples = recording.size.samples
+        levels = -np.frombuffer(recording.loudness, np.uint8).astype(np.int32)
+        quiet = min(np.percentile(levels, 10) + _ABOVE_FLOOR_DB, levels.max() - _BELOW_PEAK_DB)
+        self._sounds = np.flatnonzero(levels > max(_SILENT_DB, quiet))
+
+    def window(self, start: int) -> range:
+        """The next samples to hear, or none. A pause is skipped: after one, the model invents or misplaces words."""
+        frame = start // LOUDNESS_SAMPLES
+        if (index := self._sounds.searchsorted(frame)) == len(self._sounds):
+            return range(0)
+        if self._sounds[index] - frame >= _PAUSE_FRAMES:
+            start = int(self._sounds[index] - _LEAD_FRAMES) * LOUDNESS_SAMPLES
+        return range(start, min(start + WINDOW_SAMPLES, self._samples))
+
+    def settle(self, window: range, tokens: Sequence[int], first_timestamp: int) -> tuple[list[Span], int]:
+        """The segments that stand, and where to go on. What a join may have cut is left to the next window."""
+        last_sound = self._sounds[-1] * LOUDNESS_SAMPLES
+        is_last = last_sound < window.stop
+        if not any(token < first_timestamp for token in tokens):
+            return [], self._samples if is_last else window.stop - _OVERLAP_SAMPLES
+        spans, unfinished = _split(window, tokens, first_timestamp)
+        if is_last and (not unfinished or spans[-1].start > last_sound - _EDGE_SAMPLES):
+            return spans, self._samples
+        whole = [span for span in spans[: len(spans) - unfinished] if span.end <= window.stop - _EDGE_SAMPLES]
+        if whole and whole[-1].end >= window.start + _LEAST_ADVANCE:
+            return whole, whole[-1].end
+        return spans, self._samples if is_last else max(spans[-1].end, window.start + _LEAST_ADVANCE)
+
+
+def fastest_pace(tokens: Sequence[int], first_timestamp: int) -> float:
+    """Of any segment, in tokens a second."""
+    spans, _ = _split(range(WINDOW_SAMPLES), tokens, first_timestamp)
+    return max((len(span.tokens) * SAMPLE_RATE / max(span.end - span.start, SAMPLE_RATE) for span in spans), default=0)
+
+
+def _split(window: range, tokens: Sequence[int], first_timestamp: int) -> tuple[list[Span], bool]:
+    """The segments, and whether the last is unfinished. That one runs to the window's end."""
+    stamps = [index for index, token in enumerate(tokens) if token >= first_timestamp]
+
+    def sample(index: int) -> int:
+        return min(window.start + (tokens[index] - first_timestamp) * _TICK_SAMPLES, window.stop)
+
+    spans = [Span(sample(a), sample(b), tokens[a : b + 1]) for a, b in zip(stamps[::2], stamps[1::2], strict=False)]
+    if unfinished := bool(len(stamps) % 2):
+        spans.append(Span(sample(stamps[-1]), window.stop, tokens[stamps[-1] :]))
+    return spans, unfinished

@@ -1,0 +1,58 @@
+"""The LLM service's Prometheus metrics, under vLLM's names."""
+
+from triptych_common.errors import RequestError
+from triptych_common.media import Modality
+from triptych_common.telemetry.metrics import TOKENS, Metrics
+from triptych_llm.usage import Timings, Usage
+
+_ENDINGS = ("stop", "length", "abort")
+
+
+class LlmMetrics(Metrics):
+    def __init__(self, model_name: str) -> None:
+        super().__init__(model_name=model_name)
+        self.preemptions = self.counter("num_preemptions", "Times that a request had to give up its KV blocks.")
+        self.inter_token = self.histogram("inter_token_latency_seconds", "From one token of an answer to the next.")
+        self._prompt = self.counter("prompt_tokens", "The prompt_tokens of accepted requests.")
+        self._generated = self.counter("generation_tokens", "Their completion_tokens.")
+        self._encoder = self.counter("encoder_tokens", "Their encoder tokens.", modality=list(Modality))
+        self._queries = self.counter("prefix_cache_queries", "Prompt tokens that could be looked up.")
+        self._hits = self.counter("prefix_cache_hits", "Their cached_tokens.")
+        self._ended = self.counter("request_success", "Requests that ended with no error.", finished_reason=_ENDINGS)
+        self._failed = self.counter("request_failure", "The others.", code=[RequestError.code, *RequestError.by_code])
+        self._prompt_sizes = self.histogram("request_prompt_tokens", "A request's prompt_tokens.", TOKENS)
+        self._answer_sizes = self.histogram("request_generation_tokens", "A request's completion_tokens.", TOKENS)
+        self._per_token = self.histogram("request_time_per_output_token_seconds", "A request's mean token gap.")
+        self._stages = {
+            stage: self.histogram(name, f"A request's timings.{stage}_ms.")
+            for stage, name in (
+                ("preprocess", "request_preprocess_time_seconds"),
+                ("encode", "request_encode_time_seconds"),
+                ("queue", "request_queue_time_seconds"),
+                ("prefill", "request_prefill_time_seconds"),
+                ("decode", "request_decode_time_seconds"),
+                ("first_token", "time_to_first_token_seconds"),
+                ("total", "e2e_request_latency_seconds"),
+            )
+        }
+
+    def count(self, before: Usage, now: Usage) -> None:
+        """The counters follow each request's one record as it grows."""
+        self._generated.inc(now.completion_tokens - before.completion_tokens)
+        if now.cached_tokens > before.cached_tokens:
+            self._hits.inc(now.cached_tokens - before.cached_tokens)
+        if not before.prompt_tokens:
+            self._prompt.inc(now.prompt_tokens)
+            self._queries.inc(now.prompt_tokens)
+            for modality, tokens in now.media_tokens.items():
+                self._encoder[modality].inc(tokens)
+
+    def end(self, outcome: str, usage: Usage, timings: Timings, choices: int) -> None:
+        (self._ended if outcome in _ENDINGS else self._failed)[outcome].inc()
+        if outcome in ("stop", "length"):
+            self._prompt_sizes.observe(usage.prompt_tokens)
+            self._answer_sizes.observe(usage.completion_tokens)
+            if usage.completion_tokens > choices:
+                self._per_token.observe(timings.decode_s / (usage.completion_tokens / choices - 1))
+            for stage, histogram in self._stages.items():
+                histogram.observe(getattr(timings, f"{stage}_s"))
