@@ -12,9 +12,10 @@ from transformers import AutoConfig
 from triptych.v1 import encoder_pb2, encoder_pb2_grpc
 from triptych_common import VERSION
 from triptych_common.byte_budget import ByteBudget
+from triptych_common.cpus import CpuUse, max_threads
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
-from triptych_common.models.families import MediaProcessor, media_processor
+from triptych_common.models.families import MediaProcessor, family_of, media_processor
 from triptych_common.rpc import wire
 from triptych_common.rpc.server import Server
 from triptych_common.settings import GIB, MIB, EncoderSettings
@@ -23,7 +24,7 @@ from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
-from triptych_encoder.towers import TOWERS, Abandoned, Tower
+from triptych_encoder.towers import Abandoned, Tower, load_tower
 from triptych_kernels import CannotLoad, Kernels, select_kernels
 from triptych_kernels.weights import Weights
 
@@ -37,12 +38,14 @@ def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
     return settings.encoder_batch_memory or (48 * MIB if kernels.device.type == "cpu" else GIB)
 
 
-def load_tower(settings: EncoderSettings, checkpoint: Checkpoint, processor: MediaProcessor) -> tuple[Tower, Kernels]:
+def prepare_tower(
+    settings: EncoderSettings, checkpoint: Checkpoint, processor: MediaProcessor
+) -> tuple[Tower, Kernels]:
     """Also compiles the kernels and, on a GPU, takes the memory of the largest batch."""
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     try:
-        kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization)
-        tower = TOWERS[checkpoint.architecture](config, processor, Weights(checkpoint.weight_files()), kernels)
+        kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization, max_threads())
+        tower = load_tower(family_of(checkpoint), config, processor, Weights(checkpoint.weight_files()), kernels)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
     tile = tower.blank_tile(largest=kernels.device.type != "cpu")
@@ -63,7 +66,7 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
     # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
     async with contextlib.AsyncExitStack() as stack:
         thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
-        tower, kernels = await asyncio.wrap_future(thread.submit(load_tower, settings, checkpoint, processor))
+        tower, kernels = await asyncio.wrap_future(thread.submit(prepare_tower, settings, checkpoint, processor))
         info = encoder_pb2.EncoderServiceInfoResponse(
             model=identity,
             modalities=[wire.MODALITIES[modality] for modality in processor.modalities],
@@ -76,6 +79,8 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         if kernels.device.type == "cuda":
             info.gpu_uuid = str(torch.cuda.get_device_properties(kernels.device).uuid)
             info.gpu_memory_bytes = torch.cuda.memory_reserved(kernels.device)
+        else:
+            info.cpu.CopyFrom(wire.write_cpu_use(CpuUse.of_this_process(kernels.threads)))
         metrics = EncoderMetrics((*settings.served_model_name, checkpoint.name)[0])
         stack.enter_context(metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
         tracer = await stack.enter_async_context(tracing.exporting("encoder", settings.otlp_traces_endpoint))

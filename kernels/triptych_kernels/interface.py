@@ -158,6 +158,7 @@ class Kernels(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # Of activations and the KV cache.
+    threads = 0  # That it computes with on a CPU.
     replays = False  # Whether a step may be recorded as a CUDA graph.
 
     def place(self, tensor: Tensor) -> Tensor:

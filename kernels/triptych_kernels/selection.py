@@ -11,7 +11,11 @@ AMPERE = (8, 0)  # The first cards with bfloat16, and the oldest that Triton sup
 
 
 def select_kernels(
-    device: str, dtype_name: str, checkpoint_dtype: torch.dtype | None, quantization: str | None = None
+    device: str,
+    dtype_name: str,
+    checkpoint_dtype: torch.dtype | None,
+    quantization: str | None = None,
+    max_threads: int | None = None,
 ) -> Kernels:
     """`device` is "auto", "cpu", "cuda" or "cuda:N". The dtype "auto" follows the checkpoint."""
     dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
@@ -19,7 +23,7 @@ def select_kernels(
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         from triptych_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(dtype, int8)
+        return CpuKernels(dtype, int8, max_threads)
 
     gpu = torch.device("cuda", int(device.partition(":")[2] or 0))
     if gpu.index >= torch.cuda.device_count():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -9,36 +10,65 @@ from torch import Tensor
 
 from triptych_kernels.interface import CannotLoad
 
+Index = tuple[slice, ...]
+
+_DERIVED_BUFFERS = (".inv_freq", ".position_ids")  # Older transformers saved these, which follow from the config.
+
 
 class Weights:
-    """Each tensor maps its file only while it lives, so a service's memory never holds the whole file."""
+    """A checkpoint's tensors. Each maps its file only while it lives, so a service never holds the whole file."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._files: dict[str, Path] = {}
         for path in files:
             with safe_open(path, "pt") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
-        self.names, self.read = self._files.keys(), set[str]()
+        self.read: set[str] = set()
+        self.names = self._files.keys()
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._files:
-            raise CannotLoad(f"the checkpoint has no tensor {name}")
+        return self.part(name, ())
+
+    def shape(self, name: str) -> list[int]:
+        with self._open(name) as file:
+            return list(file.get_slice(name).get_shape())
+
+    def part(self, name: str, index: Index) -> Tensor:
+        """Reads only `tensor[index]` from the file."""
+        with self._open(name) as file:
+            tensor: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
         self.read.add(name)
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
         return tensor
 
     def stacked(self, *modules: str) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of one product that gives the outputs of all these linear modules."""
-        weight = torch.cat([self[f"{module}.weight"] for module in modules])
-        if not any(f"{module}.bias" in self for module in modules):
-            return weight, None
-        biases = [self[f"{m}.bias"] if f"{m}.bias" in self else torch.zeros(len(self[f"{m}.weight"])) for m in modules]
-        return weight, torch.cat(biases)
+        """The weight and bias of one matmul that gives the outputs of all these linear modules."""
+        return self.stacked_parts(dict.fromkeys(modules, ()))
+
+    def stacked_parts(self, parts: dict[str, Index]) -> tuple[Tensor, Tensor | None]:
+        """Like `stacked`, of only a part of each module's weight, and the bias of that part's outputs."""
+        weights = [self.part(f"{module}.weight", index) for module, index in parts.items()]
+        if not any(f"{module}.bias" in self for module in parts):
+            return torch.cat(weights), None
+        biases = [
+            self.part(f"{module}.bias", index[:1]) if f"{module}.bias" in self else torch.zeros(len(weight))
+            for (module, index), weight in zip(parts.items(), weights, strict=True)
+        ]
+        return torch.cat(weights), torch.cat(biases)
 
     def find(self, *spellings: str) -> str:
         """The first prefix that some tensor has. transformers has saved one model under several."""
-        return next((prefix for prefix in spellings if any(n.startswith(prefix) for n in self._files)), spellings[0])
+        return next((prefix for prefix in spellings if any(n.startswith(prefix) for n in self.names)), spellings[0])
+
+    def check_all_read(self, names: Iterable[str]) -> None:
+        """Refuses a checkpoint with a part that the model left out, since its answers would be wrong."""
+        if unread := sorted(name for name in names if name not in self.read and not name.endswith(_DERIVED_BUFFERS)):
+            more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+            raise CannotLoad(f"the checkpoint has tensors that its architecture does not use: {unread[0]}{more}")
+
+    def _open(self, name: str) -> Any:
+        if name not in self._files:
+            raise CannotLoad(f"the checkpoint has no tensor {name}")
+        return safe_open(self._files[name], "pt")

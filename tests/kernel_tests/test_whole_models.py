@@ -13,9 +13,9 @@ from support import checkpoints, oracle, pictures
 from support.backends import BACKENDS, assert_close, make_kernels
 from triptych_common.media import Detail, Size
 from triptych_common.models.checkpoint import Checkpoint
-from triptych_common.models.families import media_processor
+from triptych_common.models.families import family_of, media_processor
 from triptych_common.settings import LlmSettings
-from triptych_encoder.towers import TOWERS
+from triptych_encoder.towers import load_tower
 from triptych_kernels.weights import Weights
 from triptych_llm.inputs.layout import Layout, View
 from triptych_llm.loading import load_model
@@ -57,7 +57,7 @@ def load(folder):
 def encode(folder, kernels, sources, sizes):
     """Each item's rows, from one batch."""
     checkpoint, config, weights = load(folder)
-    tower = TOWERS[checkpoint.architecture](config, media_processor(checkpoint), weights, kernels)
+    tower = load_tower(family_of(checkpoint), config, media_processor(checkpoint), weights, kernels)
     counts = [tower.embeddings_per_tile(size) for size in sizes]
     tiles = [
         tile for s, size, n in zip(sources, sizes, counts, strict=True) for tile in tower.cut(s, size, range(len(n)))
@@ -146,7 +146,7 @@ def test_a_step_never_waits_for_the_gpu(tiny):
 @pytest.mark.parametrize("family", [*MEDIA, "whisper"])
 def test_each_tensor_is_claimed_by_exactly_one_service(tiny, family):
     (checkpoint, config, towers), (_, _, decoders) = load(tiny(family)), load(tiny(family))
-    TOWERS[checkpoint.architecture](config, media_processor(checkpoint), towers, make_kernels("reference-float32"))
+    load_tower(family_of(checkpoint), config, media_processor(checkpoint), towers, make_kernels("reference-float32"))
     load_decoder(config, decoders, make_kernels("reference-float32"))
     claimed = towers.read | decoders.read
     assert not towers.read & decoders.read and claimed == set(towers.names)

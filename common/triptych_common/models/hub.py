@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
-from triptych_common.models.families import check_supported
+from triptych_common.models.families import family_of
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -19,14 +19,14 @@ def open_checkpoint(model: str, revision: str | None = None, weights: bool = Tru
     folder = Path(model).expanduser()
     if folder.is_dir():
         checkpoint = Checkpoint(model, folder)
-        check_supported(checkpoint)
+        family_of(checkpoint)
         return checkpoint
     if model.startswith(("/", ".", "~")) or folder.exists():
         raise StartupError(f"{model} is not a folder")
     with _explaining_failures(model, revision), disable_progress_bars():
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
     checkpoint = Checkpoint(model, folder)
-    check_supported(checkpoint)
+    family_of(checkpoint)
     for name in checkpoint.weight_file_names() if weights else ():
         # On this thread, so that Ctrl-C stops it and removes the partial file. The folder's name is its commit.
         with _explaining_failures(model, revision):

@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 
-from triptych.v1 import common_pb2
+from triptych.v1 import common_pb2, encoder_pb2
+from triptych_common.cpus import CpuQuota, CpuUse
 from triptych_common.errors import InvalidRequest
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
@@ -40,6 +41,22 @@ def read_size(size: common_pb2.MediaSize) -> Size:
 
 def write_size(size: Size) -> common_pb2.MediaSize:
     return common_pb2.MediaSize(**dataclasses.asdict(size))
+
+
+def read_cpu_use(cpu: encoder_pb2.CpuUse) -> CpuUse:
+    quota = CpuQuota(cpu.quota_cores, cpu.quota_cgroup_id) if cpu.quota_cores else None
+    return CpuUse(cpu.machine_id, frozenset(cpu.core_ids), cpu.threads, quota)
+
+
+def write_cpu_use(cpu: CpuUse) -> encoder_pb2.CpuUse:
+    quota = cpu.quota or CpuQuota(0, 0)
+    return encoder_pb2.CpuUse(
+        machine_id=cpu.machine_id,
+        core_ids=sorted(cpu.core_ids),
+        threads=cpu.threads,
+        quota_cores=quota.cores,
+        quota_cgroup_id=quota.cgroup_id,
+    )
 
 
 def write_identity(checkpoint: Checkpoint) -> common_pb2.ModelIdentity:

@@ -1,25 +1,18 @@
-"""The registry of towers, by architecture."""
+"""Towers: the vision and audio encoders of the model families."""
 
-from collections.abc import Callable
+import pkgutil
 from typing import Any
 
+from triptych_common.models.families import Family, MediaProcessor
 from triptych_encoder.towers.base import Abandoned, Tile, Tower
-from triptych_encoder.towers.idefics3 import Idefics3Tower
-from triptych_encoder.towers.mllama import MllamaTower
-from triptych_encoder.towers.qwen_vl import Qwen2VlTower, Qwen3VlTower, Qwen25VlTower
-from triptych_encoder.towers.whisper import Qwen2AudioTower, WhisperTower
 from triptych_kernels import Kernels
 from triptych_kernels.weights import Weights
 
-__all__ = ["TOWERS", "Abandoned", "Tile", "Tower"]
+__all__ = ["Abandoned", "Tile", "Tower", "load_tower"]
 
-# Each is given the transformers config and the family's processor.
-TOWERS: dict[str, Callable[[Any, Any, Weights, Kernels], Tower]] = {
-    "Idefics3ForConditionalGeneration": Idefics3Tower,
-    "Qwen2VLForConditionalGeneration": Qwen2VlTower,
-    "Qwen2_5_VLForConditionalGeneration": Qwen25VlTower,
-    "Qwen3VLForConditionalGeneration": Qwen3VlTower,
-    "Qwen2AudioForConditionalGeneration": Qwen2AudioTower,
-    "MllamaForConditionalGeneration": MllamaTower,
-    "WhisperForConditionalGeneration": WhisperTower,
-}
+
+def load_tower(family: Family, config: Any, processor: MediaProcessor, weights: Weights, kernels: Kernels) -> Tower:
+    """`config` is the checkpoint's whole transformers config."""
+    tower: Tower = pkgutil.resolve_name(f"{__name__}.{family.tower}")(config, processor, weights, kernels)
+    weights.check_all_read(filter(family.is_tower_tensor, weights.names))
+    return tower

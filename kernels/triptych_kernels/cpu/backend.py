@@ -36,26 +36,30 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, weight_dtype: torch.dtype | None = None, int8: bool = False) -> None:
+    def __init__(
+        self, weight_dtype: torch.dtype | None = None, int8: bool = False, max_threads: int | None = None
+    ) -> None:
         self._weight_dtype, self._int8 = weight_dtype, int8
         self._arena = Arena()
-        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
+        if max_threads and max_threads < torch.get_num_threads():
+            torch.set_num_threads(max_threads)
+        self.threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.threads)
 
     def share_cores(self, sharing: bool) -> None:
         """A step has hundreds of barriers, and on shared cores each waits for a thread that is not running."""
-        numba.set_num_threads(max(1, self._threads // 2) if sharing else self._threads)
+        numba.set_num_threads(max(1, self.threads // 2) if sharing else self.threads)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         if self._int8:
-            return PackedLinear(weight, bias, activation, self._arena, self._threads, int8=True)
+            return PackedLinear(weight, bias, activation, self._arena, self.threads, int8=True)
         if self._weight_dtype in (torch.bfloat16, torch.float16):
             weight = weight.to(self._weight_dtype)
         elif weight.dtype == torch.float32:
             weight = _narrowest(weight)
         if weight.dtype == torch.float16 and not target.READS_FLOAT16:
             weight = weight.float()
-        return PackedLinear(weight, bias, activation, self._arena, self._threads)
+        return PackedLinear(weight, bias, activation, self._arena, self.threads)
 
     def stack(self, layers: Sequence[DecoderLayer], eps: float) -> Stack:
         return CpuStack(layers, eps, super().stack(layers, eps))
@@ -78,10 +82,10 @@ class CpuKernels(Kernels):
         store(kv, slots, cache)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return CpuAttention(batch, heads, self._threads)
+        return CpuAttention(batch, heads, self.threads)
 
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
-        return CpuDenseAttention(runs, heads, self._threads)
+        return CpuDenseAttention(runs, heads, self.threads)
 
 
 def _narrowest(weight: Tensor) -> Tensor:

@@ -369,6 +369,8 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
     GPU_UUID_FIELD_NUMBER: builtins.int
     GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    CPU_FIELD_NUMBER: builtins.int
+    SECONDS_PER_TOKEN_FIELD_NUMBER: builtins.int
     hidden_size: builtins.int
     """The width of a row of "embeddings"."""
     dtype: global___DataType.ValueType
@@ -383,6 +385,8 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
     """The memory that it holds on that GPU, enough for its largest batch."""
     version: builtins.str
     """The version of Triptych."""
+    seconds_per_token: builtins.float
+    """How long it takes to encode media, for each token, as measured when it started."""
     @property
     def model(self) -> triptych.v1.common_pb2.ModelIdentity:
         """The checkpoint."""
@@ -390,6 +394,10 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
     @property
     def modalities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[triptych.v1.common_pb2.Modality.ValueType]:
         """The kinds of media that it takes."""
+
+    @property
+    def cpu(self) -> global___CpuUse:
+        """The CPU cores that it computes on. Unset on a GPU."""
 
     def __init__(
         self,
@@ -403,11 +411,49 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
         gpu_uuid: builtins.str = ...,
         gpu_memory_bytes: builtins.int = ...,
         version: builtins.str = ...,
+        cpu: global___CpuUse | None = ...,
+        seconds_per_token: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_uuid", b"gpu_uuid", "hidden_size", b"hidden_size", "max_image_pixels", b"max_image_pixels", "max_media_bytes", b"max_media_bytes", "modalities", b"modalities", "model", b"model", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cpu", b"cpu", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "dtype", b"dtype", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_uuid", b"gpu_uuid", "hidden_size", b"hidden_size", "max_image_pixels", b"max_image_pixels", "max_media_bytes", b"max_media_bytes", "modalities", b"modalities", "model", b"model", "seconds_per_token", b"seconds_per_token", "version", b"version"]) -> None: ...
 
 global___EncoderServiceInfoResponse = EncoderServiceInfoResponse
+
+@typing.final
+class CpuUse(google.protobuf.message.Message):
+    """Where a service computes, so that its caller can tell whether the two compete for cores."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MACHINE_ID_FIELD_NUMBER: builtins.int
+    CORE_IDS_FIELD_NUMBER: builtins.int
+    THREADS_FIELD_NUMBER: builtins.int
+    QUOTA_CORES_FIELD_NUMBER: builtins.int
+    QUOTA_CGROUP_ID_FIELD_NUMBER: builtins.int
+    machine_id: builtins.str
+    """Equal for all processes under one running kernel, in whichever containers."""
+    threads: builtins.int
+    """How many threads it computes with."""
+    quota_cores: builtins.int
+    """The CPU quota of its cgroup, in cores and rounded up. Zero if there is none."""
+    quota_cgroup_id: builtins.int
+    """Equal for services of one machine that draw on the same quota."""
+    @property
+    def core_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The physical cores that it may run on, each named by its first logical CPU."""
+
+    def __init__(
+        self,
+        *,
+        machine_id: builtins.str = ...,
+        core_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        threads: builtins.int = ...,
+        quota_cores: builtins.int = ...,
+        quota_cgroup_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["core_ids", b"core_ids", "machine_id", b"machine_id", "quota_cgroup_id", b"quota_cgroup_id", "quota_cores", b"quota_cores", "threads", b"threads"]) -> None: ...
+
+global___CpuUse = CpuUse
 
 @typing.final
 class EncoderServiceMetricsRequest(google.protobuf.message.Message):

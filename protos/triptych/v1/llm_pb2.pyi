@@ -1447,20 +1447,24 @@ class EncoderState(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     SERVING_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    SHARES_CORES_FIELD_NUMBER: builtins.int
     address: builtins.str
     """Its host and port."""
     serving: builtins.bool
     """Whether it answers, and holds the same model."""
     problem: builtins.str
     """If not, why."""
+    shares_cores: builtins.bool
+    """Whether it competes with this service for CPU cores, so that this service makes room while it works."""
     def __init__(
         self,
         *,
         address: builtins.str = ...,
         serving: builtins.bool = ...,
         problem: builtins.str = ...,
+        shares_cores: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "problem", b"problem", "serving", b"serving"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "problem", b"problem", "serving", b"serving", "shares_cores", b"shares_cores"]) -> None: ...
 
 global___EncoderState = EncoderState
 

@@ -1,6 +1,7 @@
-"""The registry of model families."""
+"""The model families: one record for each architecture that can be served."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from triptych_common.errors import StartupError
@@ -11,32 +12,86 @@ from triptych_common.models.families.idefics3 import Idefics3Processor
 from triptych_common.models.families.mllama import MllamaProcessor
 from triptych_common.models.families.qwen_vl import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
 
-__all__ = ["FAMILIES", "Expansion", "Grid", "MediaProcessor", "check_supported", "media_processor"]
+__all__ = ["FAMILIES", "Expansion", "Family", "Grid", "MediaProcessor", "family_of", "media_processor"]
 
-FAMILIES: dict[str, Callable[[Checkpoint, Mapping[str, Any]], MediaProcessor] | None] = {
-    "Idefics3ForConditionalGeneration": Idefics3Processor,
-    "Qwen2VLForConditionalGeneration": Qwen2VlProcessor,
-    "Qwen2_5_VLForConditionalGeneration": Qwen25VlProcessor,
-    "Qwen3VLForConditionalGeneration": Qwen3VlProcessor,
-    "Qwen2AudioForConditionalGeneration": Qwen2AudioProcessor,
-    "MllamaForConditionalGeneration": MllamaProcessor,
-    "WhisperForConditionalGeneration": WhisperProcessor,
-    "LlamaForCausalLM": None,
-    "Qwen2ForCausalLM": None,
+
+@dataclass(frozen=True)
+class Family:
+    """Everything that serves one architecture.
+
+    Decoders and towers are named as "module:Class", so that each service imports only its own.
+    """
+
+    decoders: Mapping[str, str]  # In triptych_llm.models, by the model_type of the text config.
+    processor: Callable[[Checkpoint, Mapping[str, Any]], MediaProcessor] | None = None
+    tower: str | None = None  # In triptych_encoder.towers.
+    tower_modules: tuple[str, ...] = ()  # The checkpoint's top modules that the encoder loads. The rest is the decoder.
+
+    def is_tower_tensor(self, name: str) -> bool:
+        """transformers has saved those modules both with and without `model.` before them."""
+        return name.removeprefix("model.").partition(".")[0] in self.tower_modules
+
+
+FAMILIES = {
+    "Idefics3ForConditionalGeneration": Family(
+        decoders={"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"},
+        processor=Idefics3Processor,
+        tower="idefics3:Idefics3Tower",
+        tower_modules=("vision_model", "connector"),
+    ),
+    "Qwen2VLForConditionalGeneration": Family(
+        decoders={"qwen2_vl_text": "qwen2:Qwen2Vl"},
+        processor=Qwen2VlProcessor,
+        tower="qwen_vl:Qwen2VlTower",
+        tower_modules=("visual",),
+    ),
+    "Qwen2_5_VLForConditionalGeneration": Family(
+        decoders={"qwen2_5_vl_text": "qwen2:Qwen2Vl"},
+        processor=Qwen25VlProcessor,
+        tower="qwen_vl:Qwen25VlTower",
+        tower_modules=("visual",),
+    ),
+    "Qwen3VLForConditionalGeneration": Family(
+        decoders={"qwen3_vl_text": "qwen3:Qwen3Vl"},
+        processor=Qwen3VlProcessor,
+        tower="qwen_vl:Qwen3VlTower",
+        tower_modules=("visual",),
+    ),
+    "Qwen2AudioForConditionalGeneration": Family(
+        decoders={"qwen2": "qwen2:Qwen2"},
+        processor=Qwen2AudioProcessor,
+        tower="whisper:Qwen2AudioTower",
+        tower_modules=("audio_tower", "multi_modal_projector"),
+    ),
+    "MllamaForConditionalGeneration": Family(
+        decoders={"mllama_text_model": "mllama:Mllama"},
+        processor=MllamaProcessor,
+        tower="mllama:MllamaTower",
+        tower_modules=("vision_model", "multi_modal_projector"),
+    ),
+    "WhisperForConditionalGeneration": Family(
+        decoders={"whisper": "whisper:Whisper"},
+        processor=WhisperProcessor,
+        tower="whisper:WhisperTower",
+        tower_modules=("encoder",),
+    ),
+    "LlamaForCausalLM": Family(decoders={"llama": "llama:Llama"}),
+    "Qwen2ForCausalLM": Family(decoders={"qwen2": "qwen2:Qwen2"}),
 }
 
 
-def check_supported(checkpoint: Checkpoint) -> None:
+def family_of(checkpoint: Checkpoint) -> Family:
+    """Refuses a checkpoint that cannot be served."""
     if checkpoint.architecture not in FAMILIES:
         raise StartupError(
             f"{checkpoint.name} has the architecture {checkpoint.architecture}; supported: {', '.join(FAMILIES)}"
         )
     if "quantization_config" in checkpoint.config:
         raise StartupError(f"{checkpoint.name} is quantized; only float checkpoints are supported")
+    return FAMILIES[checkpoint.architecture]
 
 
 def media_processor(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> MediaProcessor | None:
     """None for a model that takes only text. `overrides` is --mm-processor-kwargs."""
-    check_supported(checkpoint)
-    make = FAMILIES[checkpoint.architecture]
-    return make(checkpoint, overrides or {}) if make else None
+    processor = family_of(checkpoint).processor
+    return processor(checkpoint, overrides or {}) if processor else None
