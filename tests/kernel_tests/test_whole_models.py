@@ -21,7 +21,7 @@ from triptych_llm.inputs.layout import Layout, View
 from triptych_llm.loading import load_model
 from triptych_llm.models import load_decoder
 from triptych_llm.request import MediaPart, Message, Request
-from triptych_llm.worker import runner as runner_module
+from triptych_llm.worker import model_runner as runner_module
 from triptych_llm.worker.model_runner import ModelRunner, Piece, Rows
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
