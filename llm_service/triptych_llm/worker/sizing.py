@@ -52,7 +52,7 @@ def context_length(settings: LlmSettings, max_positions: int, kv_tokens: int) ->
 def _trial_step(decoder: Decoder, block_size: int, tokens: int, sequences: int) -> None:
     length = min(-(-tokens // sequences), decoder.shape.max_positions)
     blocks = range(-(-length // block_size))  # All write the same values, so they can share.
-    logits = ModelRunner(decoder, len(blocks), block_size).run([Piece(0, [0] * length, blocks, (), True)] * sequences)
+    logits = ModelRunner(decoder, len(blocks), block_size).execute([Piece(0, [0] * length, blocks, (), True)] * sequences)
     sample(logits, [SamplerState(SamplingParams(top_p=0.99), ())] * sequences, [()] * sequences)
 
 
