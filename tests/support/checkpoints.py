@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from triptych_cli.tiny import vocabulary, write
 from triptych_cli.tiny.smolvlm import TILE, TOKENS_PER_TILE
 from triptych_cli.tiny.smolvlm import write_smolvlm as write_idefics3
@@ -19,11 +21,14 @@ __all__ = [
     "TOKENS_PER_TILE",
     "byte_tokenizer",
     "real_file",
+    "require_real_file",
     "tiny",
     "write_idefics3",
     "write_text_model",
 ]
 
+# A folder of releases, each named as on the hub. They need only their small files, not their weights.
+_REAL_MODEL_FILES = Path(os.environ.get("REAL_MODEL_FILES") or Path(__file__).resolve().parents[3] / "shared/models")
 _RELEASES = {
     "qwen2-vl": "Qwen2-VL-*",
     "qwen2.5-vl": "Qwen2.5-VL-*",
@@ -36,16 +41,23 @@ byte_tokenizer = functools.partial(vocabulary.byte_tokenizer, CONTROLS)
 
 
 def real_file(family, name):
-    """That file of the family's last release that has it, or None.
+    """The path of that file in the family's last release that has it, or None."""
+    if family not in _RELEASES:
+        return None
+    return max(_REAL_MODEL_FILES.glob(f"{_RELEASES[family]}/{name}"), default=None)
 
-    REAL_MODEL_FILES names a folder of releases, each named as on the hub. They need no weights.
-    """
-    root = os.environ.get("REAL_MODEL_FILES")
-    return max(Path(root).glob(f"{_RELEASES[family]}/{name}"), default=None) if root and family in _RELEASES else None
+
+def require_real_file(family, name):
+    """The path that `real_file` gives. Where there is none, the calling test is skipped, and says why."""
+    __tracebackhide__ = True  # The skip is reported at the test's line.
+    path = real_file(family, name)
+    if path is None:
+        pytest.skip(f"no {name} of a real {family} in {_REAL_MODEL_FILES}; set REAL_MODEL_FILES")
+    return path
 
 
 def tiny(family, folder, seed=0):
-    """With the release's own chat template, where there is one."""
+    """Writes a family's tiny checkpoint, with the release's own chat template where there is one."""
     write(family, folder, seed)
     if template := real_file(family, "chat_template.json"):
         shutil.copyfile(template, folder / template.name)
