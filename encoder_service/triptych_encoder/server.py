@@ -23,8 +23,9 @@ from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
 from triptych_encoder.metrics import EncoderMetrics
+from triptych_encoder.profiling import measure_seconds_per_token
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
-from triptych_encoder.towers import Abandoned, Tower, load_tower
+from triptych_encoder.towers import Tower, load_tower
 from triptych_kernels import CannotLoad, Kernels, select_kernels
 from triptych_kernels.weights import Weights
 
@@ -48,11 +49,10 @@ def prepare_tower(
         tower = load_tower(family_of(checkpoint), config, processor, Weights(checkpoint.weight_files()), kernels)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    tile = tower.blank_tile(largest=kernels.device.type != "cpu")
     if kernels.device.type == "cpu":
-        with contextlib.suppress(Abandoned):  # One layer meets every kernel.
-            tower.run([tile], iter([True, False]).__next__)
+        tower.warm_up()
     else:
+        tile = tower.blank_tile(largest=True)
         tower.run([tile] * max(1, _batch_bytes(settings, kernels) // tower.activation_bytes(tile)), lambda: True)
     return tower, kernels
 
@@ -67,6 +67,8 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
     async with contextlib.AsyncExitStack() as stack:
         thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
         tower, kernels = await asyncio.wrap_future(thread.submit(prepare_tower, settings, checkpoint, processor))
+        on_cpu = kernels.device.type == "cpu"
+        seconds_per_token = await asyncio.wrap_future(thread.submit(measure_seconds_per_token, tower, on_cpu))
         info = encoder_pb2.EncoderServiceInfoResponse(
             model=identity,
             modalities=[wire.MODALITIES[modality] for modality in processor.modalities],
@@ -75,6 +77,7 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
             max_media_bytes=settings.max_request_size,
             max_image_pixels=settings.max_image_pixels,
             version=VERSION,
+            seconds_per_token=seconds_per_token,
         )
         if kernels.device.type == "cuda":
             info.gpu_uuid = str(torch.cuda.get_device_properties(kernels.device).uuid)

@@ -1,5 +1,6 @@
 """What the encoder needs from a model's tower."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -34,6 +35,7 @@ class Source(Protocol):
 
 class Tower(Protocol):
     hidden_size: int
+    num_blocks: int
     tensor_names: Sequence[str] = ("embeddings",)  # A row is these side by side, each of `hidden_size`.
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
@@ -44,6 +46,14 @@ class Tower(Protocol):
 
     def blank_tile(self, largest: bool) -> Tile:
         """The smallest or largest that `run` can be given, for warming up."""
+
+    def typical_tile(self) -> tuple[Tile, int]:
+        """A blank tile of the size that most media gives, and its billed tokens."""
+
+    def warm_up(self) -> None:
+        """Compiles the CPU's kernels by running one block, which meets all of them."""
+        with contextlib.suppress(Abandoned):
+            self.run([self.blank_tile(largest=False)], iter([True, False]).__next__)
 
     def activation_bytes(self, tile: Tile) -> int:
         """The memory that `run` needs for this tile."""

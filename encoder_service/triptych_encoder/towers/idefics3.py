@@ -41,6 +41,7 @@ class Idefics3Tower(Tower):
         self._positions = kernels.place(positions[_position_ids(self._side)])
         kind = BlockKind(("layer_norm1", "layer_norm2"), activation_of(vision.hidden_act), eps)
         self._blocks = kind.load(kernels, weights, f"{_VISION}.encoder.layers", vision.num_hidden_layers)
+        self.num_blocks = len(self._blocks)
         self._norm = LayerNorm(kernels, weights, f"{_VISION}.post_layernorm", eps)
         self._project = kernels.linear(*weights.stacked("model.connector.modality_projection.proj"))
 
@@ -63,6 +64,9 @@ class Idefics3Tower(Tower):
 
     def blank_tile(self, largest: bool) -> Tile:
         return np.zeros((self._processor.tile, self._processor.tile, 3), np.uint8)
+
+    def typical_tile(self) -> tuple[Tile, int]:
+        return self.blank_tile(largest=True), self._processor.tokens_per_tile
 
     def activation_bytes(self, tile: Tile) -> int:
         return self._tile_bytes

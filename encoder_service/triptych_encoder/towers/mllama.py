@@ -19,6 +19,7 @@ from triptych_kernels.layers import LayerNorm
 from triptych_kernels.weights import Weights
 
 _OUTER_EPS = 1e-5
+_WARM_UP_TOKENS = 256
 
 
 class MllamaTower(Tower):
@@ -62,6 +63,7 @@ class MllamaTower(Tower):
         self._global_blocks = replace(kind, gates=("gate_attn", "gate_ffn")).load(
             kernels, weights, f"{root}global_transformer.layers", vision.num_global_layers
         )
+        self.num_blocks = len(self._blocks) + len(self._global_blocks)
         self._project = kernels.linear(*weights.stacked(root.replace("vision_model.", "multi_modal_projector")))
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
@@ -74,6 +76,16 @@ class MllamaTower(Tower):
 
     def blank_tile(self, largest: bool) -> Tile:
         return np.zeros((self._processor.tile, self._processor.tile, 3), np.uint8)
+
+    def typical_tile(self) -> tuple[Tile, int]:
+        """A full canvas, as a photo gives. One with fewer tiles takes as long."""
+        canvas = max(self._processor.canvases, key=self._processor.tiles)
+        return np.zeros((canvas.height, canvas.width, 3), np.uint8), self._processor.num_tokens(canvas)
+
+    def warm_up(self) -> None:
+        """Runs one block on a few tokens, since on a whole canvas even one takes a CPU seconds."""
+        x = self._inputs(self.blank_tile(largest=False), 0)[:_WARM_UP_TOKENS]
+        self._blocks[0](x, self._kernels.plan_dense([Run(len(x))], self._heads))
 
     def activation_bytes(self, tile: Tile) -> int:
         return self._canvas_bytes

@@ -23,6 +23,7 @@ from triptych_kernels.layers import LayerNorm, Norm, RmsNorm
 from triptych_kernels.weights import Weights
 
 _EPS = 1e-6
+_TYPICAL_SIDE = 448  # In pixels.
 _SHARED: dict[str, Any] = {"norms": ("norm1", "norm2"), "eps": _EPS, "qkv": ("attn.qkv",), "out": "attn.proj"}
 
 
@@ -56,6 +57,7 @@ class Qwen2VlTower(Tower):
         half = self._heads.dim // 2
         self._frequencies = (1.0 / theta ** (torch.arange(0, half, 2, dtype=torch.float32) / half)).to(kernels.device)
         self._blocks = self._block_kind(vision).load(kernels, weights, f"{name}.blocks", vision.depth)
+        self.num_blocks = len(self._blocks)
         self._load_rest(vision, weights, name)
 
     def _block_kind(self, vision: Any) -> BlockKind:
@@ -78,6 +80,11 @@ class Qwen2VlTower(Tower):
     def blank_tile(self, largest: bool) -> Tile:
         side = self._processor.largest_side if largest else self._processor.cell
         return np.zeros((1, side, side, 3), np.uint8)
+
+    def typical_tile(self) -> tuple[Tile, int]:
+        cell = self._processor.cell
+        side = min(_TYPICAL_SIDE // cell * cell, self._processor.largest_side)
+        return np.zeros((1, side, side, 3), np.uint8), self._processor.num_tokens(Size(side, side))
 
     def activation_bytes(self, tile: Tile) -> int:
         rows, columns = self._grid(tile)

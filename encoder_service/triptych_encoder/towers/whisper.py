@@ -60,6 +60,7 @@ class WhisperTower(Tower):
         norms, activation = ("self_attn_layer_norm", "final_layer_norm"), activation_of(audio.activation_function)
         kind = BlockKind(norms, activation, _EPS, up=("fc1",), down="fc2")
         self._blocks = kind.load(kernels, weights, f"{self._root}layers", audio.encoder_layers)
+        self.num_blocks = len(self._blocks)
         self._norm = LayerNorm(kernels, weights, f"{self._root}layer_norm", _EPS)
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
@@ -71,6 +72,9 @@ class WhisperTower(Tower):
 
     def blank_tile(self, largest: bool) -> Tile:
         return np.zeros(WINDOW_SAMPLES if largest else SAMPLE_RATE, np.float32)
+
+    def typical_tile(self) -> tuple[Tile, int]:
+        return self.blank_tile(largest=True), self._processor.window_tokens(WINDOW_SAMPLES)
 
     def activation_bytes(self, tile: Tile) -> int:
         return self._window_bytes
