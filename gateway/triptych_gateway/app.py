@@ -16,12 +16,13 @@ from triptych_common.errors import InvalidRequest, RequestError, quoted
 from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry.metrics import Metrics
 from triptych_common.telemetry.tracing import Tracer
-from triptych_gateway import playground, routes, speech_routes, status_routes
-from triptych_gateway.backends import connected
-from triptych_gateway.middleware import RequestGuard
-from triptych_gateway.observing import Observer
-from triptych_gateway.replies import error_json, error_response
-from triptych_gateway.schema import BODIES
+from triptych_gateway import playground
+from triptych_gateway.middleware.guard import RequestGuard
+from triptych_gateway.middleware.telemetry import Observer
+from triptych_gateway.openai.reports import error_json, error_response
+from triptych_gateway.openai.schema import BODIES
+from triptych_gateway.routes import audio, generation, status
+from triptych_gateway.routes.backends import connected
 
 
 def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
@@ -33,7 +34,7 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
             yield
 
     app = FastAPI(title="Triptych", version=VERSION, lifespan=lifespan, redoc_url=None)
-    for module in (playground, routes, speech_routes, status_routes):
+    for module in (playground, generation, audio, status):
         app.include_router(module.router)
     app.add_middleware(RequestGuard, settings)
     if settings.allowed_origins:  # Outside the guard, since a preflight has no key and a refusal must be readable.
@@ -53,9 +54,9 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def on_no_route(request: Request, error: HTTPException) -> Response:
-        status = HTTPStatus(error.status_code)
-        message = f"{status.phrase}: {request.method} {quoted(request.url.path)}."
-        return JSONResponse(error_json(status, message, status.name.lower()), status, error.headers)
+        code = HTTPStatus(error.status_code)
+        message = f"{code.phrase}: {request.method} {quoted(request.url.path)}."
+        return JSONResponse(error_json(code, message, code.name.lower()), code, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def on_bad_query(request: Request, invalid: RequestValidationError) -> Response:

@@ -13,8 +13,8 @@ from aiohttp.abc import AbstractResolver
 
 from triptych_common.errors import ForbiddenUrl, InvalidMedia, TooLarge
 from triptych_common.settings import GatewaySettings
-from triptych_gateway import url_guard
-from triptych_gateway.fetching import Allowance, MediaFetcher
+from triptych_gateway.media import url_guard
+from triptych_gateway.media.fetcher import Allowance, MediaFetcher
 
 DATA = bytes(range(256))
 B64 = base64.b64encode(DATA).decode()

@@ -13,8 +13,8 @@ from support.recordings import clip, sound, wav
 from support.rest import CHAT, running_gateway
 from support.stack import running_llm
 from triptych_common.errors import Unavailable
-from triptych_gateway.choices_reply import ChatReply
-from triptych_gateway.replies import DONE, error_event, server_sent
+from triptych_gateway.openai.choices.reply import ChatReply
+from triptych_gateway.openai.reports import DONE, error_event, server_sent
 
 KEY = "open-sesame"
 MARKUP = "<img src=x onerror=alert(1)><b>bold"

@@ -14,7 +14,7 @@ from support.rest import CHAT, body, error_of, running_gateway, scrape
 from support.stack import TowerGate, running_encoder, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import network
-from triptych_gateway.affinity import conversation_key
+from triptych_gateway.upstream.affinity import conversation_key
 
 OFTEN = {"resolve_interval": 0.02}
 

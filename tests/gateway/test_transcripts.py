@@ -15,7 +15,7 @@ from support.rest import error_of, events, running_gateway
 from support.stack import running_llm
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.models.hub import open_checkpoint
-from triptych_gateway.transcripts import TranscriptReply
+from triptych_gateway.openai.audio.reply import TranscriptReply
 
 ROUTE, CLIP = "/v1/audio/transcriptions", ROOT / "examples" / "jfk.flac"
 LINE = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"

@@ -11,8 +11,8 @@ from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import RequestError, Stalled, TooLarge
 from triptych_common.rpc.security import check_key
 from triptych_common.settings import GatewaySettings
-from triptych_gateway import json_bounds
-from triptych_gateway.replies import error_response
+from triptych_gateway.middleware import json_bounds
+from triptych_gateway.openai.reports import error_response
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from triptych.v1 import llm_pb2
-from triptych_gateway.backends import backends_of, take_body
-from triptych_gateway.replies import event_stream
-from triptych_gateway.speech_form import SpeechForm, parse_form
-from triptych_gateway.transcripts import TranscriptReply
+from triptych_gateway.openai.audio.form import SpeechForm, parse_form
+from triptych_gateway.openai.audio.reply import TranscriptReply
+from triptych_gateway.openai.reports import event_stream
+from triptych_gateway.routes.backends import backends_of, take_body
 
 router = APIRouter()
 

@@ -14,8 +14,8 @@ from triptych_common.rpc import channels
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
 from triptych_common.settings import GatewaySettings
-from triptych_gateway import affinity
-from triptych_gateway.catalog import Catalog, Info
+from triptych_gateway.upstream import affinity
+from triptych_gateway.upstream.catalog import Catalog, Info
 
 _SERVICE = Service[Info](
     pb.DESCRIPTOR.services_by_name["LlmService"].full_name,

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
-from triptych_gateway.replies import DONE, Json, error_event, server_sent, timings_json
+from triptych_gateway.openai.reports import DONE, Json, error_event, server_sent, timings_json
 
 _FRAMES_PER_S = 100  # The unit of `seek`.
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import Unsupported
 from triptych_common.rpc.wire import check_part_count
-from triptych_gateway.choices_schema import ChoicesRequest
-from triptych_gateway.schema import Count, Many, Positive, either
+from triptych_gateway.openai.choices.schema import ChoicesRequest
+from triptych_gateway.openai.schema import Count, Many, Positive, either
 
 
 class MediaUrl(BaseModel):

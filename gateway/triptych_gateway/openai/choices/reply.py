@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Sequence
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
-from triptych_gateway.chat_schema import ChatRequest
-from triptych_gateway.choices_schema import ChoicesRequest, CompletionRequest
-from triptych_gateway.replies import (
+from triptych_gateway.openai.chat.schema import ChatRequest
+from triptych_gateway.openai.choices.schema import ChoicesRequest, CompletionRequest
+from triptych_gateway.openai.reports import (
     DONE,
     Answer,
     Json,

@@ -10,8 +10,8 @@ from fastapi import Request
 from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry.metrics import Metrics
 from triptych_common.telemetry.tracing import Tracer
-from triptych_gateway.fetching import MediaFetcher
-from triptych_gateway.llm_client import LlmClient
+from triptych_gateway.media.fetcher import MediaFetcher
+from triptych_gateway.upstream.llm_client import LlmClient
 
 
 @dataclass(frozen=True)

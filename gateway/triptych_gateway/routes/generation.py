@@ -12,16 +12,16 @@ from fastapi.responses import JSONResponse
 from triptych.v1 import llm_pb2
 from triptych_common.errors import RequestError
 from triptych_common.tasks import in_turns
-from triptych_gateway.backends import backends_of, take_body
-from triptych_gateway.chat_schema import ChatRequest, TokenizeRequest
-from triptych_gateway.choices_reply import ChatReply, ChoicesReply, CompletionReply
-from triptych_gateway.choices_schema import CompletionRequest
-from triptych_gateway.fetching import Allowance
-from triptych_gateway.replies import Answer, Json, event_stream, media_json
-from triptych_gateway.requests import chat_request, completion_requests
-from triptych_gateway.responses_reply import ResponsesReply
-from triptych_gateway.responses_schema import ResponsesRequest
-from triptych_gateway.schema import Body, DetokenizeRequest, Generation, json_body, parse
+from triptych_gateway.media.fetcher import Allowance
+from triptych_gateway.openai.chat.schema import ChatRequest, TokenizeRequest
+from triptych_gateway.openai.chat.translate import chat_request, completion_requests
+from triptych_gateway.openai.choices.reply import ChatReply, ChoicesReply, CompletionReply
+from triptych_gateway.openai.choices.schema import CompletionRequest
+from triptych_gateway.openai.reports import Answer, Json, event_stream, media_json
+from triptych_gateway.openai.responses.reply import ResponsesReply
+from triptych_gateway.openai.responses.schema import ResponsesRequest
+from triptych_gateway.openai.schema import Body, DetokenizeRequest, Generation, json_body, parse
+from triptych_gateway.routes.backends import backends_of, take_body
 
 router = APIRouter()
 

@@ -12,8 +12,8 @@ from triptych_common.errors import InvalidRequest, ModelNotFound, RequestError, 
 from triptych_common.rpc import wire
 from triptych_common.settings import image_size as parse_size
 from triptych_common.telemetry import metrics
-from triptych_gateway.backends import Backends, backends_of
-from triptych_gateway.replies import Json
+from triptych_gateway.openai.reports import Json
+from triptych_gateway.routes.backends import Backends, backends_of
 
 router = APIRouter()
 

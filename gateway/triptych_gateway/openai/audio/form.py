@@ -8,7 +8,7 @@ from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from triptych_common.errors import InvalidRequest, Unsupported
-from triptych_gateway.schema import first_fault
+from triptych_gateway.openai.schema import first_fault
 
 _PIECE_BYTES = 1 << 20
 _MAX_FIELDS = 64

@@ -8,10 +8,10 @@ from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, RequestError, TooLarge, Unsupported
 from triptych_common.tasks import in_turns
-from triptych_gateway.chat_schema import ChatRequest, InputAudio, Message, SomeTools, Tool
-from triptych_gateway.choices_schema import ChoicesRequest, CompletionRequest
-from triptych_gateway.data_urls import is_data_url
-from triptych_gateway.fetching import Allowance, MediaFetcher
+from triptych_gateway.media.data_urls import is_data_url
+from triptych_gateway.media.fetcher import Allowance, MediaFetcher
+from triptych_gateway.openai.chat.schema import ChatRequest, InputAudio, Message, SomeTools, Tool
+from triptych_gateway.openai.choices.schema import ChoicesRequest, CompletionRequest
 
 _FETCHES_AT_ONCE = 8
 _MAX_REPEATED_BYTES = 16 << 20

@@ -7,8 +7,16 @@ from collections.abc import AsyncIterator, Iterator
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
-from triptych_gateway.replies import Answer, Json, error_json, fields_json, logprobs_json, report_json, server_sent
-from triptych_gateway.responses_schema import ResponsesRequest
+from triptych_gateway.openai.reports import (
+    Answer,
+    Json,
+    error_json,
+    fields_json,
+    logprobs_json,
+    report_json,
+    server_sent,
+)
+from triptych_gateway.openai.responses.schema import ResponsesRequest
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "top_logprobs"}
 _ECHOED |= {"text", "tools", "tool_choice", "parallel_tool_calls"}

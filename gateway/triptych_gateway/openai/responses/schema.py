@@ -7,9 +7,9 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_common.rpc.wire import check_part_count
-from triptych_gateway import chat_schema as chat
-from triptych_gateway.choices_schema import JsonSchema, ResponseFormat
-from triptych_gateway.schema import FAIL_FAST, Count, Generation, Many, Positive
+from triptych_gateway.openai.chat import schema as chat
+from triptych_gateway.openai.choices.schema import JsonSchema, ResponseFormat
+from triptych_gateway.openai.schema import FAIL_FAST, Count, Generation, Many, Positive
 
 _RENAMED = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 _PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}

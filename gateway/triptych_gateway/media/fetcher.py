@@ -13,8 +13,8 @@ from yarl import URL
 from triptych_common import VERSION
 from triptych_common.errors import ForbiddenUrl, InvalidMedia, TooLarge, quoted
 from triptych_common.settings import GatewaySettings
-from triptych_gateway.data_urls import decode_data_url, is_data_url
-from triptych_gateway.url_guard import UrlGuard
+from triptych_gateway.media.data_urls import decode_data_url, is_data_url
+from triptych_gateway.media.url_guard import UrlGuard
 
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARS = 16_384

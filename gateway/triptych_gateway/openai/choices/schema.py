@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported, quoted
-from triptych_gateway.schema import Count, Generation, Many, Positive, StreamOptions, either
+from triptych_gateway.openai.schema import Count, Generation, Many, Positive, StreamOptions, either
 
 _MAX_CHOICES = 128
 

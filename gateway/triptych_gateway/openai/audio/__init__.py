@@ -1,0 +1,1 @@
+"""The transcription and translation APIs."""

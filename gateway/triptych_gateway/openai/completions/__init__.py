@@ -1,0 +1,1 @@
+"""The Completions API, which continues a prompt with no chat template."""
