@@ -1,4 +1,4 @@
-"""Assembles the FastAPI application."""
+"""The FastAPI application: its routes, middleware and error handlers."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -18,14 +18,15 @@ from triptych_common.telemetry.metrics import Metrics
 from triptych_common.telemetry.tracing import Tracer
 from triptych_gateway import playground
 from triptych_gateway.middleware.guard import RequestGuard
-from triptych_gateway.middleware.telemetry import Observer
-from triptych_gateway.openai.reports import error_json, error_response
-from triptych_gateway.openai.schema import BODIES
-from triptych_gateway.routes import audio, generation, status
+from triptych_gateway.middleware.telemetry import RequestTelemetry
+from triptych_gateway.openai.errors import error_json, error_response
+from triptych_gateway.openai.parsing import BODIES
+from triptych_gateway.routes import audio, capacity, generation, models, status, tokens
 from triptych_gateway.routes.backends import connected
 
 
 def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
+    """Builds the application. Its clients exist only within its lifespan, as `app.state.backends`."""
     metrics = Metrics()
 
     @contextlib.asynccontextmanager
@@ -34,7 +35,7 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
             yield
 
     app = FastAPI(title="Triptych", version=VERSION, lifespan=lifespan, redoc_url=None)
-    for module in (playground, generation, audio, status):
+    for module in (playground, generation, tokens, audio, models, capacity, status):
         app.include_router(module.router)
     app.add_middleware(RequestGuard, settings)
     if settings.allowed_origins:  # Outside the guard, since a preflight has no key and a refusal must be readable.
@@ -46,7 +47,15 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
             allow_credentials=settings.allow_credentials,
             expose_headers=("X-Request-Id", "Retry-After", "X-Usage-Input-Tokens", "X-Usage-Output-Tokens"),
         )
-    app.add_middleware(Observer, tracer, metrics)
+    app.add_middleware(RequestTelemetry, tracer, metrics)
+
+    _add_error_handlers(app)
+    _add_body_schemas(app)
+    return app
+
+
+def _add_error_handlers(app: FastAPI) -> None:
+    """Gives every error OpenAI's format, FastAPI's own included."""
 
     @app.exception_handler(RequestError)
     async def on_request_error(request: Request, error: RequestError) -> Response:
@@ -60,11 +69,14 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def on_bad_query(request: Request, invalid: RequestValidationError) -> Response:
-        param, problem = invalid.errors()[0]["loc"][-1], invalid.errors()[0]["msg"]
-        return error_response(InvalidRequest(f"{param}: {problem}.", param))
+        first = invalid.errors()[0]
+        param = first["loc"][-1]
+        return error_response(InvalidRequest(f"{param}: {first['msg']}.", param))
 
+
+def _add_body_schemas(app: FastAPI) -> None:
+    """Adds the JSON bodies to the OpenAPI document. FastAPI cannot see them, since the routes parse their own."""
     _, bodies = models_json_schema(
         [(kind, "validation") for kind in BODIES], ref_template="#/components/schemas/{model}"
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
-    return app

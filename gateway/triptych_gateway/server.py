@@ -1,4 +1,4 @@
-"""Serves the gateway with uvicorn."""
+"""The gateway's HTTP server: starts uvicorn, and drains it on the way out."""
 
 import asyncio
 import contextlib
@@ -20,18 +20,20 @@ from triptych_gateway.app import create_app
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_S = 2  # After the drain, for error events to go out.
+_ERROR_FLUSH_S = 2  # After the drain, for error events to go out.
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves signals to the caller of `running`."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # Whoever entered `running` decides when it ends.
+        yield
 
 
 @contextlib.asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[int]:
-    """Serves for the length of the block, and gives the port."""
+    """Serves for the length of the block, and yields the bound port. Leaving the block drains open requests."""
     _check_files(settings)
     async with contextlib.AsyncExitStack() as stack:
         tracer = await stack.enter_async_context(tracing.exporting("gateway", settings.otlp_traces_endpoint))
@@ -49,18 +51,21 @@ async def running(settings: GatewaySettings) -> AsyncIterator[int]:
             ssl_keyfile=settings.ssl_keyfile,
             timeout_keep_alive=75,  # Longer than clients and proxies keep theirs, so that they close first.
             timeout_lame_duck=settings.drain_delay,
-            timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + _LAST_WORDS_S,
+            timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + _ERROR_FLUSH_S,
         )
-        listener, server = stack.enter_context(bind(settings.host, settings.port)), _Server(config)
+        listener = stack.enter_context(bind(settings.host, settings.port))
+        server = _Server(config)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading, at no cost to others.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
-        port, serving = listener.getsockname()[1], asyncio.create_task(server.serve([listener]))
+        port = listener.getsockname()[1]
+        serving = asyncio.create_task(server.serve([listener]))
         stack.push_async_callback(_drain, app, server, serving, settings.drain_delay + settings.drain_timeout)
         logger.info("serving the REST API on %s://%s", settings.scheme, host_port(settings.host, port))
         yield port
 
 
 def _check_files(settings: GatewaySettings) -> None:
+    """Raises StartupError for a bad media folder, certificate or combination of TLS flags."""
     if (folder := settings.allowed_local_media_path) and not Path(folder).is_dir():
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder")
     if settings.ssl_certfile:
@@ -72,8 +77,9 @@ def _check_files(settings: GatewaySettings) -> None:
 
 
 async def _drain(app: FastAPI, server: uvicorn.Server, serving: asyncio.Task[None], timeout_s: float) -> None:
-    """Requests that outlast it end with an error."""
-    app.state.draining = server.should_exit = True
+    """Fails /health and waits for open requests. Those still open after `timeout_s` end with an error."""
+    app.state.draining = True
+    server.should_exit = True
     await asyncio.wait([serving], timeout=timeout_s)
     await app.state.backends.llm.close()
     await serving

@@ -14,7 +14,7 @@ from aiohttp.abc import AbstractResolver
 from triptych_common.errors import ForbiddenUrl, InvalidMedia, TooLarge
 from triptych_common.settings import GatewaySettings
 from triptych_gateway.media import url_guard
-from triptych_gateway.media.fetcher import Allowance, MediaFetcher
+from triptych_gateway.media.fetcher import MediaAllowance, MediaFetcher
 
 DATA = bytes(range(256))
 B64 = base64.b64encode(DATA).decode()
@@ -65,7 +65,7 @@ async def site():
 
 async def fetch(*urls, allowance=10**8, **settings):
     async with contextlib.AsyncExitStack() as stack:
-        fetcher, left = MediaFetcher(GatewaySettings(**settings), FakeResolver()), Allowance(allowance)
+        fetcher, left = MediaFetcher(GatewaySettings(**settings), FakeResolver()), MediaAllowance(allowance)
         stack.push_async_callback(fetcher.close)
         return [await fetcher.fetch(url, left) for url in urls]
 

@@ -13,8 +13,8 @@ from support.recordings import clip, sound, wav
 from support.rest import CHAT, running_gateway
 from support.stack import running_llm
 from triptych_common.errors import Unavailable
-from triptych_gateway.openai.choices.reply import ChatReply
-from triptych_gateway.openai.reports import DONE, error_event, server_sent
+from triptych_gateway.openai.chat.reply import ChatReply
+from triptych_gateway.openai.sse import DONE, error_event, sse_event
 
 KEY = "open-sesame"
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
@@ -89,7 +89,7 @@ async def legend(page, chart):
 
 
 def delta(text):
-    return server_sent({"choices": [{"delta": {"content": text}}]})
+    return sse_event({"choices": [{"delta": {"content": text}}]})
 
 
 async def test_the_page_needs_no_key_and_allows_no_outside_code(llm):
@@ -167,7 +167,7 @@ async def test_a_failed_stream_is_reported_and_stays_text(page, ending, shown):
 async def test_stages_that_do_not_add_up_are_declared(page, total, shown):
     usage = {"prompt_tokens": 1, "completion_tokens": 1, "prompt_tokens_details": {"text_tokens": 1}}
     timings = {"prefill_ms": 20, "decode_ms": 40, "first_token_ms": 20, "total_ms": total}
-    stream = server_sent({"choices": [], "usage": usage, "media": [], "timings": timings}) + DONE
+    stream = sse_event({"choices": [], "usage": usage, "media": [], "timings": timings}) + DONE
     await page.route(f"**{CHAT}", lambda route: route.fulfill(body=stream))
     await ask(page, "Hello")
     await expect(page.locator(".timings")).to_contain_text(shown)

@@ -1,4 +1,4 @@
-"""Data URLs and base64, in every common spelling."""
+"""Decoding of data URLs and base64, lenient about the variants that clients send."""
 
 import binascii
 from urllib.parse import unquote_to_bytes
@@ -14,7 +14,7 @@ def is_data_url(url: str) -> bool:
 
 
 def decode_data_url(url: str) -> bytes:
-    """The declared type is ignored: the encoder goes by the content."""
+    """The bytes in a data URL. Its declared media type is ignored, since the encoder goes by the content."""
     header, comma, payload = url.partition(",")
     if not comma:
         raise InvalidMedia("The data URL has no comma; write data:image/png;base64,<data>.")
@@ -24,7 +24,7 @@ def decode_data_url(url: str) -> bytes:
 
 
 def decode_base64(text: str) -> bytes:
-    """Takes wrapped lines, missing padding, the URL-safe alphabet and percent escapes."""
+    """Decodes base64, allowing wrapped lines, missing padding, the URL-safe alphabet and percent escapes."""
     if text.startswith(("b'", 'b"')):
         raise InvalidMedia("The base64 starts with b', as Python prints bytes; call .decode() on it.")
     letters = (unquote_to_bytes(text) if "%" in text else text.encode()).translate(_URL_SAFE, _WHITESPACE).rstrip(b"=")

@@ -1,4 +1,4 @@
-"""Turns a media URL into bytes, within the limits."""
+"""Fetching of media URLs, within the limits on size, time and redirects."""
 
 import asyncio
 import os
@@ -22,7 +22,10 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 
 def _parse(text: str) -> URL:
-    """Empty if it is no URL. Escapes stay as they were written, or a signed URL would lose its signature."""
+    """Parses a URL, or returns an empty one if the text is invalid or too long.
+
+    Percent escapes stay as they were written, since normalizing them would break a signed URL.
+    """
     if len(text) > _MAX_URL_CHARS:
         return URL()
     try:
@@ -33,14 +36,18 @@ def _parse(text: str) -> URL:
         return URL()
 
 
-class Allowance:
-    """What one request's media may still take, so that short URLs cannot get round the body limit."""
+class MediaAllowance:
+    """The bytes that one request's media may add up to, so that short URLs cannot get round the body limit.
+
+    `hold_bytes` is called with each amount spent, to charge it to the gateway's own ByteBudget as well.
+    """
 
     def __init__(self, total_bytes: int, hold_bytes: Callable[[int], None] = lambda _: None) -> None:
         self._hold_bytes = hold_bytes
         self._total_bytes = self._left_bytes = total_bytes
 
     def spend(self, size_bytes: int) -> None:
+        """Counts bytes against the allowance, and raises TooLarge once it is exceeded."""
         self._left_bytes -= size_bytes
         if self._left_bytes < 0:
             raise TooLarge(f"The request's media is over {self._total_bytes:,} bytes in all (--max-request-size).")
@@ -48,6 +55,8 @@ class Allowance:
 
 
 class MediaFetcher:
+    """A reader of data, file and http(s) URLs, shared by all requests. It keeps no cookies and no DNS cache."""
+
     def __init__(self, settings: GatewaySettings, resolver: AbstractResolver | None = None) -> None:
         self._settings = settings
         self._guard = UrlGuard(resolver or aiohttp.ThreadedResolver(), settings.allowed_media_domains)
@@ -62,7 +71,8 @@ class MediaFetcher:
         await self._session.close()
         await self._guard.close()
 
-    async def fetch(self, text: str, allowance: Allowance) -> bytes:
+    async def fetch(self, text: str, allowance: MediaAllowance) -> bytes:
+        """Returns the bytes that a URL names, and charges them to `allowance`. Failures are RequestErrors."""
         if is_data_url(text):
             data = await asyncio.to_thread(decode_data_url, text)
             allowance.spend(len(data))
@@ -86,7 +96,8 @@ class MediaFetcher:
         # Only the host is named, since a URL may hold a signature.
         raise InvalidMedia(f"Cannot fetch from {quoted(url.raw_host or '')}: {cause}.")
 
-    async def _download(self, url: URL, allowance: Allowance) -> bytes:
+    async def _download(self, url: URL, allowance: MediaAllowance) -> bytes:
+        """Downloads a URL. Redirects are followed here and not by aiohttp, so that the guard checks each one."""
         for _ in range(_MAX_REDIRECTS + 1):
             self._guard.check(url)
             async with self._session.get(url, allow_redirects=False) as response:
@@ -104,7 +115,8 @@ class MediaFetcher:
                 return bytes(data)
         raise InvalidMedia(f"The URL redirects more than {_MAX_REDIRECTS} times.")
 
-    async def _read_file(self, url: URL, allowance: Allowance) -> bytes:
+    async def _read_file(self, url: URL, allowance: MediaAllowance) -> bytes:
+        """Reads a file, which must be under --allowed-local-media-path once its links are resolved."""
         if not (root := self._settings.allowed_local_media_path):
             raise ForbiddenUrl("file:// URLs need --allowed-local-media-path.")
         try:

@@ -1,4 +1,4 @@
-"""Decides which hosts the gateway may fetch from."""
+"""The rules on which hosts the gateway may fetch from, which prevent server-side request forgery."""
 
 import ipaddress
 import socket
@@ -14,13 +14,17 @@ _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 
 
 def is_public(address: str) -> bool:
-    """False also for other spellings of an address, such as 127.1, and for a private one inside an IPv6 one."""
+    """Whether the text is a public IP address in its standard spelling.
+
+    It is false for other spellings, such as 127.1, and for an IPv6 address that wraps a private IPv4 one.
+    """
     try:
         ip = ipaddress.ip_address(address)
     except ValueError:
         return False
     if isinstance(ip, ipaddress.IPv6Address):
-        if inner := ipaddress.IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour:
+        inner = ipaddress.IPv4Address(ip.packed[-4:]) if ip in _NAT64 else (ip.ipv4_mapped or ip.sixtofour)
+        if inner:
             return is_public(str(inner))
         if ip not in _GLOBAL_UNICAST:
             return False
@@ -33,13 +37,18 @@ def _normalized(host: str) -> str:
 
 
 class UrlGuard(AbstractResolver):
-    """As the connection's own resolver it checks the very addresses that are used, so DNS cannot switch them."""
+    """A DNS resolver that refuses forbidden hosts.
+
+    If `allowed_hosts` is empty, any host with only public addresses is allowed. Otherwise only those hosts are, at any
+    address. As the connection's own resolver it checks the addresses that are really used, which defeats DNS rebinding.
+    """
 
     def __init__(self, resolver: AbstractResolver, allowed_hosts: Iterable[str]) -> None:
-        self._resolver, self._allowed = resolver, {_normalized(host) for host in allowed_hosts}
+        self._resolver = resolver
+        self._allowed = {_normalized(host) for host in allowed_hosts}
 
     def check(self, url: URL) -> None:
-        """For the first URL and each redirect. Numeric hosts never reach `resolve`."""
+        """Checks a URL's scheme and host. Call it before every request: numeric hosts never reach `resolve`."""
         if url.scheme not in ("http", "https") or not url.raw_host:
             raise InvalidMedia("A media URL must be an http(s) URL with a host, or a data URL.")
         host = _normalized(url.raw_host)

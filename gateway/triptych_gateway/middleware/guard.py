@@ -1,4 +1,4 @@
-"""What happens around every request: the API key, the body limits, and cancelling when the client leaves."""
+"""The middleware that admits a request and bounds what it can hold."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from triptych_common.errors import RequestError, Stalled, TooLarge
 from triptych_common.rpc.security import check_key
 from triptych_common.settings import GatewaySettings
 from triptych_gateway.middleware import json_bounds
-from triptych_gateway.openai.reports import error_response
+from triptych_gateway.openai.errors import error_response
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +21,18 @@ _FORM_PATHS = "/v1/audio/"
 
 
 class RequestGuard:
-    """Routes find the whole body in `request.state.body`, and put what must be undone on `state.cleanup`."""
+    """ASGI middleware that checks the API key, reads the body within its limits, and cancels on a disconnect.
+
+    It gives the route three things on `request.state`: `body`, the whole body; `hold_bytes`, which charges more bytes
+    to --max-queued-bytes; and `cleanup`, an ExitStack that is closed when the request ends.
+    """
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
-        self._app, self._keys, self._timeout_s = app, settings.api_key, settings.client_timeout
-        self._max_body_bytes, self._budget = settings.max_request_size, ByteBudget(settings.max_queued_bytes)
+        self._app = app
+        self._keys = settings.api_key
+        self._timeout_s = settings.client_timeout
+        self._max_body_bytes = settings.max_request_size
+        self._budget = ByteBudget(settings.max_queued_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -46,19 +53,21 @@ class RequestGuard:
                 pass
             except Exception:
                 logger.exception("a request failed")
-                await error_response(RequestError("Internal error; the gateway's log has the cause."))(
-                    scope, receive, send
-                )
+                response = error_response(RequestError("Internal error; the gateway's log has the cause."))
+                await response(scope, receive, send)
 
     async def _read_body(self, request: Request) -> bytes:
+        """Reads the whole body. The timeout applies to each pause, not to the whole upload."""
         too_large = TooLarge(f"The body is over {self._max_body_bytes:,} bytes (--max-request-size).")
         if int(request.headers.get("content-length", 0)) > self._max_body_bytes:
             raise too_large
-        pieces, size = [], 0
+        pieces = []
+        size_bytes = 0
         try:
             async with asyncio.timeout(self._timeout_s) as deadline:
                 async for piece in request.stream():
-                    if (size := size + len(piece)) > self._max_body_bytes:
+                    size_bytes += len(piece)
+                    if size_bytes > self._max_body_bytes:
                         raise too_large
                     request.state.hold_bytes(len(piece))
                     pieces.append(piece)
@@ -68,15 +77,17 @@ class RequestGuard:
         return b"".join(pieces)
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def nothing_more() -> Message:
+        """Runs the application, and cancels it if the client disconnects first."""
+
+        async def receive_nothing() -> Message:
             return await asyncio.get_running_loop().create_future()
 
-        serving = asyncio.ensure_future(self._app(scope, nothing_more, send))
-        left = asyncio.ensure_future(receive())  # After the body, only the disconnect can come.
+        serving = asyncio.ensure_future(self._app(scope, receive_nothing, send))
+        disconnect = asyncio.ensure_future(receive())  # After the body, only the disconnect can come.
         try:
-            await asyncio.wait([serving, left], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             serving.cancel()
-            left.cancel()
+            disconnect.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await serving

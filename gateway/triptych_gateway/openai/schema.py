@@ -1,33 +1,16 @@
-"""What the JSON bodies share. They check types; the LLM service checks ranges, for gRPC callers too."""
+"""The request fields that chat, text completions and Responses share.
 
-import codecs
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+The schemas check types only. The LLM service checks ranges, so that gRPC callers get the same checks.
+"""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
-from pydantic_core import PydanticCustomError
+from typing import Annotated, Any, ClassVar, Self
 
-from triptych_common.errors import InvalidRequest, Unsupported
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-Body = TypeVar("Body", bound=BaseModel)
-Item = TypeVar("Item")
-FAIL_FAST = Field(fail_fast=True)  # An error for each of many wrong items would take far more memory than the body.
-Many = Annotated[list[Item], FAIL_FAST]
-Count = Annotated[int, Field(ge=0, lt=2**32)]
-Positive = Annotated[int, Field(ge=1, lt=2**32)]
-Neutral = dict[str, tuple[Any, ...]]
+from triptych_common.errors import Unsupported
+from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, either
 
-
-def either(forms: str) -> WrapValidator:
-    """One message for a union, in place of one for each of its members."""
-
-    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise PydanticCustomError("either", "Input should be {forms}", {"forms": forms}) from None
-
-    return WrapValidator(validate)
+NeutralValues = dict[str, tuple[Any, ...]]
 
 
 def _as_list(stop: Any) -> Any:
@@ -39,13 +22,16 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Generation(BaseModel):
-    """The fields of every route that generates."""
+class GenerationRequest(BaseModel):
+    """The base of every body that asks for generation: the model, sampling and stopping.
+
+    Unknown fields are ignored, except those in `neutral_values`.
+    """
 
     model_config = ConfigDict(extra="allow")
 
-    # Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
-    neutral: ClassVar[Neutral] = {
+    # Unsupported fields of OpenAI's and vLLM's APIs, each with the values that have no effect and so are accepted.
+    neutral_values: ClassVar[NeutralValues] = {
         "length_penalty": (1,),
         "skip_special_tokens": (True,),
         **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
@@ -78,38 +64,10 @@ class Generation(BaseModel):
     @model_validator(mode="after")
     def _refuse_the_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in self.neutral and value is not None and value not in self.neutral[name]:
+            if name in self.neutral_values and value is not None and value not in self.neutral_values[name]:
                 raise Unsupported(f"This server does not support `{name}`; leave it out.", name)
         return self
 
     def locate(self, param: str) -> str:
-        """This body's name for a place in the GenerateRequest that was made of it."""
+        """Maps a path in the GenerateRequest that was built from this body to the path in the body itself."""
         return param
-
-
-class DetokenizeRequest(BaseModel):
-    model: str | None = None
-    tokens: Many[Count]
-
-
-BODIES: list[type[BaseModel]] = []
-"""The routes parse their own bodies, so FastAPI must be told their schemas."""
-
-
-def json_body(kind: type[BaseModel]) -> dict[str, Any]:
-    BODIES.append(kind)
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
-def first_fault(invalid: ValidationError) -> InvalidRequest:
-    first = invalid.errors(include_input=False)[0]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
-    return InvalidRequest(f"{param or 'The body'}: {first['msg']}.", param or None)
-
-
-def parse(kind: type[Body], body: bytes) -> Body:
-    try:
-        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-    except ValidationError as invalid:
-        raise first_fault(invalid) from None

@@ -15,10 +15,12 @@ def _read(name: str) -> str:
 
 
 def _digest(source: str) -> str:
+    """The hash by which a Content-Security-Policy allows one inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-_STYLE, _SCRIPT = _read("style.css"), _read("script.js")
+_STYLE = _read("style.css")
+_SCRIPT = _read("script.js")
 _PAGE = _read("index.html").replace("/* style.css */", _STYLE).replace("/* script.js */", _SCRIPT)
 _POLICY = (
     "default-src 'none'",

@@ -1,4 +1,4 @@
-"""The routes under /v1/audio."""
+"""The routes that transcribe and translate speech."""
 
 import time
 
@@ -7,8 +7,9 @@ from fastapi import APIRouter, Request, Response
 from triptych.v1 import llm_pb2
 from triptych_gateway.openai.audio.form import SpeechForm, parse_form
 from triptych_gateway.openai.audio.reply import TranscriptReply
-from triptych_gateway.openai.reports import event_stream
-from triptych_gateway.routes.backends import backends_of, take_body
+from triptych_gateway.openai.sse import event_stream
+from triptych_gateway.routes.backends import backends_of
+from triptych_gateway.routes.bodies import take_body
 
 router = APIRouter()
 
@@ -19,13 +20,13 @@ _FORM = {
 
 @router.post("/v1/audio/transcriptions", openapi_extra=_FORM)
 async def transcriptions(request: Request) -> Response:
-    """Writes down speech in its own language."""
+    """Transcribes speech in its own language."""
     return await _transcribe(request, translate=False)
 
 
 @router.post("/v1/audio/translations", openapi_extra=_FORM)
 async def translations(request: Request) -> Response:
-    """Writes down speech in English."""
+    """Translates speech into English text."""
     return await _transcribe(request, translate=True)
 
 
@@ -41,7 +42,7 @@ async def _transcribe(request: Request, translate: bool) -> Response:
         request_id=request.state.id,
     )
     fetch_ms = (time.perf_counter() - started) * 1e3
-    reply = TranscriptReply(
-        *await backends_of(request).llm.transcribe(options, form.file, request.state.cleanup, form.stream), fetch_ms
-    )
+    llm = backends_of(request).llm
+    accepted, events = await llm.transcribe(options, form.file, request.state.cleanup, form.stream)
+    reply = TranscriptReply(accepted, events, fetch_ms)
     return event_stream(reply.chunks()) if form.stream else await reply.whole(form.response_format, translate)

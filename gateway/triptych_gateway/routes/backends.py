@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The clients and settings that all routes share."""
 
 import contextlib
 import time
@@ -16,17 +16,21 @@ from triptych_gateway.upstream.llm_client import LlmClient
 
 @dataclass(frozen=True)
 class Backends:
+    """The objects that live as long as the application. Routes get them with `backends_of`."""
+
     llm: LlmClient
     fetcher: MediaFetcher
     settings: GatewaySettings
     tracer: Tracer
     metrics: Metrics
-    started: int
+    started: int  # Unix time, which /v1/models reports as `created`.
 
 
 @contextlib.asynccontextmanager
 async def connected(settings: GatewaySettings, tracer: Tracer, metrics: Metrics) -> AsyncIterator[Backends]:
-    llm, fetcher = LlmClient(settings), MediaFetcher(settings)
+    """Opens the LLM client and the media fetcher for the length of the block."""
+    llm = LlmClient(settings)
+    fetcher = MediaFetcher(settings)
     metrics.gauge("llm_replicas_serving", "LLM replicas that answer.", lambda: len(llm.replicas.serving()))
     try:
         yield Backends(llm, fetcher, settings, tracer, metrics, int(time.time()))
@@ -38,9 +42,3 @@ async def connected(settings: GatewaySettings, tracer: Tracer, metrics: Metrics)
 def backends_of(request: Request) -> Backends:
     backends: Backends = request.app.state.backends
     return backends
-
-
-def take_body(request: Request) -> bytes:
-    """So that its memory is freed once it is parsed."""
-    body, request.state.body = request.state.body, b""
-    return body

@@ -1,4 +1,4 @@
-"""The calling side of LlmService."""
+"""The gateway's gRPC client of LlmService."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
 from triptych_common.settings import GatewaySettings
 from triptych_gateway.upstream import affinity
-from triptych_gateway.upstream.catalog import Catalog, Info
+from triptych_gateway.upstream.catalog import Info, ModelCatalog
 
 _SERVICE = Service[Info](
     pb.DESCRIPTOR.services_by_name["LlmService"].full_name,
@@ -27,11 +27,14 @@ _STATUS_TIMEOUT_S = 5.0
 
 
 class LlmClient:
-    """A request that a replica refuses as full, or loses before the client has any of its answer, goes to another."""
+    """A client of all the LLM replicas, which routes each request by its model and content.
+
+    A request goes to another replica if the first one is full, or is lost before the caller has any of the answer.
+    """
 
     def __init__(self, settings: GatewaySettings) -> None:
         self.replicas = Replicas(settings.llm, _SERVICE, settings)
-        self._catalog = Catalog(self.replicas)
+        self._catalog = ModelCatalog(self.replicas)
 
     async def close(self) -> None:
         await self.replicas.close()
@@ -39,9 +42,10 @@ class LlmClient:
     async def generate(
         self, request: pb.GenerateRequest, cleanup: contextlib.ExitStack, streamed: bool = True
     ) -> tuple[pb.Accepted, AsyncIterator[pb.GenerateResponse]]:
-        """Returns once the request is accepted. Closing `cleanup` cancels the call.
+        """Starts a generation. Returns, once it is accepted, the Accepted event and an iterator of the rest.
 
-        Unless `streamed`, the events come only when all are there, so that a lost answer can start again at any point.
+        Closing `cleanup` cancels the call. Unless `streamed`, events are held back until the last has arrived, so that
+        a request whose replica is lost can restart at any point.
         """
         route = self._route(request.model, functools.partial(affinity.conversation_key, request))
         events = _events(route, lambda replica: replica.call("Generate", request), cleanup, streamed)
@@ -50,6 +54,8 @@ class LlmClient:
     async def transcribe(
         self, options: pb.TranscribeOptions, data: bytes, cleanup: contextlib.ExitStack, streamed: bool = True
     ) -> tuple[pb.TranscriptStart, AsyncIterator[pb.TranscribeResponse]]:
+        """Uploads a recording and starts its transcription, with the same contract as `generate`."""
+
         def messages() -> Iterator[pb.TranscribeRequest]:
             yield pb.TranscribeRequest(options=options)
             for start in range(0, len(data), channels.CHUNK_BYTES):
@@ -60,7 +66,7 @@ class LlmClient:
         return (await anext(events)).accepted, events
 
     async def ask(self, method: str, request: Any) -> Any:
-        """For a call with one reply."""
+        """Makes a unary call, CountTokens or Detokenize, on a replica of the request's model."""
         if isinstance(request, pb.CountTokensRequest):
             route = self._route(request.request.model, functools.partial(affinity.conversation_key, request.request))
         else:
@@ -74,22 +80,22 @@ class LlmClient:
                 route.failed(replica, error)
 
     async def models(self) -> list[Info]:
-        """Of each replica in use."""
+        """The Info of each replica in use. If there is none, raises the reason."""
         await self.replicas.settled()
         refused = self._catalog.refusals()
         if not (infos := [each.info for each in self.replicas.serving() if each.info and each not in refused]):
             raise self.replicas.why_not(self.replicas.all)
         return infos
 
-    async def survey(self) -> dict[str, Info | RequestError]:
-        """By address, each replica's state at this moment, or why it is not in use."""
+    async def replica_states(self) -> dict[str, Info | RequestError]:
+        """Asks every replica for its Info now. Returns, by address, the Info or why the replica is not in use."""
         await self.replicas.settled()
         states = await self.replicas.ask_each(self.replicas.all, "Info", _SERVICE.info_request, _STATUS_TIMEOUT_S)
         by_address = {replica.address: state for replica, state in (states | self._catalog.refusals()).items()}
         return by_address | {name: Unavailable(why) for name, why in self.replicas.unresolved.items()}
 
     async def capacities(self, request: pb.CapacityRequest) -> list[pb.CapacityResponse]:
-        """Of the model's replicas that answer."""
+        """The Capacity replies of the model's replicas. Raises only if none of them answers."""
         await self.replicas.settled()
         replicas = self._catalog.replicas_of(request.model)
         replies = (await self.replicas.ask_each(replicas, "Capacity", request, None)).values()
@@ -98,9 +104,10 @@ class LlmClient:
         return answers
 
     async def metrics(self) -> dict[str, str]:
-        """By address, of the LLM services and encoders that answer."""
+        """The Prometheus text of each LLM service and encoder that answers, by address."""
         await self.replicas.settled()
-        request, texts = pb.LlmServiceMetricsRequest(), dict[str, str]()
+        request = pb.LlmServiceMetricsRequest()
+        texts: dict[str, str] = {}
         replies = await self.replicas.ask_each(self.replicas.all, "Metrics", request, _STATUS_TIMEOUT_S)
         for replica, reply in replies.items():
             if not isinstance(reply, RequestError):
@@ -114,12 +121,19 @@ class LlmClient:
 async def _events(
     route: Route[Info], start: Callable[[Replica[Info]], Any], cleanup: contextlib.ExitStack, streamed: bool
 ) -> AsyncIterator[Any]:
-    """One `accepted`, then the rest of one replica's answer."""
-    accepted = answering = False
+    """Yields one `accepted` event and then one replica's answer, trying replicas along `route`.
+
+    Once part of an answer has been yielded, a failure is raised rather than retried.
+    """
+    accepted = False
+    answering = False
     while True:
-        replica, attempt, held = await route.next(), cleanup.enter_context(contextlib.ExitStack()), list[Any]()
+        replica = await route.next()
+        attempt = cleanup.enter_context(contextlib.ExitStack())
         attempt.enter_context(replica.busy())
-        attempt.callback((call := start(replica)).cancel)
+        call = start(replica)
+        attempt.callback(call.cancel)
+        held: list[Any] = []
         try:
             while (event := await replica.reply(call.read())) is not grpc.aio.EOF:
                 kind = event.WhichOneof("event")

@@ -8,12 +8,12 @@ from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from triptych_common.errors import InvalidRequest, Unsupported
-from triptych_gateway.openai.schema import first_fault
+from triptych_gateway.openai.parsing import first_error
 
 _PIECE_BYTES = 1 << 20
 _MAX_FIELDS = 64
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
-_NEUTRAL: dict[str, tuple[str, ...]] = {
+# Unsupported fields of OpenAI's and vLLM's APIs, each with the values that have no effect and so are accepted.
+_NEUTRAL_VALUES: dict[str, tuple[str, ...]] = {
     "timestamp_granularities": ("segment",),
     "chunking_strategy": ("auto",),
     **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "to_language", "hotwords"), ()),
@@ -22,6 +22,8 @@ _NEUTRAL: dict[str, tuple[str, ...]] = {
 
 
 class SpeechForm(BaseModel):
+    """A recording to transcribe or translate, and the options for it."""
+
     file: bytes = Field(json_schema_extra={"format": "binary"})
     model: str = ""
     language: str = Field("", description="A code such as `de`. Default: detected.")
@@ -32,6 +34,8 @@ class SpeechForm(BaseModel):
 
 
 async def parse_form(headers: Headers, body: bytes) -> SpeechForm:
+    """Parses and validates a multipart body that is already in memory. Failures are RequestErrors."""
+
     async def pieces() -> AsyncGenerator[bytes, None]:
         for start in range(0, len(body), _PIECE_BYTES):
             yield body[start : start + _PIECE_BYTES]
@@ -49,12 +53,12 @@ async def parse_form(headers: Headers, body: bytes) -> SpeechForm:
             raise InvalidRequest("The form needs the audio as a file upload named `file`.", "file")
         fields = [(key.partition("[")[0], value) for key, value in form.multi_items() if value and key != "file"]
         for name, value in fields:
-            if name in _NEUTRAL and value not in _NEUTRAL[name]:
-                only = "".join(f", or use `{neutral}`" for neutral in _NEUTRAL[name])
+            if name in _NEUTRAL_VALUES and value not in _NEUTRAL_VALUES[name]:
+                only = "".join(f", or use `{neutral}`" for neutral in _NEUTRAL_VALUES[name])
                 raise Unsupported(f"This server does not support that `{name}`; leave it out{only}.", name)
         parsed = SpeechForm.model_validate(dict(fields) | {"file": await upload.read()})
     except ValidationError as invalid:
-        raise first_fault(invalid) from None
+        raise first_error(invalid) from None
     finally:
         await form.close()
     if parsed.stream and parsed.response_format not in ("json", "text"):

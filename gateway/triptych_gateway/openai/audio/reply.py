@@ -1,4 +1,4 @@
-"""Transcribe's events in each of OpenAI's formats."""
+"""The reply to a transcription or translation, in each of OpenAI's formats."""
 
 import html
 from collections.abc import AsyncIterator, Sequence
@@ -7,22 +7,28 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
-from triptych_gateway.openai.reports import DONE, Json, error_event, server_sent, timings_json
+from triptych_gateway.openai.reports import timings_json
+from triptych_gateway.openai.sse import DONE, error_event, sse_event
+from triptych_gateway.openai.types import Json
 
 _FRAMES_PER_S = 100  # The unit of `seek`.
 
 
 class TranscriptReply:
-    """`events` is what follows `accepted`, and ends with TranscriptEnd."""
+    """Builds a transcript from Transcribe's events. `events` follows `accepted`, and ends with TranscriptEnd."""
 
     def __init__(
         self, accepted: pb.TranscriptStart, events: AsyncIterator[pb.TranscribeResponse], fetch_ms: float
     ) -> None:
-        self._duration_s, self._events, self._fetch_ms = accepted.duration_s, events, fetch_ms
+        self._duration_s = accepted.duration_s
+        self._events = events
+        self._fetch_ms = fetch_ms
 
     async def whole(self, response_format: str, translated: bool) -> Response:
+        """Reads every event, and returns the transcript. Headers carry the usage, which the text formats cannot."""
         events = [event async for event in self._events]
-        segments, end = [event.segment for event in events if event.HasField("segment")], events[-1].finished
+        segments = [event.segment for event in events if event.HasField("segment")]
+        end = events[-1].finished
         counts = {"Input": end.usage.prompt_tokens, "Output": end.usage.completion_tokens}
         headers = {f"X-Usage-{side}-Tokens": str(count) for side, count in counts.items()}
         match response_format:
@@ -37,21 +43,22 @@ class TranscriptReply:
         return PlainTextResponse(_vtt(segments), headers=headers, media_type="text/vtt")
 
     async def chunks(self) -> AsyncIterator[str]:
-        """The deltas add up to exactly the whole text, which is trimmed."""
+        """Yields the transcript as server-sent events, whose deltas add up to exactly the final, trimmed text."""
         held = None  # Space at the end of the last segment.
         try:
             async for event in self._events:
                 if event.HasField("segment"):
                     text = event.segment.text.lstrip() if held is None else held + event.segment.text
                     held = text[len(text.rstrip()) :]
-                    yield server_sent({"type": "transcript.text.delta", "delta": text.rstrip()})
+                    yield sse_event({"type": "transcript.text.delta", "delta": text.rstrip()})
                 elif event.HasField("finished"):
-                    yield server_sent({"type": "transcript.text.done"} | self._summary(event.finished))
+                    yield sse_event({"type": "transcript.text.done"} | self._summary(event.finished))
             yield DONE
         except RequestError as error:
             yield error_event(error)
 
     def _summary(self, end: pb.TranscriptEnd) -> Json:
+        """The fields of the `json` format."""
         details = end.usage.prompt_tokens_details
         usage = {
             "type": "tokens",
@@ -63,6 +70,7 @@ class TranscriptReply:
         return {"text": end.text, "usage": usage, "timings": timings_json(end.timings, self._fetch_ms)}
 
     def _details(self, segments: Sequence[pb.Segment], end: pb.TranscriptEnd, translated: bool) -> Json:
+        """The fields that `verbose_json` adds or replaces."""
         return {
             "task": "translate" if translated else "transcribe",
             "language": "english" if translated else end.language_name,
@@ -92,7 +100,7 @@ def _times(segment: pb.Segment, decimal_mark: str) -> str:
 
 
 def _one_line(segment: pb.Segment) -> str:
-    """A blank line or an arrow would start another cue."""
+    """A segment's text made safe for subtitles, where a blank line or an arrow would start another cue."""
     return " ".join(segment.text.split()).replace("-->", "→")
 
 

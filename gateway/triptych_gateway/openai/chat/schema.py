@@ -1,14 +1,13 @@
 """The JSON of a chat request."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field
 
-from triptych_common.errors import Unsupported
 from triptych_common.rpc.wire import check_part_count
 from triptych_gateway.openai.choices.schema import ChoicesRequest
-from triptych_gateway.openai.schema import Count, Many, Positive, either
+from triptych_gateway.openai.fields import Count, Many, Positive, either
 
 
 class MediaUrl(BaseModel):
@@ -24,7 +23,7 @@ class InputAudio(BaseModel):
 
 
 class Part(BaseModel):
-    """The field that `type` names holds the content."""
+    """One part of a message's content. The field that `type` names holds its value."""
 
     type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url"]
     text: str | None = None
@@ -36,6 +35,7 @@ class Part(BaseModel):
 
 
 def _as_parts(content: Any) -> Any:
+    """Turns content that is a string, or a list with strings in it, into text parts."""
     parts = [content] if isinstance(content, str) else content
     if not isinstance(parts, list):
         return parts
@@ -54,6 +54,8 @@ class ToolCall(BaseModel):
 
 
 class Message(BaseModel):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[Many[Part] | None, BeforeValidator(_as_parts, str | Many[Part] | None)] = None
     name: str | None = None
@@ -63,7 +65,7 @@ class Message(BaseModel):
 
 
 def _within_bounds(messages: Any) -> Any:
-    """Before they are built, since a part takes a hundred times the memory of an empty string that stands for it."""
+    """Limits the number of parts before pydantic builds them, since each takes far more memory than its JSON."""
     if isinstance(messages, list):
         contents = (each.get("content") for each in messages if isinstance(each, dict))
         check_part_count(len(content) if isinstance(content, list) else 1 for content in contents)
@@ -91,6 +93,8 @@ class AllowedTools(BaseModel):
 
 
 class SomeTools(BaseModel):
+    """A tool choice that restricts the model to some of the request's tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -100,7 +104,9 @@ TOOL_CHOICE = either("'none', 'auto', 'required', or an object that names a func
 
 
 class ChatRequest(ChoicesRequest):
-    neutral = ChoicesRequest.neutral | {
+    """A conversation to answer, with the tools that the model may call."""
+
+    neutral_values = ChoicesRequest.neutral_values | {
         "best_of": (1,),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -122,15 +128,3 @@ class ChatRequest(ChoicesRequest):
 
     def locate(self, param: str) -> str:
         return re.sub(r"^(tools\[\d+\])\.", r"\1.function.", super().locate(param))
-
-
-class TokenizeRequest(ChatRequest):
-    messages: Messages = Field(default_factory=list)
-    prompt: str | None = Field(None, description="Text to count with no chat template, in place of `messages`.")
-    add_special_tokens: bool | None = None
-
-    @model_validator(mode="after")
-    def _refuse_other_special_tokens(self) -> Self:
-        if self.add_special_tokens not in (None, self.prompt is not None):
-            raise Unsupported("Special tokens are added to a `prompt`, and never to `messages`.", "add_special_tokens")
-        return self

@@ -1,13 +1,12 @@
-"""The JSON of a text completion, and what it shares with a chat request."""
+"""The request fields that chat and text completions share."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported, quoted
-from triptych_gateway.openai.schema import Count, Generation, Many, Positive, StreamOptions, either
-
-_MAX_CHOICES = 128
+from triptych_gateway.openai.fields import Count, Many, Positive, either
+from triptych_gateway.openai.schema import GenerationRequest, StreamOptions
 
 SchemaOrText = Annotated[dict[str, Any] | str | None, either("a JSON Schema, as an object or as text")]
 
@@ -17,6 +16,8 @@ class JsonSchema(BaseModel):
 
 
 class ResponseFormat(BaseModel):
+    """The format that the answer must have, in OpenAI's form."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -28,7 +29,7 @@ class ResponseFormat(BaseModel):
 
 
 class StructuredOutputs(BaseModel):
-    """vLLM's spelling."""
+    """The format that the answer must have, in vLLM's form."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -45,7 +46,9 @@ class StructuredOutputs(BaseModel):
         return self
 
 
-class ChoicesRequest(Generation):
+class ChoicesRequest(GenerationRequest):
+    """The base of chat and text completion requests."""
+
     stream_options: StreamOptions | None = None
     n: Positive | None = None
     max_tokens: Count | None = None
@@ -56,17 +59,18 @@ class ChoicesRequest(Generation):
     guided_choice: Many[str] | None = Field(None, min_length=1)
 
     def formats(self) -> dict[str, tuple[Literal["json", "regex", "choice"], Any]]:
-        """What each of the fields that were given asks for."""
-        wanted, other = self.response_format, self.structured_outputs or StructuredOutputs.model_construct()
+        """The output constraints that the body sets, as (kind, value) by field name. A valid body has at most one."""
+        wanted = self.response_format
+        structured = self.structured_outputs or StructuredOutputs.model_construct()
         schema: dict[str, Any] | None = {"type": "object"} if wanted and wanted.type == "json_object" else None
         if wanted and wanted.type == "json_schema" and wanted.json_schema:
             schema = wanted.json_schema.schema_
         formats: dict[str, tuple[Literal["json", "regex", "choice"], Any]] = {
             "response_format": ("json", schema),
-            "structured_outputs.json": ("json", other.json_),
-            "structured_outputs.json_object": ("json", {"type": "object"} if other.json_object else None),
-            "structured_outputs.regex": ("regex", other.regex),
-            "structured_outputs.choice": ("choice", other.choice),
+            "structured_outputs.json": ("json", structured.json_),
+            "structured_outputs.json_object": ("json", {"type": "object"} if structured.json_object else None),
+            "structured_outputs.regex": ("regex", structured.regex),
+            "structured_outputs.choice": ("choice", structured.choice),
             "guided_json": ("json", self.guided_json),
             "guided_regex": ("regex", self.guided_regex),
             "guided_choice": ("choice", self.guided_choice),
@@ -75,31 +79,3 @@ class ChoicesRequest(Generation):
 
     def locate(self, param: str) -> str:
         return next(iter(self.formats()), param) if param == "response_format" else param
-
-
-class CompletionRequest(ChoicesRequest):
-    neutral = ChoicesRequest.neutral | {"suffix": ("",), "add_special_tokens": (True,), "prompt_embeds": ()}
-
-    prompt: Annotated[str | Many[str] | Many[Count] | Many[Many[Count]], either("text, token ids, or a list of either")]
-    max_tokens: Count | None = 16
-    logprobs: Count | None = None
-    echo: bool | None = None
-    best_of: Positive | None = None
-
-    @property
-    def prompts(self) -> list[Any]:
-        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if is_batch else [self.prompt]
-
-    @model_validator(mode="after")
-    def _refuse_combinations(self) -> Self:
-        if len(self.prompts) > 1 and len(self.prompts) * (self.n or 1) > _MAX_CHOICES:
-            raise InvalidRequest(f"The number of prompts times `n` must be at most {_MAX_CHOICES}.", "prompt")
-        if self.best_of not in (None, 1, self.n):
-            raise Unsupported("This server supports `best_of` only where it equals `n`.", "best_of")
-        if self.echo and (self.logprobs is not None or not isinstance(self.prompts[0], str)):
-            raise Unsupported("This server supports `echo` only for text, and without `logprobs`.", "echo")
-        return self
-
-    def locate(self, param: str) -> str:
-        return "logprobs" if param == "top_logprobs" else super().locate(param)

@@ -1,4 +1,4 @@
-"""Generate's events as a Response, whole or as its stream of events."""
+"""The reply to a Responses request."""
 
 import itertools
 import secrets
@@ -7,16 +7,12 @@ from collections.abc import AsyncIterator, Iterator
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
-from triptych_gateway.openai.reports import (
-    Answer,
-    Json,
-    error_json,
-    fields_json,
-    logprobs_json,
-    report_json,
-    server_sent,
-)
+from triptych_gateway.openai.errors import error_json
+from triptych_gateway.openai.logprobs import logprobs_json
+from triptych_gateway.openai.reports import fields_json, report_json
 from triptych_gateway.openai.responses.schema import ResponsesRequest
+from triptych_gateway.openai.sse import sse_event
+from triptych_gateway.openai.types import GenerateStream, Json
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "top_logprobs"}
 _ECHOED |= {"text", "tools", "tool_choice", "parallel_tool_calls"}
@@ -34,10 +30,14 @@ def _usage_json(usage: pb.Usage) -> Json:
 
 
 class ResponsesReply:
-    """The events show the response as it grows in place, so each must be sent before the next is made."""
+    """Builds a Response from Generate's events, as one JSON object or as a stream of events.
 
-    def __init__(self, body: ResponsesRequest, answer: Answer, fetch_ms: float) -> None:
-        (accepted, self._generated), self._fetch_ms = answer, fetch_ms
+    Events refer to the response's own dicts, which grow in place, so each must be serialized before the next is made.
+    """
+
+    def __init__(self, body: ResponsesRequest, stream: GenerateStream, fetch_ms: float) -> None:
+        accepted, self._generated = stream
+        self._fetch_ms = fetch_ms
         self._output: list[Json] = []
         self._logprobs: list[Json] = []  # Of tokens whose text has not come yet.
         self._numbers = itertools.count()
@@ -55,38 +55,41 @@ class ResponsesReply:
         }
 
     async def whole(self) -> Json:
+        """Reads every event, and returns the finished Response."""
         async for _ in self._events():
             pass
         return self._response
 
     async def chunks(self) -> AsyncIterator[str]:
+        """Yields the server-sent events. A failure ends them with `error` and `response.failed`."""
         try:
             async for event in self._events():
-                yield self._sent(event)
+                yield self._serialize(event)
         except RequestError as error:
             report = error_json(error.http_status, error.message, error.code, error.param)
-            yield self._sent(report["error"] | report | {"type": "error"})  # The SDK raises on the nested one.
+            yield self._serialize(report["error"] | report | {"type": "error"})  # The SDK raises on the nested one.
             self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
-            yield self._sent({"type": "response.failed", "response": self._response})
+            yield self._serialize({"type": "response.failed", "response": self._response})
 
-    def _sent(self, event: Json) -> str:
-        return f"event: {event['type']}\n" + server_sent(event | {"sequence_number": next(self._numbers)})
+    def _serialize(self, event: Json) -> str:
+        return f"event: {event['type']}\n" + sse_event(event | {"sequence_number": next(self._numbers)})
 
     async def _events(self) -> AsyncIterator[Json]:
         for stage in ("created", "in_progress"):
             yield {"type": f"response.{stage}", "response": self._response}
         async for generated in self._generated:
-            for event in (
-                self._end(generated.finished) if generated.HasField("finished") else self._add(generated.delta)
-            ):
+            events = self._end(generated.finished) if generated.HasField("finished") else self._add(generated.delta)
+            for event in events:
                 yield event
 
     def _add(self, delta: pb.Delta) -> Iterator[Json]:
+        """Appends a delta's text and tool calls to the output, and yields the events that say so."""
         self._logprobs += map(logprobs_json, delta.logprobs)
         if delta.text:
             if not self._output or self._output[-1]["type"] != "message":
                 yield from self._open_message()
-            part, logprobs, self._logprobs = self._output[-1]["content"][0], self._logprobs, []
+            logprobs, self._logprobs = self._logprobs, []
+            part = self._output[-1]["content"][0]
             part["text"] += delta.text
             part["logprobs"] += logprobs
             yield self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=logprobs)
@@ -98,17 +101,20 @@ class ResponsesReply:
             yield self._event("function_call_arguments.delta", delta=piece.arguments)
 
     def _end(self, finished: pb.Finished) -> Iterator[Json]:
+        """Closes the last item, and yields the events that end the response."""
         cut_off = finished.choices[0].finish_reason == pb.FINISH_REASON_LENGTH
         status = "incomplete" if cut_off else "completed"
         if not self._output:
             yield from self._open_message()
         yield from self._close(status)
         self._response |= {"status": status, "usage": _usage_json(finished.usage)}
-        self._response |= {"incomplete_details": {"reason": "max_output_tokens"}} if cut_off else {}
+        if cut_off:
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._response |= report_json(finished, self._fetch_ms)
         yield {"type": f"response.{status}", "response": self._response}
 
     def _open(self, id_prefix: str, **fields: object) -> Iterator[Json]:
+        """Closes the current output item, if there is one, and starts a new one with these fields."""
         if self._output:
             yield from self._close("completed")
         self._output.append({"id": f"{id_prefix}_{secrets.token_hex(12)}", "status": "in_progress", **fields})
@@ -116,9 +122,8 @@ class ResponsesReply:
 
     def _open_message(self) -> Iterator[Json]:
         yield from self._open("msg", type="message", role="assistant", content=[])
-        self._output[-1]["content"].append(
-            part := {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-        )
+        part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        self._output[-1]["content"].append(part)
         yield self._event("content_part.added", content_index=0, part=part)
 
     def _close(self, status: str) -> Iterator[Json]:
@@ -133,8 +138,8 @@ class ResponsesReply:
         yield self._event("output_item.done", item=item)
 
     def _event(self, kind: str, **fields: object) -> Json:
-        """About the newest item."""
-        place = {"output_index": len(self._output) - 1} | (
-            {} if "item" in fields else {"item_id": self._output[-1]["id"]}
-        )
-        return {"type": f"response.{kind}", **place, **fields}
+        """An event about the newest output item."""
+        event: Json = {"type": f"response.{kind}", "output_index": len(self._output) - 1}
+        if "item" not in fields:
+            event["item_id"] = self._output[-1]["id"]
+        return event | fields

@@ -1,4 +1,4 @@
-"""The JSON of a Responses request, and the chat request that says the same."""
+"""The JSON of a Responses request, and its conversion to the equivalent chat request."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -9,13 +9,16 @@ from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_common.rpc.wire import check_part_count
 from triptych_gateway.openai.chat import schema as chat
 from triptych_gateway.openai.choices.schema import JsonSchema, ResponseFormat
-from triptych_gateway.openai.schema import FAIL_FAST, Count, Generation, Many, Positive
+from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, Positive
+from triptych_gateway.openai.schema import GenerationRequest
 
 _RENAMED = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 _PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
 
 
 class InputPart(BaseModel):
+    """One part of an item's content: text, an image or audio."""
+
     type: Literal["input_text", "output_text", "refusal", "input_image", "input_audio"]
     text: str | None = None
     refusal: str | None = None
@@ -39,6 +42,8 @@ Content = Annotated[Many[InputPart] | None, BeforeValidator(_as_parts, str | Man
 
 
 class InputItem(BaseModel):
+    """One item of the input: a message, a function call or a call's output."""
+
     type: Literal["message", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
@@ -71,6 +76,8 @@ def _as_items(given: Any) -> Any:
 
 
 class FunctionTool(BaseModel):
+    """A function that the model may call."""
+
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -82,6 +89,8 @@ class FunctionTool(BaseModel):
 
 
 class AllowedFunctions(BaseModel):
+    """A tool choice that restricts the model to some of the request's tools."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Many[FunctionTool]
@@ -102,8 +111,10 @@ class Reasoning(BaseModel):
     effort: Literal["none"] | None = None
 
 
-class ResponsesRequest(Generation):
-    neutral = Generation.neutral | {
+class ResponsesRequest(GenerationRequest):
+    """A conversation to answer in the Responses format. It must be complete, since nothing is stored."""
+
+    neutral_values = GenerationRequest.neutral_values | {
         "background": (False,),
         "context_management": ([],),
         **dict.fromkeys(("prompt", "personality", "structured_outputs", "response_format"), ()),
@@ -129,10 +140,11 @@ class ResponsesRequest(Generation):
         return self
 
     def as_chat(self) -> chat.ChatRequest:
+        """The chat request that asks for the same answer."""
         check_part_count(len(item.content or ()) + len(item.output or ()) for item in self.input)
         form = self.text.format if self.text else None
         return chat.ChatRequest(
-            **{name: getattr(self, name) for name in Generation.model_fields},
+            **{name: getattr(self, name) for name in GenerationRequest.model_fields},
             messages=[message for message, _ in self._messages()],
             max_completion_tokens=self.max_output_tokens,
             response_format=ResponseFormat(type=form.type, json_schema=form) if form else None,
@@ -144,19 +156,25 @@ class ResponsesRequest(Generation):
         )
 
     def locate(self, param: str) -> str:
-        if not (place := re.fullmatch(r"messages\[(\d+)\](\.content)?(.*?)(\.url)?", param)):
+        match = re.fullmatch(r"messages\[(\d+)\](\.content)?(.*?)(\.url)?", param)
+        if not match:
             return _RENAMED.get(param, param)
-        if (number := [number for _, number in self._messages()][int(place[1])]) is None:
+        message_index, in_content, rest, _ = match.groups()
+        _, item_index = self._messages()[int(message_index)]
+        if item_index is None:
             return "instructions"
-        return f"input[{number}]{'.' + self.input[number].content_field if place[2] else ''}{place[3]}"
+        field = f".{self.input[item_index].content_field}" if in_content else ""
+        return f"input[{item_index}]{field}{rest}"
 
     def _messages(self) -> list[tuple[chat.Message, int | None]]:
-        """Each with the number of the item that it starts at. Calls join the assistant's message before them."""
+        """The chat messages, each with the index of the input item that it starts at, or None for `instructions`.
+
+        A function call is merged into the assistant message before it, if there is one.
+        """
         messages: list[tuple[chat.Message, int | None]] = []
         if self.instructions:
-            messages.append(
-                (chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)]), None)
-            )
+            system = chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)])
+            messages.append((system, None))
         for number, item in enumerate(self.input):
             message = item.as_chat(f"input[{number}]")
             if message.tool_calls and messages and (before := messages[-1][0]).role == "assistant":

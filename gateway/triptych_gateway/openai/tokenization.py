@@ -1,0 +1,30 @@
+"""The JSON of /tokenize and /detokenize requests, which are vLLM's additions to OpenAI's API."""
+
+from typing import Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from triptych_common.errors import Unsupported
+from triptych_gateway.openai.chat.schema import ChatRequest, Messages
+from triptych_gateway.openai.fields import Count, Many
+
+
+class TokenizeRequest(ChatRequest):
+    """A chat request, or a plain `prompt`, whose tokens are to be counted."""
+
+    messages: Messages = Field(default_factory=list)
+    prompt: str | None = Field(None, description="Text to count with no chat template, in place of `messages`.")
+    add_special_tokens: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_other_special_tokens(self) -> Self:
+        if self.add_special_tokens not in (None, self.prompt is not None):
+            raise Unsupported("Special tokens are added to a `prompt`, and never to `messages`.", "add_special_tokens")
+        return self
+
+
+class DetokenizeRequest(BaseModel):
+    """Token ids to turn back into text."""
+
+    model: str | None = None
+    tokens: Many[Count]

@@ -1,0 +1,56 @@
+"""The steps that routes share in handling a body: parsing it, translating it, and locating its errors."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+from fastapi import Request
+
+from triptych.v1 import llm_pb2
+from triptych_common.errors import RequestError
+from triptych_gateway.media.fetcher import MediaAllowance
+from triptych_gateway.openai.chat.schema import ChatRequest
+from triptych_gateway.openai.chat.translate import chat_request
+from triptych_gateway.openai.parsing import Body, parse
+from triptych_gateway.openai.schema import GenerationRequest
+from triptych_gateway.routes.backends import backends_of
+
+_INLINE_PARSE_BYTES = 1 << 20
+
+
+def take_body(request: Request) -> bytes:
+    """Returns the raw body and removes it from the request, so that its memory is freed once it is parsed."""
+    body, request.state.body = request.state.body, b""
+    return body
+
+
+async def parse_body(request: Request, kind: type[Body]) -> Body:
+    """Parses the JSON body as `kind`. A large one is parsed on a thread, off the event loop."""
+    body = take_body(request)
+    return parse(kind, body) if len(body) < _INLINE_PARSE_BYTES else await asyncio.to_thread(parse, kind, body)
+
+
+async def translate_chat(request: Request, chat: ChatRequest) -> llm_pb2.GenerateRequest:
+    """Builds the GenerateRequest for a chat body, fetching its media within the request's limits."""
+    started = time.perf_counter()
+    backends = backends_of(request)
+    allowance = MediaAllowance(backends.settings.max_request_size, request.state.hold_bytes)
+    call = await chat_request(chat, request.state.id, backends.fetcher, allowance)
+    backends.tracer.stage("fetch", started, time.perf_counter())
+    return call
+
+
+@contextlib.contextmanager
+def locating_errors(body: GenerationRequest) -> Iterator[None]:
+    """Rewrites the `param` of an error in the block from the GenerateRequest's path to the JSON body's."""
+    try:
+        yield
+    except RequestError as error:
+        if not error.param:
+            raise
+        param = body.locate(error.param)
+        message = error.message
+        if message.startswith(error.param):
+            message = param + message.removeprefix(error.param)
+        raise type(error)(message, param) from None

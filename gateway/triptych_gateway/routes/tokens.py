@@ -1,0 +1,52 @@
+"""The routes that count, tokenize and detokenize without running the model."""
+
+from fastapi import APIRouter, Request
+
+from triptych.v1 import llm_pb2
+from triptych_gateway.openai.parsing import json_body
+from triptych_gateway.openai.reports import media_json
+from triptych_gateway.openai.responses.schema import ResponsesRequest
+from triptych_gateway.openai.tokenization import DetokenizeRequest, TokenizeRequest
+from triptych_gateway.openai.types import Json
+from triptych_gateway.routes.backends import backends_of
+from triptych_gateway.routes.bodies import locating_errors, parse_body, translate_chat
+
+router = APIRouter()
+
+
+async def _count(request: Request, call: llm_pb2.GenerateRequest) -> llm_pb2.CountTokensResponse:
+    return await backends_of(request).llm.ask("CountTokens", llm_pb2.CountTokensRequest(request=call))
+
+
+@router.post("/v1/responses/input_tokens", openapi_extra=json_body(ResponsesRequest))
+async def input_tokens(request: Request) -> Json:
+    """Counts the input tokens of a Responses body, without running the model."""
+    body = await parse_body(request, ResponsesRequest)
+    with locating_errors(body):
+        counted = await _count(request, await translate_chat(request, body.as_chat()))
+    return {"object": "response.input_tokens", "input_tokens": counted.usage.prompt_tokens}
+
+
+@router.post("/tokenize", openapi_extra=json_body(TokenizeRequest))
+async def tokenize(request: Request) -> Json:
+    """Counts the prompt tokens of a chat body, or of a `prompt`, without running the model."""
+    body = await parse_body(request, TokenizeRequest)
+    with locating_errors(body):
+        call = await translate_chat(request, body)
+        if body.prompt is not None:
+            call.prompt.text = body.prompt
+        counted = await _count(request, call)
+    return {
+        "count": counted.usage.prompt_tokens,
+        "max_model_len": counted.max_model_len,
+        "tokens": list(counted.token_ids),
+        "media": [media_json(report) for report in counted.media],
+    }
+
+
+@router.post("/detokenize", openapi_extra=json_body(DetokenizeRequest))
+async def detokenize(request: Request) -> Json:
+    """Turns token ids back into text, special tokens included."""
+    body = await parse_body(request, DetokenizeRequest)
+    call = llm_pb2.DetokenizeRequest(model=body.model or "", token_ids=body.tokens)
+    return {"prompt": (await backends_of(request).llm.ask("Detokenize", call)).text}
