@@ -7,12 +7,19 @@ from triptych_common.errors import QueueFull
 
 
 class ByteBudget:
+    """A count of the bytes held by all open requests, with a limit. It is not thread-safe."""
+
     def __init__(self, limit_bytes: int) -> None:
-        self.used_bytes, self._limit_bytes = 0, limit_bytes
+        self.used_bytes = 0
+        self._limit_bytes = limit_bytes
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Callable[[int], None]]:
-        """Gives one request's way to take bytes. A request that is alone is never refused, or it never could run."""
+        """Yields a function that charges bytes to one request. Leaving the block releases them all.
+
+        The function raises QueueFull over the limit, unless no other request holds anything: a large request could
+        otherwise never run.
+        """
         own_bytes = 0
 
         def take(size_bytes: int) -> None:

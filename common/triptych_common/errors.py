@@ -8,7 +8,11 @@ class StartupError(Exception):
 
 
 class RequestError(Exception):
-    """A request failed. `param` locates the cause, as in `messages[0].content[1]`."""
+    """The base of the errors that fail one request, and itself an internal error.
+
+    `param` is the path of the field at fault, such as `messages[0].content[1]`. Each subclass declares a `code`, by
+    which it is rebuilt on the other side of a gRPC call.
+    """
 
     code: ClassVar[str] = "internal_error"
     grpc_code: ClassVar[str] = "INTERNAL"
@@ -17,18 +21,24 @@ class RequestError(Exception):
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.message, self.param = message, param
+        self.message = message
+        self.param = param
 
     def __init_subclass__(cls, code: str, grpc_code: str = "INVALID_ARGUMENT", http_status: int = 400) -> None:
-        cls.code, cls.grpc_code, cls.http_status = code, grpc_code, http_status
+        cls.code = code
+        cls.grpc_code = grpc_code
+        cls.http_status = http_status
         RequestError.by_code[code] = cls
 
     def anew(self) -> "RequestError":
-        """For keeping, or raising again. A raised error's traceback holds its request, and grows with each raise."""
+        """A copy with no traceback, to store or to raise again.
+
+        A raised error's traceback keeps its request in memory, and grows with each raise.
+        """
         return type(self)(self.message, self.param)
 
     def at(self, param: str) -> "RequestError":
-        """The same error, located. An error that is not the input's fault has no place in it."""
+        """A copy with this `param`. An error that is not the input's fault (429 and above) is returned as it is."""
         return type(self)(self.message, param) if self.http_status < 429 else self
 
 
@@ -85,5 +95,5 @@ class Unavailable(RequestError, code="unavailable", grpc_code="UNAVAILABLE", htt
 
 
 def quoted(text: str, limit: int = 80) -> str:
-    """A user's text for a message: short, with control characters escaped."""
+    """Quotes a user's text for an error message, truncated and with control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "…")

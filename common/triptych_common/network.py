@@ -11,6 +11,7 @@ from triptych_common.errors import StartupError
 
 
 def host_port(host: str, port: int) -> str:
+    """Joins a host and a port, with brackets round an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -19,11 +20,13 @@ def is_loopback(address: str) -> bool:
 
 
 def split(address: str) -> tuple[str, int]:
+    """Splits HOST:PORT. It is the inverse of `host_port`."""
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
 
 
 def is_numeric(address: str) -> bool:
+    """Whether the host of HOST:PORT is an IP address, and so needs no look-up."""
     try:
         ipaddress.ip_address(split(address)[0])
     except ValueError:
@@ -32,17 +35,18 @@ def is_numeric(address: str) -> bool:
 
 
 async def resolve(address: str) -> list[str]:
-    """The numeric addresses of HOST:PORT. IPv4 alone if there is any, or a dual-stack server would count twice."""
+    """The numeric addresses of HOST:PORT: only the IPv4 ones if there are any, so that no server counts twice."""
     if is_numeric(address):
         return [address]
     host, port = split(address)
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     hosts = sorted({str(entry[4][0]) for entry in found})
-    return [host_port(each, port) for each in [each for each in hosts if ":" not in each] or hosts]
+    ipv4_hosts = [each for each in hosts if ":" not in each]
+    return [host_port(each, port) for each in ipv4_hosts or hosts]
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A listening socket. Opened and closed before a slow start, it finds a taken port early."""
+    """Opens a listening socket, or raises StartupError. Open and close one to find a taken port before loading."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -54,9 +58,14 @@ def bind(host: str, port: int) -> socket.socket:
 
 @contextlib.contextmanager
 def reserved(host: str, port: int) -> Iterator[int]:
-    """A port for a server that starts later. Linux lets that server take it, but gives it to nobody as a free one."""
+    """Reserves a port for a server that starts within the block, and yields its number.
+
+    On Linux that server can bind the port, but the system does not hand it out as a free one. Elsewhere the port is
+    only checked.
+    """
     with bind(host, port) as listener:
-        family, address = listener.family, listener.getsockname()
+        family = listener.family
+        address = listener.getsockname()
     with socket.socket(family) as holder:
         if sys.platform == "linux":
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

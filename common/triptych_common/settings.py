@@ -1,5 +1,8 @@
-"""Every setting of the three services. A field `max_num_seqs` is the flag --max-num-seqs and the variable
-TRIPTYCH_MAX_NUM_SEQS; the CLI builds both from the metadata here."""
+"""Every setting of the three services, and the parsers of their values.
+
+A field `max_num_seqs` is the flag --max-num-seqs and the variable TRIPTYCH_MAX_NUM_SEQS; the CLI builds both from the
+field's metadata.
+"""
 
 import json
 import re
@@ -10,17 +13,23 @@ from typing import Any
 from triptych_common.media import Size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 
 Parser = Callable[[str], Any]
 
 
 def setting(default: Any, parse: Parser, metavar: str, description: str) -> Any:
-    """`parse` turns the flag's text into the value, or raises ValueError. `bool` makes a switch."""
+    """A dataclass field that is also a flag and an environment variable.
+
+    `parse` turns the text into the value, or raises ValueError; `bool` makes an on/off switch. A `metavar` that ends in
+    an ellipsis makes the flag take several words.
+    """
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": description})
 
 
 def byte_size(text: str) -> int:
+    """Parses a number of bytes, with an optional decimal (MB) or binary (MiB) unit."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
         raise ValueError("expected a size such as 512MiB or 2GiB")
@@ -29,12 +38,14 @@ def byte_size(text: str) -> int:
 
 
 def token_count(text: str) -> int:
-    """As vLLM reads it: 8k is 8000 and 8K is 8192."""
+    """Parses a number of tokens as vLLM does: 8k is 8000 and 8K is 8192."""
     scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(text[-1:])
     return whole(1)(str(int(float(text[:-1]) * scale)) if scale else text)
 
 
 def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    """A parser of integers from `least` to `most`, inclusive."""
+
     def parse(text: str) -> int:
         if not re.fullmatch(r"-?\d+", text) or int(text) < least or (most is not None and int(text) > most):
             raise ValueError(f"expected a whole number from {least}" + (f" to {most}" if most else " up"))
@@ -44,6 +55,8 @@ def whole(least: int, most: int | None = None) -> Callable[[str], int]:
 
 
 def positive(most: float) -> Callable[[str], float]:
+    """A parser of numbers above 0 and at most `most`."""
+
     def parse(text: str) -> float:
         if not 0 < float(text) <= most:
             raise ValueError(f"expected a number above 0 and at most {most:g}")
@@ -53,6 +66,8 @@ def positive(most: float) -> Callable[[str], float]:
 
 
 def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
+    """A parser that accepts only `choices`, and the `aliases` that stand for them."""
+
     def parse(text: str) -> str:
         if aliases.get(text, text) not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
@@ -62,6 +77,7 @@ def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
 
 
 def names(text: str) -> tuple[str, ...]:
+    """Parses a list separated by commas or spaces."""
     return tuple(text.replace(",", " ").split())
 
 
@@ -73,6 +89,7 @@ def addresses(text: str) -> tuple[str, ...]:
 
 
 def keys(text: str) -> tuple[str, ...]:
+    """Parses API keys separated by spaces."""
     if not text.split():  # An unset shell variable must not open the server.
         raise ValueError("expected a key")
     if not re.fullmatch(r"[!-~\s]+", text, re.ASCII):
@@ -99,7 +116,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def json_names(text: str) -> tuple[str, ...]:
-    """As vLLM takes them, in a JSON list, or plainly."""
+    """Parses a JSON list of strings, as vLLM takes it, or a list as `names` does."""
     if not text.lstrip().startswith("["):
         return names(text)
     if not all(isinstance(name, str) for name in json.loads(text)):
@@ -108,7 +125,7 @@ def json_names(text: str) -> tuple[str, ...]:
 
 
 def media_limits(text: str) -> dict[str, int]:
-    """Both of vLLM's spellings: {"image": 4} and image=4."""
+    """Parses the most items of each modality, in either of vLLM's spellings: {"image": 4} or image=4."""
     limits = json_object(text) if "=" not in text else dict(pair.split("=") for pair in names(text))
     counts = {kind: n.get("count") if isinstance(n, dict) else n for kind, n in limits.items()}
     return {one_of("image", "audio", "video")(kind): whole(0)(str(n)) for kind, n in counts.items()}
@@ -144,17 +161,21 @@ def port(default: int) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """The settings that all three services have."""
+
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
     api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
     max_request_size: int = setting(128 * MIB, byte_size, "SIZE", "Largest request, media included.")
     log_level: str = setting("info", one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
-    max_queued_bytes: int = setting(GIB, byte_size, "SIZE", "Data that open requests may hold. More get a 429.")
+    max_queued_bytes: int = setting(
+        GIB, byte_size, "SIZE", "Most data that open requests may hold in all. Further requests get a 429."
+    )
     drain_timeout: float = setting(30.0, positive(86_400), "SECONDS", "Time for open requests to end after SIGTERM.")
     grpc_tls_cert: str | None = setting(None, str, "FILE", "This service's PEM certificate, as server and as caller.")
     grpc_tls_key: str | None = setting(None, str, "FILE", "The certificate's private key.")
     grpc_tls_ca: str | None = setting(None, str, "FILE", "The authorities to trust. Calls to services then use TLS.")
     metrics_port: int | None = setting(None, whole(1, 65535), "PORT", "Serve this service's own /metrics on this port.")
-    metrics_prefix: str = setting("triptych", metrics_prefix, "NAME", "Before each metric's name. Try vllm.")
+    metrics_prefix: str = setting("triptych", metrics_prefix, "NAME", "Prefix of metric names, such as vllm.")
     otlp_traces_endpoint: str | None = setting(
         None, str, "URL", "Where to send traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT, or nowhere."
     )
@@ -162,13 +183,17 @@ class ServerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class CallerSettings(ServerSettings):
-    peer_api_key: tuple[str, ...] = setting((), one_key, "KEY", "Sent to the services called. Default: --api-key.")
+    """The settings of a service that calls another: the gateway and the LLM service."""
+
+    peer_api_key: tuple[str, ...] = setting((), one_key, "KEY", "Key for calls to services. Default: --api-key.")
     peer_timeout: float = setting(10.0, positive(3600), "SECONDS", "Silence after which a replica counts as lost.")
     resolve_interval: float = setting(5.0, positive(3600), "SECONDS", "Time between look-ups of the replicas' names.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(ServerSettings):
+    """The settings of a service that loads a model: the encoder and the LLM service."""
+
     model: str = setting(DEFAULT_MODEL, str, "MODEL", "A hub name or a folder.")
     served_model_name: tuple[str, ...] = setting((), names, "NAME…", "Names to answer to. Default: MODEL.")
     health_port: int | None = setting(None, whole(1, 65535), "PORT", "Also answer health checks here, without TLS.")
@@ -189,6 +214,8 @@ class ModelSettings(ServerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSettings(ModelSettings):
+    """The settings of `triptych encoder`."""
+
     port: int = port(50051)
     max_image_pixels: int = setting(150_000_000, whole(1), "N", "Largest image or frame to decode.")
     max_media_duration: float = setting(7200.0, positive(86_400), "SECONDS", "Longest recording or video to decode.")
@@ -201,6 +228,8 @@ class EncoderSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class LlmSettings(ModelSettings, CallerSettings):
+    """The settings of `triptych llm`."""
+
     port: int = port(50052)
     encoder: tuple[str, ...] = setting(("127.0.0.1:50051",), addresses, "HOST:PORT[,…]", "The encoder services.")
     chat_template: str | None = setting(None, str, "FILE", "A Jinja chat template, as a file or as text.")
@@ -219,28 +248,30 @@ class LlmSettings(ModelSettings, CallerSettings):
     gpu_memory_utilization: float = setting(
         0.9, positive(1), "SHARE", "Share of the GPU for this service and its encoders together."
     )
-    enable_prefix_caching: bool = setting(True, bool, "", "Reuse the KV blocks of a prompt's known beginning.")
+    enable_prefix_caching: bool = setting(True, bool, "", "Reuse the KV blocks of a prompt prefix seen before.")
     limit_mm_per_prompt: dict[str, int] | None = setting(
         None, media_limits, "JSON", 'Most items in a request, such as {"image": 4}. Default: only tokens limit them.'
     )
     max_mm_tokens: int | None = setting(None, token_count, "N", "Ceiling on a request's encoder tokens.")
     min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
-    enforce_eager: bool = setting(False, bool, "", "Replay no CUDA graphs. A CPU ignores it.")
+    enforce_eager: bool = setting(False, bool, "", "Do not use CUDA graphs. No effect on a CPU.")
     tensor_parallel_size: int = setting(1, single_gpu, "1", "Only 1 is supported.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(CallerSettings):
+    """The settings of `triptych gateway`."""
+
     port: int = port(8000)
     llm: tuple[str, ...] = setting(("127.0.0.1:50052",), addresses, "HOST:PORT[,…]", "The LLM services.")
     ssl_certfile: str | None = setting(None, str, "FILE", "A PEM certificate, to serve HTTPS.")
-    ssl_keyfile: str | None = setting(None, str, "FILE", "Its private key, unless that file holds it.")
+    ssl_keyfile: str | None = setting(None, str, "FILE", "The private key, unless --ssl-certfile holds it.")
     drain_delay: int = setting(0, whole(0), "SECONDS", "After SIGTERM, fail /health but take requests for this long.")
     client_timeout: float = setting(60.0, positive(86_400), "SECONDS", "Drop a client that stalls for this long.")
     allowed_origins: tuple[str, ...] = setting((), json_names, "ORIGIN…", "Sites whose pages may call the API, or *.")
-    allowed_methods: tuple[str, ...] = setting(("*",), json_names, "METHOD…", "Methods that those pages may use.")
-    allowed_headers: tuple[str, ...] = setting(("*",), json_names, "HEADER…", "Headers that those pages may send.")
-    allow_credentials: bool = setting(False, bool, "", "Let those pages send cookies.")
+    allowed_methods: tuple[str, ...] = setting(("*",), json_names, "METHOD…", "Methods that CORS requests may use.")
+    allowed_headers: tuple[str, ...] = setting(("*",), json_names, "HEADER…", "Headers that CORS requests may send.")
+    allow_credentials: bool = setting(False, bool, "", "Let CORS requests send cookies.")
     allowed_media_domains: tuple[str, ...] = setting(
         (), names, "HOST…", "The only hosts to fetch media from. These may have private addresses."
     )

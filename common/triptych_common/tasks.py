@@ -8,7 +8,10 @@ Result = TypeVar("Result")
 
 
 async def in_turns(calls: Iterable[Callable[[], Awaitable[Result]]], at_once: int) -> list[Result]:
-    """Runs a few at a time, in order. The failure of the earliest is raised, and cancels the rest."""
+    """Runs the calls, at most `at_once` at a time, and returns their results in order.
+
+    If any fail, the error of the first in that order is raised, and the rest are cancelled.
+    """
     turns = asyncio.Semaphore(at_once)
 
     async def take_turn(call: Callable[[], Awaitable[Result]]) -> Result:

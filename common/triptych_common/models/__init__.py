@@ -1,1 +1,1 @@
-"""What is known of a model without torch: its files, and its family."""
+"""What can be known about a model without torch: its files and its family."""

@@ -1,4 +1,4 @@
-"""A checkpoint's files: finding or downloading them, and what can be read without torch."""
+"""A checkpoint on disk, and what can be read from it without torch."""
 
 import functools
 import hashlib
@@ -16,11 +16,13 @@ _SAMPLE_BYTES = 256
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A folder in transformers' layout. `name` is the hub name or path that the user gave."""
+
     name: str
     folder: Path
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if the checkpoint has no such file."""
+        """The contents of one of its JSON files, or an empty dict if there is no such file."""
         path = self.folder / file
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
@@ -38,9 +40,11 @@ class Checkpoint:
         return str((self.config.get("architectures") or ["(none)"])[0])
 
     def weight_file_names(self) -> list[str]:
+        """The names of its safetensors files, whether or not they have been downloaded."""
         return sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
 
     def weight_files(self) -> list[Path]:
+        """The paths of its safetensors files. Raises StartupError if one is missing."""
         files = [self.folder / name for name in self.weight_file_names()]
         for file in files:
             if not file.is_file():
@@ -49,7 +53,7 @@ class Checkpoint:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells fine-tunes apart by a sample from the middle of every tensor, without reading them whole."""
+        """A hash of the config and of a sample of every tensor, which tells fine-tunes apart cheaply."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         for path in self.weight_files():
             try:
@@ -60,7 +64,9 @@ class Checkpoint:
 
 
 def _sample_tensors(path: Path) -> bytes:
-    samples, size = [], path.stat().st_size
+    """Each tensor's name and some bytes from its middle. Raises ValueError if the file is truncated."""
+    size = path.stat().st_size
+    samples = []
     with path.open("rb") as file:
         (header_bytes,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(min(header_bytes, size)))

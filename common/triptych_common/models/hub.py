@@ -15,7 +15,10 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 def open_checkpoint(model: str, revision: str | None = None, weights: bool = True) -> Checkpoint:
-    """Refuses an unsupported architecture before it downloads any weights."""
+    """Opens a local folder or a hub model, downloading the weights only if `weights` is true.
+
+    An unsupported architecture is refused before any weights are downloaded. Failures are StartupErrors.
+    """
     folder = Path(model).expanduser()
     if folder.is_dir():
         checkpoint = Checkpoint(model, folder)
@@ -36,6 +39,7 @@ def open_checkpoint(model: str, revision: str | None = None, weights: bool = Tru
 
 @contextlib.contextmanager
 def _explaining_failures(model: str, revision: str | None) -> Iterator[None]:
+    """Turns an error of the hub's client into a StartupError with a one-line cause."""
     try:
         yield
         return

@@ -31,7 +31,7 @@ def open_channel(
 
 
 def is_serving(address: str, timeout_s: float = 2.0) -> bool:
-    """Asks a server's standard health service. Blocks."""
+    """Whether a server's standard health service reports SERVING. It blocks, and uses no TLS."""
     with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
         try:
             reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)

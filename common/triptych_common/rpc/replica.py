@@ -1,4 +1,4 @@
-"""One server as its caller sees it: a channel, and a watch on its health."""
+"""The client side of one replica of a service: its channel, its calls, and a watch on its health."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _RETRY_S = 0.15
 
 @dataclass(frozen=True)
 class Service(Generic[Info]):
-    """What a set of replicas has in common."""
+    """A description of a gRPC service: what a client needs to call and check any of its replicas."""
 
     name: str  # As in the proto.
     title: str  # For messages, like "The encoder service".
@@ -37,7 +37,7 @@ class Service(Generic[Info]):
 
 @dataclass(frozen=True)
 class Access:
-    """How a caller reaches its replicas."""
+    """The credentials, metadata and timeout with which a client calls its replicas."""
 
     credentials: grpc.ChannelCredentials | None
     metadata: tuple[tuple[str, str], ...]
@@ -45,31 +45,45 @@ class Access:
 
 
 class Replica(Generic[Info]):
-    """It serves while `problem` is None. `info` is what it said when it last connected."""
+    """A connection to one server, whose health a background task watches until `close`.
+
+    The replica is serving while `problem` is None. `info` is its Info reply from when it last connected. `on_change` is
+    called after each health result.
+    """
 
     def __init__(
         self, address: str, name: str, service: Service[Info], access: Access, on_change: Callable[[], None]
     ) -> None:
-        self.address, self.load = address, 0
+        self.address = address
+        self.load = 0  # Requests in flight from this client.
         self.info: Info | None = None
         self.problem: RequestError | None = Unavailable(f"{service.title} has not answered yet.")
-        self.checked = self.stopped = False  # Whether there is a first verdict; whether it announced its end.
-        self._service, self._access, self._on_change = service, access, on_change
+        self.checked = False  # Whether the first health result has come.
+        self.stopped = False  # Whether it announced a shutdown, as opposed to crashing.
+        self._service = service
+        self._access = access
+        self._on_change = on_change
         self._channel = channels.open_channel(address, name, access.credentials, access.timeout_s)
-        self._stub, self._health = service.stub(self._channel), health_pb2_grpc.HealthStub(self._channel)
+        self._stub = service.stub(self._channel)
+        self._health = health_pb2_grpc.HealthStub(self._channel)
         self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
         self._watch_call: Any = None
-        self._logged, self._lost = "", False
+        self._logged = ""  # The last problem that was logged.
+        self._lost = False  # Whether a failed call has already reported why the current watch ends.
         self._watching = asyncio.create_task(self._watch())
 
     def call(self, method: str, *request: Any, timeout_s: float | None = None, trace: Any = None) -> Any:
+        """Starts a call with the API key and trace context, and returns gRPC's call object.
+
+        `trace` replaces the current task's trace context with metadata from `onward_metadata`.
+        """
         metadata = (*self._access.metadata, *(onward_metadata() if trace is None else trace))
         call = getattr(self._stub, method)(*request, metadata=metadata, timeout=timeout_s)
         self._calls.add(call)
         return call
 
     async def reply(self, pending: Awaitable[Result]) -> Result:
-        """Awaits a call, or a read or write of one. Any failure is a RequestError."""
+        """Awaits a call, or a read or write of one, and turns any failure into a RequestError."""
         try:
             return await pending
         except grpc.aio.AioRpcError as failure:
@@ -87,10 +101,12 @@ class Replica(Generic[Info]):
             raise Unavailable(f"{self._service.title} is no longer connected.") from None  # Only the call ended.
 
     async def ask(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
+        """Makes a unary call, and returns its reply."""
         return await self.reply(self.call(method, request, timeout_s=timeout_s))
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
+        """Counts one request in `load` for the length of the block."""
         self.load += 1
         try:
             yield
@@ -98,7 +114,7 @@ class Replica(Generic[Info]):
             self.load -= 1
 
     async def close(self) -> None:
-        """Calls that are still open fail as Unavailable."""
+        """Stops the watch and closes the channel. Calls that are still open fail as Unavailable."""
         self._watching.cancel()
         await asyncio.gather(self._watching, return_exceptions=True)
         self.problem = Unavailable(f"{self._service.title} is no longer connected.")
@@ -107,7 +123,7 @@ class Replica(Generic[Info]):
         await self._channel.close(None)
 
     async def _watch(self) -> None:
-        """The open call also keeps the channel's pings going, which find a frozen server."""
+        """Keeps a health Watch call open. That also keeps the channel's pings going, which detect a frozen server."""
         while True:
             self._watch_call = self._health.Watch(health_pb2.HealthCheckRequest(service=self._service.name))
             self._lost = False
@@ -121,6 +137,7 @@ class Replica(Generic[Info]):
             await asyncio.sleep(_RETRY_S)
 
     async def _follow(self) -> None:
+        """Reads one Watch call, fetching and checking Info on each SERVING. It always ends by raising."""
         title = self._service.title
         while (state := await self.reply(self._watch_call.read())) is not grpc.aio.EOF:
             if state.status == _State.SERVICE_UNKNOWN:
@@ -128,7 +145,8 @@ class Replica(Generic[Info]):
             if state.status != _State.SERVING:
                 break
             info = await self.ask("Info", self._service.info_request, self._access.timeout_s)
-            self.info, self.stopped = info, False
+            self.info = info
+            self.stopped = False
             try:
                 self._service.check(info)
             except RequestError as error:
@@ -139,7 +157,9 @@ class Replica(Generic[Info]):
         raise Unavailable(f"{title} is shutting down.")
 
     def _report(self, problem: RequestError | None, cause: str = "") -> None:
-        self.problem, self.checked = problem and problem.anew(), True
+        """Records a health result, logs it if it is a change and unexpected, and calls `on_change`."""
+        self.problem = problem.anew() if problem else None
+        self.checked = True
         message = problem.message if problem else ""
         expected = self.stopped or (self.info is None and "Connection refused" in cause)  # It may still be loading.
         if message != self._logged and not expected:
@@ -151,6 +171,10 @@ class Replica(Generic[Info]):
 
 
 def _honour_cancellation() -> None:
-    """gRPC raises CancelledError for a cancelled call too, and can swallow a task's own. Only the task knows."""
+    """Raises CancelledError if the current task is being cancelled.
+
+    gRPC raises CancelledError for a cancelled call too, and can swallow a task's own, so the exception alone does not
+    tell the two apart.
+    """
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError

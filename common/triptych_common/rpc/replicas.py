@@ -1,4 +1,4 @@
-"""The replicas behind a list of names, and the order in which a request tries them."""
+"""Client-side discovery and load balancing: the replicas behind a list of names, and each request's route."""
 
 import asyncio
 import contextlib
@@ -17,15 +17,21 @@ from triptych_common.settings import CallerSettings
 logger = logging.getLogger(__name__)
 
 RETRIABLE = (Unavailable, ModelMismatch, QueueFull)
-"""The errors that another replica may not have."""
+"""The errors after which a request is worth trying on another replica."""
 
-_RETURN_S = 1.0  # A request that finds no replica waits this long, since one may be connecting.
+_CONNECT_WAIT_S = 1.0  # A request that finds no replica waits this long, since one may be connecting.
 _MAX_LOSSES = 3  # A request that kills its replica must not go on to kill them all.
-_SPILL_RATIO, _SPILL_MARGIN = 1.25, 3
+# A replica is passed over once its load reaches the lowest load times the ratio, plus the margin.
+_SPILL_RATIO = 1.25
+_SPILL_MARGIN = 3
 
 
 class Replicas(Generic[Info]):
-    """Each address of each name is a replica. gRPC would look a name up again only when a connection breaks."""
+    """The replicas of a service: one for each address that each name resolves to.
+
+    A background task resolves the names again at intervals, which gRPC would do only when a connection breaks. A
+    replica that leaves the list is closed once its requests have ended.
+    """
 
     def __init__(self, names: Sequence[str], service: Service[Info], settings: CallerSettings) -> None:
         self.all: list[Replica[Info]] = []  # In the order of the names.
@@ -36,18 +42,20 @@ class Replicas(Generic[Info]):
         self._access = Access(security.channel_credentials(settings), metadata, settings.peer_timeout)
         self._addresses: dict[str, list[str]] = {name: [] for name in names}
         self._retired: list[Replica[Info]] = []  # No longer listed, but still at work.
-        self._changed, self._settled = asyncio.Event(), False
+        self._changed = asyncio.Event()
+        self._settled = False
         self._tracking = asyncio.create_task(self._track(settings.resolve_interval), context=contextvars.Context())
 
     def serving(self) -> list[Replica[Info]]:
         return [replica for replica in self.all if not replica.problem]
 
     async def settled(self) -> None:
-        """Waits, just after the start, for the first verdict on each replica."""
+        """Waits for the first health result of every replica, or the peer timeout. After that it returns at once."""
         while not self._settled:
             await self._changed.wait()
 
     async def until(self, condition: Callable[[], Any], timeout_s: float) -> None:
+        """Waits until `condition` holds, checking whenever a replica changes. On a timeout it just returns."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():
@@ -56,7 +64,10 @@ class Replicas(Generic[Info]):
     async def ask_each(
         self, replicas: Sequence[Replica[Info]], method: str, request: Any, timeout_s: float | None
     ) -> dict[Replica[Info], Any]:
-        """Each one's reply, or its error. One with a known problem is not asked."""
+        """Makes a unary call on each replica at once, and returns each one's reply or RequestError.
+
+        A replica with a known problem is not called; its result is that problem.
+        """
 
         async def ask(replica: Replica[Info]) -> Any:
             try:
@@ -67,7 +78,7 @@ class Replicas(Generic[Info]):
         return dict(zip(replicas, await asyncio.gather(*map(ask, replicas)), strict=True))
 
     def why_not(self, replicas: Sequence[Replica[Info]]) -> RequestError:
-        """The most telling reason that none of these serves."""
+        """The error that best explains why none of these replicas is serving."""
         problems = [replica.problem for replica in replicas if replica.problem]
         if not problems:
             cause = "".join(f" {name}: {why}" for name, why in self.unresolved.items())
@@ -89,10 +100,11 @@ class Replicas(Generic[Info]):
         self._settled = True
         self._notify()
         while not all(map(network.is_numeric, self._addresses)):
-            await asyncio.sleep(interval_s if self.serving() else min(interval_s, _RETURN_S / 2))
+            await asyncio.sleep(interval_s if self.serving() else min(interval_s, _CONNECT_WAIT_S / 2))
             await self._refresh()
 
     async def _refresh(self) -> None:
+        """Resolves every name, connects to new addresses, and closes retired replicas that are idle."""
         await asyncio.gather(*map(self._resolve, self._addresses))
         wanted = {address: name for name, addresses in self._addresses.items() for address in addresses}
         known = {replica.address: replica for replica in self.all}
@@ -107,7 +119,7 @@ class Replicas(Generic[Info]):
             self._retired.remove(replica)
 
     async def _resolve(self, name: str) -> None:
-        """A name that fails keeps its last addresses, so that an outage of DNS is no outage of ours."""
+        """Looks up one name. If that fails its last addresses stay, so that requests survive a DNS outage."""
         try:
             async with asyncio.timeout(self._access.timeout_s):
                 found = await network.resolve(name)
@@ -122,35 +134,40 @@ class Replicas(Generic[Info]):
 
 
 class Route(Generic[Info]):
-    """One request's tries. Equal keys go to the same replica, from any caller, unless it is much busier than another.
+    """The choice of replicas for one request and its retries, by rendezvous hashing.
 
-    `eligible` gives the replicas that could take the request, whether or not they serve.
+    Requests with equal keys go to the same replica, from any client, unless it is much busier than another. `eligible`
+    returns the replicas that could take the request, whether or not they are serving.
     """
 
     def __init__(
         self, replicas: Replicas[Info], eligible: Callable[[], Sequence[Replica[Info]]], key: Callable[[], bytes]
     ) -> None:
-        self._replicas, self._eligible, self._key = replicas, eligible, key
+        self._replicas = replicas
+        self._eligible = eligible
+        self._key = key
         self._failures: dict[Replica[Info], RequestError] = {}
 
     async def next(self) -> Replica[Info]:
-        """Raises the reason if none is left."""
+        """The next replica to try. If none is left, raises the error that the request should end with."""
         await self._replicas.settled()
         if not self._failures and not self._untried():
-            await self._replicas.until(self._untried, _RETURN_S)
+            await self._replicas.until(self._untried, _CONNECT_WAIT_S)
         errors = list(self._failures.values())
         full = [error for error in errors if isinstance(error, QueueFull)]
         if not (untried := self._untried()) or len(errors) - len(full) >= _MAX_LOSSES:
             raise (full or errors or [self._replicas.why_not(self._eligible())])[-1].anew()
         if len(untried) == 1:
             return untried[0]
-        key, too_busy = self._key(), _SPILL_RATIO * min(replica.load for replica in untried) + _SPILL_MARGIN
+        key = self._key()
+        too_busy = _SPILL_RATIO * min(replica.load for replica in untried) + _SPILL_MARGIN
         return min(
             (replica for replica in untried if replica.load < too_busy),
             key=lambda replica: hashlib.sha256(key + replica.address.encode()).digest(),
         )
 
     def failed(self, replica: Replica[Info], error: RequestError) -> None:
+        """Records a failed try, so that `next` does not return that replica again."""
         level = logging.DEBUG if isinstance(error, QueueFull) else logging.INFO
         logger.log(level, "%s failed a request: %s", replica.address, error.message)
         self._failures[replica] = error.anew()

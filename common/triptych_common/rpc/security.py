@@ -12,7 +12,7 @@ from triptych_common.settings import ModelSettings, ServerSettings
 
 
 def check_key(authorization: str, keys: Sequence[str]) -> None:
-    """Compares with every key, each in constant time."""
+    """Raises InvalidApiKey unless the Authorization header has one of the keys. Comparisons take constant time."""
     scheme, _, offered = authorization.partition(" ")
     matches = [hmac.compare_digest(offered.strip().encode(), key.encode()) for key in keys]
     if scheme.lower() != "bearer" or not any(matches):
@@ -20,7 +20,10 @@ def check_key(authorization: str, keys: Sequence[str]) -> None:
 
 
 def check_certificate(certificate: str, key: str | None, flags: str) -> None:
-    """The servers' own errors for a bad file name neither it nor the cause."""
+    """Raises a StartupError that names `flags` unless the files are a usable certificate and key.
+
+    uvicorn's and gRPC's own errors for a bad file name neither the file nor the cause.
+    """
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except ssl.SSLError:
@@ -30,20 +33,24 @@ def check_certificate(certificate: str, key: str | None, flags: str) -> None:
 
 
 def server_credentials(settings: ModelSettings) -> grpc.ServerCredentials | None:
-    pair, mutual = _own_pair(settings), settings.grpc_mutual_tls
+    """The TLS credentials that a gRPC server listens with, or None for plain text."""
+    pair = _own_pair(settings)
+    mutual = settings.grpc_mutual_tls
     if mutual and not (pair and settings.grpc_tls_ca):
         raise StartupError("--grpc-mutual-tls needs --grpc-tls-cert, --grpc-tls-key and --grpc-tls-ca")
     return grpc.ssl_server_credentials([pair], _authorities(settings) if mutual else None, mutual) if pair else None
 
 
 def channel_credentials(settings: ServerSettings) -> grpc.ChannelCredentials | None:
+    """The TLS credentials for calls to other services, or None for plain text."""
     authorities = _authorities(settings)
     return grpc.ssl_channel_credentials(authorities, *_own_pair(settings) or ()) if authorities else None
 
 
 def _own_pair(settings: ServerSettings) -> tuple[bytes, bytes] | None:
-    """The key and the certificate, in gRPC's order."""
-    key, certificate = settings.grpc_tls_key, settings.grpc_tls_cert
+    """This service's private key and certificate, in the order that gRPC takes them, or None."""
+    key = settings.grpc_tls_key
+    certificate = settings.grpc_tls_cert
     if not (key or certificate):
         return None
     if not (key and certificate):
@@ -53,6 +60,7 @@ def _own_pair(settings: ServerSettings) -> tuple[bytes, bytes] | None:
 
 
 def _authorities(settings: ServerSettings) -> bytes | None:
+    """The contents of --grpc-tls-ca, or None."""
     if not (path := settings.grpc_tls_ca):
         return None
     try:

@@ -26,10 +26,14 @@ _OPTIONS = [
 
 
 class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """The library's own Watch never ends, so each watcher would hold up a drain to its deadline."""
+    """The standard health service, with a Watch that ends when the server starts to stop.
+
+    grpc_health's own Watch never ends, so each watcher would hold up a drain until its deadline.
+    """
 
     def __init__(self, service_name: str) -> None:
-        self.stopping, self._names = asyncio.Event(), ("", service_name)
+        self.stopping = asyncio.Event()
+        self._names = ("", service_name)
 
     async def Check(self, request: Any, context: status.Context) -> Any:
         if request.service not in self._names:
@@ -48,10 +52,14 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
 
 class _KeyGuard(grpc.aio.ServerInterceptor):
-    """Refuses a call before its message is parsed. Health and reflection stay open, as /health and /docs do."""
+    """An interceptor that checks the API key before a call's message is parsed.
+
+    Health and reflection need no key, like the gateway's /health and /docs.
+    """
 
     def __init__(self, service_name: str, keys: Sequence[str]) -> None:
-        self._prefix, self._keys = f"/{service_name}/", keys
+        self._prefix = f"/{service_name}/"
+        self._keys = keys
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         try:
@@ -63,6 +71,8 @@ class _KeyGuard(grpc.aio.ServerInterceptor):
 
 
 def _refusing(error: InvalidApiKey) -> Any:
+    """A handler, for a call of any kind, that fails with `error`."""
+
     async def refuse(messages: Any, context: Any) -> None:
         async with status.reporting_errors(context):
             raise error
@@ -71,18 +81,25 @@ def _refusing(error: InvalidApiKey) -> Any:
 
 
 class Server:
-    """Make it before a slow start, so that a bad certificate is found early."""
+    """The gRPC server of one service. Construct it before loading the model, to find a bad certificate early."""
 
     def __init__(self, settings: ModelSettings, port: int, service_name: str) -> None:
-        self._settings, self._port, self._name = settings, port, service_name
+        self._settings = settings
+        self._port = port
+        self._name = service_name
         self._credentials = security.server_credentials(settings)
 
     @contextlib.asynccontextmanager
     async def listening(
         self, register: Callable[[Any, Any], None], servicer: object, max_message_bytes: int = 4 << 20
     ) -> AsyncIterator[int]:
-        """Serves for the length of the block, and gives the port, which port 0 leaves to the system."""
-        settings, checker = self._settings, _Health(self._name)
+        """Serves `servicer` for the length of the block, and yields the bound port.
+
+        `register` is the generated add_*Servicer_to_server function. Leaving the block reports NOT_SERVING, and gives
+        open calls --drain-timeout to end.
+        """
+        settings = self._settings
+        checker = _Health(self._name)
         server = grpc.aio.server(
             interceptors=[_KeyGuard(self._name, settings.api_key)] if settings.api_key else None,
             options=[*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)],

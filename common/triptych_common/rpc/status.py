@@ -37,7 +37,10 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
 
 @contextlib.asynccontextmanager
 async def heard_out(messages: AsyncIterator[Any]) -> AsyncIterator[None]:
-    """Discards the rest of an upload before a refusal. To a grpc.aio caller in mid-write, any status is INTERNAL."""
+    """On a RequestError in the block, reads and discards the rest of an upload before raising it.
+
+    A grpc.aio client that is still writing sees any status as INTERNAL, and would lose the real error.
+    """
     try:
         yield
     except RequestError:
@@ -49,18 +52,25 @@ async def heard_out(messages: AsyncIterator[Any]) -> AsyncIterator[None]:
 
 
 async def _abort(context: Context, error: RequestError) -> None:
-    code, message = grpc.StatusCode[error.grpc_code], error.message[:_MESSAGE_CHARS]
-    detail, metadata = any_pb2.Any(), {"param": error.param} if error.param else {}
+    """Ends the call with the error's gRPC code, and with its own code and `param` in a google.rpc.ErrorInfo."""
+    code = grpc.StatusCode[error.grpc_code]
+    message = error.message[:_MESSAGE_CHARS]
+    metadata = {"param": error.param} if error.param else {}
+    detail = any_pb2.Any()
     detail.Pack(error_details_pb2.ErrorInfo(reason=error.code.upper(), domain="triptych", metadata=metadata))
     status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
     await context.abort(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def received_error(failure: grpc.aio.AioRpcError, peer: str) -> RequestError:
-    """The error that a service reported, or one for what gRPC itself did. `peer` is like "The encoder"."""
+    """The RequestError that a failed call stands for: the one the service sent, or one for gRPC's own failure.
+
+    `peer` names the service in messages, as in "The encoder".
+    """
     for key, value in failure.trailing_metadata() or ():
         if key == _DETAILS_KEY:
-            status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
+            status = status_pb2.Status.FromString(value)
+            info = error_details_pb2.ErrorInfo()
             if any(detail.Unpack(info) for detail in status.details):
                 kind = RequestError.by_code.get(info.reason.lower(), RequestError)
                 return kind(status.message, info.metadata.get("param"))

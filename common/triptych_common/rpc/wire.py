@@ -1,4 +1,4 @@
-"""The plain types to and from their protobuf forms, and what a request on the wire may hold."""
+"""Conversions between the shared plain types and their protobuf forms, and the limit on a request's parts."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,10 @@ _MAX_PARTS = 16_384
 
 
 def check_part_count(parts_by_message: Iterable[int]) -> None:
-    """Empty parts cost no tokens, so the context does not bound the time spent on them."""
+    """Raises InvalidRequest if the messages have too many parts. A message with none counts as one.
+
+    Empty parts cost no tokens, so the context length does not bound the time spent on them.
+    """
     if any(total > _MAX_PARTS for total in itertools.accumulate(max(1, count) for count in parts_by_message)):
         raise InvalidRequest(f"The messages may have at most {_MAX_PARTS} parts in all.", "messages")
 

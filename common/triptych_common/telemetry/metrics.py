@@ -18,13 +18,18 @@ prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class Metrics:
-    """One service's, each with the labels given here. A metric with a label of its own comes as a dict by value."""
+    """One service's Prometheus registry. Every metric made here carries the constructor's labels.
+
+    `counter` and `histogram` take at most one more label, as a keyword with all of its values. They then return a dict
+    from each value to its metric.
+    """
 
     def __init__(self, **labels: str) -> None:
-        self.registry, self._labels = prometheus.CollectorRegistry(), labels
+        self.registry = prometheus.CollectorRegistry()
+        self._labels = labels
 
     def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
-        """Read only when scraped, on any thread."""
+        """Adds a gauge. `read` is called at each scrape, possibly from another thread."""
         self._make(prometheus.Gauge, name, description).set_function(read)
 
     def counter(self, name: str, description: str, **label: Sequence[str]) -> Any:
@@ -34,11 +39,12 @@ class Metrics:
         return self._make(prometheus.Histogram, name, description, label, buckets=buckets)
 
     def text(self) -> str:
+        """The metrics in Prometheus' text format, without the prefix."""
         return prometheus.generate_latest(self.registry).decode()
 
     @contextlib.contextmanager
     def served(self, host: str, port: int | None, prefix: str) -> Iterator[None]:
-        """Over HTTP for the length of the block, if there is a port."""
+        """Serves the metrics over HTTP for the length of the block. With no port it does nothing."""
         with contextlib.ExitStack() as stack:
             if port is not None:
                 shown: Any = _Families(lambda: _merged(prefix, {"": self.text()}))
@@ -59,6 +65,8 @@ class Metrics:
 
 @dataclass(frozen=True)
 class _Families:
+    """A function that collects metrics, with the interface of a registry that prometheus_client needs."""
+
     collect: Callable[[], Iterable[prometheus.Metric]]
 
     def restricted_registry(self, names: Iterable[str]) -> "_Families":
@@ -68,8 +76,9 @@ class _Families:
 def _merged(prefix: str, by_replica: Mapping[str, str]) -> Iterable[prometheus.Metric]:
     families: dict[str, prometheus.Metric] = {}
     for replica, text in by_replica.items():
+        label = {"replica": replica} if replica else {}
         for found in text_string_to_metric_families(text):
-            name, label = f"{prefix}:{found.name}", {"replica": replica} if replica else {}
+            name = f"{prefix}:{found.name}"
             family = families.setdefault(name, prometheus.Metric(name, found.documentation, found.type))
             for sample in found.samples:
                 family.add_sample(f"{prefix}:{sample.name}", sample.labels | label, sample.value)
@@ -77,6 +86,9 @@ def _merged(prefix: str, by_replica: Mapping[str, str]) -> Iterable[prometheus.M
 
 
 def merge(prefix: str, by_replica: Mapping[str, str]) -> bytes:
-    """One page from several services' `text`. Each but the one with no name gets the label `replica`."""
+    """Merges several services' `text` into one page, and adds the prefix to every name.
+
+    Samples get their key in `by_replica` as the label `replica`, unless that key is empty.
+    """
     shown: Any = _Families(lambda: _merged(prefix, by_replica))
     return prometheus.generate_latest(shown)

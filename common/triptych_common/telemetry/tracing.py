@@ -20,14 +20,17 @@ _FLUSH_S = 2.0
 
 
 class Tracer:
-    """Spans hold ids, counts and error codes, and never a request's content."""
+    """A maker of spans, which does nothing if it wraps no OpenTelemetry tracer.
+
+    Spans hold ids, counts and error codes, and never a request's content.
+    """
 
     def __init__(self, tracer: trace.Tracer | None = None) -> None:
         self._tracer = tracer or trace.NoOpTracer()
 
     @contextlib.contextmanager
     def serving(self, name: str, headers: Iterable[Any] | None, request_id: str) -> Iterator[trace.Span]:
-        """The span of one call, within the caller's trace. It also names the request in this task's log lines."""
+        """Opens the server span of one call, in the trace that `headers` name, and sets `current_request`."""
         current_request.set(request_id)
         parent = _PROPAGATOR.extract({key: value for key, value in headers or () if isinstance(value, str)})
         span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER, {"gen_ai.request.id": request_id})
@@ -35,33 +38,36 @@ class Tracer:
             try:
                 yield span
             except Exception as error:
-                span.set_status(
-                    trace.StatusCode.ERROR, (error if isinstance(error, RequestError) else RequestError).code
-                )
+                code = error.code if isinstance(error, RequestError) else RequestError.code
+                span.set_status(trace.StatusCode.ERROR, code)
                 raise
 
     def stage(self, name: str, start: float, end: float, attributes: Mapping[str, Any] | None = None) -> None:
-        """Adds a finished child to the current span. The times are by time.perf_counter."""
+        """Adds a finished child to the current span. Times are from time.perf_counter; a `start` of 0 adds none."""
         if start and end >= start and trace.get_current_span().is_recording():
             start_ns, end_ns = (time.time_ns() + int((at - time.perf_counter()) * 1e9) for at in (start, end))
             self._tracer.start_span(name, attributes=attributes, start_time=start_ns).end(end_ns)
 
 
 def onward_metadata() -> tuple[tuple[str, str], ...]:
-    """What makes a call part of the current trace."""
+    """The gRPC metadata that makes an outgoing call part of the current trace."""
     carrier: dict[str, str] = {}
     _PROPAGATOR.inject(carrier)
     return tuple(carrier.items())
 
 
 def trace_id() -> str | None:
+    """The current trace's id in hexadecimal, or None outside a trace."""
     context = trace.get_current_span().get_span_context()
     return trace.format_trace_id(context.trace_id) if context.is_valid else None
 
 
 @contextlib.asynccontextmanager
 async def exporting(role: str, endpoint: str | None) -> AsyncIterator[Tracer]:
-    """`endpoint` overrides OpenTelemetry's own variables."""
+    """Yields a service's Tracer, which exports over OTLP for the length of the block.
+
+    `endpoint` overrides OpenTelemetry's environment variables. If neither gives one, the Tracer does nothing.
+    """
     if not (endpoint or _variable("ENDPOINT")):
         yield Tracer()
         return
@@ -82,6 +88,7 @@ async def exporting(role: str, endpoint: str | None) -> AsyncIterator[Tracer]:
 
 
 def _variable(name: str) -> str | None:
+    """An OTLP exporter setting from the environment. The variable for traces overrides the general one."""
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
 
 
