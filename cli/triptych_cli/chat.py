@@ -31,11 +31,13 @@ class _Attachment(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings:
+    """The flags of `triptych chat`, apart from the prompt and its attachments."""
+
     url: str = setting("http://127.0.0.1:8000", str, "URL", "The gateway.")
     api_key: str | None = setting(None, str, "KEY", "The gateway's key, if it has one.")
     served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the one served.")
     detail: str = setting("auto", one_of("auto", "low", "high"), "DETAIL", "auto, low or high, for images and video.")
-    max_tokens: int | None = setting(None, whole(1), "N", "The longest answer.")
+    max_tokens: int | None = setting(None, whole(1), "N", "Most tokens in the answer.")
     temperature: float = setting(0.0, float, "T", "Default: 0, which is greedy.")
 
 
@@ -72,6 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _media_part(kind: str, source: str, detail: str) -> dict[str, Any]:
+    """A content part for a URL or a local file. A file is sent as a data URL."""
     if not source.startswith(("http://", "https://", "data:")):
         try:
             source = "data:;base64," + base64.b64encode(Path(source).expanduser().read_bytes()).decode()
@@ -81,6 +84,7 @@ def _media_part(kind: str, source: str, detail: str) -> dict[str, Any]:
 
 
 def _chunks(settings: ChatSettings, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Posts the request and yields each chunk of the stream. Any failure is a StartupError."""
     base = settings.url if "://" in settings.url else f"http://{settings.url}"
     url = base.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {settings.api_key or 'none'}"}
@@ -107,7 +111,9 @@ def _chunks(settings: ChatSettings, body: dict[str, Any]) -> Iterator[dict[str, 
 
 
 def _summary(chunk: dict[str, Any]) -> str:
-    usage, timings = chunk["usage"], chunk["timings"]
+    """The last chunk's usage, media and timings as text, with a bar for each stage."""
+    usage = chunk["usage"]
+    timings = chunk["timings"]
     details = usage["prompt_tokens_details"]
     kinds = [
         f"{details[f'{kind}_tokens']} {kind}"

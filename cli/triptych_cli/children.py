@@ -1,4 +1,4 @@
-"""The processes of `triptych serve`."""
+"""The child processes of `triptych serve`: starting, restarting and stopping them."""
 
 import contextlib
 import logging
@@ -17,30 +17,36 @@ from triptych_common.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-_EXIT_S = 8.0  # Beyond the drain.
-_MAX_RESTARTS, _STEADY_S = 3, 300.0  # A service that lived this long has all of its restarts again.
+_EXIT_S = 8.0  # The time that the children have to exit, on top of the drain.
+_MAX_RESTARTS = 3
+_STEADY_S = 300.0  # A service that lives this long starts its count of restarts again.
 
 
 class _Child:
+    """One service's process. Its settings go through the environment, so that no key shows in the process list."""
+
     def __init__(self, role: str, texts: Mapping[str, str]) -> None:
-        """Settings go through the environment, so that no key shows in the process list."""
-        self.role, self.restarts = role, 0
+        self.role = role
+        self.restarts = 0
         self._environment = os.environ | {flags.variable(name): text for name, text in texts.items()}
         self._environment |= {services.SUPERVISED: "1", "HF_HUB_OFFLINE": "1"}
         self._start()
 
     def release(self) -> None:
+        """Tells the child, through its standard input, that the services it calls are up."""
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError):  # Its death is noticed elsewhere.
             self.process.stdin.write(b"\n")
 
     def death(self) -> str | None:
+        """A message that says how the process ended, or None while it runs."""
         if (status := self.process.poll()) is None:
             return None
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
         return f"the {self.role} service {how}"
 
     def restart(self) -> None:
+        """Starts a dead child again, or raises StartupError if it has died too often in a row."""
         self.restarts = 1 if time.monotonic() - self._started_at > _STEADY_S else self.restarts + 1
         if self.restarts > _MAX_RESTARTS:
             raise StartupError(f"{self.death()}, after {_MAX_RESTARTS} restarts in a row")
@@ -61,31 +67,34 @@ class _Child:
 
 
 class Children:
-    """Start the called before their callers."""
+    """The supervised services. Start each before its callers, since `close` stops them in reverse order."""
 
     def __init__(self, drain_s: float) -> None:
         self._children: list[_Child] = []
-        self._drain_s, self._serving = drain_s, False
+        self._drain_s = drain_s
+        self._serving = False
 
     def start(self, role: str, texts: Mapping[str, str]) -> None:
+        """Starts the subcommand `role`, with the text of each setting by name."""
         self._children.append(_Child(role, texts))
 
     def release(self) -> None:
-        """Lets the gateway open its port."""
+        """Tells every child that the services it calls are up. The gateway waits for this to open its port."""
         for child in self._children:
             child.release()
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
-        """For the start, when a death means a mistake that a restart would repeat."""
+        """Polls `ready` during start-up. A child's death is fatal then, since a restart would only repeat it."""
         while not ready():
             for child in self._children:
                 if child.process.poll() == 1:
-                    sys.exit(1)  # It has said why.
+                    sys.exit(1)  # The child has printed the cause.
                 if death := child.death():
                     raise StartupError(death)
             time.sleep(_POLL_S)
 
     def keep_alive(self) -> NoReturn:
+        """Restarts any child that dies, until a signal or too many deaths raise an exception."""
         self._serving = True
         while True:
             time.sleep(2 * _POLL_S)
@@ -94,7 +103,7 @@ class Children:
                     child.restart()
 
     def close(self) -> None:
-        """Callers stop first, so that their requests can finish."""
+        """Stops the children, callers first so that their requests can finish. Ctrl-C meanwhile kills them all."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._kill if number == signal.SIGINT else signal.SIG_IGN)
         if self._serving and sys.exc_info()[0] is SystemExit:

@@ -14,7 +14,7 @@ Settings = TypeVar("Settings")
 Field = dataclasses.Field[Any]
 
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-_NEEDLESS = {  # vLLM's
+_NEEDLESS = {  # Flags of vLLM's that have no use here, each with the reason.
     "--enable-auto-tool-choice": "tool calls are always on",
     "--tool-call-parser": "the format of calls is read from the chat template",
     "--enable-chunked-prefill": "prefill is always chunked",
@@ -27,11 +27,13 @@ _NEEDLESS = {  # vLLM's
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser with one-line errors and no abbreviated flags."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Each subcommand refuses for itself, since it knows the flags that could have been meant."""
+        """Refuses an unknown flag in the subcommand's own parser, which knows what could have been meant."""
         arguments, rest = super().parse_known_args(args, namespace)
         if unknown := next((word.partition("=")[0] for word in rest if word.startswith("--")), None):
             if unknown in _NEEDLESS:
@@ -45,16 +47,23 @@ class Parser(argparse.ArgumentParser):
 
 
 def flag(name: str) -> str:
+    """The flag of a setting: max_model_len gives --max-model-len."""
     return "--" + name.replace("_", "-")
 
 
 def variable(name: str) -> str:
+    """The environment variable of a setting: max_model_len gives TRIPTYCH_MAX_MODEL_LEN."""
     return f"TRIPTYCH_{name.upper()}"
 
 
 def with_dashes(arguments: Sequence[str]) -> list[str]:
-    """--max_model_len means --max-model-len. As in vLLM, --flag.key 1 means --flag '{"key": 1}'."""
-    result, objects, rest = list[str](), dict[str, Any](), iter(arguments)
+    """Rewrites vLLM's other spellings of flags into the ones that argparse knows.
+
+    --max_model_len becomes --max-model-len, and --flag.key 1 becomes --flag='{"key": 1}'.
+    """
+    result: list[str] = []
+    objects: dict[str, Any] = {}  # By flag, the JSON object that its dotted spellings add up to.
+    rest = iter(arguments)
     for argument in rest:
         if argument == "--":
             rest = iter([argument, *rest])
@@ -71,6 +80,7 @@ def with_dashes(arguments: Sequence[str]) -> list[str]:
 
 
 def _put(target: dict[str, Any], keys: Sequence[str], text: str) -> None:
+    """Sets a value in nested dicts: the text parsed as JSON if it is that, and otherwise the text itself."""
     for key in keys[:-1]:
         if not isinstance(target.get(key), dict):
             target[key] = {}
@@ -82,7 +92,7 @@ def _put(target: dict[str, Any], keys: Sequence[str], text: str) -> None:
 
 
 def fields_of(*classes: Any, without: Iterable[str] = ()) -> list[Field]:
-    """Where two classes have a name, the first one's field counts."""
+    """The fields of several settings classes. Where two have the same name, the first class's is used."""
     fields: dict[str, Field] = {}
     for each in classes:
         for field in dataclasses.fields(each):
@@ -91,8 +101,10 @@ def fields_of(*classes: Any, without: Iterable[str] = ()) -> list[Field]:
 
 
 def add_flags(parser: argparse.ArgumentParser, fields: Iterable[Field]) -> None:
+    """Adds a flag for each field. The parser leaves values as text, for `chosen` and `build`."""
     for field in fields:
-        metavar, description = field.metadata["metavar"], field.metadata["help"]
+        metavar = field.metadata["metavar"]
+        description = field.metadata["help"]
         if field.default:
             description += f" Default: {_shown(field.default, metavar)}."
         options: dict[str, Any] = {"metavar": metavar}
@@ -105,13 +117,16 @@ def add_flags(parser: argparse.ArgumentParser, fields: Iterable[Field]) -> None:
 
 
 def _shown(default: Any, metavar: str) -> str:
+    """A default value as the help shows it."""
     if metavar == "SIZE":
         return f"{default >> 20}MiB"
-    return ",".join(default) if isinstance(default, tuple) else "on" if default is True else str(default)
+    if isinstance(default, tuple):
+        return ",".join(default)
+    return "on" if default is True else str(default)
 
 
 def chosen(arguments: argparse.Namespace, fields: Iterable[Field]) -> dict[str, str]:
-    """The text of each setting that was given. A flag beats its variable, and an empty variable is unset."""
+    """The text of each setting that was given. A flag overrides its variable, and an empty variable is unset."""
     texts = {}
     for field in fields:
         value = getattr(arguments, field.name)
@@ -123,6 +138,7 @@ def chosen(arguments: argparse.Namespace, fields: Iterable[Field]) -> dict[str, 
 
 
 def build(kind: type[Settings], texts: Mapping[str, str]) -> Settings:
+    """Builds a settings class from the texts of its own fields. A bad value is a StartupError that names the flag."""
     values = {}
     for field in fields_of(kind):
         if (text := texts.get(field.name)) is None:

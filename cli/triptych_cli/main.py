@@ -1,4 +1,4 @@
-"""The subcommands. Each imports its service only when it runs."""
+"""The `triptych` command's entry point and its table of subcommands, which import heavy libraries only when run."""
 
 import argparse
 import sys
@@ -10,7 +10,7 @@ from triptych_common import VERSION
 from triptych_common.errors import StartupError
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings
 
-_Command = tuple[str, list[flags.Field], Callable[[Mapping[str, str]], None]]
+_Command = tuple[str, list[flags.Field], Callable[[Mapping[str, str]], None]]  # Its help, settings and function.
 
 SERVERS: dict[str, _Command] = {
     "serve": (
@@ -31,6 +31,7 @@ TOOLS: dict[str, tuple[str, ModuleType]] = {
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parses a command line. A positional MODEL ends up in `model`, like --model."""
     epilog = "A flag such as --max-model-len may also be spelled --max_model_len, or set as TRIPTYCH_MAX_MODEL_LEN."
     parser = flags.Parser(prog="triptych", description="A multimodal inference server.", epilog=epilog)
     parser.add_argument("--version", action="version", version=VERSION)
@@ -54,7 +55,8 @@ def main() -> None:
     arguments = parse(sys.argv[1:])
     try:
         if arguments.command in TOOLS:
-            TOOLS[arguments.command][1].run(arguments)
+            _, tool = TOOLS[arguments.command]
+            tool.run(arguments)
         else:
             _, fields, run = SERVERS[arguments.command]
             run(flags.chosen(arguments, fields))

@@ -23,7 +23,7 @@ _ENVIRONMENT = {
 
 
 def configure_process(role: str, log_level: str) -> None:
-    """Before torch or grpc is imported, since they read the environment once."""
+    """Sets environment defaults and logging. Call it before importing torch or grpc, which read them once."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     handler = logging.StreamHandler()
@@ -35,7 +35,7 @@ def configure_process(role: str, log_level: str) -> None:
 
 
 def print_usage_lines() -> None:
-    """They are records, not messages, so they go bare to the standard output, whatever the log level."""
+    """Sends the usage log to standard output as bare JSON lines, whatever the log level."""
     logger = logging.getLogger(USAGE_LOGGER)
     logger.addHandler(logging.StreamHandler(sys.stdout))
     logger.setLevel(logging.INFO)
@@ -43,14 +43,18 @@ def print_usage_lines() -> None:
 
 
 def unwind_on_signals() -> None:
-    """A stop signal becomes an exception, so that partial downloads and child processes are cleaned up."""
+    """Makes a stop signal raise SystemExit, so that partial downloads and child processes are cleaned up."""
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning.
             signal.signal(number, lambda *_: sys.exit(0))
 
 
 def die_on_signals() -> None:
-    """For while a model loads: there is nothing to clean up, and an exception would wait for the loading thread."""
+    """Makes a stop signal end the process at once.
+
+    This suits the time while a model loads: there is nothing to clean up, and an exception would wait for the loading
+    thread.
+    """
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)

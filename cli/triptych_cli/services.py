@@ -1,4 +1,4 @@
-"""Runs one service in this process."""
+"""`triptych encoder`, `llm` and `gateway`, each of which runs one service in this process."""
 
 import asyncio
 import gc
@@ -57,6 +57,7 @@ def gateway(texts: Mapping[str, str]) -> None:
 
 
 def _prepare(role: str, settings: ServerSettings) -> None:
+    """Sets up logging and signals, and ties a supervised child's life to its supervisor's."""
     configure_process(role, settings.log_level)
     unwind_on_signals()
     if os.environ.get(SUPERVISED):
@@ -64,12 +65,14 @@ def _prepare(role: str, settings: ServerSettings) -> None:
 
 
 def _follow_supervisor() -> None:
+    """Reads the supervisor's pipe, as SUPERVISED describes, and exits the process when it closes."""
     while os.read(sys.stdin.fileno(), 1):
         _called_services_up.set()
     os._exit(1)
 
 
 def _checkpoint(settings: ModelSettings, port: int) -> Checkpoint:
+    """Opens the checkpoint, after checking the port so that a taken one is found before a long download."""
     from triptych_common.models.hub import open_checkpoint
 
     network.bind(settings.host, port).close()
@@ -77,6 +80,8 @@ def _checkpoint(settings: ModelSettings, port: int) -> Checkpoint:
 
 
 def _run(service: AbstractAsyncContextManager[int], settings: ServerSettings) -> None:
+    """Runs a service until SIGINT or SIGTERM, and then drains it. Ctrl-C during the drain exits at once."""
+
     async def serve() -> None:
         stopped = asyncio.Event()
 

@@ -25,6 +25,8 @@ _FOR_SEPARATE_SERVICES = (
 
 @dataclass(frozen=True, kw_only=True)
 class StackSettings:
+    """The flags that only `triptych serve` has."""
+
     encoder_device: str | None = setting(None, device_name, "DEVICE", "The encoder's device. Default: --device.")
     encoder_port: int = setting(0, whole(0, 65535), "PORT", "The encoder's gRPC port. Default: any free one.")
     llm_port: int = setting(0, whole(0, 65535), "PORT", "The LLM service's gRPC port. Default: any free one.")
@@ -34,9 +36,14 @@ FIELDS = flags.fields_of(GatewaySettings, LlmSettings, EncoderSettings, StackSet
 
 
 def serve(texts: Mapping[str, str]) -> None:
-    """Only the gateway takes --host. The gRPC services have no TLS here, so they stay on loopback."""
-    gateway, stack = flags.build(GatewaySettings, texts), flags.build(StackSettings, texts)
-    model, _ = flags.build(LlmSettings, texts), flags.build(EncoderSettings, texts)
+    """Starts the services, waits until they are ready, and keeps them running until a stop signal.
+
+    Only the gateway listens on --host. The gRPC services have no TLS here, so they stay on loopback.
+    """
+    gateway = flags.build(GatewaySettings, texts)
+    stack = flags.build(StackSettings, texts)
+    model = flags.build(LlmSettings, texts)
+    flags.build(EncoderSettings, texts)  # Only to refuse a bad value before anything starts.
     configure_process("serve", gateway.log_level)
     from triptych_common.models.families import media_processor
     from triptych_common.models.hub import open_checkpoint
@@ -71,6 +78,7 @@ def serve(texts: Mapping[str, str]) -> None:
 
 
 def _accepts(host: str, port: int) -> bool:
+    """Whether something accepts TCP connections at that address."""
     with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=1):
         return True
     return False

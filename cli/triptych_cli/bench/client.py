@@ -1,4 +1,4 @@
-"""Sends one request, and times its stream."""
+"""The load test's HTTP client, which sends requests and times their streams."""
 
 import asyncio
 import json
@@ -19,10 +19,12 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class _Failure(Exception):
-    """The cause, and a message."""
+    """A failed request. Its arguments are the cause, as the report groups it, and a message."""
 
 
 class Client:
+    """An HTTP session with the server under test. It sets no limit on concurrent connections."""
+
     def __init__(self, settings: BenchSettings, connect_timeout: float | None = None) -> None:
         self._settings = settings
         key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
@@ -41,6 +43,7 @@ class Client:
         await self._session.close()
 
     async def first_model(self) -> str:
+        """The name of the first model in /v1/models."""
         url = f"{self._settings.url}/v1/models"
         try:
             async with asyncio.timeout(30), self._session.get(url, allow_redirects=False) as response:
@@ -54,6 +57,10 @@ class Client:
             raise StartupError(f"{url} lists no model; give --model") from None
 
     async def send(self, workload: Workload, body: Body, due: float | None = None) -> Record:
+        """Sends one request and returns its record, which holds the cause if it failed.
+
+        `due` is when the request should have been sent. Latencies count from then, so a late client does not hide them.
+        """
         now = perf_counter()
         record = Record(start=now if due is None else due, sent=now)
         url = self._settings.url + workload.route
@@ -75,10 +82,13 @@ class Client:
             cause, message = "connection", str(error)
         except _MALFORMED as error:
             cause, message = "malformed", f"an event is not in OpenAI's format ({error})"
-        record.end, record.cause, record.message = perf_counter(), cause, self._line(message)
+        record.end = perf_counter()
+        record.cause = cause
+        record.message = self._line(message)
         return record
 
     async def _follow(self, response: aiohttp.ClientResponse, record: Record) -> None:
+        """Reads the stream into `record`, and raises _Failure unless it is a complete answer."""
         if response.status != 200:
             raise _Failure(f"http_{response.status}", await _refusal(response))
         if response.content_type != "text/event-stream":
@@ -88,7 +98,8 @@ class Client:
             if event.get("error") or "error" in (event.get("type"), event.get("object")):
                 raise _Failure("error_event", _message(event))
             choice = (event.get("choices") or [{}])[0]
-            delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
+            delta = choice.get("delta") or {}
+            reason = choice.get("finish_reason")
             if reason in ("abort", "error"):
                 raise _Failure("error_event", f"finish_reason is {reason}")
             transcribed = event.get("type") == "transcript.text.delta" and event.get("delta")
@@ -96,7 +107,8 @@ class Client:
                 record.chunks.append(now)
                 finished = False  # vLLM finishes each window of a long recording.
             if reason or event.get("type") == "transcript.text.done":
-                record.end, finished = now, True
+                record.end = now
+                finished = True
             if usage := event.get("usage"):
                 record.prompt_tokens = _count(usage, "prompt_tokens", "input_tokens")
                 record.completion_tokens = _count(usage, "completion_tokens", "output_tokens")
@@ -107,7 +119,7 @@ class Client:
             raise _Failure("empty", "the answer has no tokens")
 
     def _line(self, message: str) -> str:
-        """Some servers quote the key that they refuse."""
+        """A message as one short printable line, without the API key, which some servers quote when they refuse it."""
         if key := self._settings.api_key:
             message = message.replace(key, "***")
         return printable(" ".join(message.split()))[:300]
@@ -118,7 +130,7 @@ def printable(text: str) -> str:
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, Any]]:
-    """Each event, with the time at which its last byte was read. It reads past [DONE], to keep the connection."""
+    """Yields each event with the time at which it was read. It reads past [DONE], to keep the connection reusable."""
     rest = b""
     async for data in response.content.iter_any():
         now = perf_counter()
@@ -129,10 +141,12 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float
 
 
 def _count(usage: dict[str, Any], *names: str) -> int | None:
+    """The first of these usage fields that the server sent, or None."""
     return next((int(usage[name]) for name in names if usage.get(name) is not None), None)
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:
+    """The error message of a response that is not a 200."""
     text = await response.text(errors="replace")
     try:
         return _message(json.loads(text))

@@ -1,4 +1,4 @@
-"""A run from start to end: check, warm up, prepare, measure, report."""
+"""One run of the load test: check the settings, warm up, prepare the requests, measure, and report."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,7 @@ def bench(settings: BenchSettings) -> None:
 
 
 def _check(settings: BenchSettings) -> None:
-    """Finds now what would otherwise lose the results, and leaves every file as it was."""
+    """Finds, before the run, the mistakes that would stop the report from being written. It changes no file."""
     try:
         json.dumps(settings.extra_body, allow_nan=False)
     except ValueError:
@@ -57,6 +57,7 @@ def _check(settings: BenchSettings) -> None:
 
 
 async def _warm_up(settings: BenchSettings, file: IO[bytes]) -> Workload:
+    """Settles the model and the seed, and sends one unmeasured request, which must succeed."""
     async with Client(settings, connect_timeout=10) as client:
         model = settings.served_model_name or await client.first_model()
         workload = Workload(settings, model, secrets.randbits(32) if settings.seed is None else settings.seed)
@@ -72,8 +73,9 @@ async def _warm_up(settings: BenchSettings, file: IO[bytes]) -> Workload:
 
 
 def _measure(workload: Workload, file: IO[bytes]) -> list[Record]:
-    """Ctrl-C returns the requests that have ended."""
-    count, failed = workload.settings.requests, 0
+    """Prepares every body, then sends them. After Ctrl-C it returns the records of the requests that had ended."""
+    count = workload.settings.requests
+    failed = 0
     records: list[Record] = []
 
     def ended(record: Record) -> None:
@@ -105,6 +107,7 @@ def _progress() -> Progress:
 
 
 def _publish(settings: BenchSettings, report: Report, records: Sequence[Record]) -> None:
+    """Prints the table, and writes the JSON and the plot if they were asked for."""
     table.show(report, stderr=settings.json == "-")
     if settings.json:
         text = json.dumps(report, indent=2, allow_nan=False) + "\n"

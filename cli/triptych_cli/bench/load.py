@@ -1,4 +1,4 @@
-"""The two ways to offer load. Each hands over a record as soon as its request ends."""
+"""The load generator: a closed loop at a fixed concurrency, or an open loop at a fixed rate."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -11,7 +11,9 @@ from triptych_cli.bench.workload import Workload
 
 
 async def offer(workload: Workload, bodies: Sequence[Body], ended: Callable[[Record], None]) -> None:
-    settings, waiting = workload.settings, iter(bodies)
+    """Sends every body, and calls `ended` with each record as soon as its request ends."""
+    settings = workload.settings
+    waiting = iter(bodies)
 
     async def one_after_another() -> None:
         for body in waiting:
@@ -22,7 +24,8 @@ async def offer(workload: Workload, bodies: Sequence[Body], ended: Callable[[Rec
 
     async with Client(settings) as client, asyncio.TaskGroup() as tasks:
         if settings.rate:
-            arrivals, origin = workload.arrivals(settings.rate), perf_counter()
+            arrivals = workload.arrivals(settings.rate)
+            origin = perf_counter()
             for body, arrival in zip(bodies, arrivals, strict=True):
                 await asyncio.sleep(origin + arrival - perf_counter())
                 tasks.create_task(arrive(body, origin + arrival))

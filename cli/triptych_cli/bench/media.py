@@ -20,18 +20,20 @@ pillow_heif.register_heif_opener()
 
 
 class Media(NamedTuple):
+    """An encoded file, and its format's name as in a media type, such as "jpeg"."""
+
     format: str
     data: bytes
 
 
 def generated_image(size: tuple[int, int], rng: np.random.Generator) -> Media:
-    """Smooth colour under fine grain, so that the file is about as large as a photograph's."""
+    """A random JPEG: smooth colour under fine grain, so that the file is about as large as a photograph's."""
     colour = _noise((16, 12), rng).resize(size, Image.Resampling.BICUBIC)
     return _encoded(Image.blend(colour, _noise(size, rng), 0.08), "jpeg")
 
 
 def image_file(path: str, rng: np.random.Generator | None) -> Media:
-    """With `rng`, a corner is painted over. Without, the file is unchanged."""
+    """A user's image. With `rng`, a corner is painted over so that no cache knows it; without, it is unchanged."""
     data = _read(path)
     try:
         with Image.open(io.BytesIO(data)) as image:
@@ -46,7 +48,7 @@ def image_file(path: str, rng: np.random.Generator | None) -> Media:
 
 
 def generated_audio(seconds: float, rng: np.random.Generator) -> Media:
-    """A random tune."""
+    """A WAV of a random tune."""
     count = max(1, round(seconds * _SAMPLE_RATE))
     time = np.arange(_NOTE_SAMPLES) / _SAMPLE_RATE
     pitches = rng.uniform(100, 800, count // _NOTE_SAMPLES + 1)
@@ -56,7 +58,7 @@ def generated_audio(seconds: float, rng: np.random.Generator) -> Media:
 
 
 def audio_file(path: str, rng: np.random.Generator | None) -> Media:
-    """With `rng`, a WAV with inaudible noise added. Without, the file is unchanged."""
+    """A user's recording. With `rng`, a WAV with inaudible noise that defeats caches; without, it is unchanged."""
     data = _read(path)
     if rng is None:
         return Media(Path(path).suffix[1:].lower() or "wav", data)

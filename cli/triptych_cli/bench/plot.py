@@ -10,13 +10,17 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from triptych_cli.bench.record import Record
 from triptych_cli.bench.report import LATENCIES, Report, figure, heading
 
-_BLUE, _ORANGE, _RED, _GREY = "#0072b2", "#e69f00", "#c1272d", "#c4c9cf"
+_BLUE = "#0072b2"
+_ORANGE = "#e69f00"
+_RED = "#c1272d"
+_GREY = "#c4c9cf"
 
 
 def draw(report: Report, records: Sequence[Record], path: str) -> None:
     picture = Figure(figsize=(12, 7.5), dpi=130, layout="constrained")
     panels = picture.subplot_mosaic("abc;ddd", height_ratios=[1, 1.25])
-    settings, rates = report["settings"], report["throughput"]
+    settings = report["settings"]
+    rates = report["throughput"]
     picture.suptitle(
         f"{heading(report)}\n{figure(rates['requests_per_s'])} requests/s,  "
         f"{figure(rates['output_tokens_per_s'])} output tokens/s,  "
@@ -40,6 +44,7 @@ def draw(report: Report, records: Sequence[Record], path: str) -> None:
 
 
 def _distribution(axes: Axes, report: Report, key: str, values: Sequence[float], limit: float | None) -> None:
+    """Draws one latency's cumulative distribution, with its percentiles and its goodput limit."""
     axes.set(title=LATENCIES[key], xlabel="ms", ylim=(0, 1.04))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if not values:
@@ -57,25 +62,27 @@ def _distribution(axes: Axes, report: Report, key: str, values: Sequence[float],
 
 
 def _timeline(axes: Axes, report: Report) -> None:
-    rows = report["records"]
+    """Draws a bar for each request, from its arrival to its end, coloured by phase and outcome."""
+    records = report["records"]
     bars: dict[str, list[tuple[int, float, float]]] = {_GREY: [], _BLUE: [], _ORANGE: [], _RED: []}
-    for number, row in enumerate(rows, 1):
-        start, end = row["start_s"], row["start_s"] + row["total_ms"] / 1000
-        if row["cause"]:
+    for number, record in enumerate(records, 1):
+        start = record["start_s"]
+        end = start + record["total_ms"] / 1000
+        if record["cause"]:
             bars[_RED].append((number, start, end))
         else:
-            first = start + row["ttft_ms"] / 1000
+            first = start + record["ttft_ms"] / 1000
             bars[_GREY].append((number, start, first))
-            bars[_BLUE if row["good"] else _ORANGE].append((number, first, end))
+            bars[_BLUE if record["good"] else _ORANGE].append((number, first, end))
     labels = ("waiting for the first token", "streaming, within the limits", "streaming, over a limit", "failed or 429")
     for (colour, spans), label in zip(bars.items(), labels, strict=True):
         if spans:
             numbers, starts, ends = np.array(spans).T
-            axes.hlines(numbers, starts, ends, colour, linewidth=np.clip(160 / len(rows), 0.4, 8))
+            axes.hlines(numbers, starts, ends, colour, linewidth=np.clip(160 / len(records), 0.4, 8))
             axes.plot([], [], color=colour, linewidth=6, label=label)
             if colour == _RED:  # A refusal is too quick to show as a bar.
                 axes.plot(ends, numbers, "x", color=colour, markersize=4)
-    axes.set(xlabel="seconds", ylabel="request, by arrival", ylim=(len(rows) + 1, 0))
+    axes.set(xlabel="seconds", ylabel="request, by arrival", ylim=(len(records) + 1, 0))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    if rows:
+    if records:
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)

@@ -25,6 +25,7 @@ _NOTABLE_LAG_MS = 50
 
 
 def summarize(workload: Workload, records: Sequence[Record]) -> Report:
+    """Builds the report. Latencies and throughput count only the requests that succeeded."""
     settings = workload.settings
     origin = min((record.start for record in records), default=0.0)
     duration = max((record.end for record in records), default=0.0) - origin
@@ -32,7 +33,8 @@ def summarize(workload: Workload, records: Sequence[Record]) -> Report:
     causes = Counter(record.cause for record in records if record.cause)
     messages = {record.cause: record.message for record in reversed(records)}
     good = sum(_is_good(record, settings) for record in done)
-    prompt, output = _sum(record.prompt_tokens for record in done), sum(record.output_tokens for record in done)
+    prompt = _sum(record.prompt_tokens for record in done)
+    output = sum(record.output_tokens for record in done)
 
     def per_second(count: int | None) -> float | None:
         return count / duration if count is not None and duration else None
@@ -66,8 +68,8 @@ def summarize(workload: Workload, records: Sequence[Record]) -> Report:
         "total_ms": _spread([record.total_ms for record in done]),
         "send_lag_ms": max((1000 * (record.sent - record.start) for record in records), default=0.0),
     }
-    rows = [_row(record, origin, settings) for record in sorted(records, key=lambda record: record.start)]
-    return report | {"notes": _notes(report, done, settings), "records": rows}
+    entries = [_record_json(record, origin, settings) for record in sorted(records, key=lambda record: record.start)]
+    return report | {"notes": _notes(report, done, settings), "records": entries}
 
 
 def heading(report: Report) -> str:
@@ -77,10 +79,12 @@ def heading(report: Report) -> str:
 
 
 def figure(value: float | None) -> str:
+    """A number as the table and the plot show it."""
     return "-" if value is None else f"{value:,.{2 if value < 10 else 1}f}"
 
 
 def _settings(workload: Workload) -> dict[str, Any]:
+    """The settings as they were used, with defaults filled in, and without the API key or output paths."""
     settings = workload.settings
     generated = settings.image_count and not settings.image
     used = dataclasses.replace(
@@ -95,6 +99,7 @@ def _settings(workload: Workload) -> dict[str, Any]:
 
 
 def _is_good(record: Record, settings: BenchSettings) -> bool:
+    """Whether a request counts towards goodput: it succeeded within every latency limit."""
     return (
         not record.cause
         and record.ttft_ms <= settings.goodput_ttft
@@ -104,7 +109,7 @@ def _is_good(record: Record, settings: BenchSettings) -> bool:
 
 
 def _sum(counts: Iterable[int | None]) -> int | None:
-    """Unknown if any count is."""
+    """The sum of the counts, or None if there are none or any is unknown."""
     values = list(counts)
     return sum(filter(None, values)) if values and None not in values else None
 
@@ -116,7 +121,7 @@ def _spread(values: Sequence[float]) -> dict[str, float] | None:
     return dict(zip(STATISTICS, map(float, figures), strict=True))
 
 
-def _row(record: Record, origin: float, settings: BenchSettings) -> dict[str, Any]:
+def _record_json(record: Record, origin: float, settings: BenchSettings) -> dict[str, Any]:
     return {
         "start_s": record.start - origin,
         "ttft_ms": None if record.cause else record.ttft_ms,
@@ -130,7 +135,7 @@ def _row(record: Record, origin: float, settings: BenchSettings) -> dict[str, An
 
 
 def _notes(report: Report, done: Sequence[Record], settings: BenchSettings) -> list[str]:
-    """What a reader must know before comparing these figures with others."""
+    """The caveats that a reader must know before comparing these figures with others."""
     notes = []
     if unfinished := report["requests"]["unfinished"]:
         notes.append(f"Interrupted. Requests that had not finished are left out ({unfinished}).")

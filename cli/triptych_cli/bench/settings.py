@@ -22,7 +22,7 @@ def _base_url(text: str) -> str:
 
 
 def _first_key(text: str) -> str | None:
-    """The gateway reads the same variable, and takes several keys."""
+    """Parses the first of several keys. The gateway reads the same variable, and accepts a list."""
     return next(iter(text.split()), None)
 
 
@@ -44,6 +44,8 @@ def _picture_path(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
+    """The server to test, the load, the requests' content, and the report. Conflicting flags are refused."""
+
     url: str = setting("http://127.0.0.1:8000", _base_url, "URL", "The server, with or without /v1.")
     api_key: str | None = setting(None, _first_key, "KEY", "The server's key, if it has one.")
     served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the first in /v1/models.")

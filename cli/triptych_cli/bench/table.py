@@ -24,7 +24,10 @@ def show(report: Report, *, stderr: bool) -> None:
 
 
 def _totals(report: Report) -> list[tuple[str, str]]:
-    settings, requests, tokens = report["settings"], report["requests"], report["tokens"]
+    """The labelled lines under the table: requests, tokens, throughput and goodput."""
+    settings = report["settings"]
+    requests = report["requests"]
+    tokens = report["tokens"]
     outcomes = f"{requests['succeeded']} succeeded, {requests['rejected']} rejected (429), {requests['failed']} failed"
     lines = [("requests", f"{outcomes} in {figure(report['duration_s'])} s")]
     if not requests["succeeded"]:

@@ -1,4 +1,4 @@
-"""What is sent, and when. All of it follows from the settings and the seed."""
+"""The requests of a load test and their arrival times."""
 
 import base64
 import json
@@ -27,6 +27,8 @@ _TEXT, _IMAGE, _AUDIO, _ARRIVALS = range(4)
 
 @dataclass(frozen=True)
 class Workload:
+    """A generator of request bodies and arrivals, which depend only on the settings, the model and the seed."""
+
     settings: BenchSettings
     model: str
     seed: int
@@ -43,11 +45,15 @@ class Workload:
         return self._chat(index) if self.settings.endpoint == "chat" else self._transcription(index)
 
     def arrivals(self, rate: float) -> list[float]:
-        """Seconds from the start. Exponential gaps, scaled so that every seed offers exactly the same mean rate."""
+        """Each request's arrival, in seconds from the start.
+
+        The gaps are exponential, and scaled so that every seed offers exactly the same mean rate.
+        """
         gaps = self._rng(_ARRIVALS).exponential(size=self.settings.requests - 1)
         return [0.0, *(gaps.cumsum() / gaps.sum() * len(gaps) / rate).tolist()]
 
     def _rng(self, *key: int) -> np.random.Generator:
+        """A random generator that is independent for each key, so that bodies can be built in any order."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
     def _chat(self, index: int) -> bytes:
@@ -82,11 +88,13 @@ class Workload:
         return head.encode() + data + f"\r\n--{_BOUNDARY}--\r\n".encode()
 
     def _fields(self, **own: Any) -> dict[str, Any]:
+        """A request's fields with --extra-body laid over them, less those that are None."""
         fields = {"model": self.model, "stream": True, "temperature": 0} | own | (self.settings.extra_body or {})
         return {name: value for name, value in fields.items() if value is not None}
 
     def _image(self, index: int, position: int) -> media.Media:
-        settings, distinct = self.settings, self.settings.repeat == "none"
+        settings = self.settings
+        distinct = settings.repeat == "none"
         rng = self._rng(_IMAGE, index if distinct else 0, position)
         if files := settings.image:
             path = files[(index * settings.image_count + position) % len(files)]
@@ -94,7 +102,8 @@ class Workload:
         return media.generated_image(settings.image_size or DEFAULT_IMAGE_SIZE, rng)
 
     def _audio(self, index: int) -> media.Media:
-        settings, distinct = self.settings, self.settings.repeat == "none"
+        settings = self.settings
+        distinct = settings.repeat == "none"
         rng = self._rng(_AUDIO, index if distinct else 0)
         if settings.audio_seconds:
             return media.generated_audio(settings.audio_seconds, rng)

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints in the hub's layout. They need no download, and they answer nonsense."""
+"""`triptych tiny`: tiny random checkpoints in the hub's layout. They need no download, and they answer nonsense."""
 
 import argparse
 import contextlib
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def write(family: str, folder: Path, seed: int = 0) -> Path:
-    """Fills a new or empty folder. The same seed gives the same weights."""
+    """Writes a family's checkpoint into a new or empty folder. The same seed gives the same weights."""
     if family not in _WRITERS:
         raise StartupError(f"there is no family {quoted(family)}; choose from {', '.join(FAMILY_NAMES)}")
     module, function = _WRITERS[family]
@@ -54,6 +54,7 @@ def write(family: str, folder: Path, seed: int = 0) -> Path:
 
 @contextlib.contextmanager
 def _whole_or_nothing(folder: Path) -> Iterator[None]:
+    """Creates the folder. If the block fails, removes what it wrote and the folders that were created."""
     with contextlib.ExitStack() as undo:
         for path in reversed([folder, *folder.parents]):
             if not path.exists():

@@ -1,4 +1,4 @@
-"""Whisper, and Qwen2-Audio, whose encoder is Whisper's. Both keep the real window of 30 seconds."""
+"""Tiny Whisper and Qwen2-Audio, whose encoder is Whisper's. Both keep the real window of 30 seconds."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from tokenizers import processors
 from triptych_cli.tiny.files import NESTED_DECODER, random_tensors, write_json, write_shards, write_tensors
 from triptych_cli.tiny.templates import QWEN2_AUDIO_TEMPLATE
 from triptych_cli.tiny.text import DECODER_SIZES
-from triptych_cli.tiny.vocabulary import PADDING_ROWS, byte_tokenizer, write_qwen_tokenizer, write_tokenizer
+from triptych_cli.tiny.vocabulary import VOCAB_PADDING, byte_tokenizer, write_qwen_tokenizer, write_tokenizer
 
 _ENCODER: dict[str, Any] = {
     "d_model": 48,
@@ -33,14 +33,18 @@ _FEATURES: dict[str, Any] = {
 
 # Whisper's tokenizer finds a language's token by its place in this order.
 _LANGUAGES = [f"<|{code}|>" for code in ("en", "zh", "de", "es", "ru", "ko", "fr")]
-_END, _START, _NO_TIMESTAMPS = "<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"
+_END = "<|endoftext|>"
+_START = "<|startoftranscript|>"
+_NO_TIMESTAMPS = "<|notimestamps|>"
 _MODES = ["<|translate|>", "<|transcribe|>", "<|startoflm|>", "<|startofprev|>", "<|nocaptions|>"]
 
 
 def write_qwen2_audio(folder: Path, seed: int) -> None:
     markers = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
     ids = write_qwen_tokenizer(folder, markers, chat_template=QWEN2_AUDIO_TEMPLATE)
-    end_of_text, end_of_turn, vocab_size = ids["<|endoftext|>"], ids["<|im_end|>"], len(ids) + PADDING_ROWS
+    end_of_text = ids["<|endoftext|>"]
+    end_of_turn = ids["<|im_end|>"]
+    vocab_size = len(ids) + VOCAB_PADDING
     text = {
         "model_type": "qwen2",
         "vocab_size": vocab_size,
@@ -111,7 +115,8 @@ def write_whisper(folder: Path, seed: int) -> None:
 
 
 def _write_whisper_tokenizer(folder: Path) -> dict[str, int]:
-    tokenizer, controls = byte_tokenizer(), [_END, _START, *_LANGUAGES, *_MODES, _NO_TIMESTAMPS]
+    tokenizer = byte_tokenizer()
+    controls = [_END, _START, *_LANGUAGES, *_MODES, _NO_TIMESTAMPS]
     tokenizer.add_special_tokens(controls)
     tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(1501)])
     tokenizer.post_processor = processors.TemplateProcessing(

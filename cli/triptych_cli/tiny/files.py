@@ -15,12 +15,13 @@ NESTED_DECODER = {"model.language_model.": "language_model.model.", "lm_head.": 
 
 
 def write_json(folder: Path, **files: Mapping[str, Any]) -> None:
+    """Writes each keyword's value to the file of that name, with .json added."""
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2) + "\n")
 
 
 def random_model(build: Callable[[Any], Any], config: Any, seed: int) -> Any:
-    """Random norms, biases and gates too, since their initial ones and zeros would hide mistakes."""
+    """Builds a model with every parameter random, since the usual ones and zeros would hide mistakes."""
     torch.manual_seed(seed)
     model = build(config)
     with torch.no_grad():
@@ -35,12 +36,14 @@ def random_model(build: Callable[[Any], Any], config: Any, seed: int) -> Any:
 
 
 def random_tensors(folder: Path, seed: int, hub_prefixes: Mapping[str, str]) -> dict[str, torch.Tensor]:
-    """For the folder's config.json. A tied head is left out; the first prefix that fits a name is replaced."""
+    """Random weights for the folder's config.json, under the hub's names and without a tied head.
+
+    In each name, the first key of `hub_prefixes` that it starts with is replaced by that key's value.
+    """
     config = transformers.AutoConfig.from_pretrained(folder)
+    model = random_model(getattr(transformers, config.architectures[0]), config, seed)
     tensors = {}
-    for name, parameter in random_model(
-        getattr(transformers, config.architectures[0]), config, seed
-    ).named_parameters():
+    for name, parameter in model.named_parameters():
         prefix = next(filter(name.startswith, hub_prefixes), "")
         tensors[hub_prefixes.get(prefix, "") + name.removeprefix(prefix)] = parameter.detach()
     return tensors
@@ -51,7 +54,7 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def write_shards(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """In bfloat16, with an index."""
+    """Writes the tensors in bfloat16, as several safetensors files and their index."""
     files = {
         name: f"model-{place * _SHARDS // len(tensors) + 1:05}-of-{_SHARDS:05}.safetensors"
         for place, name in enumerate(tensors)

@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision."""
+"""A tiny Llama 3.2 Vision."""
 
 from pathlib import Path
 
@@ -10,8 +10,13 @@ from triptych_cli.tiny.templates import MLLAMA_TEMPLATE
 from triptych_cli.tiny.text import DECODER_SIZES
 from triptych_cli.tiny.vocabulary import byte_tokenizer, write_tokenizer
 
-_TILE, _MAX_TILES, _VISION_WIDTH, _INTERMEDIATE_LAYERS = 56, 4, 48, [0, 2]
-_BEGIN, _PAD, _IMAGE = "<|begin_of_text|>", "<|finetune_right_pad_id|>", "<|image|>"
+_TILE = 56
+_MAX_TILES = 4
+_VISION_WIDTH = 48
+_INTERMEDIATE_LAYERS = [0, 2]
+_BEGIN = "<|begin_of_text|>"
+_PAD = "<|finetune_right_pad_id|>"
+_IMAGE = "<|image|>"
 _ENDS = ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"]
 
 
@@ -79,7 +84,7 @@ def write_mllama(folder: Path, seed: int) -> None:
 
 
 def _write_tokenizer(folder: Path) -> dict[str, int]:
-    """It adds a first token unless told not to, although the template writes one too."""
+    """Writes a tokenizer that, like the release's, adds a BOS token although the template writes one too."""
     tokenizer = byte_tokenizer()
     headers = ["<|start_header_id|>", "<|end_header_id|>"]
     tokenizer.add_special_tokens([_BEGIN, _PAD, *headers, *_ENDS, "<|python_tag|>", _IMAGE])

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+"""Tiny Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
 
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,11 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from triptych_cli.tiny.files import random_tensors, write_json, write_shards
 from triptych_cli.tiny.templates import QWEN2_VL_TEMPLATE, QWEN3_VL_TEMPLATE
 from triptych_cli.tiny.text import DECODER_SIZES
-from triptych_cli.tiny.vocabulary import PADDING_ROWS, write_qwen_tokenizer
+from triptych_cli.tiny.vocabulary import VOCAB_PADDING, write_qwen_tokenizer
 
-_MIN_TOKENS, _MAX_TOKENS, _MAX_VIDEO_TOKENS = 4, 256, 512
+_MIN_TOKENS = 4
+_MAX_TOKENS = 256
+_MAX_VIDEO_TOKENS = 512
 _WIDTH = DECODER_SIZES["hidden_size"]
 _MARKERS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -99,6 +101,7 @@ def write_qwen3_vl(folder: Path, seed: int) -> None:
 
 
 def _write_flat(folder: Path, seed: int, name: str, model_type: str, vision: dict[str, Any], tied: bool) -> None:
+    """Writes Qwen2-VL or Qwen2.5-VL, whose configs have the decoder's settings at the top level."""
     text, markers = _write_text_files(folder, QWEN2_VL_TEMPLATE)
     patches = {"patch_size": 14, "temporal_patch_size": 2}
     config = {
@@ -128,17 +131,18 @@ def _write_flat(folder: Path, seed: int, name: str, model_type: str, vision: dic
 
 
 def _write_text_files(folder: Path, template: str) -> tuple[dict[str, Any], dict[str, int]]:
-    """Returns the decoder's settings and the ids of the media markers."""
+    """Writes the tokenizer, template and generation config. Returns the decoder's config and the markers' ids."""
     ids = write_qwen_tokenizer(folder, list(_MARKERS.values()))
-    end_of_text, end_of_turn = ids["<|endoftext|>"], ids["<|im_end|>"]
+    end_of_text = ids["<|endoftext|>"]
+    end_of_turn = ids["<|im_end|>"]
     generation = {"bos_token_id": end_of_text, "pad_token_id": end_of_text, "eos_token_id": [end_of_turn, end_of_text]}
     write_json(folder, generation_config=generation, chat_template={"chat_template": template})
     text = {
-        "vocab_size": len(ids) + PADDING_ROWS,
+        "vocab_size": len(ids) + VOCAB_PADDING,
         "bos_token_id": end_of_text,
         "eos_token_id": end_of_turn,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
-        "rope_theta": 200.0,  # With the releases' million, rows and columns would hardly turn so short a head.
+        "rope_theta": 200.0,  # With the releases' million, 2-D positions would hardly rotate so short a head.
     }
     return DECODER_SIZES | text, {key: ids[token] for key, token in _MARKERS.items()}

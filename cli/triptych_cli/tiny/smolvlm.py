@@ -1,4 +1,4 @@
-"""SmolVLM, whose architecture is Idefics3."""
+"""A tiny SmolVLM, whose architecture is Idefics3."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from triptych_cli.tiny.files import random_model, write_json
 from triptych_cli.tiny.templates import PARTS_TEMPLATE
 from triptych_cli.tiny.text import CONTROLS, save_model, write_decoder_tokenizer
 
-TILE, TOKENS_PER_TILE = 32, 16
+TILE = 32
+TOKENS_PER_TILE = 16
 
 
 def write_smolvlm(folder: Path, seed: int = 0) -> Path:

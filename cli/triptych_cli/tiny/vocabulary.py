@@ -11,10 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from triptych_cli.tiny.files import write_json
 
 _CORPUS = ["User: Describe this image in detail. What does the tag mean? Assistant: the cat sat on the mat.\n\n"]
-PADDING_ROWS = 5  # Real embeddings have more rows than their tokenizers have tokens.
+VOCAB_PADDING = 5  # As in real models, `vocab_size` is larger than the tokenizer's number of tokens.
 
 
 def byte_tokenizer(leading_controls: Sequence[str] = ()) -> Tokenizer:
+    """A byte-level BPE tokenizer, with `leading_controls` as its first ids."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -25,7 +26,7 @@ def byte_tokenizer(leading_controls: Sequence[str] = ()) -> Tokenizer:
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, **config: Any) -> dict[str, int]:
-    """Returns every token's id."""
+    """Writes the tokenizer and its config, and returns every token's id."""
     stored = json.loads(tokenizer.to_str())
     added = {token["id"]: {key: token[key] for key in token if key != "id"} for token in stored["added_tokens"]}
     config |= {"added_tokens_decoder": added, "clean_up_tokenization_spaces": False}
@@ -34,9 +35,14 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, **config: Any) -> dict[s
 
 
 def write_qwen_tokenizer(folder: Path, media_controls: Sequence[str], **config: Any) -> dict[str, int]:
-    """Splits text as Qwen2Tokenizer does, which imposes its own rules on whatever file it loads."""
-    tokenizer, rules = byte_tokenizer(), transformers.Qwen2Tokenizer().backend_tokenizer
-    tokenizer.normalizer, tokenizer.pre_tokenizer = rules.normalizer, rules.pre_tokenizer
+    """Writes a tokenizer for a Qwen model, and returns every token's id.
+
+    It splits text as Qwen2Tokenizer does, since that class imposes its own rules on whatever file it loads.
+    """
+    tokenizer = byte_tokenizer()
+    rules = transformers.Qwen2Tokenizer().backend_tokenizer
+    tokenizer.normalizer = rules.normalizer
+    tokenizer.pre_tokenizer = rules.pre_tokenizer
     controls = ["<|im_start|>", "<|im_end|>", *media_controls]
     tokenizer.add_special_tokens(["<|endoftext|>", *controls])
     return write_tokenizer(
