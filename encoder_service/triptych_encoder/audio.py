@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
 from triptych_encoder.containers import Wanted, always, opened, packets
+from triptych_encoder.loudness import measure_loudness
 
 Samples = NDArray[np.float32]
 
@@ -32,7 +33,9 @@ _NOTHING: Samples = np.empty(0, np.float32)
 
 def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Description:
     """Decodes all of it, because headers lie or say nothing."""
-    count, rest, loudness = 0, _NOTHING, bytearray()
+    count = 0
+    loudness = bytearray()
+    rest = _NOTHING  # Samples whose loudness is not yet measured.
     with contextlib.closing(_blocks(data, wanted)) as blocks:
         for block in blocks:
             count += len(block)
@@ -40,12 +43,8 @@ def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Descriptio
                 raise TooLarge(f"The audio is longer than {max_seconds:g} seconds (--max-media-duration).")
             rest = np.concatenate([rest, block])
             whole, rest = np.split(rest, [len(rest) - len(rest) % LOUDNESS_SAMPLES])
-            loudness += _decibels(whole.reshape(-1, LOUDNESS_SAMPLES))
-    return Description(Size(samples=count), bytes(loudness) + (_decibels(rest[None]) if len(rest) else b""))
-
-
-def _decibels(frames: Samples) -> bytes:
-    return bytes((-10 * np.log10(np.square(frames).mean(1).clip(1e-25, 1))).round().astype(np.uint8))
+            loudness += measure_loudness(whole)
+    return Description(Size(samples=count), bytes(loudness) + measure_loudness(rest))
 
 
 class AudioReader:

@@ -10,11 +10,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from torch import Tensor
 
 from triptych_common.errors import RequestError
 from triptych_common.media import Size
-from triptych_encoder.lru import ByteLru
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import Abandoned, Tile, Tower
 
@@ -65,7 +65,7 @@ class TileBatcher:
     def __init__(
         self, tower: Tower, tower_thread: Executor, batch_bytes: int, cache_bytes: int, metrics: EncoderMetrics
     ) -> None:
-        self.cache: ByteLru[TileKey, Tensor] = ByteLru(cache_bytes)
+        self.cache: LRUCache[TileKey, Tensor] = LRUCache(cache_bytes, lambda embeddings: embeddings.nbytes)
         self._tower, self._tower_thread, self._batch_bytes = tower, tower_thread, batch_bytes
         self._jobs: dict[TileKey, _Job] = {}  # Queued or running, and waited for.
         self._turns: deque[deque[_Job]] = deque()
@@ -73,7 +73,7 @@ class TileBatcher:
         self._has_work, self._tile_left = asyncio.Event(), asyncio.Event()
         self._stages = metrics.stages
         metrics.gauge("encoder_queue_tiles", "Tiles that wait for the tower or are in it.", lambda: len(self._jobs))
-        metrics.gauge("encoder_cache_bytes", "The embedding cache's content.", lambda: self.cache.used_bytes)
+        metrics.gauge("encoder_cache_bytes", "The embedding cache's content.", lambda: self.cache.currsize)
 
     @contextlib.contextmanager
     def order(self) -> Iterator[Order]:
@@ -152,7 +152,8 @@ class TileBatcher:
             results = await loop.run_in_executor(self._tower_thread, self._tower.run, [*batch.values()], wanted)
             for job, rows in zip(batch, results, strict=True):
                 job.rows, job.tower_s = rows, (time.perf_counter() - started) / len(batch)
-                self.cache.put(job.key, rows, rows.nbytes)
+                if rows.nbytes <= self.cache.maxsize:
+                    self.cache[job.key] = rows
             self._stages["tower"].observe(time.perf_counter() - started)
         except Abandoned:
             pass

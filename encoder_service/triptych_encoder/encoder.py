@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from cachetools import LRUCache
 from torch import Tensor
 
 from triptych_common.media import Description, Modality, Size
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.batcher import Order, TileBatcher, TileKey
-from triptych_encoder.lru import ByteLru
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.sources import FileSource, decode
 from triptych_encoder.towers import Tile, Tower
@@ -70,8 +70,10 @@ class Encoder:
     ) -> None:
         self._metrics = metrics
         self._model, self._tower, self._batcher, self._limits = model, tower, batcher, limits
-        self._known: ByteLru[tuple[Modality, bytes], Description] = ByteLru(_DESCRIPTION_CACHE_BYTES)
-        self._pictures: ByteLru[bytes, FileSource] = ByteLru(_PICTURE_CACHE_BYTES)  # From `open` to `rows`.
+        self._known: LRUCache[tuple[Modality, bytes], Description] = LRUCache(
+            _DESCRIPTION_CACHE_BYTES, _description_bytes
+        )
+        self._pictures: LRUCache[bytes, FileSource] = LRUCache(_PICTURE_CACHE_BYTES, _picture_bytes)
         self._lanes = {modality: _Lane(modality) for modality in Modality}
 
     @contextlib.asynccontextmanager
@@ -115,9 +117,10 @@ class Encoder:
         file, data = item.file, await item.file.read()
         with self._metrics.stages["decode"].time():
             item.description, source = await self._lanes[file.modality].run(lambda: self._decode(item, data))
-        self._known.put((file.modality, file.sha256), item.description, _ENTRY_BYTES + len(item.description.loudness))
-        if file.modality == Modality.IMAGE:
-            self._pictures.put(file.sha256, source, 4 * source.original.width * source.original.height)
+        if _description_bytes(item.description) <= self._known.maxsize:
+            self._known[file.modality, file.sha256] = item.description
+        if file.modality == Modality.IMAGE and _picture_bytes(source) <= self._pictures.maxsize:
+            self._pictures[file.sha256] = source
 
     async def _queue(self, item: Item, order: Order, keys: list[TileKey]) -> float:
         """Cuts the tiles and hands them to the batcher. Returns the seconds spent cutting."""
@@ -141,6 +144,14 @@ class Encoder:
 
     def _decode(self, item: Item, data: bytes) -> tuple[Description, FileSource]:
         return decode(item.file.modality, data, self._limits, lambda: item.wanted)
+
+
+def _description_bytes(description: Description) -> int:
+    return _ENTRY_BYTES + len(description.loudness)
+
+
+def _picture_bytes(source: FileSource) -> int:
+    return 4 * source.original.width * source.original.height  # Pillow pads RGB to four bytes.
 
 
 def _drop_source(item: Item) -> None:

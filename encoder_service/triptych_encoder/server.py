@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -14,6 +14,7 @@ from triptych_common import VERSION
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.cpus import CpuUse, max_threads
 from triptych_common.errors import StartupError
+from triptych_common.media import Modality
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor, family_of, media_processor
 from triptych_common.rpc import wire
@@ -22,6 +23,7 @@ from triptych_common.settings import GIB, MIB, EncoderSettings
 from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
+from triptych_encoder.loudness import import_rms
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.profiling import measure_seconds_per_token
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
@@ -39,6 +41,16 @@ def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
     return settings.encoder_batch_memory or (48 * MIB if kernels.device.type == "cpu" else GIB)
 
 
+@contextlib.contextmanager
+def _importing_audio_libraries(processor: MediaProcessor) -> Iterator[None]:
+    """Imports librosa on another thread during the block, if the model takes audio, so that no request waits for it."""
+    with ThreadPoolExecutor(1, "import") as thread:
+        imported = thread.submit(import_rms) if Modality.AUDIO in processor.modalities else None
+        yield
+        if imported:
+            imported.result()
+
+
 def prepare_tower(
     settings: EncoderSettings, checkpoint: Checkpoint, processor: MediaProcessor
 ) -> tuple[Tower, Kernels]:
@@ -46,7 +58,8 @@ def prepare_tower(
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     try:
         kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization, max_threads())
-        tower = load_tower(family_of(checkpoint), config, processor, Weights(checkpoint.weight_files()), kernels)
+        with _importing_audio_libraries(processor):
+            tower = load_tower(family_of(checkpoint), config, processor, Weights(checkpoint.weight_files()), kernels)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
     if kernels.device.type == "cpu":

@@ -15,8 +15,9 @@ from PIL import Image
 
 from support.recordings import audio_track, clip, clip_frames, encoded, index_first, sound, video_track, wav
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
-from triptych_common.media import SAMPLE_RATE, Size
+from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Size
 from triptych_encoder.audio import AudioReader, measure_audio
+from triptych_encoder.loudness import import_rms
 
 SOUND = sound(0, 3)
 FORMS = {
@@ -51,6 +52,12 @@ FORMS = {
     "avi": ("avi", "pcm_s16le"),
     "mpeg-ts": ("mpegts", "mp2", 48000),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def librosa_imported():
+    """As in a running encoder, so that its memory and warnings count against no test."""
+    import_rms()
 
 
 @functools.cache
@@ -115,6 +122,19 @@ def test_16_khz_mono_comes_out_sample_for_sample(count):
     samples = sound(1, 13)[:count]
     assert measure(wav(samples)) == Size(samples=count)
     np.testing.assert_array_equal(decode(wav(samples)), samples)
+
+
+@pytest.mark.parametrize("count", [1, LOUDNESS_SAMPLES, 200_001])
+def test_loudness_is_the_decibels_below_full_scale_of_each_tenth_of_a_second(count):
+    samples = sound(1, 13)[:count] * np.logspace(0, -7, count, dtype=np.float32)
+    tenths = np.split(samples.astype(np.float64), range(LOUDNESS_SAMPLES, count, LOUDNESS_SAMPLES))
+    expected = bytes(round(-10 * np.log10(np.square(tenth).mean())) for tenth in tenths)
+    assert measure_audio(wav(samples), 60, lambda: True).loudness == expected
+
+
+def test_loudness_runs_from_full_scale_to_silence():
+    samples = np.repeat([1, 0.1, 0], LOUDNESS_SAMPLES)
+    assert list(measure_audio(wav(samples), 60, lambda: True).loudness) == [0, 20, 250]
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 44100, 47999, 192000])
@@ -294,6 +314,7 @@ def test_overlapping_reads_decode_nothing_twice():
     assert reads.count == once.count
 
 
+@pytest.mark.slow
 def test_an_hour_needs_the_memory_of_a_window():
     header = struct.pack("<4sI4s4sIHHIIHH4sI", b"RIFF", 0, b"WAVE", b"fmt ", 16, 1, 1, 4000, 4000, 1, 8, b"data", 0)
     data, window = header + random.Random(0).randbytes(4000) * 3600, 30 * SAMPLE_RATE

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -19,7 +21,7 @@ from triptych.v1 import encoder_pb2 as pb
 from triptych_common import errors
 from triptych_encoder import encoder
 from triptych_encoder.batcher import TileBatcher
-from triptych_encoder.lru import ByteLru
+from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
 TILE_ACTIVATION_BYTES = 64 * (72 + 9 * 48) * 4
@@ -102,15 +104,18 @@ async def test_it_asks_for_the_file_late_if_it_has_dropped_it(tiny_vlm, monkeypa
     assert kinds(again) == ["description", "data_needed", "rows", "done"] and again[2] == first[2]
 
 
-def test_the_cache_evicts_the_least_recently_used_by_bytes():
-    cache = ByteLru(10)
-    cache.put("a", 1, 4)
-    cache.put("b", 2, 4)
-    cache.get("a")
-    cache.put("too large", 3, 11)
-    cache.put("c", 4, 5)
-    assert [cache.get(key) for key in ("a", "b", "too large", "c")] == [1, None, None, 4]
-    assert cache.used_bytes == 9
+async def test_the_cache_evicts_the_least_recently_used_by_bytes():
+    tower = SimpleNamespace(run=lambda tiles, wanted: tiles, activation_bytes=len)
+    with ThreadPoolExecutor(1) as thread:
+        batcher = TileBatcher(tower, thread, batch_bytes=1, cache_bytes=10, metrics=EncoderMetrics("tiny"))
+        running = asyncio.create_task(batcher.run())
+        for key, size_bytes in [("a", 4), ("b", 4), ("a", 4), ("too large", 11), ("c", 5)]:
+            with batcher.order() as order:
+                batcher.add(order, {key: torch.zeros(size_bytes, dtype=torch.uint8)})
+                assert len((await order.result(key))[0]) == size_bytes
+        running.cancel()
+    assert {key: len(value) for key, value in batcher.cache.items()} == {"a": 4, "c": 5}
+    assert batcher.cache.currsize == 9
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """What the encoder checks, measures and reports when it starts."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -108,6 +111,32 @@ async def test_info_gives_the_measured_speed_and_the_cores(tiny_vlm, monkeypatch
     assert set(info.cpu.core_ids) == own.core_ids
     assert 1 <= info.cpu.threads <= torch.get_num_threads()
     assert not info.gpu_uuid
+
+
+@pytest.mark.parametrize(("family", "imports"), [("smolvlm", 0), ("qwen2-audio", 1), ("whisper", 1)])
+def test_only_a_model_that_takes_audio_imports_librosa_as_it_loads(tiny, monkeypatch, family, imports):
+    calls = []
+    monkeypatch.setattr(server, "import_rms", lambda: calls.append(None))
+    prepared_tower(tiny(family))
+    assert len(calls) == imports
+
+
+@pytest.mark.slow
+def test_librosa_is_imported_late_and_compiles_nothing_until_it_is_called(tmp_path):
+    script = """
+import os, pathlib, sys
+import numba, numpy as np
+import triptych_encoder.server, triptych_encoder.towers.whisper
+from triptych_encoder.loudness import import_rms
+
+assert "librosa" not in sys.modules
+decorators = numba.vectorize, numba.guvectorize
+import_rms()
+assert decorators == (numba.vectorize, numba.guvectorize)
+assert not list(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*.nb?"))
+assert sys.modules["librosa"].util.abs2(np.array([3 + 4j])) == 25
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
 
 
 def test_a_tower_tensor_that_nobody_reads_is_refused(tiny_vlm, tmp_path):
