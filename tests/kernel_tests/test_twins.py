@@ -1,35 +1,111 @@
-"""Each backend against the plain PyTorch twin, on shapes that leave every kind of remainder."""
+"""Each backend, and the plain PyTorch twin too, against float64 formulas, on shapes that leave every remainder.
+
+The formulas share no code with any backend. The twin could not be the oracle, since Triton's backend inherits from it.
+"""
+
+import math
 
 import numpy as np
 import pytest
 import torch
 
-from support.backends import BACKENDS, TWIN, assert_close, make_kernels
+from support.backends import BACKENDS, assert_close, make_kernels
 from triptych_kernels import PAGE, Heads, PagedBatch, Run
 from triptych_kernels.quantization import Quantized
 
+BACKENDS_AND_TWIN = [*BACKENDS, "reference-float32"]
 
-@pytest.fixture(params=BACKENDS)
+
+def sigmoid(x):
+    return 1 / (1 + torch.exp(-x))
+
+
+def swiglu(x):
+    gate, up = x.chunk(2, dim=1)
+    return gate * sigmoid(gate) * up
+
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
+    "swiglu": swiglu,
+}
+
+
+def linear(x, weight, bias, activation):
+    product = x @ weight.double().T
+    return ACTIVATIONS[activation](product if bias is None else product + bias)
+
+
+def rms_norm(x, weight, eps):
+    return x / torch.sqrt((x**2).mean(-1, keepdim=True) + eps) * weight
+
+
+def layer_norm(x, weight, bias, eps):
+    return rms_norm(x - x.mean(-1, keepdim=True), weight, eps) + bias
+
+
+def split_and_rotate(qkv, heads, angles=None):
+    """Queries, keys and values as [tokens, heads, dim]. A rotated head's halves are real and imaginary parts."""
+    queries, keys, values = qkv.view(len(qkv), -1, heads.dim).split([heads.query, heads.kv, heads.kv], dim=1)
+
+    def rotate(x):
+        turned = torch.complex(*x.chunk(2, dim=2)) * torch.exp(1j * angles[:, None])
+        return torch.cat([turned.real, turned.imag], dim=2)
+
+    return (queries, keys, values) if angles is None else (rotate(queries), rotate(keys), values)
+
+
+def attention(queries, keys, values, hidden=None):
+    """[tokens, heads, dim] in and [tokens, heads * dim] out. `hidden` is [queries, keys]."""
+    _, query_heads, dim = queries.shape
+    kv_head = torch.arange(query_heads) // (query_heads // keys.shape[1])
+    weights = torch.exp(torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) / math.sqrt(dim))
+    if hidden is not None:
+        weights[:, hidden] = 0
+    return torch.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdim=True), values[:, kv_head]).flatten(1)
+
+
+@pytest.fixture(params=BACKENDS_AND_TWIN)
 def kernels(request):
     torch.manual_seed(0)
     return make_kernels(request.param)
 
 
 def random(kernels, *shape):
-    """Float32 values that the backend's dtype holds exactly."""
-    return torch.randn(shape).to(kernels.dtype).float()
+    """Float64 values that the backend's dtype holds exactly."""
+    return torch.randn(shape).to(kernels.dtype).double()
+
+
+def random_angles(tokens, heads):
+    return torch.rand(tokens, heads.dim // 2).double() * 6
+
+
+def rotation_of(kernels, angles):
+    """The angles as the kernels take them."""
+    return torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device, torch.float32)
+
+
+def poisoned_cache(kernels, pages, heads):
+    """A cache whose unwritten slots hold NaN."""
+    cache = kernels.new_cache(pages, heads)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    return cache
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("activation", ["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("inputs", "outputs", "biased"), [(64, 96, False), (37, 50, True), (2500, 2, True)])
 def test_linear(kernels, stored, activation, inputs, outputs, biased):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored)
-    bias = random(kernels, outputs) if biased else None
-    layer, twin = kernels.linear(weight, bias, activation), TWIN.linear(weight, bias, activation)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 8, 17, 70):
-        x = random(kernels, rows, inputs)
-        expected = twin(x)
+    bias = random(kernels, outputs).float() if biased else None
+    layer = kernels.linear(weight, bias, activation)
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 17, 70):
+        x = random(kernels, tokens, inputs)
+        expected = linear(x, weight, bias, activation)
         assert_close(layer(kernels.place(x)), expected, kernels.dtype)
     residual = random(kernels, *expected.shape)
     target = kernels.place(residual)
@@ -37,49 +113,49 @@ def test_linear(kernels, stored, activation, inputs, outputs, biased):
     assert_close(target, residual + expected, kernels.dtype)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_AND_TWIN)
 @pytest.mark.parametrize(
     ("inputs", "outputs", "activation"), [(128, 96, "none"), (37, 50, "gelu"), (450, 140, "swiglu")]
 )
 def test_int8_linear(backend, inputs, outputs, activation):
     torch.manual_seed(0)
-    kernels, weight = make_kernels(backend, int8=True), (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    kernels = make_kernels(backend, int8=True)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
     weight[3] = 0
     rounded = Quantized.of(weight).widened(inputs, torch.float32)
     assert ((rounded - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
-    bias = random(kernels, outputs) if activation == "gelu" else None
-    layer, twin = kernels.linear(weight, bias, activation), TWIN.linear(rounded, bias, activation)
-    for rows in (1, 2, 5, 7, 13, 64, 200):
-        x = random(kernels, rows, inputs)
-        assert_close(layer(kernels.place(x)), twin(x), kernels.dtype)
+    bias = random(kernels, outputs).float() if activation == "gelu" else None
+    layer = kernels.linear(weight, bias, activation)
+    for tokens in (1, 2, 5, 7, 13, 64, 200):
+        x = random(kernels, tokens, inputs)
+        assert_close(layer(kernels.place(x)), linear(x, rounded, bias, activation), kernels.dtype)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "swiglu"])
 def test_activations_at_extreme_values(kernels, activation):
-    x = torch.tensor([-200.0, -90, -20, -1, 0, 1e-3, 1, 20, 90, 200])[:, None].to(kernels.dtype).float()
+    x = torch.tensor([-200.0, -90, -20, -1, 0, 1e-3, 1, 20, 90, 200])[:, None].to(kernels.dtype).double()
     weight = torch.ones(2, 1)
-    expected = TWIN.linear(weight, None, activation)(x)
+    expected = linear(x, weight, None, activation)
     assert_close(kernels.linear(weight, None, activation)(kernels.place(x)), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("shape", [(1, 576), (40, 70), (3, 5)])
 def test_norms(kernels, shape):
-    x, weight, bias = random(kernels, *shape) + 2, random(kernels, shape[1]), random(kernels, shape[1])
+    x = random(kernels, *shape) + 2
+    weight = random(kernels, shape[1])
+    bias = random(kernels, shape[1])
     placed = [kernels.place(tensor) for tensor in (x, weight, bias)]
-    assert_close(kernels.rms_norm(*placed[:2], 1e-2), TWIN.rms_norm(x, weight, 1e-2), kernels.dtype)
-    assert_close(kernels.layer_norm(*placed, 1e-2), TWIN.layer_norm(x, weight, bias, 1e-2), kernels.dtype)
+    assert_close(kernels.rms_norm(*placed[:2], 1e-2), rms_norm(x, weight, 1e-2), kernels.dtype)
+    assert_close(kernels.layer_norm(*placed, 1e-2), layer_norm(x, weight, bias, 1e-2), kernels.dtype)
 
 
 def test_head_norms(kernels):
-    x, weights = random(kernels, 5, 7 * 24), random(kernels, 5, 24)
-    normed = kernels.rms_norm_heads(kernels.place(x), kernels.place(weights), 1e-2)
-    heads = torch.nn.functional.rms_norm(x.view(5, 7, 24)[:, :5], [24], eps=1e-2) * weights
-    assert_close(normed, torch.cat([heads.flatten(1), x[:, 5 * 24 :]], dim=1), kernels.dtype)
-
-
-def random_rotation(tokens, heads):
-    angles = torch.rand(tokens, heads.dim // 2) * 6
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    x = random(kernels, 5, 7 * 24)
+    weights = random(kernels, 5, 24)
+    placed = kernels.place(x)
+    assert kernels.rms_norm_heads(placed, kernels.place(weights), 1e-2) is placed
+    normed = rms_norm(x.view(5, 7, 24)[:, :5], weights, 1e-2)
+    assert_close(placed, torch.cat([normed.flatten(1), x[:, 5 * 24 :]], dim=1), kernels.dtype)
 
 
 @pytest.mark.parametrize("rotated", [False, True])
@@ -87,48 +163,56 @@ def random_rotation(tokens, heads):
     ("runs", "heads"), [([Run(300)], Heads(2, 2, 64)), ([Run(21), Run(21), Run(4), Run(40, 23)], Heads(2, 2, 72))]
 )
 def test_dense_attention(kernels, runs, heads, rotated):
-    qkv = random(kernels, sum(run.rows for run in runs), 3 * heads.query * heads.dim)
-    rotation = [random_rotation(len(qkv), heads)] * rotated
-    mixed = kernels.plan_dense(runs, heads)(kernels.place(qkv), *(each.to(kernels.device) for each in rotation))
-    assert_close(mixed, TWIN.plan_dense(runs, heads)(qkv, *rotation), kernels.dtype)
+    run_of_token = torch.tensor([number for number, (length, _) in enumerate(runs) for _ in range(length)])
+    is_padding = torch.tensor([i >= length - padding for length, padding in runs for i in range(length)])
+    hidden = (run_of_token[:, None] != run_of_token) | (is_padding[:, None] & is_padding)
+    qkv = random(kernels, len(hidden), 3 * heads.query * heads.dim)
+    angles = random_angles(len(qkv), heads) if rotated else None
+    mixed = kernels.plan_dense(runs, heads)(kernels.place(qkv), rotation_of(kernels, angles) if rotated else None)
+    assert_close(mixed, attention(*split_and_rotate(qkv, heads, angles), hidden), kernels.dtype)
 
 
 def test_cross_attention_sees_only_its_range_of_keys(kernels):
-    heads, pages = Heads(4, 2, 24), torch.randperm(50).int().numpy()
+    heads = Heads(4, 2, 24)
+    pages = torch.randperm(50).int().numpy()
     views = [(1, range(790)), (1, range(15, 16)), (20, range(37, 300)), (3, range(32, 40)), (1, range(250, 790))]
-    kv, queries = random(kernels, 790, 2 * 48), random(kernels, 26, 96)
-    cache, rows = kernels.new_cache(50, heads), np.arange(790, dtype=np.int32)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
-    kernels.store(kernels.place(kv), pages[rows // PAGE] * PAGE + rows % PAGE, cache)
+    kv = random(kernels, 790, 2 * 48)
+    queries = random(kernels, 26, 96)
+    cache = poisoned_cache(kernels, 50, heads)
+    positions = np.arange(790, dtype=np.int32)
+    kernels.store(kernels.place(kv), pages[positions // PAGE] * PAGE + positions % PAGE, cache)
     plan = kernels.plan(PagedBatch.of_views([(*view, pages) for view in views]), heads)
-    expected = []
-    for (_, keys), rows in zip(views, queries.split([tokens for tokens, _ in views]), strict=True):
-        q, k, v = (x.unflatten(1, (-1, 24)).transpose(0, 1) for x in (rows, *kv[keys].chunk(2, dim=1)))
-        expected.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(0, 1))
-    assert_close(plan.attend(kernels.place(queries), cache), torch.cat(expected).flatten(1), kernels.dtype)
+    hidden = torch.tensor([[key not in seen for key in range(790)] for tokens, seen in views for _ in range(tokens)])
+    expected = attention(queries.view(26, 4, 24), *kv.view(790, 4, 24).chunk(2, dim=1), hidden)
+    assert_close(plan.attend(kernels.place(queries), cache), expected, kernels.dtype)
 
 
 def run_steps(kernels, heads, block_size, steps):
-    """Each step gives every sequence some new tokens. Blocks are shuffled, and unwritten slots hold NaN."""
+    """Checks steps that each give every sequence some new tokens, in shuffled blocks. Returns the last plan."""
     totals = [sum(counts) for counts in zip(*steps, strict=True)]
     needed = [-(-total // block_size) for total in totals]
     tables = [part.tolist() for part in torch.randperm(sum(needed)).split(needed)]
-    caches = [backend.new_cache(sum(needed) * block_size // PAGE, heads) for backend in (kernels, TWIN)]
-    for cache in caches:
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
+    cache = poisoned_cache(kernels, sum(needed) * block_size // PAGE, heads)
     cached = [0] * len(totals)
+    owners, all_keys, all_values = [], [], []  # Of every token so far, in the order that they came.
     for counts in steps:
         batch = PagedBatch.build([each for each in zip(cached, counts, tables, strict=True) if each[1]], block_size)
         cached = [a + b for a, b in zip(cached, counts, strict=True)]
         qkv = random(kernels, sum(counts), (heads.query + 2 * heads.kv) * heads.dim)
-        rotation = random_rotation(sum(counts), heads)
-        plan, twin = kernels.plan(batch, heads), TWIN.plan(batch, heads)
-        queries = plan.rotate_and_store(kernels.place(qkv), rotation.to(kernels.device), caches[0])
-        twin_queries = twin.rotate_and_store(qkv, rotation, caches[1])
-        assert_close(queries, twin_queries, kernels.dtype)
-        assert_close(plan.attend(queries, caches[0]), twin.attend(twin_queries, caches[1]), kernels.dtype)
+        angles = random_angles(len(qkv), heads)
+        plan = kernels.plan(batch, heads)
+        rotated = plan.rotate_and_store(kernels.place(qkv), rotation_of(kernels, angles), cache)
+
+        queries, keys, values = split_and_rotate(qkv, heads, angles)
+        assert_close(rotated, queries.flatten(1), kernels.dtype)
+        owners += [sequence for sequence, count in enumerate(counts) for _ in range(count)]
+        all_keys.append(keys)
+        all_values.append(values)
+        owner = torch.tensor(owners)
+        order = torch.arange(len(owners))
+        hidden = (owner[-len(qkv) :, None] != owner) | (order[-len(qkv) :, None] < order)
+        expected = attention(queries, torch.cat(all_keys), torch.cat(all_values), hidden)
+        assert_close(plan.attend(rotated, cache), expected, kernels.dtype)
     return plan
 
 
@@ -142,7 +226,8 @@ def test_paged_attention_of_mixed_batches(kernels, heads, block_size):
 
 def test_long_decode_beside_a_short_one(kernels):
     last_plan = run_steps(kernels, Heads(2, 1, 16), 16, [(500, 3), (280, 0), (1, 1)])
-    assert getattr(last_plan, "splits", 3) == 3  # Triton splits the keys, and two of the short one's are empty.
+    if kernels.name == "triton":
+        assert last_plan.splits == 3  # It splits the keys, and two of the short sequence's parts are empty.
 
 
 def test_batch_layout():

@@ -19,6 +19,7 @@ BACKENDS = [
 
 
 def make_kernels(name, int8=False):
+    """The backend of a name in BACKENDS, or the twin for "reference-<dtype>". Skips the test if it cannot run here."""
     kind, _, dtype = name.partition("-")
     if kind == "reference":
         return ReferenceKernels(CPU, getattr(torch, dtype), int8)
@@ -36,5 +37,6 @@ def make_kernels(name, int8=False):
 
 
 def assert_close(actual, expected, dtype, slack=1):
+    """Compares within the tolerance of the dtype that `actual` was computed in."""
     tolerance = TOLERANCES[dtype] * slack
-    torch.testing.assert_close(actual.cpu().float(), expected, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=tolerance, rtol=tolerance)
