@@ -3,14 +3,22 @@ BIN := .venv/bin
 PROTO_BIN := .venv-protos/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 
-.PHONY: run test lint protos check-protos proto-baseline
+# Whole files go to each worker, in the order that tests/conftest.py gives. ARGS="-n 0" runs in one process.
+PYTEST := $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder
+
+.PHONY: run test test-slow lint protos check-protos proto-baseline
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: .venv/installed
 	exec $(BIN)/triptych serve $(ARGS)
 
+# A -m in ARGS replaces this one: make test ARGS="-m gpu"
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Cross-compiles, packaging, whole models under Triton's interpreter, and tests that start many processes.
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

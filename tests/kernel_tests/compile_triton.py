@@ -27,6 +27,8 @@ target = GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
 class Compiler:
+    """Stands in for a kernel: a launch compiles it, and prints one line of JSON about the binary."""
+
     def __init__(self, kernel):
         self.kernel = kernel
 

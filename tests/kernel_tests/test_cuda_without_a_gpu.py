@@ -1,3 +1,5 @@
+"""What can be checked of the CUDA path with no card: that its kernels compile, and which backend is chosen."""
+
 import json
 import os
 import subprocess
@@ -11,6 +13,7 @@ import torch
 from triptych_kernels import CannotLoad, select_kernels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_triton_kernels_compile(architecture):
     pytest.importorskip("triton")
@@ -36,6 +39,8 @@ def test_triton_kernels_compile(architecture):
 
 @pytest.fixture
 def pretend_card(monkeypatch):
+    """A function that makes torch report one card of that compute capability."""
+
     def pretend(capability):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

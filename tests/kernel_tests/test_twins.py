@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from support.backends import BACKENDS, assert_close, make_kernels
+from support.backends import assert_close, backends, make_kernels
 from triptych_kernels import PAGE, Heads, PagedBatch, Run
 from triptych_kernels.quantization import Quantized
 
-BACKENDS_AND_TWIN = [*BACKENDS, "reference-float32"]
+BACKENDS_AND_TWIN = [*backends(slow="interpreted-float16"), "reference-float32"]
 
 
 def sigmoid(x):
@@ -224,6 +224,7 @@ def test_paged_attention_of_mixed_batches(kernels, heads, block_size):
     run_steps(kernels, heads, block_size, [(37, 1, 16, 0), (1, 33, 1, 2), (1, 1, 0, 1)])
 
 
+@pytest.mark.parametrize("kernels", [*backends(slow="interpreted"), "reference-float32"], indirect=True)
 def test_long_decode_beside_a_short_one(kernels):
     last_plan = run_steps(kernels, Heads(2, 1, 16), 16, [(500, 3), (280, 0), (1, 1)])
     if kernels.name == "triton":
