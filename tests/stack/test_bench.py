@@ -1,3 +1,5 @@
+"""`triptych bench` against a scripted server."""
+
 import asyncio
 import base64
 import io
@@ -35,10 +37,16 @@ ANSWER = [chunk("", role="assistant"), chunk("one two"), chunk(" three"), chunk(
 
 
 class Mock:
-    """`script` maps a request's number to its reply; the warm-up is 0. A step is an event, or a coroutine function."""
+    """An OpenAI-compatible server that follows a script.
+
+    `script` maps a request's number to its reply; the warm-up is 0. A step is an event, or a coroutine function.
+    """
 
     def __init__(self):
-        self.bodies, self.keys, self.script, self.default = [], set(), {}, ANSWER
+        self.script = {}
+        self.default = ANSWER
+        self.bodies = []
+        self.keys = set()
         self.in_flight = self.peak = 0
 
     async def models(self, request):
@@ -75,7 +83,9 @@ class Mock:
 def server(monkeypatch):
     for name in [name for name in os.environ if name.startswith("TRIPTYCH_")]:
         monkeypatch.delenv(name)
-    mock, app, loop = Mock(), web.Application(client_max_size=1 << 24), asyncio.new_event_loop()
+    mock = Mock()
+    loop = asyncio.new_event_loop()
+    app = web.Application(client_max_size=1 << 24)
     app.router.add_get("/v1/models", mock.models)
     app.router.add_post("/v1/chat/completions", mock.answer)
     app.router.add_post("/v1/audio/transcriptions", mock.answer)
@@ -192,7 +202,8 @@ def test_without_usage_chunks_with_text_are_counted(server, run):
 )
 def test_requests_in_flight(server, run, line, together):
     barrier = asyncio.Barrier(together)
-    server.script, server.default = {0: ANSWER}, [lambda _: barrier.wait(), *ANSWER]
+    server.script = {0: ANSWER}
+    server.default = [lambda _: barrier.wait(), *ANSWER]
     assert run(f"{line} --request-timeout 30")["failures"] == {}
     assert server.peak == together
 

@@ -21,6 +21,7 @@ COMPOSE = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 BASE = ROOT / "deploy" / "kubernetes" / "base"
 
 
+@pytest.mark.slow
 def test_the_compose_files_commands_and_health_checks(tiny_vlm):
     """With `--scale encoder=2` and a key. Its names become loopback, and its ports free ones."""
     containers = list(zip(("encoder", "encoder", "llm", "gateway"), free_ports(4), strict=True))
@@ -59,7 +60,8 @@ def test_compose_publishes_only_the_gateway_and_mounts_files_that_exist():
     ]
     assert all(port.startswith("127.0.0.1:") for service in COMPOSE.values() for port in service.get("ports", ()))
     mounts = [volume.split(":")[0] for service in COMPOSE.values() for volume in service.get("volumes", ())]
-    assert all((ROOT / mount).is_file() for mount in mounts if mount.startswith("./"))
+    files = [ROOT / mount for mount in mounts if mount.startswith("./")]
+    assert files and all(file.is_file() for file in files)
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -79,9 +81,8 @@ def test_a_manifests_arguments_ports_and_probes(role, monkeypatch):
     assert objects["Service", role]["spec"]["ports"][0]["port"] == settings.port
     assert objects["NetworkPolicy", role]["spec"]["ingress"][0]["ports"] == [{"port": settings.port}]
     assert shared["metadata"]["annotations"]["prometheus.io/port"] == str(settings.metrics_port)
-    assert shared["spec"]["terminationGracePeriodSeconds"] > settings.drain_timeout + getattr(
-        settings, "drain_delay", 0
-    )
+    drain_delay = settings.drain_delay if role == "gateway" else 0
+    assert shared["spec"]["terminationGracePeriodSeconds"] > drain_delay + settings.drain_timeout
     if role != "gateway":
         probes = [container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")]
         assert probes == [settings.health_port] * 3

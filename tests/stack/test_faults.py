@@ -19,8 +19,16 @@ from support.processes import free_ports
 from support.rest import CHAT, body, error_of, events, scrape
 from triptych_common.rpc import channels
 
-SEQS, QUEUE, TILES = 4, 4, 7
-LOSSES = pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+SEQS = 4
+QUEUE = 4
+TILES = 7  # Of each `new_image`.
+LOSSES = pytest.mark.parametrize(
+    "loss",
+    [
+        pytest.param(signal.SIGKILL, id="killed"),
+        pytest.param(signal.SIGSTOP, id="frozen", marks=pytest.mark.slow),  # It takes --peer-timeout to notice.
+    ],
+)
 
 _seeds = itertools.count()
 
@@ -91,7 +99,8 @@ async def last_event(lines):
 
 @LOSSES
 async def test_the_rows_that_a_lost_encoder_owed_come_from_the_other(cluster, loss):
-    image, delivered = new_image(), sum(llm.gates["rows"].passed for llm in cluster.llms)
+    image = new_image()
+    delivered = sum(llm.gates["rows"].passed for llm in cluster.llms)
     close_gates(cluster.encoders, "tower", after=2)
     asked = ask(cluster, image, "?", max_tokens=30)
     lost = await holder(cluster.encoders, "tower")
@@ -106,6 +115,7 @@ async def test_the_rows_that_a_lost_encoder_owed_come_from_the_other(cluster, lo
     assert (text_of(resumed), resumed.json()["usage"]) == (text_of(whole), whole.json()["usage"])
 
 
+@pytest.mark.slow
 @LOSSES
 async def test_with_no_encoder_left_media_gets_a_503_and_text_an_answer(cluster, loss):
     close_gates(cluster.encoders, "tower")
@@ -141,6 +151,7 @@ async def test_a_lost_llm_service_costs_only_the_answers_that_had_begun(cluster,
     assert (await unstreamed).json()["usage"]["completion_tokens"] == 300
 
 
+@pytest.mark.slow
 async def test_services_start_in_any_order(cluster):
     for service in cluster.services:
         service.kill()
@@ -154,8 +165,10 @@ async def test_services_start_in_any_order(cluster):
     assert (await ask(cluster, new_image())).status_code == 200
 
 
+@pytest.mark.slow
 async def test_an_llm_service_drains(cluster):
-    (health_port,), (leaving, other) = free_ports(1), cluster.llms
+    (health_port,) = free_ports(1)
+    leaving, other = cluster.llms
     other.kill()
     leaving.kill()
     leaving.start("--health-port", health_port)
@@ -173,9 +186,10 @@ async def test_an_llm_service_drains(cluster):
     assert leaving.lives
     leaving.gates["step"].open()
     await open_request.aread()
-    assert text_of(open_request) == text_of(elsewhere) and await leaving.exit_status() == 0
+    assert text_of(open_request) == text_of(elsewhere) != "" and await leaving.exit_status() == 0
 
 
+@pytest.mark.slow
 async def test_the_gateway_turns_unready_and_then_drains(cluster):
     cluster.gateway.kill()
     cluster.gateway.start("--drain-delay", 5)
@@ -205,8 +219,11 @@ async def test_an_answer_that_outlasts_the_drain_ends_with_an_error_event(cluste
     assert await cluster.gateway.exit_status() == 0
 
 
+@pytest.mark.slow
 async def test_a_rolling_restart_under_load_loses_no_request(cluster):
-    prompts, answers, rolling = [["a"], [new_image()], ["b", new_image()]], Counter(), True
+    prompts = [["a"], [new_image()], ["b", new_image()]]
+    answers = Counter()
+    rolling = True
 
     async def client(parts):
         expected = text_of(await ask(cluster, *parts, max_tokens=20))
@@ -309,7 +326,8 @@ async def test_a_deadline_frees_what_its_request_held(cluster):
 
 
 async def test_rows_for_a_cancelled_request_reach_nobody_else(cluster):
-    service, mine, theirs = cluster.llms[0], new_image(), new_image()
+    service = cluster.llms[0]
+    mine, theirs = new_image(), new_image()
     async with caller_of(service) as llm:
         expected = [(await llm.generate(request(image, cache_salt="first"))).tokens for image in (mine, theirs)]
         service.gates["rows"].close(after=1)

@@ -1,3 +1,6 @@
+"""How flags and environment variables become settings."""
+
+import re
 import shlex
 
 import pytest
@@ -95,4 +98,4 @@ def test_help(command, capsys):
 def test_the_docs_list_every_flag():
     page = (ROOT / "docs" / "configuration.md").read_text()
     names = {field.name for _, fields, _ in main.SERVERS.values() for field in fields}
-    assert [name for name in names if f"`{flags.flag(name)}" not in page] == []
+    assert {flags.flag(name) for name in names} - set(re.findall(r"`(--[\w-]+)", page)) == set()

@@ -29,7 +29,7 @@ ROOM_BYTES = 400 * MIB
 
 @contextlib.asynccontextmanager
 async def capped(model, folder, *parts):
-    """Each service may grow by ROOM_BYTES from where a good request leaves it, and must answer one afterwards."""
+    """A cluster whose services may each grow by ROOM_BYTES after a good request, and must answer one at the end."""
     async with running_cluster(model, folder) as cluster:
         assert (await cluster.http.post(CHAT, json=body(*parts))).status_code == 200
         for process in (psutil.Process(service.process.pid) for service in cluster.services):
@@ -48,7 +48,8 @@ def black_png(side):
     def chunk(kind, data):
         return struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    packer, row = zlib.compressobj(), bytes(1 + side // 8)
+    packer = zlib.compressobj()
+    row = bytes(1 + side // 8)
     pixels = b"".join([*(packer.compress(row) for _ in range(side)), packer.flush()])
     header = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
@@ -98,6 +99,7 @@ async def test_a_videos_duration(vision):
     assert "--max-media-duration" in error_of(response, 413)["message"]
 
 
+@pytest.mark.slow
 async def test_a_recordings_duration(tiny, tmp_path):
     """Three hours of silence, which would be 690 MB at the model's rate."""
 
@@ -126,6 +128,7 @@ async def test_json_nesting(vision):
     ],
     ids=["parts", "messages", "values"],
 )
+@pytest.mark.slow
 async def test_millions_of_small_things(vision, crowded):
     response = await vision.http.post(CHAT, content=json.dumps(crowded(2_000_000)))
     assert "The JSON may have at most" in error_of(response, 413)["message"]
@@ -136,6 +139,7 @@ async def test_the_most_that_the_json_may_hold(vision):
         assert error_of(await vision.http.post(CHAT, json={"messages": messages}), 400)["param"].startswith("messages")
 
 
+@pytest.mark.slow
 async def test_text_far_beyond_the_context(vision):
     """Its commas and brackets are no part of the JSON's structure."""
     response = await vision.http.post(CHAT, json=body('[word], {"a"}\\ ' * 2_000_000))

@@ -14,6 +14,8 @@ from support.pictures import ROOT, noise
 from support.processes import free_ports, is_healthy, run, started, wait_for
 from support.rest import CHAT, body, image
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def away(monkeypatch):
@@ -21,7 +23,10 @@ def away(monkeypatch):
 
 
 def install(source, folder):
-    """Into a new environment. It borrows this one's libraries, but not the editable install among them."""
+    """Installs into a new environment, and returns its folder of programs.
+
+    It borrows this environment's libraries, but not the editable install among them.
+    """
     venv.create(folder)
     site = sysconfig.get_path("purelib", vars={"base": folder})
     with open(os.path.join(site, "borrowed.pth"), "w") as file:
@@ -54,7 +59,8 @@ def as_git_url(folder):
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_an_installed_copy_serves(tiny_vlm, tmp_path, package, away):
-    programs, (port,) = install(package(tmp_path / "source"), tmp_path / "env"), free_ports(1)
+    programs = install(package(tmp_path / "source"), tmp_path / "env")
+    (port,) = free_ports(1)
     origin = run([programs / "python", "-c", "import triptych_llm; print(triptych_llm.__file__)"], cwd=tmp_path)
     assert origin.stdout.startswith(str(tmp_path / "env"))
     with started([programs / "triptych", "serve", tiny_vlm, "--port", port], cwd=tmp_path) as serve:

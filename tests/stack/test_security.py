@@ -95,7 +95,8 @@ async def test_tls_checks_the_name_that_was_looked_up(tiny_vlm, tls, monkeypatch
 
 
 async def test_mutual_tls_takes_only_our_own_callers(tiny_vlm, tls):
-    mutual, trusting = tls.ours | {"grpc_mutual_tls": True}, {"grpc_tls_ca": tls.ours["grpc_tls_ca"]}
+    mutual = tls.ours | {"grpc_mutual_tls": True}
+    trusting = {"grpc_tls_ca": tls.ours["grpc_tls_ca"]}
     (port,) = free_ports(1)
     async with running_llm(tiny_vlm, mutual, **mutual, health_port=port) as llm:
         assert await status_through(llm.address, **tls.named) == 200
@@ -157,7 +158,8 @@ async def test_grpc_callers_meet_the_same_limits(tiny_vlm):
 
 
 async def test_no_code_or_pickle_of_a_checkpoint_runs(tiny_llama, tmp_path):
-    folder, mark = shutil.copytree(tiny_llama, tmp_path / "model"), tmp_path / "ran"
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    mark = tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(mark)!r}, 'w')")
     for name, entry in (
         ("config.json", {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}),

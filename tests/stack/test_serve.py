@@ -28,7 +28,8 @@ def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
         children = serve.children(recursive=True)
         assert sorted(child.cmdline()[-1] for child in children) == ["encoder", "gateway", "llm"]
 
-        url, question = f"http://127.0.0.1:{port}/v1", "Describe this image in detail."
+        url = f"http://127.0.0.1:{port}/v1"
+        question = "Describe this image in detail."
         sdk = run([sys.executable, ROOT / "examples" / "openai_client.py", CAT, url])
         stub = run([sys.executable, ROOT / "examples" / "grpc_client.py", CAT, question, f"127.0.0.1:{llm_port}"])
         assert '"image_tokens": 16' in sdk.stdout and "image_tokens: 16" in stub.stdout
@@ -45,6 +46,7 @@ def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
     assert serve.returncode == 0 and "Traceback" not in log and "WARNING" not in log and all(map(is_gone, children))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_ending_it_while_it_starts_leaves_no_process(tiny_vlm, number):
     with started([*TRIPTYCH, "serve", tiny_vlm, "--port", 0], stderr=subprocess.PIPE, text=True) as serve:
@@ -55,6 +57,7 @@ def test_ending_it_while_it_starts_leaves_no_process(tiny_vlm, number):
         wait_for(lambda: all(map(is_gone, children)))
 
 
+@pytest.mark.slow
 def test_a_text_model_has_no_encoder_and_a_dead_service_is_started_again(tiny_llama):
     (port,) = free_ports(1)
 
@@ -74,7 +77,8 @@ def test_a_text_model_has_no_encoder_and_a_dead_service_is_started_again(tiny_ll
         kill("llm")
         kill("gateway")
         wait_for(lambda: is_healthy(port), serve)
-        url, key = f"http://127.0.0.1:{port}{CHAT}", {"Authorization": "Bearer key"}
+        url = f"http://127.0.0.1:{port}{CHAT}"
+        key = {"Authorization": "Bearer key"}
         assert httpx.post(url, json=body("a"), headers=key, timeout=120, trust_env=False).status_code == 200
         llm = children()["llm"]
         for _ in range(3):
@@ -99,6 +103,7 @@ def test_a_taken_port(command):
         assert_one_line([command, "--port", port], f"{port}: address already in use")
 
 
+@pytest.mark.slow
 def test_other_mistakes_get_one_line(tiny_vlm, tiny_llama, tmp_path):
     serve = ["serve", "--port", 0]
     assert_one_line([*serve, "someone/no-such-model"], "someone/no-such-model")

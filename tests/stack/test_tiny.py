@@ -30,6 +30,7 @@ MEDIA += [(family, "video") for family in QWEN_VL] + [("qwen2-audio", "audio")]
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
+    """Like `tiny`, but always with the templates that `triptych tiny` writes, never a release's."""
     return functools.cache(lambda family: tiny.write(family, tmp_path_factory.mktemp(family)))
 
 
@@ -47,10 +48,6 @@ def tensors(folder):
     return {name: value for file in Checkpoint("", folder).weight_files() for name, value in load_file(file).items()}
 
 
-def real_text(family, name):
-    return (checkpoints.real_file(family, name) or pytest.skip(f"REAL_MODEL_FILES has no {name}")).read_text()
-
-
 def test_listing_the_families_needs_no_torch():
     code = "import sys, triptych_cli.tiny; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -64,7 +61,8 @@ def test_transformers_loads_it_whole(written, family):
     assert not any(problems.values())
     assert len(transformers.AutoTokenizer.from_pretrained(folder)) <= model.get_input_embeddings().num_embeddings
 
-    stored, is_whisper = tensors(folder), family == "whisper"
+    stored = tensors(folder)
+    is_whisper = family == "whisper"
     assert {value.dtype for value in stored.values()} == {torch.float32 if is_whisper else torch.bfloat16}
     assert (len(Checkpoint("", folder).weight_files()) == 1) == is_whisper
     assert any("lm_head" in name for name in stored) == (family not in ("qwen2-vl", "qwen3-vl", "whisper"))
@@ -73,7 +71,8 @@ def test_transformers_loads_it_whole(written, family):
 
 @pytest.mark.parametrize("family", [*QWEN_VL, "qwen2-audio", "mllama", "whisper"])
 def test_the_tokenizer_file_agrees_with_transformers(written, family):
-    text, folder = "The cat sat.\n\n 2024 cafe\u0301<|im_end|><|image|><|0.02|>", written(family)
+    text = "The cat sat.\n\n 2024 cafe\u0301<|im_end|><|image|><|0.02|>"
+    folder = written(family)
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids == expected
 
@@ -110,7 +109,7 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch, target):
 
 @pytest.mark.parametrize("family", [*QWEN_VL, "qwen2-audio", "mllama"])
 def test_tensor_names_are_the_releases(written, family):
-    expected = set(real_text(family, "tensor_names.txt").split())
+    expected = set(checkpoints.require_real_file(family, "tensor_names.txt").read_text().split())
     if family in ("qwen2-vl", "qwen3-vl"):  # Tied, as their small releases are.
         expected.discard("lm_head.weight")
     assert {re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in tensors(written(family))} == expected
@@ -125,7 +124,9 @@ def test_templates_render_as_the_releases(written, family):
         except jinja2.TemplateError as error:
             return type(error)
 
-    real, ours = real_text(family, "chat_template.json"), (written(family) / "chat_template.json").read_text()
+    real = checkpoints.require_real_file(family, "chat_template.json").read_text()
+    ours = (written(family) / "chat_template.json").read_text()
+    assert "hello" in render(real, [{"role": "user", "content": "hello"}], True)[0][0]  # Or equal errors would pass.
     text = {"type": "text", "text": " a\n"}
     contents = ["", " b\n", [text, text], [text, {"type": "image"}, {"type": "video"}, text]]
     turns = [{"role": role, "content": content} for role in ("system", "user", "assistant") for content in contents]

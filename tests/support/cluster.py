@@ -27,9 +27,15 @@ _FORKS.set_forkserver_preload(
 
 
 class Service:
+    """One service's process, which a test can signal, hold at its gates and start again on the same port."""
+
     def __init__(self, role, folder, port, *arguments):
-        self.role, self.port, self.address, self.log = role, port, f"127.0.0.1:{port}", folder / f"{role}-{port}.log"
-        self._arguments, self.process = [*map(str, arguments), "--port", str(port)], None
+        self.role = role
+        self.port = port
+        self.address = f"127.0.0.1:{port}"
+        self.log = folder / f"{role}-{port}.log"
+        self.process = None
+        self._arguments = [*map(str, arguments), "--port", str(port)]
 
     @property
     def lives(self):
@@ -63,7 +69,7 @@ class Service:
         return self.process.exitcode
 
     async def until_serving(self, serving=True):
-        """For a gRPC service. The first start on a machine compiles kernels, so there is no deadline."""
+        """Waits for a gRPC service's health. There is no deadline, since a machine's first start compiles kernels."""
         while await asyncio.to_thread(channels.is_serving, self.address) != serving:
             assert self.lives or not serving, self.log.read_text()
             await asyncio.sleep(0.05)
@@ -100,6 +106,7 @@ class Cluster:
         await eventually(reached)
 
     async def mend(self, but=None):
+        """Resumes every service except `but`, and waits until the cluster is healthy."""
         for service in self.services:
             if service is not but:
                 service.resume()
@@ -108,6 +115,7 @@ class Cluster:
         await self.until("ok")
 
     async def is_idle(self):
+        """Whether no service holds a request, a KV block or queued bytes."""
         total = await scrape(self.http)
         held = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "queued_bytes")
         return not any(map(total, (*held, "encoder_queue_tiles", "encoder_queued_bytes", "http_requests_open")))
@@ -131,12 +139,13 @@ async def running_cluster(model, folder, count=1, **flags):
 
 @contextlib.asynccontextmanager
 async def caller_of(service):
+    """A gRPC client of one LLM service, past the gateway."""
     async with grpc.aio.insecure_channel(service.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
         yield Llm(service.address, llm_pb2_grpc.LlmServiceStub(channel))
 
 
 async def holder(services, gate):
-    """The one whose gate holds work back. The others' gates open."""
+    """Waits for the one service whose gate holds work back, and returns it. The others' gates open."""
     await eventually(lambda: any(service.gates[gate].holds for service in services))
     (found,) = [service for service in services if service.gates[gate].holds]
     for service in services:

@@ -28,7 +28,7 @@ def items(family, seed=0):
 
 
 def prompt(family, seed=0):
-    """One item comes twice, and some follow each other directly."""
+    """A message's parts, in which one item comes twice and some follow each other directly."""
     first, *rest = items(family, seed)
     return ["Take a careful look:", first, " then", first, *rest, "Describe what is in all of them, in detail."]
 

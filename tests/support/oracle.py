@@ -17,7 +17,8 @@ from transformers.video_utils import VideoMetadata
 from support.oracle_video import video_processor
 
 _RATE = 16000
-_WINDOW, _TOO_SHORT_FOR_A_ROW = 30 * _RATE, 320
+_WINDOW = 30 * _RATE
+_TOO_SHORT_FOR_AN_EMBEDDING = 320  # Samples.
 _QWEN_VL = {"qwen2_vl": "Qwen2VLProcessor", "qwen2_5_vl": "Qwen2_5_VLProcessor", "qwen3_vl": "Qwen3VLProcessor"}
 
 
@@ -26,7 +27,7 @@ class Audio:
     samples: np.ndarray  # float32, at 16 kHz
 
     def windows(self):
-        starts = range(0, len(self.samples) - _TOO_SHORT_FOR_A_ROW, _WINDOW)
+        starts = range(0, len(self.samples) - _TOO_SHORT_FOR_AN_EMBEDDING, _WINDOW)
         return [self.samples[start : start + _WINDOW] for start in starts]
 
 
@@ -51,8 +52,9 @@ def model(folder):
 
 @functools.cache
 def processor(folder):
-    """Put together here, since what AutoProcessor gives depends on whether torchvision is there."""
-    tokenizer, model_type = transformers.AutoTokenizer.from_pretrained(folder), _config(folder)["model_type"]
+    """The model's processor or tokenizer. AutoProcessor's choice would depend on whether torchvision is there."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model_type = _config(folder)["model_type"]
     if not (folder / "preprocessor_config.json").exists():
         return tokenizer
     if model_type in ("whisper", "qwen2_audio"):
@@ -74,8 +76,9 @@ def processor(folder):
 
 
 def inputs(folder, parts, longest_edge=None, system=None, **processor_kwargs):
-    """For one user message, whose parts are strings, image files, Audio and Video."""
-    tool, model_type = processor(folder), _config(folder)["model_type"]
+    """The model's inputs for one user message, whose parts are strings, image files, Audio and Video."""
+    tool = processor(folder)
+    model_type = _config(folder)["model_type"]
     messages = [] if system is None else [{"role": "system", "content": system}]
     if not isinstance(tool, transformers.ProcessorMixin):
         messages.append({"role": "user", "content": "\n".join(parts)})
@@ -107,8 +110,9 @@ def _content(part):
 
 @torch.no_grad()
 def logits(folder, model_inputs, answer=()):
-    """One row for each token of `answer`, given those before it; or with none, for every prompt token."""
-    fed, extended = torch.tensor([answer[:-1]], dtype=torch.long), dict(model_inputs)
+    """The logits that predict each token of `answer`, or with no answer, those at every prompt token."""
+    fed = torch.tensor([answer[:-1]], dtype=torch.long)
+    extended = dict(model_inputs)
     tokens = torch.cat([model_inputs["input_ids"], fed], dim=1)
     for name, value in {"input_ids": 0, "attention_mask": 1, "mm_token_type_ids": 0}.items():
         if name in extended:
@@ -122,8 +126,9 @@ def logits(folder, model_inputs, answer=()):
 
 @torch.no_grad()
 def embeddings(folder, image, longest_edge=None):
-    """Idefics3's rows for one image."""
-    pixels, inner = inputs(folder, [image], longest_edge)["pixel_values"][0], model(folder).model
+    """Idefics3's embeddings of one image."""
+    pixels = inputs(folder, [image], longest_edge)["pixel_values"][0]
+    inner = model(folder).model
     return inner.connector(inner.vision_model(pixel_values=pixels).last_hidden_state).flatten(0, 1)
 
 
@@ -134,7 +139,7 @@ def _whisper_features(folder, samples):
 
 @torch.no_grad()
 def whisper_logits(folder, samples, decoder_tokens):
-    """For what follows each of the decoder's tokens, before any token is suppressed."""
+    """The logits for what follows each of the decoder's tokens, before any token is suppressed."""
     return model(folder)(_whisper_features(folder, samples), decoder_input_ids=torch.tensor([decoder_tokens])).logits[0]
 
 

@@ -16,7 +16,7 @@ _reservations = contextlib.ExitStack()
 
 
 def free_ports(count):
-    """Reserved for the whole session, or any server on port 0 could be given one in the meantime."""
+    """Ports that stay reserved for the session, so that no server on port 0 is given one in the meantime."""
     return [_reservations.enter_context(network.reserved("127.0.0.1", 0)) for _ in range(count)]
 
 
@@ -26,6 +26,7 @@ def run(command, **options):
 
 @contextlib.contextmanager
 def started(command, **options):
+    """A process in a session of its own, which is killed with its children at the end."""
     process = psutil.Popen(list(map(str, command)), start_new_session=True, **options)
     try:
         yield process
@@ -37,6 +38,7 @@ def started(command, **options):
 
 
 def wait_for(condition, *processes):
+    """Polls a condition, and fails if one of the processes ends first."""
     deadline = time.monotonic() + 240
     while not condition():
         assert all(process.poll() is None for process in processes) and time.monotonic() < deadline
@@ -50,7 +52,7 @@ def is_healthy(port):
 
 
 def is_gone(process):
-    """An orphan stays a zombie where nothing reaps it."""
+    """Whether it has ended. That includes a zombie, which an orphan stays where nothing reaps it."""
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True

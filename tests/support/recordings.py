@@ -25,7 +25,8 @@ def sound(seed, seconds):
 def wav(samples, rate=SAMPLE_RATE):
     """A float WAV of `[samples]` or `[channels, samples]`, which holds exactly these values."""
     samples = np.atleast_2d(np.asarray(samples, "<f4"))
-    body, width = samples.T.tobytes(), 4 * len(samples)
+    body = samples.T.tobytes()
+    width = 4 * len(samples)
     header = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, len(samples), rate, rate * width, width, 32)
     return struct.pack("<4sI4s24s4sI", b"RIFF", 36 + len(body), b"WAVE", header, b"data", len(body)) + body
 
@@ -68,7 +69,8 @@ def audio_track(samples, codec, rate=SAMPLE_RATE, layout="mono", **options):
         stream = file.add_stream(codec, rate=rate, layout=layout, options=options)
         planes = np.tile(np.asarray(samples, np.float32), (stream.layout.nb_channels, 1))
         frame = av.AudioFrame.from_ndarray(planes.T.reshape(1, -1).copy(), format="flt", layout=layout)
-        frame.sample_rate, frame.pts = SAMPLE_RATE, 0
+        frame.sample_rate = SAMPLE_RATE
+        frame.pts = 0
         return stream, [frame]
 
     return add
@@ -80,7 +82,8 @@ def video_track(pictures, codec, fps=4, pixels="yuv420p", times_ms=None, prepare
     def add(file):
         stream = file.add_stream(codec, rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt, stream.codec_context.thread_count = pixels, 1
+        stream.pix_fmt = pixels
+        stream.codec_context.thread_count = 1
         frames = [av.VideoFrame.from_ndarray(np.ascontiguousarray(each), format="rgb24") for each in pictures]
         if times_ms is not None:
             stream.codec_context.time_base = Fraction(1, 1000)

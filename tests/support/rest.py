@@ -31,22 +31,27 @@ def image(source, detail="high"):
 def _part(part):
     if isinstance(part, File):
         return {"type": f"{part.modality}_url", f"{part.modality}_url": {"url": data_url(part.data)}}
-    return {"type": "text", "text": part} if isinstance(part, str) else image(part) if isinstance(part, bytes) else part
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return image(part) if isinstance(part, bytes) else part
 
 
 def body(*parts, **fields):
+    """A greedy chat of one user message, whose parts are strings, image files, Files or ready dictionaries."""
     content = [_part(part) for part in parts]
     usual = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
     return {"messages": [{"role": "user", "content": content}], **usual, **fields}
 
 
 def events(response):
+    """A whole stream's server-sent events, parsed."""
     *lines, rest = response.text.split("\n\n")
     assert rest == "" and all(line.startswith("data: ") for line in lines)
     return [line[6:] if line == "data: [DONE]" else json.loads(line[6:]) for line in lines]
 
 
 def error_of(response, status):
+    """The error object of a response, which must have that status and OpenAI's shape."""
     assert response.status_code == status, response.text
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
