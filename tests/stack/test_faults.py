@@ -30,7 +30,7 @@ LOSSES = pytest.mark.parametrize(
     ],
 )
 
-_seeds = itertools.count()
+_seeds = itertools.count(100)  # Beyond the seeds that tests name, whose images an encoder may have cached.
 
 
 @pytest.fixture(scope="module")
