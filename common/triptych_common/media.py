@@ -1,12 +1,13 @@
-"""Plain types for media items."""
+"""The plain types that describe an image, a recording or a video, shared by all services."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 SAMPLE_RATE = 16_000
-"""Every model here hears mono at this rate, and every count of samples is at it."""
+"""The rate, in Hz, of the mono audio that every model takes. Every count of samples is at this rate."""
 
 LOUDNESS_SAMPLES = SAMPLE_RATE // 10
+"""The samples that one byte of `Description.loudness` covers."""
 
 
 class Modality(StrEnum):
@@ -16,20 +17,22 @@ class Modality(StrEnum):
 
 
 class Detail(StrEnum):
+    """How finely an image or video is encoded, as OpenAI's `detail` field asks."""
+
     LOW = "low"
     HIGH = "high"
 
 
 @dataclass(frozen=True)
 class Size:
-    """The extent of an item, or of what is made of it. Fields that do not apply to its modality are zero."""
+    """The extent of a media item, as decoded or as it is to be encoded. Fields of other modalities are zero."""
 
     width: int = 0
     height: int = 0
     frames: int = 0
     duration_s: float = 0.0  # Of a video.
     samples: int = 0
-    first_sample: int = 0  # Of an excerpt.
+    first_sample: int = 0  # Where an excerpt starts in its recording.
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -42,7 +45,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Description:
-    """What decoding a file tells."""
+    """What the encoder learns about a file by decoding it."""
 
     size: Size
     loudness: bytes = b""  # Of audio: for each LOUDNESS_SAMPLES, the decibels by which its RMS is below full scale.

@@ -1,1 +1,1 @@
-"""Private. The encoder service: media in, embedding rows out."""
+"""Private. The encoder service: media in, embeddings out."""

@@ -32,7 +32,7 @@ _NOTHING: Samples = np.empty(0, np.float32)
 
 
 def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Description:
-    """Decodes all of it, because headers lie or say nothing."""
+    """A recording's length and loudness. It decodes the whole file, because headers may be wrong or say nothing."""
     count = 0
     loudness = bytearray()
     rest = _NOTHING  # Samples whose loudness is not yet measured.
@@ -48,16 +48,23 @@ def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Descriptio
 
 
 class AudioReader:
-    """The samples that `measure_audio` counted. It never seeks, as lossy codecs would then give other values."""
+    """Reads stretches of the samples that `measure_audio` counted.
+
+    It never seeks, since lossy codecs would then give other values.
+    """
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._wanted: Wanted = always
         self._blocks: Generator[Samples, None, None] | None = None
-        self._held, self._end = _NOTHING, 0  # From the last read's start to where the decoder is.
+        self._held = _NOTHING  # The samples from the last read's start to `_end`.
+        self._end = 0  # How many samples have been decoded.
 
     def read(self, first: int, count: int, wanted: Wanted = always) -> Samples:
-        """Fewer than `count` only at the end. A start before that of the last read decodes from the top."""
+        """Returns `count` samples from `first` on, or fewer at the end of the recording.
+
+        A read that starts before the last one did decodes the file again from its beginning.
+        """
         if first < self._end - len(self._held):
             self.close()
         self._wanted = wanted
@@ -71,9 +78,12 @@ class AudioReader:
     def close(self) -> None:
         if self._blocks:
             self._blocks.close()
-        self._blocks, self._held, self._end = None, _NOTHING, 0
+        self._blocks = None
+        self._held = _NOTHING
+        self._end = 0
 
     def _advance(self, first: int, end: int) -> None:
+        """Decodes at least up to sample `end`, and holds what lies from `first` on."""
         self._blocks = self._blocks or _blocks(self._data, lambda: self._wanted())
         parts = [_tail(self._held, self._end - first)]
         while self._end < end and (block := next(self._blocks, None)) is not None:
@@ -88,27 +98,29 @@ def _tail(samples: Samples, count: int) -> Samples:
 
 
 def _blocks(data: bytes, wanted: Wanted) -> Generator[Samples, None, None]:
+    """Yields a file's sound as blocks of 16 kHz mono. At the end, raises InvalidMedia if some of it was missing."""
     with opened(data, "audio", codec_whitelist=_audio_decoders()) as (file, stream):
-        count, lost = 0, 0
+        count = 0
+        lost_ticks = 0  # The length of the packets that did not decode, in the stream's time base.
 
         def frames() -> Iterator[av.AudioFrame]:
-            nonlocal lost
+            nonlocal lost_ticks
             for packet in itertools.chain(packets(file, stream, wanted), [None]):
                 try:
                     yield from stream.decode(packet)
                 except av.FFmpegError:  # Players skip a bad packet. It is often a tag.
-                    lost += (packet and packet.duration) or 0
+                    lost_ticks += (packet and packet.duration) or 0
 
         for rate, run in itertools.groupby(frames(), lambda frame: frame.sample_rate):
             for block in _resampled(_mono(run), rate):
                 count += len(block)
                 yield block
-        _check_whole(data, file, stream, count / SAMPLE_RATE, float(lost * stream.time_base))
+        _check_whole(data, file, stream, count / SAMPLE_RATE, float(lost_ticks * stream.time_base))
 
 
 @functools.cache
 def _audio_decoders() -> str:
-    """Opening a file would otherwise decode its pictures, however large."""
+    """FFmpeg's audio decoders, as a whitelist. Without it, opening a file decodes its pictures, however large."""
     names = []
     for name in av.codecs_available:
         with contextlib.suppress(ValueError):  # Only an encoder.
@@ -118,8 +130,11 @@ def _audio_decoders() -> str:
 
 
 def _mono(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
+    """Mixes frames of any sample format and layout down to blocks of mono."""
     for (name, channels), run in itertools.groupby(frames, lambda each: (each.format.name, each.layout.nb_channels)):
-        dtype, parts, size = np.dtype(_TYPES[name.removesuffix("p")]), [], 0
+        dtype = np.dtype(_TYPES[name.removesuffix("p")])  # A final "p" means one plane for each channel.
+        parts = []
+        size = 0
         for frame in run:
             planes: Any = frame.planes  # `to_ndarray` knows no 64-bit integers.
             if name.endswith("p"):
@@ -128,13 +143,17 @@ def _mono(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
                 parts.append(np.frombuffer(planes[0], dtype, frame.samples * channels).reshape(-1, channels).T)
             if (size := size + parts[-1].size) >= _BLOCK:
                 yield _mean(np.concatenate(parts, axis=1))
-                parts, size = [], 0
+                parts = []
+                size = 0
         if size:
             yield _mean(np.concatenate(parts, axis=1))
 
 
 def _mean(channels: NDArray[np.number]) -> Samples:
-    """FFmpeg's own mix changes the level, drops a channel of 5.1 and refuses layouts that it does not know."""
+    """The mean of [channels, samples], as floats from -1 to 1.
+
+    FFmpeg's own mix changes the level, drops a channel of 5.1 and refuses layouts that it does not know.
+    """
     if channels.dtype.kind == "f":
         levels = np.nan_to_num(channels).clip(-1, 1)
     elif channels.dtype.kind == "u":
@@ -160,7 +179,10 @@ def _frame(samples: Samples, rate: int) -> av.AudioFrame:
 
 
 def _check_whole(data: bytes, file: InputContainer, stream: av.AudioStream, heard_s: float, lost_s: float) -> None:
-    """A transcript of half a recording looks like a transcript of all of it."""
+    """Refuses a recording of which less decoded than its header declares.
+
+    Nobody could tell otherwise, since a transcript of half a recording looks like a transcript of all of it.
+    """
     demuxer = file.format.name.partition(",")[0]
     if declared_s := _declared_seconds(data, demuxer, stream):
         missing_s = declared_s - heard_s
@@ -177,7 +199,10 @@ def _check_whole(data: bytes, file: InputContainer, stream: av.AudioStream, hear
 
 
 def _declared_seconds(data: bytes, demuxer: str, stream: av.AudioStream) -> float:
-    """Only where the file counts its samples. FFmpeg does not say when its duration is a guess."""
+    """The length that the header declares, or 0 if the file does not count its samples.
+
+    FFmpeg's duration will not do for other files, since it does not say when that is a guess.
+    """
     if demuxer in ("flac", "wv"):
         return float((stream.duration or 0) * (stream.time_base or 0))
     if demuxer != "mp3" or not stream.rate:
@@ -191,7 +216,7 @@ def _declared_seconds(data: bytes, demuxer: str, stream: av.AudioStream) -> floa
 
 
 def _declared_bytes(data: bytes, demuxer: str, stream: av.AudioStream) -> int:
-    """Where the header says that the sound ends, or 0."""
+    """The offset at which the header says that the sound ends, or 0 if it does not say."""
     match demuxer:
         case "wav" if data.startswith(b"RF64"):
             return size if (size := int.from_bytes(data[28:36], "little")) < 1 << 62 else 0
@@ -213,6 +238,7 @@ def _declared_bytes(data: bytes, demuxer: str, stream: av.AudioStream) -> int:
 
 
 def _chunk_end(data: bytes, name: bytes, header: str, at: int = 12, align: int = 2) -> int:
+    """The declared end of the chunk called `name`, or 0. `header` is the struct format of a chunk's name and size."""
     for _ in range(100):
         if (body := at + struct.calcsize(header)) > len(data):
             break

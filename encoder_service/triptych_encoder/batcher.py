@@ -1,4 +1,4 @@
-"""Runs the tower on tiles from all callers, each tile once. Everything but the tower is on the event loop."""
+"""Batches the tiles of all callers for the tower, and caches their embeddings."""
 
 import asyncio
 import contextlib
@@ -20,23 +20,27 @@ from triptych_encoder.towers import Abandoned, Tile, Tower
 
 logger = logging.getLogger(__name__)
 
-_QUEUED_PIXEL_BYTES = 256 << 20
+_MAX_QUEUED_PIXEL_BYTES = 256 << 20
 
 
 class TileKey(NamedTuple):
-    model: str
-    sha256: bytes
+    """A tile's identity. Equal keys have equal embeddings, whoever asks for them."""
+
+    model: str  # The checkpoint's fingerprint.
+    sha256: bytes  # Of the media file.
     size: Size
     number: int
 
 
 @dataclass(eq=False)
 class _Job:
+    """A tile that is queued for the tower or running in it, shared by all the orders that wait for it."""
+
     key: TileKey
-    tile: Tile | None  # Until the tower takes it.
+    tile: Tile | None  # None once the tower has taken it, or nobody waits for it.
     waiters: int = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
-    rows: Tensor | None = None  # Still None when done, if the tower failed.
+    embeddings: Tensor | None = None  # Still None when done, if the tower failed.
     tower_s: float = 0.0
     queued_at: float = field(default_factory=time.perf_counter)
 
@@ -49,34 +53,42 @@ class Order:
         self.jobs: dict[TileKey, _Job] = {}
 
     async def result(self, key: TileKey) -> tuple[Tensor, float]:
-        """A tile's rows, and its share of the tower's seconds."""
+        """Waits for a tile's embeddings. Returns them with the tile's share of its batch's seconds in the tower."""
         if key in self.cached:
             return self.cached[key], 0.0
         job = self.jobs[key]
         await job.done.wait()
-        if job.rows is None:
-            raise RequestError("The tower failed; the encoder's log has the cause.")
-        return job.rows, job.tower_s
+        if job.embeddings is None:
+            raise RequestError("The encoder failed; its log has the cause.")
+        return job.embeddings, job.tower_s
 
 
 class TileBatcher:
-    """Orders take turns tile by tile, so a small image never waits for the whole of a large one."""
+    """The queue of tiles in front of the tower, and the cache of embeddings behind it.
+
+    A tile that several callers want is encoded once. Orders take turns tile by tile, so a small image never waits for
+    the whole of a large one. The tower runs on `tower_thread`, and everything else on the event loop.
+    """
 
     def __init__(
         self, tower: Tower, tower_thread: Executor, batch_bytes: int, cache_bytes: int, metrics: EncoderMetrics
     ) -> None:
         self.cache: LRUCache[TileKey, Tensor] = LRUCache(cache_bytes, lambda embeddings: embeddings.nbytes)
-        self._tower, self._tower_thread, self._batch_bytes = tower, tower_thread, batch_bytes
-        self._jobs: dict[TileKey, _Job] = {}  # Queued or running, and waited for.
-        self._turns: deque[deque[_Job]] = deque()
+        self._tower = tower
+        self._tower_thread = tower_thread
+        self._batch_bytes = batch_bytes
+        self._jobs: dict[TileKey, _Job] = {}  # Those that are queued or running, and that somebody waits for.
+        self._queues: deque[deque[_Job]] = deque()  # One for each order. The first has the next turn.
         self._queued_bytes = 0
-        self._has_work, self._tile_left = asyncio.Event(), asyncio.Event()
+        self._has_work = asyncio.Event()
+        self._pixels_released = asyncio.Event()
         self._stages = metrics.stages
-        metrics.gauge("encoder_queue_tiles", "Tiles that wait for the tower or are in it.", lambda: len(self._jobs))
+        metrics.gauge("encoder_queue_tiles", "Tiles that are queued or being encoded.", lambda: len(self._jobs))
         metrics.gauge("encoder_cache_bytes", "The embedding cache's content.", lambda: self.cache.currsize)
 
     @contextlib.contextmanager
     def order(self) -> Iterator[Order]:
+        """Opens an empty order. Leaving the block drops the tiles that no other order waits for."""
         order = Order()
         try:
             yield order
@@ -87,32 +99,34 @@ class TileBatcher:
                     self._forget(job)
 
     def join(self, order: Order, key: TileKey) -> bool:
-        """Claims a tile that is cached or on its way. False if it is neither."""
-        if (rows := self.cache.get(key)) is not None:
-            order.cached[key] = rows
+        """Adds to the order a tile that is cached or on its way. Returns false if it is neither."""
+        if (embeddings := self.cache.get(key)) is not None:
+            order.cached[key] = embeddings
         elif (job := self._jobs.get(key)) is not None:
             job.waiters += 1
             order.jobs[key] = job
         return key in order.cached or key in order.jobs
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         """Waits until the queue can take more tiles."""
-        while self._queued_bytes >= _QUEUED_PIXEL_BYTES:
-            self._tile_left.clear()
-            await self._tile_left.wait()
+        while self._queued_bytes >= _MAX_QUEUED_PIXEL_BYTES:
+            self._pixels_released.clear()
+            await self._pixels_released.wait()
 
     def add(self, order: Order, tiles: Mapping[TileKey, Tile]) -> None:
-        turn: deque[_Job] = deque()
+        """Adds tiles to the order, and queues those that no other caller has brought meanwhile."""
+        queue: deque[_Job] = deque()
         for key, tile in tiles.items():
             if not self.join(order, key):
-                order.jobs[key] = self._jobs[key] = _Job(key, tile, waiters=1)
+                job = _Job(key, tile, waiters=1)
+                order.jobs[key] = self._jobs[key] = job
                 self._queued_bytes += tile.nbytes
-                turn.append(order.jobs[key])
-        self._turns.append(turn)
+                queue.append(job)
+        self._queues.append(queue)
         self._has_work.set()
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Encodes batch after batch, until it is cancelled."""
         while True:
             if batch := self._next_batch():
                 for job in batch:
@@ -123,44 +137,49 @@ class TileBatcher:
                 await self._has_work.wait()
 
     def _next_batch(self) -> dict[_Job, Tile]:
+        """Takes a tile from each order in turn while the batch's activations fit. The first tile always fits."""
         batch: dict[_Job, Tile] = {}
         needed_bytes = 0
-        while self._turns:
-            turn = self._turns[0]
-            if not turn:
-                self._turns.popleft()
-            elif (tile := turn[0].tile) is None:
-                turn.popleft()
+        while self._queues:
+            queue = self._queues[0]
+            if not queue:
+                self._queues.popleft()
+            elif (tile := queue[0].tile) is None:  # Nobody waits for it any more.
+                queue.popleft()
             else:
                 needed_bytes += self._tower.activation_bytes(tile)
                 if batch and needed_bytes > self._batch_bytes:
                     break
-                batch[turn[0]] = tile
-                self._release_pixels(turn.popleft())
-                self._turns.rotate(-1)
+                job = queue.popleft()
+                batch[job] = tile
+                self._release_pixels(job)
+                self._queues.rotate(-1)
         return batch
 
     async def _encode(self, batch: dict[_Job, Tile]) -> None:
-        """If it fails, as for lack of memory, each tile gets a try of its own."""
+        """Runs a batch and finishes its jobs. If it fails, as for lack of memory, each tile gets a try of its own."""
 
         def wanted() -> bool:
             return any(job.waiters for job in batch)
 
-        started, failed = time.perf_counter(), False
+        started = time.perf_counter()
+        failed = False
         try:
             loop = asyncio.get_running_loop()
             results = await loop.run_in_executor(self._tower_thread, self._tower.run, [*batch.values()], wanted)
-            for job, rows in zip(batch, results, strict=True):
-                job.rows, job.tower_s = rows, (time.perf_counter() - started) / len(batch)
-                if rows.nbytes <= self.cache.maxsize:
-                    self.cache[job.key] = rows
-            self._stages["tower"].observe(time.perf_counter() - started)
+            batch_s = time.perf_counter() - started
+            for job, embeddings in zip(batch, results, strict=True):
+                job.embeddings = embeddings
+                job.tower_s = batch_s / len(batch)
+                if embeddings.nbytes <= self.cache.maxsize:
+                    self.cache[job.key] = embeddings
+            self._stages["tower"].observe(batch_s)
         except Abandoned:
             pass
         except Exception:
-            logger.exception("the tower failed on a batch of %d tiles", len(batch))
+            logger.exception("the encoder failed on a batch of %d tiles", len(batch))
             failed = True
-        if failed and len(batch) > 1:
+        if failed and len(batch) > 1:  # Outside the handler, whose traceback holds the batch's activations.
             for job, tile in batch.items():
                 await self._encode({job: tile})
         for job in batch:
@@ -176,4 +195,4 @@ class TileBatcher:
         if job.tile is not None:
             self._queued_bytes -= job.tile.nbytes
             job.tile = None
-            self._tile_left.set()
+            self._pixels_released.set()

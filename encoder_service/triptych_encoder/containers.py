@@ -1,4 +1,4 @@
-"""Opens an audio or video file with FFmpeg, which gets these bytes and may reach nothing else."""
+"""Opens an audio or video file with FFmpeg, which may read only the given bytes: no other file, and no network."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ from triptych_common.errors import InvalidMedia
 Kind = Literal["audio", "video"]
 Wanted = Callable[[], bool]
 
-# A list, because FFmpeg would also follow playlists and scripts to other files, and guess at headerless data.
+# A whitelist, because FFmpeg would also follow playlists and scripts to other files, and guess at headerless data.
 _DEMUXERS = "wav,w64,aiff,caf,au,flac,wv,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,asf,avi,flv,mpegts,mpeg,gif,apng"
 _TAKEN = {
     "audio": "Audio may be WAV, MP3, FLAC, Ogg, M4A, AAC, WebM, AIFF, CAF, AMR, WMA or the sound of a video.",
@@ -41,7 +41,7 @@ def always() -> bool:
 
 @contextlib.contextmanager
 def opened(data: bytes, kind: Kind, **options: str) -> Iterator[tuple[InputContainer, Any]]:
-    """The file and its main stream of that kind. Within the block, FFmpeg's errors become `InvalidMedia`."""
+    """Yields the file and its main stream of that kind. Within the block, FFmpeg's errors become `InvalidMedia`."""
     file = _open(data, kind, options)
     try:
         with file:
@@ -53,7 +53,10 @@ def opened(data: bytes, kind: Kind, **options: str) -> Iterator[tuple[InputConta
 
 
 def packets(file: InputContainer, stream: Stream, wanted: Wanted) -> Iterator[Any]:
-    """Those that hold data, up to the end or to where the file stops making sense."""
+    """Yields the stream's packets that hold data, up to the end of the file or to where it can no longer be parsed.
+
+    Raises CancelledError once `wanted` returns false.
+    """
     try:
         for packet in file.demux(stream):
             if not wanted():
@@ -68,6 +71,7 @@ def packets(file: InputContainer, stream: Stream, wanted: Wanted) -> Iterator[An
 
 
 def _open(data: bytes, kind: Kind, options: dict[str, str]) -> InputContainer:
+    """Opens the data, or raises InvalidMedia with a guess at what it is instead."""
     if not data:
         raise InvalidMedia(f"The {kind} is empty.")
     if not re.match(_HEIF, data, re.DOTALL):  # FFmpeg would play one tile of such a photo.
@@ -83,6 +87,7 @@ def _open(data: bytes, kind: Kind, options: dict[str, str]) -> InputContainer:
 
 
 def _main_stream(file: InputContainer, kind: Kind) -> Stream:
+    """Picks the default stream of that kind, or else the first, and has FFmpeg discard the others."""
     streams = [each for each in file.streams if not each.disposition & Disposition.attached_pic]
     if not (fitting := [each for each in streams if each.type == kind]):
         raise InvalidMedia(_why_no_stream(file.format.name, kind, {each.type for each in streams}))

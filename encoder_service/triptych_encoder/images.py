@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 
-# A list, because Pillow would also hand PostScript to Ghostscript, and guess at formats with no signature.
+# A whitelist, because Pillow would also hand PostScript to Ghostscript, and guess at formats with no signature.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
 _LONGEST_SIDE = 1 << 20  # Resampling needs memory by the side, not by the pixel.
 _SRGB = ImageCms.createProfile("sRGB")
@@ -21,7 +21,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def decode_image(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame, in full. Checks the size before it spends the memory."""
+    """Decodes the first frame at its full size. Raises InvalidMedia, or TooLarge before it spends the memory."""
     if not data:
         raise InvalidMedia("The image is empty.")
     Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow's own guard, at twice this, also covers embedded images.
@@ -59,7 +59,7 @@ def _what_it_is(data: bytes) -> str:
 
 
 def _fit_colour_key(image: ImageFile.ImageFile) -> None:
-    """Pillow brings a PNG's samples to 8 bits, but leaves its transparent colour at the file's depth."""
+    """Scales a PNG's transparent colour to 8 bits. Pillow scales its samples, but leaves that at the file's depth."""
     if image.format != "PNG" or (key := image.info.get("transparency")) is None:
         return
     match image.tile[0].args:
@@ -78,13 +78,15 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
+    """Converts any mode to 8-bit sRGB, with white behind whatever is transparent."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
-        alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
+        alpha = image.getchannel("A")
+        image = image.convert(image.mode[:-1])
     image = _to_srgb(image, profile)
     if alpha is not None:
         page = Image.new("RGB", image.size, "white")
@@ -94,7 +96,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scales deep grey levels, which Pillow's own conversion would clip."""
+    """Scales 16- and 32-bit grey levels to 8 bits. Pillow's own conversion would clip them."""
     levels = np.nan_to_num(np.asarray(image, np.float32))
     peak = float(levels.max())
     if image.mode.startswith("I;16") or image.format == "PPM":

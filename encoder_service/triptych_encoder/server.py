@@ -1,4 +1,4 @@
-"""Loads the tower and serves it."""
+"""Starts the encoder service: loads the tower, measures it, and serves it over gRPC."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from transformers import AutoConfig
 
-from triptych.v1 import encoder_pb2, encoder_pb2_grpc
+from triptych.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
 from triptych_common import VERSION
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.cpus import CpuUse, max_threads
@@ -37,7 +37,10 @@ SERVICE_NAME = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"].full_na
 
 
 def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
-    """One tile already fills a CPU, where a larger batch would only delay its first rows."""
+    """The memory that a batch's activations may take.
+
+    A CPU's default is small: one tile already keeps it busy, so a larger batch would only delay the first embeddings.
+    """
     return settings.encoder_batch_memory or (48 * MIB if kernels.device.type == "cpu" else GIB)
 
 
@@ -54,7 +57,10 @@ def _importing_audio_libraries(processor: MediaProcessor) -> Iterator[None]:
 def prepare_tower(
     settings: EncoderSettings, checkpoint: Checkpoint, processor: MediaProcessor
 ) -> tuple[Tower, Kernels]:
-    """Also compiles the kernels and, on a GPU, takes the memory of the largest batch."""
+    """Loads the tower and warms it up, which compiles the kernels and, on a GPU, reserves the largest batch's memory.
+
+    Call it on the thread that will run the tower. Raises StartupError if the checkpoint cannot be served.
+    """
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     try:
         kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization, max_threads())
@@ -70,36 +76,52 @@ def prepare_tower(
     return tower, kernels
 
 
+def _info(
+    settings: EncoderSettings,
+    identity: common_pb2.ModelIdentity,
+    processor: MediaProcessor,
+    tower: Tower,
+    kernels: Kernels,
+    seconds_per_token: float,
+) -> encoder_pb2.EncoderServiceInfoResponse:
+    """The reply to Info, which does not change while the service runs."""
+    info = encoder_pb2.EncoderServiceInfoResponse(
+        model=identity,
+        modalities=[wire.MODALITIES[modality] for modality in processor.modalities],
+        hidden_size=tower.hidden_size,
+        dtype=DATA_TYPES[kernels.dtype],
+        max_media_bytes=settings.max_request_size,
+        max_image_pixels=settings.max_image_pixels,
+        version=VERSION,
+        seconds_per_token=seconds_per_token,
+    )
+    if kernels.device.type == "cuda":
+        info.gpu_uuid = str(torch.cuda.get_device_properties(kernels.device).uuid)
+        info.gpu_memory_bytes = torch.cuda.memory_reserved(kernels.device)
+    else:
+        info.cpu.CopyFrom(wire.write_cpu_use(CpuUse.of_this_process(kernels.threads)))
+    return info
+
+
 @contextlib.asynccontextmanager
 async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
-    """Serves for the length of the block, and gives the port."""
+    """Runs the encoder service for the length of the block, and yields its port."""
     if (processor := media_processor(checkpoint, settings.mm_processor_kwargs)) is None:
         raise StartupError(f"{checkpoint.name} takes only text, so it needs no encoder")
-    identity, server = wire.write_identity(checkpoint), Server(settings, settings.port, SERVICE_NAME)
-    # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
+    identity = wire.write_identity(checkpoint)
+    server = Server(settings, settings.port, SERVICE_NAME)
     async with contextlib.AsyncExitStack() as stack:
+        # One thread loads and runs the tower. A second one would get a second OpenMP team, and slow both.
         thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
         tower, kernels = await asyncio.wrap_future(thread.submit(prepare_tower, settings, checkpoint, processor))
         on_cpu = kernels.device.type == "cpu"
         seconds_per_token = await asyncio.wrap_future(thread.submit(measure_seconds_per_token, tower, on_cpu))
-        info = encoder_pb2.EncoderServiceInfoResponse(
-            model=identity,
-            modalities=[wire.MODALITIES[modality] for modality in processor.modalities],
-            hidden_size=tower.hidden_size,
-            dtype=DATA_TYPES[kernels.dtype],
-            max_media_bytes=settings.max_request_size,
-            max_image_pixels=settings.max_image_pixels,
-            version=VERSION,
-            seconds_per_token=seconds_per_token,
-        )
-        if kernels.device.type == "cuda":
-            info.gpu_uuid = str(torch.cuda.get_device_properties(kernels.device).uuid)
-            info.gpu_memory_bytes = torch.cuda.memory_reserved(kernels.device)
-        else:
-            info.cpu.CopyFrom(wire.write_cpu_use(CpuUse.of_this_process(kernels.threads)))
+        info = _info(settings, identity, processor, tower, kernels, seconds_per_token)
+
         metrics = EncoderMetrics((*settings.served_model_name, checkpoint.name)[0])
         stack.enter_context(metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
         tracer = await stack.enter_async_context(tracing.exporting("encoder", settings.otlp_traces_endpoint))
+
         batcher = TileBatcher(tower, thread, _batch_bytes(settings, kernels), settings.embedding_cache_memory, metrics)
         stack.callback(asyncio.create_task(batcher.run()).cancel)
         encoder = Encoder(identity.fingerprint, tower, batcher, settings, metrics)
@@ -108,5 +130,5 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         servicer = EncoderServicer(encoder, processor, tower.tensor_names, info, budget, metrics, tracer)
         register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
         async with server.listening(register, servicer) as port:
-            logger.info("serving the tower of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
+            logger.info("serving the encoder of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)
             yield port

@@ -1,4 +1,4 @@
-"""The EncoderService protocol."""
+"""The gRPC side of the encoder service: checks requests, and translates between protobuf and the Encoder."""
 
 import asyncio
 import contextlib
@@ -34,12 +34,18 @@ _MAX_ID_CHARS = 256
 
 
 class _Caller:
-    """The incoming side of one stream, in which the file's pieces and row ranges may interleave."""
+    """The incoming side of one Encode stream, and the MediaFile that it carries.
+
+    The file's pieces and requests for ranges may interleave, so each kind is kept while the other is awaited.
+    """
 
     def __init__(self, context: status.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
-        self.modality, self.sha256 = wire.read_modality(opening.modality), opening.sha256
-        self._context, self._missing_bytes = context, opening.size_bytes
-        self._hold_bytes, self._unclaimed_bytes = hold_bytes, opening.size_bytes
+        self.modality = wire.read_modality(opening.modality)
+        self.sha256 = opening.sha256
+        self._context = context
+        self._hold_bytes = hold_bytes
+        self._missing_bytes = opening.size_bytes
+        self._unclaimed_bytes = opening.size_bytes
         self._pieces: list[bytes] = []
         self._data: bytes | None = None
         self._ranges: deque[pb.RowRange] = deque()
@@ -52,24 +58,30 @@ class _Caller:
             while self._missing_bytes:
                 if not await self._receive():
                     raise InvalidMedia(f"The stream ended {self._missing_bytes} bytes short of size_bytes.")
-            data, self._pieces = b"".join(self._pieces), []
+            data = b"".join(self._pieces)
+            self._pieces = []
             if (await asyncio.to_thread(hashlib.sha256, data)).digest() != self.sha256:
                 raise InvalidMedia("The data does not match its sha256.")
             self._data = data
         return self._data
 
     async def next_range(self) -> pb.RowRange | None:
+        """The next range of embeddings that the caller asks for, or None once it has closed its side."""
         while not self._ranges:
             if not await self._receive():
                 return None
         return self._ranges.popleft()
 
     def _claim(self) -> None:
-        """All at once, and before it asks, since a caller in mid-write would not learn why it was refused."""
+        """Takes the whole file's size from the byte budget.
+
+        This comes before the data is asked for, since a caller in mid-write would not learn why it was refused.
+        """
         self._hold_bytes(self._unclaimed_bytes)
         self._unclaimed_bytes = 0
 
     async def _receive(self) -> bool:
+        """Reads one message and keeps its content. Returns false at the end of the stream."""
         request: Any = await self._context.read()
         if request is grpc.aio.EOF:
             return False
@@ -91,6 +103,8 @@ class _Caller:
 
 @dataclass
 class EncoderServicer:
+    """The calls of triptych.v1.EncoderService, whose protocol encoder.proto describes. A row there is an embedding."""
+
     _encoder: Encoder
     _processor: MediaProcessor
     _tensor_names: Sequence[str]
@@ -111,7 +125,8 @@ class EncoderServicer:
 
     async def Encode(self, requests: object, context: status.Context) -> None:
         async with status.reporting_errors(context):
-            opening, started = self._check_opening(await context.read()), time.perf_counter()
+            opening = self._check_opening(await context.read())
+            started = time.perf_counter()
             with (
                 self._tracer.serving("Encode", context.invocation_metadata(), opening.request_id[:_MAX_ID_CHARS]),
                 self._budget.claim() as hold_bytes,
@@ -120,10 +135,9 @@ class EncoderServicer:
                 async with self._encoder.open(caller) as item:
                     self._tracer.stage("decode media", started, time.perf_counter(), {"modality": str(caller.modality)})
                     logger.debug("opened %s of %d bytes", caller.modality, opening.size_bytes)
-                    size, loudness = wire.write_size(item.description.size), item.description.loudness
-                    await context.write(
-                        pb.EncodeResponse(description=pb.MediaDescription(size=size, loudness=loudness))
-                    )
+                    size = wire.write_size(item.description.size)
+                    description = pb.MediaDescription(size=size, loudness=item.description.loudness)
+                    await context.write(pb.EncodeResponse(description=description))
                     while (wanted := await caller.next_range()) is not None:
                         await self._send_range(context, item, wanted)
 
@@ -145,31 +159,41 @@ class EncoderServicer:
         return opening
 
     async def _send_range(self, context: status.Context, item: Item, wanted: pb.RowRange) -> None:
+        """Streams one range of the item's embeddings in chunks, and then what the range cost."""
         if not wanted.HasField("size"):
             size = self._processor.sizes(item.description.size, wire.read_detail(wanted.detail))[0]
         elif not self._processor.allows(item.description.size, size := wire.read_size(wanted.size)):
             raise InvalidRequest(f"This model cannot take this {item.file.modality} at that size.", "rows.size")
         total = self._processor.num_embeddings(size)
-        start, end = wanted.start, wanted.end if wanted.HasField("end") else total
+        start = wanted.start
+        end = wanted.end if wanted.HasField("end") else total
         if not start < end <= total:
-            raise InvalidRequest(f"The range [{start}, {end}) is not within the item's {total} rows.", "rows")
-        cost, started, count = RangeCost(), time.perf_counter(), end - start
+            raise InvalidRequest(f"The range [{start}, {end}) is not within the item's {total} embeddings.", "rows")
+        cost = RangeCost()
+        started = time.perf_counter()
+        position = start
         async with contextlib.aclosing(self._encoder.rows(item, size, start, end, cost)) as tiles:
             async for tile in tiles:
-                for rows in tile.split(max(1, channels.CHUNK_BYTES // tile[0].nbytes)):
-                    await context.write(pb.EncodeResponse(rows=_chunk(start, rows, self._tensor_names)))
-                    start += len(rows)
+                for embeddings in tile.split(max(1, channels.CHUNK_BYTES // tile[0].nbytes)):
+                    await context.write(pb.EncodeResponse(rows=_chunk(position, embeddings, self._tensor_names)))
+                    position += len(embeddings)
         done = pb.RangeDone(
             total_rows=total, cached=cost.cached, preprocess_ms=cost.preprocess_s * 1e3, encode_ms=cost.tower_s * 1e3
         )
-        facts = {"rows": count, "cached": done.cached, "preprocess_ms": done.preprocess_ms, "encode_ms": done.encode_ms}
-        self._tracer.stage("encode rows", started, time.perf_counter(), facts)
+        attributes = {
+            "rows": end - start,
+            "cached": done.cached,
+            "preprocess_ms": done.preprocess_ms,
+            "encode_ms": done.encode_ms,
+        }
+        self._tracer.stage("encode rows", started, time.perf_counter(), attributes)
         await context.write(pb.EncodeResponse(done=done))
 
 
-def _chunk(start: int, rows: torch.Tensor, names: Sequence[str]) -> pb.RowChunk:
-    chunk = pb.RowChunk(start=start, count=len(rows))
-    for name, part in zip(names, rows.chunk(len(names), dim=1), strict=True):
+def _chunk(start: int, embeddings: torch.Tensor, names: Sequence[str]) -> pb.RowChunk:
+    """The message for some embeddings. The tower gives its named tensors side by side, and here they part."""
+    chunk = pb.RowChunk(start=start, count=len(embeddings))
+    for name, part in zip(names, embeddings.chunk(len(names), dim=1), strict=True):
         data = part.view(torch.uint8).numpy().tobytes()
         chunk.tensors.add(name=name, dtype=DATA_TYPES[part.dtype], shape=part.shape, data=data)
     return chunk

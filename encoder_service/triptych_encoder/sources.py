@@ -15,13 +15,15 @@ from triptych_encoder.video import VideoReader, measure_video
 
 
 class FileSource:
-    """An image is held decoded. Audio and video are decoded as they are read, until `close`."""
+    """One file's `Source`. An image is held decoded; audio and video are decoded when read, until `close`."""
 
     def __init__(self, original: Size, content: bytes | Image.Image) -> None:
-        self.original, self._content = original, content
+        self.original = original
+        self._content = content
         self._audio: AudioReader | None = None
         self._video: VideoReader | None = None
-        self._open, self._reading = True, threading.Lock()
+        self._open = True
+        self._reading = threading.Lock()
 
     def picture(self, frame: int = 0) -> Image.Image:
         if isinstance(self._content, Image.Image):
@@ -37,7 +39,7 @@ class FileSource:
             return self._audio.read(window.start, len(window), lambda: self._open)
 
     def close(self) -> None:
-        """Safe on any thread. It interrupts a read, and waits only for that to notice."""
+        """Frees the decoders. Safe on any thread: it interrupts a read, and waits only for that to notice."""
         self._open = False
         with self._reading:
             for reader in (self._audio, self._video):
@@ -48,7 +50,10 @@ class FileSource:
 def decode(
     modality: Modality, data: bytes, limits: EncoderSettings, wanted: Callable[[], bool]
 ) -> tuple[Description, FileSource]:
-    """All of the file, so that any fault in it is found now."""
+    """Decodes a whole file, so that any fault in it is found before it is encoded.
+
+    Raises InvalidMedia or TooLarge, or CancelledError soon after `wanted` turns false.
+    """
     if modality == Modality.IMAGE:
         picture = decode_image(data, limits.max_image_pixels)
         size = Size(picture.width, picture.height)

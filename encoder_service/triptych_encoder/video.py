@@ -34,12 +34,16 @@ _SIDEWAYS = [turn for signs, turn in _TURNS.items() if not signs[0]]
 
 
 class _Shown(NamedTuple):
+    """A frame, and when it is on screen."""
+
     frame: av.VideoFrame
     start_s: float
     length_s: float
 
 
 class _Limits(NamedTuple):
+    """The most that a video may have. `check` raises TooLarge for any given value that is over its limit."""
+
     seconds: float
     frame_pixels: int
     total_pixels: int
@@ -58,7 +62,7 @@ class _Limits(NamedTuple):
 def measure_video(
     data: bytes, max_seconds: float, max_frame_pixels: int, max_total_pixels: int, wanted: Wanted
 ) -> Size:
-    """Decodes all of it, because headers lie or say nothing."""
+    """A video's sides as shown, frames and duration. It decodes them all, as headers may be wrong or say nothing."""
     limits = _Limits(max_seconds, max_frame_pixels, max_total_pixels)
     _check_packets(data, limits, wanted)
     # The decoder's own guard counts its padding, so it gets room, and the exact check comes after.
@@ -70,7 +74,8 @@ def measure_video(
             if not count:
                 width, height = _display_sides(stream, last.frame)
                 limits.check(width, height)
-            count, pixels = count + 1, pixels + max(last.frame.width * last.frame.height, width * height)
+            count += 1
+            pixels += max(last.frame.width * last.frame.height, width * height)
             limits.check(last.frame.width, last.frame.height, pixels, last.start_s)
         if not count:
             raise InvalidMedia("The video has no frames: it is empty, damaged or truncated.")
@@ -80,10 +85,14 @@ def measure_video(
 
 
 class VideoReader:
-    """The frames of a video that `measure_video` gave `size` for. It never seeks, as indices may be wrong or absent."""
+    """Reads the frames of a video, given the `size` that `measure_video` found for it.
+
+    It never seeks, since a file's index may be wrong or absent.
+    """
 
     def __init__(self, data: bytes, size: Size) -> None:
-        self._data, self._size = data, size
+        self._data = data
+        self._size = size
         self._wanted: Wanted = always
         self._spans: Generator[tuple[av.VideoFrame, float], None, None] | None = None
         self._turn: Image.Transpose | None = None
@@ -92,7 +101,7 @@ class VideoReader:
         self._reformatter = VideoReformatter()
 
     def frame(self, index: int, wanted: Wanted = always) -> Image.Image:
-        """What is on screen at `index / frames` of the duration. Going back decodes from the top."""
+        """The picture on screen at `index / frames` of the duration. Going back decodes again from the beginning."""
         if not 0 <= index < self._size.frames:
             raise IndexError(f"There is no frame {index} among {self._size.frames}.")
         step_s = self._size.duration_s / self._size.frames
@@ -113,10 +122,12 @@ class VideoReader:
     def close(self) -> None:
         if self._spans:
             self._spans.close()
-        self._spans, self._frame, self._from_s, self._until_s = None, None, 0.0, 0.0
+        self._spans = None
+        self._frame = None
+        self._from_s = self._until_s = 0.0
 
     def _play(self) -> Generator[tuple[av.VideoFrame, float], None, None]:
-        """Each frame, and when the next replaces it."""
+        """Yields each frame with the time at which the next replaces it."""
         previous = None
         with opened(self._data, "video") as (file, stream):
             for shown in _timed(file, stream, _decoded(file, stream, lambda: self._wanted())):
@@ -142,19 +153,22 @@ def _check_packets(data: bytes, limits: _Limits, wanted: Wanted) -> None:
     with opened(data, "video", codec_whitelist="none") as (file, stream):
         width, height = stream.codec_context.width, stream.codec_context.height
         limits.check(width, height)
-        first, seconds = None, 0.0
+        first_pts = None
+        seconds = 0.0
         for count, packet in enumerate(each for each in packets(file, stream, wanted) if not each.is_discard):
             if packet.pts is not None and file.format.name not in _SPLICED:
-                first = packet.pts if first is None else first
-                seconds = float((packet.pts - first) * stream.time_base)
+                first_pts = packet.pts if first_pts is None else first_pts
+                seconds = float((packet.pts - first_pts) * stream.time_base)
             limits.check(total_pixels=count // 2 * width * height, seconds=seconds)  # A frame may be two fields.
 
 
 def _decoded(
     file: InputContainer, stream: av.VideoStream, wanted: Wanted, limits: _Limits | None = None
 ) -> Iterator[av.VideoFrame]:
+    """Yields every frame that decodes, also from a file that is cut off in the middle of a packet."""
     decoder = stream.codec_context
-    decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
+    decoder.thread_type = "AUTO"
+    decoder.thread_count = _THREADS
     cut = False
     for packet in packets(file, stream, wanted):
         # Half a packet's error would cost the frames that the decoder still holds.
@@ -167,7 +181,7 @@ def _decoded(
 
 
 def _decode(decoder: av.VideoCodecContext, packet: Any, limits: _Limits | None) -> list[av.VideoFrame]:
-    """Skips a bad packet, as players do, unless it was the decoder's guard that refused it."""
+    """Decodes a packet. A bad one is skipped, as players do, unless the decoder refused it for its frame's size."""
     try:
         return decoder.decode(packet)
     except av.FFmpegError as error:
@@ -181,11 +195,13 @@ def _decode(decoder: av.VideoCodecContext, packet: Any, limits: _Limits | None) 
 
 
 def _timed(file: InputContainer, stream: av.VideoStream, frames: Iterator[av.VideoFrame]) -> Iterator[_Shown]:
-    """Times that start at 0 and always rise, whatever the file's stamps do."""
+    """Gives the frames times that start at 0 and always rise, whatever the file's time stamps do."""
     tick = stream.time_base or Fraction(1)
     longest = _LONGEST_STEP_S if file.format.name in _SPLICED else math.inf
     clock = "dts" if file.format.name in ("avi", "asf") else "pts"  # Those two store no other.
-    start, length, previous = Fraction(0), 1 / (stream.guessed_rate or Fraction(25)), None
+    start = Fraction(0)
+    length = 1 / (stream.guessed_rate or Fraction(25))
+    previous = None
     for frame in frames:
         if previous is not None:
             before, now = getattr(previous, clock), getattr(frame, clock)
@@ -195,12 +211,14 @@ def _timed(file: InputContainer, stream: av.VideoStream, frames: Iterator[av.Vid
                 elif -1 < step < 0:  # Stamped in the order of decoding.
                     clock = "dts"
             start += length
-        length, previous = frame.duration * tick if frame.duration > 0 else length, frame
+        if frame.duration > 0:
+            length = frame.duration * tick
+        previous = frame
         yield _Shown(frame, float(start), float(length))
 
 
 def _duration(stream: av.VideoStream, count: int, last: _Shown) -> float:
-    """By the nominal rate if the last frame keeps to it, since time stamps are rounded."""
+    """The video's seconds. Time stamps are rounded, so it goes by the nominal rate if the last frame keeps to that."""
     for stated in filter(None, (stream.guessed_rate, stream.average_rate)):
         ntsc = Fraction(round(stated * 1.001) * 1000, 1001)  # Matroska rounds these rates too.
         step = 1 / (ntsc if math.isclose(stated, ntsc, rel_tol=1e-6) else stated)
@@ -215,13 +233,14 @@ def _rounding(step_s: float) -> float:
 
 
 def _display_sides(stream: av.VideoStream, frame: av.VideoFrame) -> tuple[int, int]:
+    """A frame's width and height as shown: with square pixels, and upright."""
     stretch = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
     width = max(round(frame.width * stretch), 1)
     return (frame.height, width) if _turn(frame) in _SIDEWAYS else (width, frame.height)
 
 
 def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
-    """To the nearest quarter turn."""
+    """The turn or flip that makes a frame upright, to the nearest quarter turn. None if it needs none."""
     # `frame.side_data` would tie the frame in a cycle, and keep its pixels until a collection.
     matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
@@ -232,13 +251,13 @@ def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
 
 
 def _to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Image.Image:
-    """On white, as images are."""
-    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    """Converts a frame to RGB, with white behind whatever is transparent, as for an image."""
+    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     for matrix in (None, Colorspace.ITU709):  # FFmpeg refuses a few rare and reserved ones.
         with contextlib.suppress(av.FFmpegError):
-            rgb = reformatter.reformat(frame, format="rgba" if clear else "rgb24", src_colorspace=matrix, threads=1)
+            rgb = reformatter.reformat(frame, format="rgba" if has_alpha else "rgb24", src_colorspace=matrix, threads=1)
             image = Image.fromarray(rgb.to_ndarray())
-            if clear:
+            if has_alpha:
                 return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
             return image
     raise InvalidMedia(f"The video's pixel format, {frame.format.name}, cannot be converted to RGB.")

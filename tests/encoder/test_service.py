@@ -65,7 +65,7 @@ def embeddings(replies):
     return torch.cat([torch.frombuffer(bytearray(t.data), dtype=torch.float32).view(*t.shape) for t in tensors])
 
 
-async def test_rows_match_transformers_and_ranges_may_repeat(tiny_vlm):
+async def test_embeddings_match_transformers_and_ranges_may_repeat(tiny_vlm):
     data, expected = noise(0), oracle.embeddings(tiny_vlm, noise(0))
     async with encoder_stub(tiny_vlm) as stub:
         replies = await exchange(
@@ -190,7 +190,7 @@ DATA = noise(5)
         ([opening(DATA, size_bytes=1 << 40)], errors.TooLarge, "--max-request-size"),
         ([opening(DATA, modality=common_pb2.MODALITY_AUDIO)], errors.Unsupported, "takes image"),
         ([opening(DATA, model_fingerprint="other")], errors.ModelMismatch, "checkpoint"),
-        ([opening(DATA), piece(DATA), rows(end=113)], errors.InvalidRequest, "112 rows"),
+        ([opening(DATA), piece(DATA), rows(end=113)], errors.InvalidRequest, "112 embeddings"),
         ([opening(DATA), piece(DATA), rows(size={"width": 10**6, "height": 1})], errors.InvalidRequest, "size"),
     ],
 )

@@ -12,7 +12,10 @@ __all__ = ["Abandoned", "Tile", "Tower", "load_tower"]
 
 
 def load_tower(family: Family, config: Any, processor: MediaProcessor, weights: Weights, kernels: Kernels) -> Tower:
-    """`config` is the checkpoint's whole transformers config."""
+    """Loads a family's tower. `config` is the checkpoint's whole transformers config.
+
+    Raises CannotLoad if the tower lacks a tensor, or leaves one of its modules' tensors unread.
+    """
     tower: Tower = pkgutil.resolve_name(f"{__name__}.{family.tower}")(config, processor, weights, kernels)
     weights.check_all_read(filter(family.is_tower_tensor, weights.names))
     return tower

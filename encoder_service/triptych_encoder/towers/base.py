@@ -1,4 +1,4 @@
-"""What the encoder needs from a model's tower."""
+"""The interface of a tower: the network that turns a model's images, video or audio into embeddings."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -19,33 +19,36 @@ It is a square of an image, a whole image, a pair of frames or a window of sampl
 
 
 class Abandoned(Exception):
-    """Nobody waits for the batch any more."""
+    """Raised by a tower that stops early because nobody waits for its batch any more."""
 
 
 class Source(Protocol):
-    """A decoded item. Reading forward is cheap."""
+    """A decoded media item, from which tiles are cut. Reading forward is cheap, and going back may decode again."""
 
     original: Size
 
     def picture(self, frame: int = 0) -> Image.Image:
-        """Upright, in RGB."""
+        """The image, or that frame of the video, upright and in RGB."""
 
-    def samples(self, window: range) -> NDArray[np.float32]: ...
+    def samples(self, window: range) -> NDArray[np.float32]:
+        """That stretch of the recording, in mono at SAMPLE_RATE."""
 
 
 class Tower(Protocol):
+    """A vision or audio encoder with its projector. It cuts media into tiles, and encodes batches of tiles."""
+
     hidden_size: int
     num_blocks: int
-    tensor_names: Sequence[str] = ("embeddings",)  # A row is these side by side, each of `hidden_size`.
+    tensor_names: Sequence[str] = ("embeddings",)  # `run` gives these side by side, each `hidden_size` wide.
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
-        """How many rows each tile of an item at `size` gives."""
+        """The number of embeddings that each tile of an item at `size` gives."""
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
-        """The tiles with these numbers, which ascend. Safe on any thread."""
+        """Resizes an item to `size`, and returns its tiles with these numbers, which ascend. Safe on any thread."""
 
     def blank_tile(self, largest: bool) -> Tile:
-        """The smallest or largest that `run` can be given, for warming up."""
+        """A blank tile of the smallest or largest size that `run` can be given, for warming up."""
 
     def typical_tile(self) -> tuple[Tile, int]:
         """A blank tile of the size that most media gives, and its billed tokens."""
@@ -59,4 +62,7 @@ class Tower(Protocol):
         """The memory that `run` needs for this tile."""
 
     def run(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor]:
-        """Each tile's rows, on the CPU. Raises Abandoned soon after `wanted` turns false."""
+        """Encodes a batch, and returns each tile's embeddings on the CPU.
+
+        It calls `wanted` before each block, and raises Abandoned if that returns false.
+        """

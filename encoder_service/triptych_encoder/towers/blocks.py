@@ -1,5 +1,6 @@
-"""The transformer block that every tower is made of. Towers differ in its tensors' names."""
+"""The transformer block that every tower is made of."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,64 +11,80 @@ from triptych_kernels import Activation, CannotLoad, DenseAttention, Kernels
 from triptych_kernels.layers import LayerNorm, Norm, gated
 from triptych_kernels.weights import Weights
 
-_MLP_ROWS = 4096  # At a time, since the MLP's wide middle would be most of a large image's memory.
+_MLP_CHUNK_TOKENS = 4096  # The MLP's wide middle would otherwise be most of a large image's memory.
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
 
 
 def activation_of(name: str) -> Activation:
+    """The kernels' name for an activation that a transformers config names."""
     if name not in _ACTIVATIONS:
-        raise CannotLoad(f"the tower's activation {name} is not supported")
+        raise CannotLoad(f"the encoder's activation {name} is not supported")
     return _ACTIVATIONS[name]
 
 
-@dataclass(frozen=True)
-class BlockKind:
-    norms: tuple[str, str]
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """What differs between towers' blocks: the activation, the kind of norm, and the checkpoint's name for each part.
+
+    A part with several names is those modules stacked into one matmul.
+    """
+
     activation: Activation
     eps: float
-    qkv: Sequence[str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    out: str = "self_attn.out_proj"
-    up: Sequence[str] = ("mlp.fc1",)
-    down: str = "mlp.fc2"
-    norm: Callable[[Kernels, Weights, str, float], Norm] = LayerNorm
-    gates: tuple[str, str] | None = None
+    norm_class: Callable[[Kernels, Weights, str, float], Norm] = LayerNorm
+    attention_norm: str
+    qkv_proj: Sequence[str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    o_proj: str = "self_attn.out_proj"
+    attention_gate: str | None = None  # A scalar whose tanh scales the attention's output.
+    mlp_norm: str
+    up_proj: Sequence[str] = ("mlp.fc1",)
+    down_proj: str = "mlp.fc2"
+    mlp_gate: str | None = None  # Likewise for the MLP's output.
 
     def load(self, kernels: Kernels, weights: Weights, name: str, count: int) -> list["Block"]:
+        """Loads the blocks `name.0`, `name.1` and so on."""
         return [Block(self, kernels, weights, f"{name}.{i}") for i in range(count)]
 
 
 class Block:
-    def __init__(self, kind: BlockKind, kernels: Kernels, weights: Weights, name: str) -> None:
-        self._attention_norm, self._mlp_norm = (
-            kind.norm(kernels, weights, f"{name}.{n}", kind.eps) for n in kind.norms
-        )
-        self._qkv = kernels.linear(*weights.stacked(*(f"{name}.{part}" for part in kind.qkv)))
-        self._out = kernels.linear(*weights.stacked(f"{name}.{kind.out}"))
-        self._up = kernels.linear(*weights.stacked(*(f"{name}.{part}" for part in kind.up)), kind.activation)
-        self._down = kernels.linear(*weights.stacked(f"{name}.{kind.down}"))
-        if kind.gates:
-            self._out = gated(self._out, weights[f"{name}.{kind.gates[0]}"])
-            self._down = gated(self._down, weights[f"{name}.{kind.gates[1]}"])
+    """A pre-norm transformer block: bidirectional attention and then an MLP, each added to the residual stream."""
+
+    def __init__(self, spec: BlockSpec, kernels: Kernels, weights: Weights, name: str) -> None:
+        def stacked(*parts: str) -> tuple[Tensor, Tensor | None]:
+            return weights.stacked(*(f"{name}.{part}" for part in parts))
+
+        self._attention_norm = spec.norm_class(kernels, weights, f"{name}.{spec.attention_norm}", spec.eps)
+        self._qkv_proj = kernels.linear(*stacked(*spec.qkv_proj))
+        self._o_proj = kernels.linear(*stacked(spec.o_proj))
+        self._mlp_norm = spec.norm_class(kernels, weights, f"{name}.{spec.mlp_norm}", spec.eps)
+        self._up_proj = kernels.linear(*stacked(*spec.up_proj), spec.activation)
+        self._down_proj = kernels.linear(*stacked(spec.down_proj))
+        if spec.attention_gate:
+            self._o_proj = gated(self._o_proj, weights[f"{name}.{spec.attention_gate}"])
+        if spec.mlp_gate:
+            self._down_proj = gated(self._down_proj, weights[f"{name}.{spec.mlp_gate}"])
 
     def __call__(self, x: Tensor, attend: DenseAttention, rotation: Tensor | None = None) -> None:
-        """In place."""
-        self._out(attend(self._qkv(self._attention_norm(x)), rotation), add_to=x)
-        for part in x.chunk(-(-len(x) // _MLP_ROWS)):
-            self._down(self._up(self._mlp_norm(part)), add_to=part)
+        """Updates `x`, [tokens, width], in place."""
+        # No intermediate is named, so that each is freed as soon as it has been used.
+        self._o_proj(attend(self._qkv_proj(self._attention_norm(x)), rotation), add_to=x)
+        for chunk in x.chunk(math.ceil(len(x) / _MLP_CHUNK_TOKENS)):
+            self._down_proj(self._up_proj(self._mlp_norm(chunk)), add_to=chunk)
 
 
 def while_wanted(blocks: Sequence[Block], wanted: Callable[[], bool]) -> Iterator[Block]:
+    """Yields the blocks, asking `wanted` before each. Raises Abandoned if it returns false."""
     for block in blocks:
         if not wanted():
             raise Abandoned
         yield block
 
 
-def working_bytes(kernels: Kernels, rows: int, width: int, mlp_width: int) -> int:
-    """What a block needs for this many rows."""
-    return (rows * 9 * width + min(rows, _MLP_ROWS) * mlp_width) * kernels.dtype.itemsize
+def working_bytes(kernels: Kernels, num_tokens: int, width: int, mlp_width: int) -> int:
+    """The memory that a block's activations take for this many tokens."""
+    return (num_tokens * 9 * width + min(num_tokens, _MLP_CHUNK_TOKENS) * mlp_width) * kernels.dtype.itemsize
 
 
-def by_tile(rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    """On the CPU, each in memory of its own, since the cache frees them one by one."""
-    return [part.clone() for part in rows.cpu().split_with_sizes(counts)]
+def split_by_tile(embeddings: Tensor, counts: Sequence[int]) -> list[Tensor]:
+    """Splits a batch's embeddings into a CPU tensor for each tile. Each is a copy, so the cache can free it alone."""
+    return [part.clone() for part in embeddings.cpu().split_with_sizes(counts)]

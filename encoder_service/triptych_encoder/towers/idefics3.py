@@ -1,4 +1,4 @@
-"""The tower of Idefics3 and SmolVLM: SigLIP, a pixel shuffle and a projection."""
+"""The tower of Idefics3 and SmolVLM."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from triptych_common.media import Size
 from triptych_common.models.families.idefics3 import Idefics3Processor
 from triptych_encoder.towers.base import Source, Tile, Tower
-from triptych_encoder.towers.blocks import BlockKind, activation_of, by_tile, while_wanted, working_bytes
+from triptych_encoder.towers.blocks import BlockSpec, activation_of, split_by_tile, while_wanted, working_bytes
 from triptych_encoder.towers.pixels import Normalizer, fold
 from triptych_kernels import CannotLoad, Heads, Kernels, Run
 from triptych_kernels.layers import LayerNorm
@@ -21,46 +21,58 @@ _VISION = "model.vision_model"
 
 
 class Idefics3Tower(Tower):
+    """SigLIP, a pixel shuffle and a projection. A tile is one square of an image, or the whole image at that size."""
+
     def __init__(self, config: Any, processor: Idefics3Processor, weights: Weights, kernels: Kernels) -> None:
         vision = config.vision_config
-        self._patch, self._shuffle = vision.patch_size, config.scale_factor
-        self._side: int = processor.tile // self._patch
         if processor.image_processor.get("max_image_size", {}).get("longest_edge", processor.tile) != processor.tile:
-            raise CannotLoad("the processor's max_image_size does not fit the tower")
+            raise CannotLoad("the processor's max_image_size does not fit the vision encoder")
         self.hidden_size = config.text_config.hidden_size
-        self._processor, self._kernels = processor, kernels
+        self.num_blocks = vision.num_hidden_layers
+        self._processor = processor
+        self._kernels = kernels
+        self._patch_size = vision.patch_size
+        self._patches_per_side: int = processor.tile // vision.patch_size
+        self._shuffle_factor = config.scale_factor
         self._resample = Image.Resampling(processor.image_processor.get("resample", Image.Resampling.LANCZOS))
-        heads, eps = vision.num_attention_heads, vision.layer_norm_eps
-        self._heads = Heads(heads, heads, vision.hidden_size // heads)
-        self._tile_bytes = working_bytes(kernels, self._side**2, vision.hidden_size, vision.intermediate_size)
+        num_heads = vision.num_attention_heads
+        self._heads = Heads(num_heads, num_heads, vision.hidden_size // num_heads)
+        num_patches = self._patches_per_side**2
+        self._tile_bytes = working_bytes(kernels, num_patches, vision.hidden_size, vision.intermediate_size)
 
         self._normalize = Normalizer(processor.image_processor, kernels)
         filters, bias = weights.stacked(f"{_VISION}.embeddings.patch_embedding")
-        self._embed = kernels.linear(filters.permute(0, 2, 3, 1).flatten(1), bias)
+        self._patch_embedding = kernels.linear(filters.permute(0, 2, 3, 1).flatten(1), bias)
         positions = weights[f"{_VISION}.embeddings.position_embedding.weight"]
-        self._positions = kernels.place(positions[_position_ids(self._side)])
-        kind = BlockKind(("layer_norm1", "layer_norm2"), activation_of(vision.hidden_act), eps)
-        self._blocks = kind.load(kernels, weights, f"{_VISION}.encoder.layers", vision.num_hidden_layers)
-        self.num_blocks = len(self._blocks)
-        self._norm = LayerNorm(kernels, weights, f"{_VISION}.post_layernorm", eps)
-        self._project = kernels.linear(*weights.stacked("model.connector.modality_projection.proj"))
+        self._position_embedding = kernels.place(positions[_position_ids(self._patches_per_side)])
+        spec = BlockSpec(
+            activation=activation_of(vision.hidden_act),
+            eps=vision.layer_norm_eps,
+            attention_norm="layer_norm1",
+            mlp_norm="layer_norm2",
+        )
+        self._blocks = spec.load(kernels, weights, f"{_VISION}.encoder.layers", self.num_blocks)
+        self._post_layernorm = LayerNorm(kernels, weights, f"{_VISION}.post_layernorm", vision.layer_norm_eps)
+        self._modality_projection = kernels.linear(*weights.stacked("model.connector.modality_projection.proj"))
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
-        return [self._processor.tokens_per_tile] * (self._processor.num_tokens(size) // self._processor.tokens_per_tile)
+        per_tile = self._processor.tokens_per_tile
+        return [per_tile] * (self._processor.num_tokens(size) // per_tile)
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
-        """Resamples at each step where the processor does, so that the pixels are the same."""
-        tile, (columns, rows) = self._processor.tile, self._processor.grid(size)
+        """Returns [side, side, 3] each. It resamples wherever transformers does, so that the pixels are the same."""
+        side = self._processor.tile
+        columns, rows = self._processor.grid(size)
         scaled = source.picture().resize(size.sides, self._resample)
         canvas = scaled.resize(self._processor.canvas(size).sides, self._resample)
 
-        def part(number: int) -> Image.Image:
-            if number == columns * rows:
-                return canvas.resize((tile, tile), self._resample)
-            left, top = number % columns * tile, number // columns * tile
-            return canvas.crop((left, top, left + tile, top + tile))
+        def tile(number: int) -> Image.Image:
+            if number == columns * rows:  # The last tile shows the whole image.
+                return canvas.resize((side, side), self._resample)
+            row, column = divmod(number, columns)
+            return canvas.crop((column * side, row * side, (column + 1) * side, (row + 1) * side))
 
-        return [np.asarray(part(number)) for number in numbers]
+        return [np.asarray(tile(number)) for number in numbers]
 
     def blank_tile(self, largest: bool) -> Tile:
         return np.zeros((self._processor.tile, self._processor.tile, 3), np.uint8)
@@ -72,18 +84,25 @@ class Idefics3Tower(Tower):
         return self._tile_bytes
 
     def run(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor]:
-        count, covered = len(tiles), self._side * self._patch
+        count = len(tiles)
+        side = self._patches_per_side
+        covered = side * self._patch_size  # Pixels beyond the last whole patch are dropped.
         pixels = self._kernels.upload(torch.from_numpy(np.stack(tiles)))[:, :covered, :covered]
-        x = self._embed(self._normalize(fold(pixels, self._patch)), add_to=self._positions.repeat(count, 1))
-        attend = self._kernels.plan_dense([Run(self._side**2)] * count, self._heads)
+        x = self._position_embedding.repeat(count, 1)
+        x = self._patch_embedding(self._normalize(fold(pixels, self._patch_size)), add_to=x)
+        attend = self._kernels.plan_dense([Run(side**2)] * count, self._heads)
         for block in while_wanted(self._blocks, wanted):
             block(x, attend)
-        merged = fold(self._norm(x).view(count, self._side, self._side, -1), self._shuffle)
-        return by_tile(self._project(merged.flatten(1)), [self._processor.tokens_per_tile] * count)
+        shuffled = fold(self._post_layernorm(x).view(count, side, side, -1), self._shuffle_factor)
+        embeddings = self._modality_projection(shuffled.flatten(1))
+        return split_by_tile(embeddings, [self._processor.tokens_per_tile] * count)
 
 
 def _position_ids(side: int) -> Tensor:
-    """The model buckets fractional coordinates in float32, which for some sides is not 0, 1, 2, …"""
+    """Each patch's index into the position embedding.
+
+    The model buckets fractional coordinates in float32, which for some sides does not give 0, 1, 2, …
+    """
     coordinates = torch.arange(side, dtype=torch.float32) * (1.0 / torch.tensor(side))
     buckets = torch.bucketize(coordinates, torch.arange(1 / side, 1.0, 1 / side), right=True)
     return (buckets[:, None] * side + buckets[None, :]).flatten()

@@ -1,8 +1,8 @@
-"""The tower of Llama 3.2 Vision. An image's tiles see each other, so the unit here is its whole canvas."""
+"""The tower of Llama 3.2 Vision."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,64 +12,85 @@ from torch import Tensor
 from triptych_common.media import Size
 from triptych_common.models.families.mllama import MllamaProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
-from triptych_encoder.towers.blocks import BlockKind, activation_of, by_tile, while_wanted, working_bytes
+from triptych_encoder.towers.blocks import BlockSpec, activation_of, split_by_tile, while_wanted, working_bytes
 from triptych_encoder.towers.pixels import Normalizer, fold
 from triptych_kernels import Heads, Kernels, Run
 from triptych_kernels.layers import LayerNorm
 from triptych_kernels.weights import Weights
 
-_OUTER_EPS = 1e-5
+_OUTER_EPS = 1e-5  # Of the norms outside the blocks.
 _WARM_UP_TOKENS = 256
 
 
+class _AspectRatioEmbedding(NamedTuple):
+    """A learned, gated term for each of a canvas's tiles, which depends on how the canvas arranges them."""
+
+    table: Tensor  # [aspect ratios, max_tiles, tokens or 1, width], in the checkpoint's dtype.
+    gate: float
+
+    def add_to(self, tiles: Tensor, aspect_ratio: int) -> None:
+        tiles.add_(self.table[aspect_ratio].to(tiles.dtype), alpha=self.gate)
+
+
 class MllamaTower(Tower):
+    """A local transformer, a gated global one, and a projection of the output joined with some local blocks' states.
+
+    The model's square tiles attend to each other, so the `Tile` that is batched and cached is an image's whole canvas.
+    A canvas's tokens are those of its real tiles, then those of its padding tiles, then the fillers of all of them.
+    Fillers are tokens of zeros with which the model pads each tile to a multiple of 8. Real tokens attend to them, but
+    they give no embeddings.
+    """
+
     def __init__(self, config: Any, processor: MllamaProcessor, weights: Weights, kernels: Kernels) -> None:
-        vision, root = config.vision_config, weights.find("vision_model.", "model.vision_model.")
+        vision = config.vision_config
+        root = weights.find("vision_model.", "model.vision_model.")
         self.hidden_size = config.text_config.hidden_size
-        self._processor, self._kernels, self._patch, self._width = (
-            processor,
-            kernels,
-            vision.patch_size,
-            vision.hidden_size,
-        )
+        self.num_blocks = vision.num_hidden_layers + vision.num_global_layers
+        self._processor = processor
+        self._kernels = kernels
+        self._patch_size = vision.patch_size
+        self._width = vision.hidden_size
         self._resample = Image.Resampling(processor.image_processor.get("resample", Image.Resampling.BILINEAR))
         self._heads = Heads(vision.attention_heads, vision.attention_heads, self._width // vision.attention_heads)
-        self._taps: list[int] = vision.intermediate_layers_indices
-        # The model pads each tile to a multiple of 8 with rows of zeros, which its real rows attend to.
-        self._fillers = -processor.tokens_per_tile % 8 * processor.max_tiles
-        rows = processor.min_embeddings + self._fillers
-        self._canvas_bytes = working_bytes(kernels, rows, self._width, vision.intermediate_size)
-        self._canvas_bytes += rows * (3 * vision.vision_output_dim + self.hidden_size) * kernels.dtype.itemsize
+        self._intermediate_blocks: list[int] = vision.intermediate_layers_indices
+        self._num_fillers = -processor.tokens_per_tile % 8 * processor.max_tiles
+        num_tokens = processor.min_embeddings + self._num_fillers
+        output_bytes = num_tokens * (3 * vision.vision_output_dim + self.hidden_size) * kernels.dtype.itemsize
+        self._canvas_bytes = working_bytes(kernels, num_tokens, self._width, vision.intermediate_size) + output_bytes
 
-        def by_canvas(module: str, table: str) -> tuple[Tensor, float]:
-            """[canvases, tiles, rows or 1, width] as stored, and its gate. The first entry stands for no image."""
-            entries = weights[f"{root}{module}.{table}.weight"][1:].to(kernels.device, copy=True)
+        def aspect_ratio_embedding(module: str, table_name: str) -> _AspectRatioEmbedding:
+            stored = weights[f"{root}{module}.{table_name}.weight"]
+            table = stored[1:].to(kernels.device, copy=True)  # The first entry stands for no image.
             gate = weights[f"{root}{module}.gate"].float().tanh().item()
-            return entries.view(len(entries), processor.max_tiles, -1, self._width), gate
+            return _AspectRatioEmbedding(table.view(len(table), processor.max_tiles, -1, self._width), gate)
 
         self._normalize = Normalizer(processor.image_processor, kernels)
-        self._embed = kernels.linear(weights[f"{root}patch_embedding.weight"].permute(0, 2, 3, 1).flatten(1))
-        self._class_row = kernels.place(weights[f"{root}class_embedding"])
-        self._before = by_canvas("pre_tile_positional_embedding", "embedding")
-        self._after = by_canvas("post_tile_positional_embedding", "embedding")
-        self._tile_positions = by_canvas("gated_positional_embedding", "tile_embedding")
+        self._patch_embedding = kernels.linear(weights[f"{root}patch_embedding.weight"].permute(0, 2, 3, 1).flatten(1))
+        self._class_embedding = kernels.place(weights[f"{root}class_embedding"])
+        self._pre_tile_embedding = aspect_ratio_embedding("pre_tile_positional_embedding", "embedding")
+        self._post_tile_embedding = aspect_ratio_embedding("post_tile_positional_embedding", "embedding")
+        self._tile_embedding = aspect_ratio_embedding("gated_positional_embedding", "tile_embedding")
         positions = weights[f"{root}gated_positional_embedding.embedding"].float()
-        self._positions = kernels.place(positions * (1 - self._tile_positions[1]))
-        self._first_norm = LayerNorm(kernels, weights, f"{root}layernorm_pre", _OUTER_EPS)
-        self._middle_norm = LayerNorm(kernels, weights, f"{root}layernorm_post", _OUTER_EPS)
-        norms = ("input_layernorm", "post_attention_layernorm")
-        kind = BlockKind(norms, activation_of(vision.hidden_act), vision.norm_eps, out="self_attn.o_proj")
-        self._blocks = kind.load(kernels, weights, f"{root}transformer.layers", vision.num_hidden_layers)
-        self._global_blocks = replace(kind, gates=("gate_attn", "gate_ffn")).load(
-            kernels, weights, f"{root}global_transformer.layers", vision.num_global_layers
+        self._position_embedding = kernels.place(positions * (1 - self._tile_embedding.gate))
+        self._layernorm_pre = LayerNorm(kernels, weights, f"{root}layernorm_pre", _OUTER_EPS)
+        self._layernorm_post = LayerNorm(kernels, weights, f"{root}layernorm_post", _OUTER_EPS)
+        spec = BlockSpec(
+            activation=activation_of(vision.hidden_act),
+            eps=vision.norm_eps,
+            attention_norm="input_layernorm",
+            o_proj="self_attn.o_proj",
+            mlp_norm="post_attention_layernorm",
         )
-        self.num_blocks = len(self._blocks) + len(self._global_blocks)
-        self._project = kernels.linear(*weights.stacked(root.replace("vision_model.", "multi_modal_projector")))
+        gated = replace(spec, attention_gate="gate_attn", mlp_gate="gate_ffn")
+        self._local_blocks = spec.load(kernels, weights, f"{root}transformer.layers", vision.num_hidden_layers)
+        self._global_blocks = gated.load(kernels, weights, f"{root}global_transformer.layers", vision.num_global_layers)
+        self._projector = kernels.linear(*weights.stacked(root.replace("vision_model.", "multi_modal_projector")))
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
         return [self._processor.num_embeddings(size)]
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
+        """Returns the one canvas, [height, width, 3], with the image in its top left corner."""
         canvas = Image.new("RGB", size.sides)
         canvas.paste(source.picture().resize(self._processor.fitted(source.original, size).sides, self._resample))
         return [np.array(canvas)]
@@ -84,49 +105,53 @@ class MllamaTower(Tower):
 
     def warm_up(self) -> None:
         """Runs one block on a few tokens, since on a whole canvas even one takes a CPU seconds."""
-        x = self._inputs(self.blank_tile(largest=False), 0)[:_WARM_UP_TOKENS]
-        self._blocks[0](x, self._kernels.plan_dense([Run(len(x))], self._heads))
+        x = self._embed(self.blank_tile(largest=False), aspect_ratio=0)[:_WARM_UP_TOKENS]
+        self._local_blocks[0](x, self._kernels.plan_dense([Run(len(x))], self._heads))
 
     def activation_bytes(self, tile: Tile) -> int:
         return self._canvas_bytes
 
     def run(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor]:
-        """Each canvas is laid out as its real tiles, its padding tiles, then the fillers of all."""
-        processor, count = self._processor, len(tiles)
+        processor = self._processor
         canvases = [Size(tile.shape[1], tile.shape[0]) for tile in tiles]
-        kinds, stored = [processor.canvases.index(canvas) for canvas in canvases], processor.num_embeddings(canvases[0])
-        x = self._class_row.new_zeros(count * (stored + self._fillers), self._width)
-        by_canvas = x.view(count, -1, self._width)
-        for rows, pixels, kind in zip(by_canvas, tiles, kinds, strict=True):
-            rows[:stored] = self._inputs(pixels, kind)
-        runs = [
-            Run(stored + self._fillers, stored + self._fillers - processor.num_tokens(canvas)) for canvas in canvases
-        ]
-        attend, taps = self._kernels.plan_dense(runs, self._heads), {}
-        for number, block in enumerate(while_wanted(self._blocks, wanted)):
+        aspect_ratios = [processor.canvases.index(canvas) for canvas in canvases]
+        num_embeddings = processor.num_embeddings(canvases[0])  # The same for every canvas.
+        num_tokens = num_embeddings + self._num_fillers
+
+        x = self._class_embedding.new_zeros(len(tiles) * num_tokens, self._width)
+        by_canvas = x.view(len(tiles), num_tokens, self._width)
+        for tokens, pixels, aspect_ratio in zip(by_canvas, tiles, aspect_ratios, strict=True):
+            tokens[:num_embeddings] = self._embed(pixels, aspect_ratio)
+        runs = [Run(num_tokens, num_tokens - processor.num_tokens(canvas)) for canvas in canvases]
+        attend = self._kernels.plan_dense(runs, self._heads)
+
+        states = {}
+        for number, block in enumerate(while_wanted(self._local_blocks, wanted)):
             block(x, attend)
-            if number in self._taps:
-                taps[number] = by_canvas[:, :stored].clone()
-        x.copy_(self._middle_norm(x))
-        for rows, kind in zip(by_canvas, kinds, strict=True):
-            for part in rows.split_with_sizes([stored, self._fillers]):
-                _add(part.unflatten(0, (processor.max_tiles, len(part) // processor.max_tiles)), self._after, kind)
+            if number in self._intermediate_blocks:
+                states[number] = by_canvas[:, :num_embeddings].clone()
+
+        x.copy_(self._layernorm_post(x))
+        for tokens, aspect_ratio in zip(by_canvas, aspect_ratios, strict=True):
+            for part in tokens.split_with_sizes([num_embeddings, self._num_fillers]):
+                by_tile = part.unflatten(0, (processor.max_tiles, len(part) // processor.max_tiles))
+                self._post_tile_embedding.add_to(by_tile, aspect_ratio)
         for block in while_wanted(self._global_blocks, wanted):
             block(x, attend)
-        features = [by_canvas[:, :stored], torch.stack([taps[number] for number in self._taps], dim=-1).flatten(2)]
-        return by_tile(self._project(torch.cat(features, dim=-1).flatten(0, 1)), [stored] * count)
 
-    def _inputs(self, pixels: Tile, kind: int) -> Tensor:
+        intermediate = torch.stack([states[number] for number in self._intermediate_blocks], dim=-1).flatten(2)
+        embeddings = self._projector(torch.cat([by_canvas[:, :num_embeddings], intermediate], dim=-1).flatten(0, 1))
+        return split_by_tile(embeddings, [num_embeddings] * len(tiles))
+
+    def _embed(self, pixels: Tile, aspect_ratio: int) -> Tensor:
+        """The first block's input for one canvas, without its fillers: [max_tiles * tokens_per_tile, width]."""
         side = self._processor.tile
         tiles = fold(torch.from_numpy(pixels)[None], side).view(-1, side, side, 3)
-        x = self._class_row.new_zeros(self._processor.max_tiles, self._processor.tokens_per_tile, self._width)
-        x[:, 0] = self._class_row
-        x[: len(tiles), 1:] = self._embed(self._normalize(fold(tiles, self._patch))).unflatten(0, (len(tiles), -1))
-        _add(x[:, 1:], self._before, kind)
-        _add(x.add_(self._positions), self._tile_positions, kind)
-        return self._first_norm(x.flatten(0, 1))
-
-
-def _add(tiles: Tensor, embedding: tuple[Tensor, float], kind: int) -> None:
-    table, gate = embedding
-    tiles.add_(table[kind].to(tiles.dtype), alpha=gate)
+        patches = self._patch_embedding(self._normalize(fold(tiles, self._patch_size)))
+        x = self._class_embedding.new_zeros(self._processor.max_tiles, self._processor.tokens_per_tile, self._width)
+        x[:, 0] = self._class_embedding
+        x[: len(tiles), 1:] = patches.unflatten(0, (len(tiles), -1))
+        self._pre_tile_embedding.add_to(x[:, 1:], aspect_ratio)
+        x += self._position_embedding
+        self._tile_embedding.add_to(x, aspect_ratio)
+        return self._layernorm_pre(x.flatten(0, 1))

@@ -1,4 +1,4 @@
-"""Whisper and Qwen2-Audio: a recording is cut into windows of 30 seconds, and each is encoded alone."""
+"""The media processors of Whisper and Qwen2-Audio."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -11,47 +11,50 @@ from triptych_common.models.families.base import MediaProcessor, check_overrides
 
 WINDOW_SAMPLES = 30 * SAMPLE_RATE
 HOP_SAMPLES = 160  # From one frame of the spectrogram to the next.
-WINDOW_POSITIONS = 1500
+WINDOW_POSITIONS = 1500  # The tower's tokens for a whole window.
 
 
 class AudioProcessor(MediaProcessor):
+    """A processor that cuts a recording into windows of 30 seconds, each of which is encoded alone."""
+
     def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
         check_overrides(overrides)
         self.placeholders = {Modality.AUDIO: "" if self.transcribes else "<|AUDIO|>"}
 
     @abstractmethod
     def positions(self, samples: int) -> int:
-        """How many of a window's positions the tower attends to."""
+        """The number of positions that the tower attends to in a window of this many samples."""
 
     @abstractmethod
-    def window_tokens(self, samples: int) -> int: ...
+    def window_tokens(self, samples: int) -> int:
+        """The number of embeddings that a window of this many samples gives."""
 
     def windows(self, size: Size) -> list[range]:
-        """The samples of each window that gives a row."""
+        """The samples of each window. A last one that is too short to give an embedding is left out."""
         samples = range(size.first_sample, size.first_sample + size.samples)
         windows = (samples[start : start + WINDOW_SAMPLES] for start in range(0, size.samples, WINDOW_SAMPLES))
         return [window for window in windows if self.window_tokens(len(window))]
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
-        """Audio is never cut."""
+        """Only the original size, since a budget never shortens audio."""
         if not self.num_tokens(original):
             raise InvalidMedia("The audio is too short: this model needs more than 20 ms.")
         return [original]
 
     def allows(self, original: Size, size: Size) -> bool:
         within = size.first_sample + size.samples <= original.samples
-        return (
-            within and size == Size(samples=size.samples, first_sample=size.first_sample) and self.num_tokens(size) > 0
-        )
+        only_audio = size == Size(samples=size.samples, first_sample=size.first_sample)
+        return within and only_audio and self.num_tokens(size) > 0
 
     def num_tokens(self, size: Size) -> int:
         return sum(self.window_tokens(len(window)) for window in self.windows(size))
 
 
 class WhisperProcessor(AudioProcessor):
-    """The silence that fills up a window is heard like the rest."""
+    """Whisper's processor. A short window is padded with silence, which is encoded and billed like the rest."""
 
-    cross_attends = transcribes = True
+    cross_attends = True
+    transcribes = True
 
     def positions(self, samples: int) -> int:
         return WINDOW_POSITIONS
@@ -61,7 +64,7 @@ class WhisperProcessor(AudioProcessor):
 
 
 class Qwen2AudioProcessor(AudioProcessor):
-    """That silence is masked, and pairs of positions are pooled."""
+    """Qwen2-Audio's processor. A window's padding is masked, and each pair of positions gives one embedding."""
 
     def positions(self, samples: int) -> int:
         return -(-samples // (2 * HOP_SAMPLES))

@@ -1,4 +1,4 @@
-"""What the services need to know about a family of models."""
+"""The interface of a media processor: how a family of models sizes media and places it in a prompt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from triptych_common.models.checkpoint import Checkpoint
 
 
 class Grid(NamedTuple):
-    """The three-axis positions of a run of rows, counted from where it starts."""
+    """The positions in time, height and width of a run of embeddings, counted from where the run starts."""
 
     times: Sequence[int]
     height: int
@@ -18,20 +18,24 @@ class Grid(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """What replaces an item's placeholder in the prompt."""
+    """What replaces an item's placeholder in the prompt. A run is a stretch of embeddings with no text between."""
 
-    text: str  # Markers, and one placeholder for each run of rows.
-    runs: Sequence[int]  # The rows of each run. With cross-attention there are none, and the placeholder stays.
+    text: str  # Markers, and one placeholder for each run.
+    runs: Sequence[int]  # The length of each run. With cross-attention there are none, and the placeholder stays.
     grids: Sequence[Grid] = ()  # One for each run, where positions have three axes.
 
 
 class MediaProcessor(ABC):
-    """A family's arithmetic of media. Both services compute with it, so they agree on every count."""
+    """A family's rules for the sizes at which media is encoded, the tokens that it costs, and its text in a prompt.
 
-    placeholders: Mapping[Modality, str]  # The token that stands for an item in a prompt, and then for each row.
-    min_embeddings = 1  # Of any item.
-    cross_attends = False  # Whether rows stay outside the decoder's sequence.
-    transcribes = False  # Whether it answers Transcribe, and not Generate.
+    It works on sizes alone, never on pixels or samples. The encoder and the LLM service both use it, so they agree on
+    every count.
+    """
+
+    placeholders: Mapping[Modality, str]  # The token that stands for an item in a prompt, and then for each embedding.
+    min_embeddings = 1  # The fewest that any item gives.
+    cross_attends = False  # Whether the decoder cross-attends to embeddings, which then stay outside its sequence.
+    transcribes = False  # Whether the model answers Transcribe, and not Generate.
 
     @property
     def modalities(self) -> tuple[Modality, ...]:
@@ -39,7 +43,7 @@ class MediaProcessor(ABC):
 
     @abstractmethod
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
-        """The size that `detail` asks for, then those that a budget may fall back to, each cheaper."""
+        """The sizes to encode an item at: first the one that `detail` asks for, then ever cheaper ones for a budget."""
 
     @abstractmethod
     def allows(self, original: Size, size: Size) -> bool:
@@ -47,30 +51,31 @@ class MediaProcessor(ABC):
 
     @abstractmethod
     def num_tokens(self, size: Size) -> int:
-        """The encoder's output rows that are billed."""
+        """The number of tokens that an item at `size` is billed for: its embeddings, without any padding."""
 
     def num_embeddings(self, size: Size) -> int:
-        """The billed rows, and any padding that follows them."""
+        """The number of embeddings that the encoder gives: the billed ones, and any padding that follows them."""
         return self.num_tokens(size)
 
     def canvas(self, size: Size) -> Size:
-        """What the tower sees of an item at `size`."""
+        """The extent that the tower sees of an item at `size`, after any stretching to whole tiles."""
         return size
 
     def marker(self, modality: Modality, number: int) -> str:
-        """What the model's own template writes for its `number`th item, for a template that knows no media."""
+        """The text that stands for a prompt's `number`th item, for use where the chat template knows no media."""
         return self.placeholders[modality]
 
     def unwrap(self, prompt: str) -> str:
-        """Takes out of a rendered prompt any markers that the expansions bring themselves."""
+        """Removes from a rendered prompt the markers that `expansion` writes itself, so that none appears twice."""
         return prompt
 
     def expansion(self, original: Size, size: Size) -> Expansion:
+        """The text and runs of embeddings that replace the placeholder of an item encoded at `size`."""
         return Expansion(self.placeholders[size.modality], [] if self.cross_attends else [self.num_tokens(size)])
 
 
 def processor_settings(checkpoint: Checkpoint, part: str = "image_processor") -> dict[str, Any]:
-    """From wherever the checkpoint's version of transformers saved them."""
+    """The settings of the image or video processor, from wherever the checkpoint's transformers saved them."""
     return dict(
         checkpoint.read_json("processor_config.json").get(part)
         or (part == "video_processor" and checkpoint.read_json("video_preprocessor_config.json"))
@@ -79,6 +84,7 @@ def processor_settings(checkpoint: Checkpoint, part: str = "image_processor") ->
 
 
 def check_overrides(overrides: Mapping[str, Any], *known: str) -> None:
+    """Refuses any key of --mm-processor-kwargs that is not among `known`."""
     if unknown := overrides.keys() - set(known):
         raise StartupError(
             f"--mm-processor-kwargs: this model takes {', '.join(known) or 'none'}, not {', '.join(sorted(unknown))}"

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: an image is scaled, stretched to whole tiles and cut up, with a tile of the whole."""
+"""The media processor of Idefics3 and SmolVLM."""
 
 import math
 from collections.abc import Mapping
@@ -9,20 +9,25 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.base import Expansion, MediaProcessor, check_overrides, processor_settings
 
-_LONGEST_EDGE = 4096  # The processor's own ceiling.
-_FRAME, _SLOT = "<fake_token_around_image>", "<image>"
+_LONGEST_EDGE = 4096  # The ceiling of transformers' processor.
+_SEPARATOR = "<fake_token_around_image>"
+_PLACEHOLDER = "<image>"
 
 
 class Idefics3Processor(MediaProcessor):
+    """Scales an image, stretches it to a grid of square tiles, and adds one more tile that shows all of it.
+
+    An item's size is that of the scaled image, and its canvas is the grid.
+    """
+
     def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
         check_overrides(overrides, "size", "do_image_splitting")
-        self.placeholders = {Modality.IMAGE: _SLOT}
+        self.placeholders = {Modality.IMAGE: _PLACEHOLDER}
         self.image_processor: dict[str, Any] = {**processor_settings(checkpoint), **overrides}
         vision = checkpoint.config.get("vision_config", {})
-        self.tile: int = vision.get("image_size", 224)
-        self.tokens_per_tile: int = (
-            self.tile // vision.get("patch_size", 32) // checkpoint.config.get("scale_factor", 2)
-        ) ** 2
+        self.tile: int = vision.get("image_size", 224)  # A tile's side, in pixels.
+        patches_per_side = self.tile // vision.get("patch_size", 32)
+        self.tokens_per_tile: int = (patches_per_side // checkpoint.config.get("scale_factor", 2)) ** 2
         self.min_embeddings = self.tokens_per_tile
         self.splits: bool = self.image_processor.get("do_image_splitting", True)
         match self.image_processor.get("size", {"longest_edge": 4 * self.tile}):
@@ -50,7 +55,7 @@ class Idefics3Processor(MediaProcessor):
         return Size(long, short) if size.width >= size.height else Size(short, long)
 
     def grid(self, size: Size) -> tuple[int, int]:
-        """Columns and rows of tiles before the tile of the whole. An image of one tile has none."""
+        """The grid's columns and rows. An image that fits one tile has no grid, only the tile that shows all of it."""
         columns, rows = (side // self.tile for side in self.canvas(size).sides)
         return (columns, rows) if columns * rows > 1 else (0, 0)
 
@@ -60,23 +65,25 @@ class Idefics3Processor(MediaProcessor):
     def expansion(self, original: Size, size: Size) -> Expansion:
         columns, rows = self.grid(size)
         lines = [
-            "".join(f"{_FRAME}<row_{row + 1}_col_{column + 1}>{_SLOT}" for column in range(columns)) + "\n"
+            "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{_PLACEHOLDER}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        text = "".join(lines) + ("\n" if lines else "") + f"{_FRAME}<global-img>{_SLOT}{_FRAME}"
+        text = "".join(lines) + ("\n" if lines else "") + f"{_SEPARATOR}<global-img>{_PLACEHOLDER}{_SEPARATOR}"
         return Expansion(text, [self.tokens_per_tile] * (columns * rows + 1))
 
     def _whole_tiles(self, pixels: int) -> int:
+        """Rounds a side up to a whole number of tiles."""
         return max(1, math.ceil(pixels / self.tile)) * self.tile
 
 
 def _short_side(size: Size, long: int) -> int:
-    """In the processor's order of operations, whose rounding decides some counts."""
+    """The short side that keeps the aspect ratio, computed in transformers' order, as rounding decides some counts."""
     aspect = size.width / size.height
     return int(long / aspect) if size.width >= size.height else int(long * aspect)
 
 
 def _scaled(original: Size, edge: int) -> Size:
+    """The image scaled so that its long side is `edge`, with its short side rounded up to an even number."""
     short = _short_side(original, edge)
     short = max(1, short + short % 2)
     return Size(edge, short) if original.width >= original.height else Size(short, edge)

@@ -1,7 +1,4 @@
-"""Llama 3.2 Vision: an image is fitted into a canvas of tiles, whose rows the decoder cross-attends to.
-
-An item's size is that canvas. The tower always sees the most tiles, and the rows of those left over are padding.
-"""
+"""The media processor of Llama 3.2 Vision."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +10,12 @@ from triptych_common.models.families.base import MediaProcessor, check_overrides
 
 
 class MllamaProcessor(MediaProcessor):
+    """Fits an image into a canvas of square tiles, whose embeddings the decoder cross-attends to.
+
+    An item's size is that canvas. The tower always encodes `max_tiles` tiles, and the embeddings of those that the
+    canvas does not use are padding.
+    """
+
     cross_attends = True
 
     def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
@@ -20,17 +23,18 @@ class MllamaProcessor(MediaProcessor):
         vision = checkpoint.config.get("vision_config", {})
         self.placeholders = {Modality.IMAGE: "<|image|>"}
         self.image_processor = processor_settings(checkpoint)
-        self.tile: int = vision.get("image_size", 448)
+        self.tile: int = vision.get("image_size", 448)  # A tile's side, in pixels.
         self.max_tiles: int = vision.get("max_num_tiles", 4)
-        self.tokens_per_tile: int = (self.tile // vision.get("patch_size", 14)) ** 2 + 1
+        self.tokens_per_tile: int = (self.tile // vision.get("patch_size", 14)) ** 2 + 1  # With a class token.
         self.min_embeddings = self.max_tiles * self.tokens_per_tile
-        self.canvases = [  # In the order of the tower's embeddings.
+        self.canvases = [  # In the order of the tower's aspect ratio embeddings.
             Size(columns * self.tile, rows * self.tile)
             for rows in range(1, self.max_tiles + 1)
             for columns in range(1, self.max_tiles // rows + 1)
         ]
 
     def tiles(self, canvas: Size) -> int:
+        """The number of tiles in a canvas."""
         return canvas.width * canvas.height // self.tile**2
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
@@ -49,15 +53,16 @@ class MllamaProcessor(MediaProcessor):
         return self.min_embeddings
 
     def fitted(self, original: Size, canvas: Size) -> Size:
-        """An image grows only until it fills one tile."""
+        """The size to which an image is scaled within its canvas. A small one grows only until it fills one tile."""
         width, height = (min(max(own, self.tile), most) for own, most in zip(original.sides, canvas.sides, strict=True))
-        across, down = width / original.width, height / original.height
-        if across < down:
-            return Size(width, min(math.floor(original.height * across) or 1, height))
-        return Size(min(math.floor(original.width * down) or 1, width), height)
+        width_scale = width / original.width
+        height_scale = height / original.height
+        if width_scale < height_scale:
+            return Size(width, min(math.floor(original.height * width_scale) or 1, height))
+        return Size(min(math.floor(original.width * height_scale) or 1, width), height)
 
     def _best_canvas(self, original: Size, max_tiles: int) -> Size:
-        """The tightest that holds the image whole, or else the one that shrinks it least."""
+        """The tightest canvas that holds the image without shrinking it, or else the one that shrinks it least."""
 
         def misfit(canvas: Size) -> tuple[bool, float, int]:
             scale = min(canvas.width / original.width, canvas.height / original.height)

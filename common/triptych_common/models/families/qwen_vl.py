@@ -1,4 +1,7 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a row for each cell of an image at its own resolution, or of a pair of frames."""
+"""The media processors of Qwen2-VL, Qwen2.5-VL and Qwen3-VL.
+
+A cell is the square of pixels that gives one embedding, in an image or in a pair of a video's frames.
+"""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +17,9 @@ from triptych_common.models.families.base import Expansion, Grid, MediaProcessor
 
 PAIR = 2  # Frames that the tower takes together.
 
-_START, _END = "<|vision_start|>", "<|vision_end|>"
-_MAX_ASPECT = 200  # The processor refuses more. Here the long side is squeezed.
+_START = "<|vision_start|>"
+_END = "<|vision_end|>"
+_MAX_ASPECT = 200  # transformers refuses a longer image. Here its long side is squeezed.
 _LOW_PIXELS = 512 * 512
 _SHRINK = 0.9  # From one of a budget's fallbacks to the next.
 _LEAST_CELLS = 4
@@ -24,12 +28,14 @@ _SAMPLING = {"fps": 2.0, "min_frames": 4, "max_frames": 768}
 
 
 class _Bounds(NamedTuple):
+    """The least and the most area, in pixels."""
+
     least: float
     most: float
 
 
 def _bounds(default: _Bounds, *layers: Mapping[str, Any]) -> _Bounds:
-    """Of an area in pixels, under either of its spellings. Later layers override."""
+    """Reads bounds from layers of settings, under any of their spellings. A later layer overrides an earlier one."""
     least, most = default
     for layer in layers:
         size = layer.get("size") or {}
@@ -39,6 +45,7 @@ def _bounds(default: _Bounds, *layers: Mapping[str, Any]) -> _Bounds:
 
 
 def _check_numbers(overrides: Mapping[str, Any]) -> None:
+    """Refuses --mm-processor-kwargs whose values are not positive numbers."""
     size = overrides.get("size", {})
     if not isinstance(size, dict):
         raise StartupError('--mm-processor-kwargs: size must be like {"shortest_edge": N, "longest_edge": N}')
@@ -49,6 +56,8 @@ def _check_numbers(overrides: Mapping[str, Any]) -> None:
 
 
 class Qwen2VlProcessor(MediaProcessor):
+    """Rounds an image to whole cells near its own resolution, and samples a video's frames in pairs."""
+
     _VIDEO_BOUNDS = _Bounds(128 * 28 * 28, 768 * 28 * 28)
 
     def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
@@ -56,7 +65,7 @@ class Qwen2VlProcessor(MediaProcessor):
         _check_numbers(overrides)
         self.placeholders = {Modality.IMAGE: "<|image_pad|>", Modality.VIDEO: "<|video_pad|>"}
         self._vision = checkpoint.config.get("vision_config", {})
-        self.cell: int = self._vision.get("patch_size", 14) * self._vision.get("spatial_merge_size", 2)
+        self.cell: int = self._vision.get("patch_size", 14) * self._vision.get("spatial_merge_size", 2)  # In pixels.
         self.image_processor = processor_settings(checkpoint)
         self._image_bounds = _bounds(_Bounds(56 * 56, 1280 * 28 * 28), self.image_processor, overrides)
         video_processor = processor_settings(checkpoint, "video_processor")
@@ -66,7 +75,7 @@ class Qwen2VlProcessor(MediaProcessor):
 
     @property
     def largest_side(self) -> int:
-        """Of the largest square that the tower may be given."""
+        """The side, in pixels, of the largest square that the tower may be given."""
         pixels = max(self._image_bounds.most, min(self._frame_bounds.most, self._video_bounds.most / PAIR))
         return max(1, math.isqrt(int(pixels)) // self.cell) * self.cell
 
@@ -91,13 +100,14 @@ class Qwen2VlProcessor(MediaProcessor):
         )
 
     def cells(self, size: Size) -> int:
+        """The number of cells in an image, or in one pair of frames."""
         return size.width * size.height // self.cell**2
 
     def num_tokens(self, size: Size) -> int:
         return self.cells(size) * _pairs(size)
 
     def frame_pairs(self, original: Size, size: Size) -> list[tuple[int, int]]:
-        """The frames that the tower sees. An odd last one is repeated."""
+        """The indices of the frames that the tower sees, in pairs. An odd last frame is paired with itself."""
         indices = self._frame_indices(original.frames, size.frames)
         return list(zip(indices[::2], [*indices[1::2], indices[-1]], strict=False))
 
@@ -109,9 +119,11 @@ class Qwen2VlProcessor(MediaProcessor):
         return Expansion(self.placeholders[size.modality], [self.num_tokens(size)], [grid])
 
     def _default_frame_bounds(self) -> _Bounds:
+        """The bounds on one frame, unless --mm-processor-kwargs sets others."""
         return self._video_bounds
 
     def _frame_count(self, original: Size) -> int:
+        """The number of frames to sample from a video."""
         fps, least, most = self._sampling.values()
         return max(1, int(min(max(original.duration_s * fps, least), most, original.frames)))
 
@@ -119,6 +131,7 @@ class Qwen2VlProcessor(MediaProcessor):
         return [i * total // count for i in range(count)]
 
     def _times(self, original: Size, size: Size) -> list[int]:
+        """Each pair's position on the time axis."""
         return list(range(_pairs(size)))
 
     def _video_size(self, original: Size, bounds: _Bounds) -> Size:
@@ -126,9 +139,11 @@ class Qwen2VlProcessor(MediaProcessor):
         return replace(self._resized(original, bounds), frames=frames, duration_s=original.duration_s)
 
     def _resized(self, original: Size, bounds: _Bounds, frames: int = 1) -> Size:
-        """The nearest whole cells, or a scale that brings frames × area within the bounds."""
-        cell, sides = self.cell, [min(side, _MAX_ASPECT * min(original.sides)) for side in original.sides]
-        cells, pixels = [round(side / cell) for side in sides], frames * math.prod(sides)
+        """The size rounded to whole cells, and scaled if that is needed to bring frames × area within the bounds."""
+        cell = self.cell
+        sides = [min(side, _MAX_ASPECT * min(original.sides)) for side in original.sides]
+        cells = [round(side / cell) for side in sides]
+        pixels = frames * math.prod(sides)
         if frames * math.prod(cells) * cell**2 > bounds.most:
             cells = [max(1, math.floor(side / math.sqrt(pixels / bounds.most) / cell)) for side in sides]
         elif frames * math.prod(cells) * cell**2 < bounds.least:
@@ -136,6 +151,7 @@ class Qwen2VlProcessor(MediaProcessor):
         return Size(cells[0] * cell, cells[1] * cell)
 
     def _add_smaller(self, sizes: list[Size], original: Size, least_cells: int) -> None:
+        """Appends ever smaller sizes of about the original's shape, until one has at most `least_cells` cells."""
         aspect = original.width / original.height
         while (cells := self.cells(sizes[-1])) > least_cells:
             most = max(least_cells, int(cells * _SHRINK))
@@ -147,7 +163,7 @@ class Qwen2VlProcessor(MediaProcessor):
 
 
 class Qwen25VlProcessor(Qwen2VlProcessor):
-    """A pair's position in time follows the clock."""
+    """Qwen2-VL's processor, except that a pair's position on the time axis follows its time in the video."""
 
     def _times(self, original: Size, size: Size) -> list[int]:
         if not size.frames:
@@ -158,7 +174,10 @@ class Qwen25VlProcessor(Qwen2VlProcessor):
 
 
 class Qwen3VlProcessor(Qwen2VlProcessor):
-    """A video's bounds are on all its frames together, and each pair is an image with its time written before it."""
+    """Qwen2-VL's processor, except for video.
+
+    The bounds apply to all of a video's frames together. Each pair is placed like an image, after its time as text.
+    """
 
     _VIDEO_BOUNDS = _Bounds(128 * 32 * 32, 768 * 32 * 32)
 
@@ -168,7 +187,8 @@ class Qwen3VlProcessor(Qwen2VlProcessor):
     def expansion(self, original: Size, size: Size) -> Expansion:
         if not size.frames:
             return super().expansion(original, size)
-        rate, marker = _frame_rate(original), self.marker(Modality.VIDEO, 0)
+        rate = _frame_rate(original)
+        marker = self.marker(Modality.VIDEO, 0)
         stamps = [f"<{(a / rate + b / rate) / 2:.1f} seconds>{marker}" for a, b in self.frame_pairs(original, size)]
         grid = Grid([0], size.height // self.cell, size.width // self.cell)
         return Expansion("".join(stamps), [self.cells(size)] * len(stamps), [grid] * len(stamps))
@@ -181,7 +201,8 @@ class Qwen3VlProcessor(Qwen2VlProcessor):
 
     def _video_size(self, original: Size, bounds: _Bounds) -> Size:
         frames = self._frame_count(original)
-        padded, scale = frames + frames % PAIR, max(1, *(self.cell / side for side in original.sides))
+        padded = frames + frames % PAIR
+        scale = max(1, *(self.cell / side for side in original.sides))  # Makes each side at least one cell.
         whole = _Bounds(
             max(self._video_bounds.least, bounds.least * padded), min(self._video_bounds.most, bounds.most * padded)
         )
@@ -190,9 +211,10 @@ class Qwen3VlProcessor(Qwen2VlProcessor):
 
 
 def _pairs(size: Size) -> int:
+    """The number of pairs of frames. An image counts as one."""
     return max(1, -(-size.frames // PAIR))
 
 
 def _frame_rate(video: Size) -> float:
-    """Rounded back to the nominal rate, since the last bit can decide how a time is written."""
+    """Frames a second, rounded back to the nominal rate, since the last bit can decide how a time is written."""
     return round(video.frames / video.duration_s, 9)
