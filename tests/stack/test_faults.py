@@ -19,16 +19,12 @@ from support.processes import free_ports
 from support.rest import CHAT, body, error_of, events, scrape
 from triptych_common.rpc import channels
 
+pytestmark = pytest.mark.slow
+
 SEQS = 4
 QUEUE = 4
 TILES = 7  # Of each `new_image`.
-LOSSES = pytest.mark.parametrize(
-    "loss",
-    [
-        pytest.param(signal.SIGKILL, id="killed"),
-        pytest.param(signal.SIGSTOP, id="frozen", marks=pytest.mark.slow),  # It takes --peer-timeout to notice.
-    ],
-)
+LOSSES = pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 
 _seeds = itertools.count(100)  # Beyond the seeds that tests name, whose images an encoder may have cached.
 
@@ -115,7 +111,6 @@ async def test_the_rows_that_a_lost_encoder_owed_come_from_the_other(cluster, lo
     assert (text_of(resumed), resumed.json()["usage"]) == (text_of(whole), whole.json()["usage"])
 
 
-@pytest.mark.slow
 @LOSSES
 async def test_with_no_encoder_left_media_gets_a_503_and_text_an_answer(cluster, loss):
     close_gates(cluster.encoders, "tower")
@@ -151,7 +146,6 @@ async def test_a_lost_llm_service_costs_only_the_answers_that_had_begun(cluster,
     assert (await unstreamed).json()["usage"]["completion_tokens"] == 300
 
 
-@pytest.mark.slow
 async def test_services_start_in_any_order(cluster):
     for service in cluster.services:
         service.kill()
@@ -165,7 +159,6 @@ async def test_services_start_in_any_order(cluster):
     assert (await ask(cluster, new_image())).status_code == 200
 
 
-@pytest.mark.slow
 async def test_an_llm_service_drains(cluster):
     (health_port,) = free_ports(1)
     leaving, other = cluster.llms
@@ -189,7 +182,6 @@ async def test_an_llm_service_drains(cluster):
     assert text_of(open_request) == text_of(elsewhere) != "" and await leaving.exit_status() == 0
 
 
-@pytest.mark.slow
 async def test_the_gateway_turns_unready_and_then_drains(cluster):
     cluster.gateway.kill()
     cluster.gateway.start("--drain-delay", 5)
@@ -219,7 +211,6 @@ async def test_an_answer_that_outlasts_the_drain_ends_with_an_error_event(cluste
     assert await cluster.gateway.exit_status() == 0
 
 
-@pytest.mark.slow
 async def test_a_rolling_restart_under_load_loses_no_request(cluster):
     prompts = [["a"], [new_image()], ["b", new_image()]]
     answers = Counter()

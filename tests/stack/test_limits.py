@@ -22,7 +22,7 @@ from support.processes import free_ports
 from support.rest import CHAT, body, error_of, running_gateway
 from triptych_common.settings import MIB
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")]
 
 ROOM_BYTES = 400 * MIB
 
@@ -99,7 +99,6 @@ async def test_a_videos_duration(vision):
     assert "--max-media-duration" in error_of(response, 413)["message"]
 
 
-@pytest.mark.slow
 async def test_a_recordings_duration(tiny, tmp_path):
     """Three hours of silence, which would be 690 MB at the model's rate."""
 
@@ -128,7 +127,6 @@ async def test_json_nesting(vision):
     ],
     ids=["parts", "messages", "values"],
 )
-@pytest.mark.slow
 async def test_millions_of_small_things(vision, crowded):
     response = await vision.http.post(CHAT, content=json.dumps(crowded(2_000_000)))
     assert "The JSON may have at most" in error_of(response, 413)["message"]
@@ -139,7 +137,6 @@ async def test_the_most_that_the_json_may_hold(vision):
         assert error_of(await vision.http.post(CHAT, json={"messages": messages}), 400)["param"].startswith("messages")
 
 
-@pytest.mark.slow
 async def test_text_far_beyond_the_context(vision):
     """Its commas and brackets are no part of the JSON's structure."""
     response = await vision.http.post(CHAT, json=body('[word], {"a"}\\ ' * 2_000_000))

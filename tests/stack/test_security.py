@@ -176,6 +176,7 @@ async def test_no_code_or_pickle_of_a_checkpoint_runs(tiny_llama, tmp_path):
     assert not mark.exists()
 
 
+@pytest.mark.slow
 async def test_no_key_or_prompt_reaches_a_log(tiny_vlm, tmp_path):
     flags = ["--api-key", "secret-key", "--log-level", "debug"]
     roles = {"encoder": flags, "llm": flags, "gateway": [*flags, "--uvicorn-log-level", "debug"]}
