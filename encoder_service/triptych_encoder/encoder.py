@@ -102,7 +102,9 @@ class Encoder:
             item.wanted = False
             _drop_source(item)
 
-    async def rows(self, item: Item, size: Size, start: int, end: int, cost: RangeCost) -> AsyncGenerator[Tensor, None]:
+    async def embeddings(
+        self, item: Item, size: Size, start: int, end: int, cost: RangeCost
+    ) -> AsyncGenerator[Tensor, None]:
         """Yields the embeddings [start, end) of the item at `size`, tile by tile, and adds their work to `cost`.
 
         Closing the generator drops the tiles that no other caller waits for.

@@ -172,7 +172,7 @@ class EncoderServicer:
         cost = RangeCost()
         started = time.perf_counter()
         position = start
-        async with contextlib.aclosing(self._encoder.rows(item, size, start, end, cost)) as tiles:
+        async with contextlib.aclosing(self._encoder.embeddings(item, size, start, end, cost)) as tiles:
             async for tile in tiles:
                 for embeddings in tile.split(max(1, channels.CHUNK_BYTES // tile[0].nbytes)):
                     await context.write(pb.EncodeResponse(rows=_chunk(position, embeddings, self._tensor_names)))
