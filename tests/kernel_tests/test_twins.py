@@ -15,6 +15,10 @@ from triptych_kernels.quantization import Quantized
 
 BACKENDS_AND_TWIN = [*backends(slow="interpreted-float16"), "reference-float32"]
 
+slow_when_interpreted = pytest.mark.parametrize(
+    "kernels", [*backends(slow="interpreted"), "reference-float32"], indirect=True
+)
+
 
 def sigmoid(x):
     return 1 / (1 + torch.exp(-x))
@@ -216,15 +220,22 @@ def run_steps(kernels, heads, block_size, steps):
     return plan
 
 
+MIXED_STEPS = [(37, 1, 16, 0), (1, 33, 1, 2), (1, 1, 0, 1)]
+
+
+def test_paged_attention_of_mixed_batches(kernels):
+    run_steps(kernels, Heads(9, 3, 64), 16, MIXED_STEPS)
+
+
+@slow_when_interpreted
 @pytest.mark.parametrize(
-    ("heads", "block_size"),
-    [(Heads(9, 3, 64), 16), (Heads(2, 2, 24), 32), (Heads(7, 1, 128), 48), (Heads(20, 1, 8), 16)],
+    ("heads", "block_size"), [(Heads(2, 2, 24), 32), (Heads(7, 1, 128), 48), (Heads(20, 1, 8), 16)]
 )
-def test_paged_attention_of_mixed_batches(kernels, heads, block_size):
-    run_steps(kernels, heads, block_size, [(37, 1, 16, 0), (1, 33, 1, 2), (1, 1, 0, 1)])
+def test_paged_attention_with_other_heads_and_blocks(kernels, heads, block_size):
+    run_steps(kernels, heads, block_size, MIXED_STEPS)
 
 
-@pytest.mark.parametrize("kernels", [*backends(slow="interpreted"), "reference-float32"], indirect=True)
+@slow_when_interpreted
 def test_long_decode_beside_a_short_one(kernels):
     last_plan = run_steps(kernels, Heads(2, 1, 16), 16, [(500, 3), (280, 0), (1, 1)])
     if kernels.name == "triton":

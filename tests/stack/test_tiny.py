@@ -115,6 +115,7 @@ def test_tensor_names_are_the_releases(written, family):
     assert {re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in tensors(written(family))} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*QWEN_VL, "mllama"])
 def test_templates_render_as_the_releases(written, family):
     def render(file, messages, reply):
