@@ -17,11 +17,14 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AutoModelForCausalLM, Qwen2Config
 from triton.testing import do_bench
 
+from triptych_common.models.families import FAMILIES
 from triptych_kernels import PAGE, Heads, Kernels, PagedBatch
 from triptych_kernels.cuda.backend import TritonKernels
-from triptych_kernels.weights import Weights
+from triptych_kernels.weights import Index, Weights
+from triptych_llm.layers.scope import Scope
 from triptych_llm.models import load_decoder
-from triptych_llm.worker.model_runner import ModelRunner, Piece
+from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
+from triptych_llm.worker.protocol import SequenceChunk
 
 REAL = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 REAL |= {"num_attention_heads": 28, "num_key_value_heads": 4}
@@ -36,9 +39,15 @@ GPU = torch.cuda.is_available()
 class InMemory(Weights):
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         self._files = self._tensors = tensors
+        self.names = tensors.keys()
+        self.read = set()
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._tensors[name]
+    def shape(self, name: str) -> list[int]:
+        return list(self._tensors[name].shape)
+
+    def part(self, name: str, index: Index) -> torch.Tensor:
+        self.read.add(name)
+        return self._tensors[name][index]
 
 
 def step_ms(work: Callable[[], torch.Tensor]) -> float:
@@ -79,7 +88,7 @@ def attention(kernels: Kernels, heads: Heads, bytes_per_ms: float, sequences: in
 
 
 def steps(kernels: Kernels, model: torch.nn.Module, bytes_per_ms: float, shapes: list[tuple[int, int, int]]) -> None:
-    decoder = load_decoder(model.config, InMemory(model.state_dict()), kernels)
+    decoder = load_decoder(FAMILIES["Qwen2ForCausalLM"], model.config, Scope(InMemory(model.state_dict()), kernels))
     weight_bytes = sum(weight.nbytes for name, weight in model.named_parameters() if "embed" not in name)
     for sequences, new, context in shapes:
         tokens, pages, cached = torch.randint(100, (context,)).tolist(), context // PAGE, context - new
@@ -95,12 +104,15 @@ def steps(kernels: Kernels, model: torch.nn.Module, bytes_per_ms: float, shapes:
             return logits
 
         expected, their_ms = theirs(), step_ms(theirs)
-        limit_ms = (weight_bytes + sequences * context * decoder.shape.token_bytes(2)) / bytes_per_ms
+        limit_ms = (weight_bytes + sequences * context * decoder.cache_spec.token_bytes(2)) / bytes_per_ms
         for graphs in (False, True) if GPU and new == 1 else (False,):
             runner = ModelRunner(decoder, sequences * pages, PAGE, graphs)
             for blocks in tables if cached else ():
-                runner.execute([Piece(0, tokens[:cached], blocks, (), False)])
-            ours = partial(runner.execute, [Piece(cached, tokens[cached:], blocks, (), True) for blocks in tables])
+                runner.execute([ChunkInput(SequenceChunk(0, 0, tokens[:cached], blocks, False))])
+            ours = partial(
+                runner.execute,
+                [ChunkInput(SequenceChunk(0, cached, tokens[cached:], blocks, True)) for blocks in tables],
+            )
             ms, limit = step_ms(ours), f", the 16-bit limit is {limit_ms:.2f} ms" if new == 1 else ""
             print(
                 f"step {sequences} × {new} of {context}, {'graph' if graphs else 'eager'}: {ms:.2f} ms, "

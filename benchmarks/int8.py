@@ -17,15 +17,18 @@ from PIL import Image  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
 
 from triptych_common.media import Detail, Modality, Size  # noqa: E402
+from triptych_common.models.families import family_of  # noqa: E402
 from triptych_common.models.hub import open_checkpoint  # noqa: E402
 from triptych_common.settings import DEFAULT_MODEL, MIB, LlmSettings  # noqa: E402
-from triptych_encoder.towers import TOWERS  # noqa: E402
+from triptych_encoder.towers import load_tower  # noqa: E402
 from triptych_kernels import PAGE, select_kernels  # noqa: E402
 from triptych_kernels.weights import Weights  # noqa: E402
+from triptych_llm.layers.scope import Scope  # noqa: E402
 from triptych_llm.loading import load_model  # noqa: E402
 from triptych_llm.models import load_decoder  # noqa: E402
 from triptych_llm.request import MediaPart, Message, Request  # noqa: E402
-from triptych_llm.worker.model_runner import ModelRunner, Piece, Rows  # noqa: E402
+from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner  # noqa: E402
+from triptych_llm.worker.protocol import SequenceChunk  # noqa: E402
 
 QUESTIONS = [
     "Describe this image in detail.",
@@ -34,7 +37,8 @@ QUESTIONS = [
     "Describe the colours and the light.",
     "Where might this have been taken? Give your reasons.",
 ]
-TOKENS, PAGES = 128, 64
+TOKENS = 128
+PAGES = 64
 
 
 class Photo:
@@ -53,39 +57,46 @@ def main() -> None:
     )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
-    checkpoint, photos = open_checkpoint(arguments.model), [Photo(path) for path in arguments.images]
-    config, weights = AutoConfig.from_pretrained(checkpoint.folder), Weights(checkpoint.weight_files())
-    model = load_model(LlmSettings(kv_cache_memory=256 * MIB), checkpoint)
-    builder, part = model.task.prompts, MediaPart(Modality.IMAGE, b"", Detail.LOW, "")
+    checkpoint = open_checkpoint(arguments.model)
+    photos = [Photo(path) for path in arguments.images]
+    family = family_of(checkpoint)
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    weights = Weights(checkpoint.weight_files())
+    model, _ = load_model(LlmSettings(kv_cache_memory=256 * MIB), checkpoint)
+    builder = model.task.prompts
+    part = MediaPart(Modality.IMAGE, b"", Detail.LOW, "")
     requests = [Request((Message("user", (part, question)),)) for question in QUESTIONS]
     prompts = [[builder.build(r, builder.outline(r), [photo.original]) for r in requests] for photo in photos]
 
-    def started(quantization: str | None) -> tuple[ModelRunner, list[Piece]]:
+    def started(quantization: str | None) -> tuple[ModelRunner, list[ChunkInput]]:
         kernels = select_kernels("auto", "auto", config.dtype, quantization)
-        tower, pieces = TOWERS[checkpoint.architecture](config, model.processor, weights, kernels), []
+        tower = load_tower(family, config, model.processor, weights, kernels)
+        inputs = []
         for photo, own in zip(photos, prompts, strict=True):
             size = own[0].media[0].size
-            rows = torch.cat(
-                tower.run(tower.cut(photo, size, range(len(tower.embeddings_per_tile(size)))), lambda: True)
-            )
+            tiles = tower.cut(photo, size, range(len(tower.embeddings_per_tile(size))))
+            embeddings = torch.cat(tower.run(tiles, lambda: True))
             for prompt in own:
-                blocks = range(len(pieces) * PAGES, (len(pieces) + 1) * PAGES)
-                pieces.append(
-                    Piece(0, prompt.tokens, blocks, [Rows(prompt.media[0].places, rows)], True, prompt.layout)
+                blocks = range(len(inputs) * PAGES, (len(inputs) + 1) * PAGES)
+                chunk = SequenceChunk(len(inputs), 0, prompt.token_ids, blocks, needs_logits=True)
+                inputs.append(
+                    ChunkInput(chunk, prompt.layout, [MediaEmbeddings(prompt.media[0].token_indices, embeddings)])
                 )
-        runner = ModelRunner(load_decoder(config, weights, kernels), len(pieces) * PAGES, PAGE)
-        return runner, pieces
+        return ModelRunner(load_decoder(family, config, Scope(weights, kernels)), len(inputs) * PAGES, PAGE), inputs
 
-    (exact, pieces), (rounded, own_pieces) = started(None), started("int8")
-    divergences, agreements = [], []
-    while pieces and len(agreements) < TOKENS:
-        p, q = exact.run(pieces).log_softmax(1), rounded.run(own_pieces).log_softmax(1)
+    exact, inputs = started(None)
+    rounded, own_inputs = started("int8")
+    divergences = []
+    agreements = []
+    while inputs and len(agreements) < TOKENS:
+        p = exact.execute(inputs).log_softmax(1)
+        q = rounded.execute(own_inputs).log_softmax(1)
         divergences.append((p.exp() * (p - q)).sum(1))
         agreements.append(p.argmax(1) == q.argmax(1))
-        pieces = own_pieces = [
-            piece._replace(start=piece.start + len(piece.tokens), tokens=[token], rows=())
-            for piece, token in zip(pieces, p.argmax(1).tolist(), strict=True)
-            if token not in model.task.eos
+        inputs = own_inputs = [
+            ChunkInput(chunk._replace(start=chunk.end, token_ids=[token_id]), layout)
+            for (chunk, layout, _), token_id in zip(inputs, p.argmax(1).tolist(), strict=True)
+            if token_id not in model.task.eos_token_ids
         ]
     divergence, agreement = torch.cat(divergences), torch.cat(agreements).float()
     print(

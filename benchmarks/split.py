@@ -1,8 +1,8 @@
-"""What it costs to get rows from an encoder process, over the real servicer, client and loopback gRPC.
+"""What it costs to get embeddings from an encoder process, over the real servicer, client and loopback gRPC.
 
     python benchmarks/split.py
 
-The tower is a tiny one whose rows are widened to a real model's, and they are cached, so only the transfer is timed.
+A tiny encoder's embeddings are widened to a real model's, and they are cached, so only the transfer is timed.
 """
 
 import asyncio
@@ -30,10 +30,11 @@ from triptych_common.models.hub import open_checkpoint  # noqa: E402
 from triptych_common.settings import EncoderSettings, LlmSettings  # noqa: E402
 from triptych_encoder import server  # noqa: E402
 from triptych_encoder.towers.qwen_vl import Qwen2VlTower  # noqa: E402
-from triptych_llm.encoder.client import EncoderPool  # noqa: E402
+from triptych_llm.encoder.client import EncoderClient  # noqa: E402
+from triptych_llm.encoder.stream import EmbeddingChunk  # noqa: E402
 from triptych_llm.request import MediaPart  # noqa: E402
 
-CASES = {  # Rows, and the float32 values of each.
+CASES = {  # Embeddings, and the float32 values of each.
     "SmolVLM-256M, one tile": (64, 576),
     "SmolVLM-256M, 13 tiles": (832, 576),
     "Qwen3-VL-8B, 1280×720 with deepstack": (880, 4 * 4096),
@@ -43,10 +44,10 @@ CELL, KWARGS = 28, {"min_pixels": 28**2, "max_pixels": 10**7}
 
 
 def serve(folder: str, pipe: Connection) -> None:
-    """An image's number of rows says which case it is."""
+    """An image's number of embeddings says which case it is."""
     widths = dict(CASES.values())
     Qwen2VlTower.run = lambda self, tiles, wanted: [
-        torch.randn(rows := tile.shape[1] * tile.shape[2] // CELL**2, widths.get(rows, 1)) for tile in tiles
+        torch.randn(count := tile.shape[1] * tile.shape[2] // CELL**2, widths.get(count, 1)) for tile in tiles
     ]
 
     async def run() -> None:
@@ -60,18 +61,19 @@ def serve(folder: str, pipe: Connection) -> None:
 async def measure(folder: str, port: int) -> None:
     checkpoint = open_checkpoint(folder)
     processor = media_processor(checkpoint, KWARGS)
-    pool = EncoderPool(LlmSettings(encoder=(f"127.0.0.1:{port}",)), checkpoint, processor)
-    for name, (rows, width) in CASES.items():
-        columns = max(n for n in range(1, rows) if rows % n == 0 and n * n <= rows)
-        Image.new("L", (columns * CELL, rows // columns * CELL)).save(file := io.BytesIO(), "PNG")
+    pool = EncoderClient(LlmSettings(encoder=(f"127.0.0.1:{port}",)), checkpoint, processor)
+    for name, (count, width) in CASES.items():
+        columns = max(n for n in range(1, count) if count % n == 0 and n * n <= count)
+        Image.new("L", (columns * CELL, count // columns * CELL)).save(file := io.BytesIO(), "PNG")
         part, times = MediaPart(Modality.IMAGE, file.getvalue(), Detail.HIGH, ""), []
         for _ in range(12):
             started, stream = time.perf_counter(), pool.stream(part, hashlib.sha256(part.data).digest(), "bench")
             size, received = processor.sizes((await stream.describe()).size, Detail.HIGH)[0], []
-            await stream.fetch(size, 0, rows, lambda _, chunk, received=received: received.append(chunk.nbytes))
+            async for reply in stream.fetch(size, 0, count):
+                received += [reply.embeddings.nbytes] if isinstance(reply, EmbeddingChunk) else []
             times.append(time.perf_counter() - started)
             stream.close()
-        assert sum(received) == rows * width * 4
+        assert sum(received) == count * width * 4
         megabytes, seconds = sum(received) / 1e6, statistics.median(times[1:])
         print(f"{name}: {megabytes:.2f} MB in {seconds * 1e3:.1f} ms, {megabytes / seconds:.0f} MB/s")
     await pool.close()

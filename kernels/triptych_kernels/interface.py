@@ -1,12 +1,12 @@
 """What a backend offers to decoders and towers.
 
-Activations are contiguous tensors on the backend's device, in its dtype, with one row a token.
+Activations are contiguous tensors on the backend's device, in its dtype, with one row for each token.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ PAGE = 16
 """Tokens in a page of the KV cache. A scheduler's block is a whole number of pages."""
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu"]
-"""What follows a product. With "swiglu" the weight is [gate; up] and the result silu(gate) * up."""
+"""What follows a matmul. With "swiglu" the weight is [gate; up] and the result silu(gate) * up."""
 
 Integers = NDArray[np.int32]
 
@@ -63,7 +63,7 @@ class PagedBatch:
 
     @classmethod
     def of_views(cls, views: Sequence[tuple[int, range, Integers]]) -> "PagedBatch":
-        """Lays out cross-attention, given as (tokens, the keys that they see, the pages that count the keys)."""
+        """Lays out attention to ranges of keys, given as (tokens, the keys that they see, all the keys' pages)."""
         query_starts = np.cumsum([0, *(tokens for tokens, _, _ in views)], dtype=np.int32)
         page_table = _table([pages[keys.start // PAGE : -(-keys.stop // PAGE)] for _, keys, pages in views])
         skips = np.array([keys.start % PAGE for _, keys, _ in views], np.int32)
@@ -79,24 +79,24 @@ def _table(rows: Sequence[Sequence[int] | Integers]) -> Integers:
 
 
 def pages_of(blocks: Integers, block_size: int) -> Integers:
-    """Along the last axis."""
+    """The pages of each block, in place of the blocks along the last axis."""
     pages_per_block = block_size // PAGE
     pages = blocks[..., None] * pages_per_block + np.arange(pages_per_block, dtype=np.int32)
     return pages.reshape(*blocks.shape[:-1], -1).astype(np.int32)
 
 
 class Run(NamedTuple):
-    """Consecutive rows of a tower's batch that see only each other."""
+    """Consecutive tokens of a tower's batch that attend only to each other."""
 
-    rows: int
-    padding: int = 0  # This many of the last rows see only the rows before them.
+    tokens: int
+    padding: int = 0  # This many of the last tokens see only the tokens before them.
 
 
 class Linear(Protocol):
-    """A weight in the form that its backend multiplies fastest."""
+    """A linear layer's weight, in the form that its backend multiplies fastest."""
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """activation(x @ weight.T + bias). With `add_to`, adds that in place and returns `add_to`."""
+    def __call__(self, x: Tensor, add_to: Tensor | None = None, adapter_term: Tensor | None = None) -> Tensor:
+        """activation(x @ weight.T + bias + adapter_term). With `add_to`, adds that in place and returns `add_to`."""
 
 
 class PagedAttention(Protocol):
@@ -132,28 +132,55 @@ class Heads:
     def group(self) -> int:
         return self.query // self.kv
 
+    @property
+    def query_width(self) -> int:
+        return self.query * self.dim
 
-class DecoderLayer(NamedTuple):
-    """A layer of Llama's shape. The norms are weights of RMSNorm."""
-
-    norm: Tensor
-    qkv: Linear
-    head_norms: Tensor | None  # One row for each query head and then each key head.
-    out: Linear
-    mlp_norm: Tensor
-    gated: Linear
-    down: Linear
+    @property
+    def qkv_width(self) -> int:
+        return (self.query + 2 * self.kv) * self.dim
 
 
-class Stack(Protocol):
-    def __call__(
-        self, x: Tensor, rotation: Tensor, planned: PagedAttention, caches: Sequence[KvCache], layers: range
-    ) -> None:
-        """Takes `x` through these layers, in place. The nth layer uses the nth cache."""
+class AttentionKind(Protocol):
+    """The key of a plan. Layers whose attention is of one kind share it."""
+
+    @property
+    def heads(self) -> Heads: ...
+
+
+class AttentionBatch(Protocol):
+    """What attention layers need of a step."""
+
+    @property
+    def plans(self) -> Mapping[Any, PagedAttention]:
+        """By AttentionKind."""
+
+    @property
+    def kv_caches(self) -> Mapping[Any, KvCache]:
+        """By any key that tells the layers apart."""
+
+
+Layer = Callable[[Tensor, Tensor, Any], None]
+"""A decoder layer, called with (hidden, rotation, an AttentionBatch).
+
+It updates `hidden` in place and writes to its KV cache, and has no other effect. What it does may depend only on its
+arguments and on what it was built with.
+"""
+
+
+@dataclass(frozen=True)
+class LayerSequence:
+    """Layers that run one after another, as one Layer."""
+
+    layers: Sequence[Layer]
+
+    def __call__(self, hidden: Tensor, rotation: Tensor, batch: AttentionBatch) -> None:
+        for layer in self.layers:
+            layer(hidden, rotation, batch)
 
 
 class Kernels(ABC):
-    """One backend. Use it from one thread."""
+    """A backend: the operations that decoders and towers are made of, on one device. Use it from one thread."""
 
     name: str
     device: torch.device
@@ -172,20 +199,9 @@ class Kernels(ABC):
         """Moves it to the device, without waiting for the work that is queued there."""
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
-    def stack(self, layers: Sequence[DecoderLayer], eps: float) -> Stack:
-        """Joins layers, which a backend may then run in one call."""
-        all_layers = layers
-
-        def run(x: Tensor, rotation: Tensor, planned: PagedAttention, caches: Sequence[KvCache], layers: range) -> None:
-            for number in layers:
-                layer, cache = all_layers[number], caches[number]
-                qkv = layer.qkv(self.rms_norm(x, layer.norm, eps))
-                if layer.head_norms is not None:
-                    self.rms_norm_heads(qkv, layer.head_norms, eps)
-                layer.out(planned.attend(planned.rotate_and_store(qkv, rotation, cache), cache), add_to=x)
-                layer.down(layer.gated(self.rms_norm(x, layer.mlp_norm, eps)), add_to=x)
-
-        return run
+    def fuse(self, layers: Sequence[Layer], hidden_size: int) -> LayerSequence:
+        """The same layers, of which a backend may join some into faster calls. The result does not change."""
+        return LayerSequence(layers)
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:

@@ -17,7 +17,9 @@ class Norm(Protocol):
 class LayerNorm:
     def __init__(self, kernels: Kernels, weights: Weights, name: str, eps: float) -> None:
         self._weight, self._bias = (kernels.place(weights[f"{name}.{part}"]) for part in ("weight", "bias"))
-        self.size, self._kernels, self._eps = len(self._weight), kernels, eps
+        self.size = len(self._weight)
+        self._kernels = kernels
+        self._eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.layer_norm(x, self._weight, self._bias, self._eps)
@@ -26,17 +28,20 @@ class LayerNorm:
 class RmsNorm:
     def __init__(self, kernels: Kernels, weights: Weights, name: str, eps: float) -> None:
         self._weight = kernels.place(weights[f"{name}.weight"])
-        self.size, self._kernels, self._eps = len(self._weight), kernels, eps
+        self.size = len(self._weight)
+        self._kernels = kernels
+        self._eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, self._weight, self._eps)
 
 
 def gated(layer: Linear, gate: Tensor) -> Linear:
-    """Scales the outputs by tanh(gate). Folding that into a 16-bit weight would round it."""
+    """The layer with its outputs scaled by tanh(gate). Folding that into a 16-bit weight would round it."""
     share = gate.float().tanh().item()
 
-    def scaled(x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return layer(x).mul_(share) if add_to is None else add_to.add_(layer(x), alpha=share)
+    def scaled(x: Tensor, add_to: Tensor | None = None, adapter_term: Tensor | None = None) -> Tensor:
+        y = layer(x, None, adapter_term)
+        return y.mul_(share) if add_to is None else add_to.add_(y, alpha=share)
 
     return scaled

@@ -55,11 +55,13 @@ def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: T
     if rotation is not None:
         queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
     attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=heads.group > 1)
-    out, end = queries.new_empty(queries.shape), 0
+    out = queries.new_empty(queries.shape)
+    end = 0
     for run, alike in itertools.groupby(runs):
-        start, end, real = end, end + run.rows * len([*alike]), run.rows - run.padding
+        start, end = end, end + run.tokens * len([*alike])
+        real = run.tokens - run.padding
         q, k, v, mixed = (
-            x[start:end].unflatten(0, (-1, run.rows)).transpose(1, 2) for x in (queries, keys, values, out)
+            x[start:end].unflatten(0, (-1, run.tokens)).transpose(1, 2) for x in (queries, keys, values, out)
         )
         mixed[:, :, :real] = attend(q[:, :, :real], k, v)
         if run.padding:
@@ -69,12 +71,15 @@ def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: T
 
 @dataclass(frozen=True)
 class TorchLinear:
+    """A `Linear` that torch multiplies."""
+
     weight: Tensor | Quantized
     bias: Tensor | None
     activate: Callable[[Tensor], Tensor]
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        y = self.activate(self._multiply(x))
+    def __call__(self, x: Tensor, add_to: Tensor | None = None, adapter_term: Tensor | None = None) -> Tensor:
+        sums = self._multiply(x)
+        y = self.activate(sums if adapter_term is None else sums.add_(adapter_term))
         return y if add_to is None else add_to.add_(y)
 
     def _multiply(self, x: Tensor) -> Tensor:
@@ -83,10 +88,11 @@ class TorchLinear:
 
 
 class ReferenceAttention:
-    """Gathers each sequence's pages and attends to the copy."""
+    """Paged attention that gathers each sequence's pages and attends to the copy."""
 
     def __init__(self, batch: PagedBatch, heads: Heads, device: torch.device) -> None:
-        self._batch, self._heads = batch, heads
+        self._batch = batch
+        self._heads = heads
         self._slots = torch.from_numpy(batch.slots).to(device, torch.long)
         self._page_table = torch.from_numpy(batch.page_table).to(device, torch.long)
 
@@ -114,11 +120,16 @@ class ReferenceAttention:
 
 
 class ReferenceKernels(Kernels):
+    """The backend of plain PyTorch operations."""
+
     name = "reference"
-    _activations, _linear = ACTIVATIONS, TorchLinear
+    _activations = ACTIVATIONS
+    _linear = TorchLinear
 
     def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
-        self.device, self.dtype, self._int8 = device, dtype, int8
+        self.device = device
+        self.dtype = dtype
+        self._int8 = int8
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         placed_bias = None if bias is None else self.place(bias)

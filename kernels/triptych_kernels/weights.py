@@ -1,6 +1,6 @@
 """Reads tensors from safetensors files, one at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +47,17 @@ class Weights:
         """The weight and bias of one matmul that gives the outputs of all these linear modules."""
         return self.stacked_parts(dict.fromkeys(modules, ()))
 
-    def stacked_parts(self, parts: dict[str, Index]) -> tuple[Tensor, Tensor | None]:
+    def stacked_parts(self, parts: Mapping[str, Index]) -> tuple[Tensor, Tensor | None]:
         """Like `stacked`, of only a part of each module's weight, and the bias of that part's outputs."""
         weights = [self.part(f"{module}.weight", index) for module, index in parts.items()]
+        stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
         if not any(f"{module}.bias" in self for module in parts):
-            return torch.cat(weights), None
+            return stacked, None
         biases = [
             self.part(f"{module}.bias", index[:1]) if f"{module}.bias" in self else torch.zeros(len(weight))
             for (module, index), weight in zip(parts.items(), weights, strict=True)
         ]
-        return torch.cat(weights), torch.cat(biases)
+        return stacked, torch.cat(biases)
 
     def find(self, *spellings: str) -> str:
         """The first prefix that some tensor has. transformers has saved one model under several."""

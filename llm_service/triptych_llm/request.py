@@ -1,4 +1,4 @@
-"""A request, validated. Nothing downstream checks these again."""
+"""The parts of a request. Each checks itself when it is made, and nothing downstream checks it again."""
 
 import math
 import re
@@ -9,18 +9,24 @@ from typing import Any, Literal
 from triptych_common.errors import InvalidRequest
 from triptych_common.media import Detail, Modality
 
-_MAX_STOP_STRINGS, _MAX_STOP_CHARS = 64, 1024
-_MAX_CHOICES, _MAX_TOP_LOGPROBS, _MAX_TOOLS = 128, 20, 512
+_MAX_STOP_STRINGS = 64
+_MAX_STOP_CHARS = 1024
+_MAX_CHOICES = 128
+_MAX_TOP_LOGPROBS = 20
+_MAX_TOOLS = 512
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def require(holds: bool, param: str, what: str) -> None:
+    """Refuses the request unless `holds`, with the message "`param` must be `what`"."""
     if not holds:
         raise InvalidRequest(f"{param} must be {what}.", param)
 
 
 @dataclass(frozen=True)
 class MediaPart:
+    """A media file in a message."""
+
     modality: Modality
     data: bytes
     detail: Detail
@@ -29,6 +35,8 @@ class MediaPart:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the assistant made earlier in the conversation."""
+
     id: str
     name: str
     arguments: str
@@ -45,6 +53,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str
     parameters: str  # JSON text, which is parsed and checked off the event loop.
@@ -57,9 +67,11 @@ class Tool:
 
 @dataclass(frozen=True)
 class Tools:
+    """A request's tools, and its rules for calling them."""
+
     offered: tuple[Tool, ...] = ()
     mode: Literal["auto", "none", "required"] = "auto"
-    only: frozenset[str] = frozenset()
+    only: frozenset[str] = frozenset()  # If there are any, no other may be called.
     single_call: bool = False
 
     def __post_init__(self) -> None:
@@ -75,12 +87,16 @@ class Tools:
 
 @dataclass(frozen=True)
 class ResponseFormat:
+    """What the answer must match."""
+
     kind: Literal["json_schema", "regex", "one_of"]
     texts: tuple[str, ...]  # Several only for one_of.
 
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How tokens are drawn from the logits."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -112,6 +128,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Stopping:
+    """When an answer ends."""
+
     max_tokens: int | None = None
     min_tokens: int = 0
     strings: tuple[str, ...] = ()
@@ -130,20 +148,22 @@ class Stopping:
 
 @dataclass(frozen=True)
 class Request:
+    """A Generate request: either messages or a raw prompt."""
+
     messages: tuple[Message, ...] = ()
     raw_prompt: str | tuple[int, ...] | None = None
     sampling: SamplingParams = SamplingParams()
     stopping: Stopping = Stopping()
     max_mm_tokens: int | None = None
     cache_salt: str = ""
-    choices: int = 1
+    num_choices: int = 1
     top_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     tools: Tools = Tools()
     continuous_usage: bool = False
 
     def __post_init__(self) -> None:
-        require(1 <= self.choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
+        require(1 <= self.num_choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
         require((self.top_logprobs or 0) <= _MAX_TOP_LOGPROBS, "top_logprobs", f"from 0 to {_MAX_TOP_LOGPROBS}")
         if self.raw_prompt is None:
             require(bool(self.messages), "messages", "a list of at least one message")
@@ -153,7 +173,7 @@ class Request:
 
     @property
     def characters(self) -> int:
-        """Of all the text that goes into the prompt."""
+        """The length of all the text that goes into the prompt."""
         texts = [text for tool in self.tools.offered for text in (tool.name, tool.description, tool.parameters)]
         for message in self.messages:
             texts += (part for part in (message.name, message.call_id, *message.parts) if isinstance(part, str))
@@ -171,6 +191,8 @@ class Request:
 
 @dataclass(frozen=True)
 class SpeechRequest:
+    """A Transcribe request."""
+
     audio: MediaPart
     language: str = ""
     translate: bool = False

@@ -6,18 +6,22 @@ import logging
 import os
 from collections import Counter
 from collections.abc import AsyncIterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from triptych.v1 import llm_pb2, llm_pb2_grpc
+from triptych_common.cpus import CpuUse
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import media_processor
 from triptych_common.rpc.server import Server
 from triptych_common.settings import LlmSettings
 from triptych_common.telemetry import tracing
 from triptych_llm.api.servicer import LlmServicer
-from triptych_llm.encoder.client import EncoderPool
-from triptych_llm.engine.async_engine import EngineLoop
+from triptych_llm.encoder.client import EncoderClient
+from triptych_llm.engine.async_engine import AsyncEngine
+from triptych_llm.engine.core import EngineCore
 from triptych_llm.loading import load_model
+from triptych_llm.serving.served_model import ServedModel
+from triptych_llm.worker.profiling import profile
 
 logger = logging.getLogger(__name__)
 
@@ -27,44 +31,58 @@ _ENCODER_WAIT_S = 120.0
 
 
 @contextlib.asynccontextmanager
-async def running(settings: LlmSettings, checkpoint: Checkpoint) -> AsyncIterator[int]:
-    """Serves for the length of the block, and gives the port."""
-    loop, server = asyncio.get_running_loop(), Server(settings, settings.port, SERVICE_NAME)
-    processor = media_processor(checkpoint, settings.mm_processor_kwargs)
-    encoders = EncoderPool(settings, checkpoint, processor)
+async def running(
+    settings: LlmSettings, checkpoint: Checkpoint, starts_with_encoder: bool = False
+) -> AsyncIterator[int]:
+    """Serves for the length of the block, and gives the port.
 
-    def encoder_gpu_bytes() -> Counter[str]:
-        """Encoders on the same card take their share before the KV cache takes the rest."""
-        if settings.kv_cache_memory is not None:
-            return Counter()
-        return asyncio.run_coroutine_threadsafe(encoders.gpu_bytes(_ENCODER_WAIT_S), loop).result()
-
+    `starts_with_encoder` says that its encoder is loading on this machine now, which would distort the profile.
+    """
+    server = Server(settings, settings.port, SERVICE_NAME)
+    encoders = EncoderClient(settings, checkpoint, media_processor(checkpoint, settings.mm_processor_kwargs))
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(encoders.close)
         # One thread loads and runs the decoder. A second one would get a second OpenMP team, and slow both.
         thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
-        model = await asyncio.wrap_future(thread.submit(load_model, settings, checkpoint, encoder_gpu_bytes))
-        engine = EngineLoop(model.engine)
+        model, core = await _load(settings, checkpoint, encoders, thread)
+        kernels = core.worker.runner.decoder.kernels
+        if kernels.device.type == "cpu":
+            encoders.own_cpu = CpuUse.of_this_process(kernels.threads)
+        if starts_with_encoder:
+            await encoders.until_loaded(_ENCODER_WAIT_S)
+        engine = AsyncEngine(core, encoders.competes_for_cores)
+        step_limits = engine.config.max_seqs, engine.config.max_batched_tokens
+        await asyncio.wrap_future(thread.submit(profile, core.worker, *step_limits, model.limits.max_model_len))
         thread.submit(engine.run).add_done_callback(_exit_if_crashed)
         stack.callback(engine.stop)
+
         tracer = await stack.enter_async_context(tracing.exporting("llm", settings.otlp_traces_endpoint))
         servicer = LlmServicer(settings, checkpoint, model, engine, encoders, tracer)
-        stack.enter_context(
-            servicer.ledger.metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix)
-        )
+        stack.enter_context(servicer.metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
         register = llm_pb2_grpc.add_LlmServiceServicer_to_server
         port = await stack.enter_async_context(server.listening(register, servicer, settings.max_request_size))
-        limits = model.engine.scheduler.limits
         logger.info(
             "serving the decoder of %s on port %d (%s kernels, context of %d tokens, KV cache of %d)",
-            checkpoint.name, port, model.kernels_name, model.limits.max_model_len,
-            limits.total_blocks * limits.block_size,
+            checkpoint.name, port, kernels.name, model.limits.max_model_len, model.limits.kv_tokens,
         )  # fmt: skip
         yield port
 
 
+async def _load(
+    settings: LlmSettings, checkpoint: Checkpoint, encoders: EncoderClient, thread: Executor
+) -> tuple[ServedModel, EngineCore]:
+    loop = asyncio.get_running_loop()
+
+    def encoder_gpu_bytes() -> Counter[str]:
+        """Encoders on the same card take their share before the KV cache takes the rest."""
+        asyncio.run_coroutine_threadsafe(encoders.until_loaded(_ENCODER_WAIT_S), loop).result()
+        return encoders.gpu_bytes()
+
+    return await loop.run_in_executor(thread, load_model, settings, checkpoint, encoder_gpu_bytes)
+
+
 def _exit_if_crashed(engine: Future[None]) -> None:
-    """Without its engine the service would look healthy and answer nothing."""
+    """Ends the process, since without its engine the service would look healthy and answer nothing."""
     if error := engine.exception():
         logger.critical("the engine crashed", exc_info=error)
         os._exit(1)

@@ -16,13 +16,14 @@ _TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response
 
 
 class _Escape:
-    """Marks these spellings, and any beginning of one at the end, which the next part could complete."""
+    """Marks these spellings in a text, and a beginning of one at its end, which the next part could complete."""
 
     def __init__(self, spellings: Iterable[str], mark: str) -> None:
         ordered = sorted(spellings, key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
         self._starts = {text[:end] for text in ordered for end in range(1, len(text))}
-        self._longest, self._mark = len(ordered[0]) if ordered else 0, mark
+        self._longest = len(ordered[0]) if ordered else 0
+        self._mark = mark
 
     def __call__(self, text: str) -> str:
         text = self.pattern.sub(lambda typed: self._mark.join(typed[0]), text)
@@ -34,7 +35,7 @@ class _Escape:
 
 
 class Tokenizer:
-    """Safe on any thread.
+    """Encodes prompts and decodes outputs. Safe on any thread.
 
     `escape` is for messages. It lets a tool tag be its token, since prompts that describe their own tools rely on
     that. `escape_data` is for what tools are, take and return, which must not pass for a tag either.
@@ -72,11 +73,11 @@ class Tokenizer:
         return self._backend.token_to_id(spelling) if spelling in self._aliases else None
 
     def serialized(self) -> tuple[str, int]:
-        """As a tokenizer.json, and its number of tokens. Those from `size` on are the aliases."""
+        """The tokenizer as a tokenizer.json, and its number of tokens. Those from `size` on are the aliases."""
         return self._backend.to_str(), self.size + len(self._aliases)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Recognises the control tokens that did not pass through `escape`."""
+        """The token ids of a text. It recognises only the control tokens that did not pass through `escape`."""
         aliased = self._control.sub(lambda control: self._aliases[control[0]], text).replace(self._mark, "")
         # The batch call is the one that lets go of the GIL.
         (encoding,) = self._backend.encode_batch_fast([aliased], add_special_tokens=add_special_tokens)
@@ -90,5 +91,5 @@ class Tokenizer:
         return str(self._backend.decode([token for token in tokens if self.has_text(token)], skip_special_tokens=False))
 
     def spell(self, tokens: Sequence[int]) -> str:
-        """With the control tokens."""
+        """Like `decode`, but with the control tokens."""
         return str(self._backend.decode([token for token in tokens if token < self.size], skip_special_tokens=False))

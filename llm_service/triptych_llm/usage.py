@@ -6,9 +6,13 @@ from typing import Any, Literal
 
 from triptych_common.media import Modality, Size
 
+CacheOutcome = Literal["miss", "embedding", "kv"]
+
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts."""
+
     text_tokens: int = 0
     media_tokens: Mapping[Modality, int] = field(default_factory=dict)
     cached_tokens: int = 0
@@ -30,7 +34,7 @@ class Usage:
         return replace(self, completion_tokens=self.completion_tokens + completion_tokens)
 
     def as_dict(self) -> dict[str, Any]:
-        """In the shape that every path shows."""
+        """The counts, in the shape that every path shows."""
         media = {f"{modality}_tokens": self.media_tokens.get(modality, 0) for modality in Modality}
         totals = {"encoder_tokens": self.encoder_tokens, "cached_tokens": self.cached_tokens}
         return {
@@ -43,16 +47,20 @@ class Usage:
 
 @dataclass(frozen=True)
 class MediaReport:
+    """What became of one media item."""
+
     modality: Modality
-    tokens: int
-    stored_rows: int
-    canvas: Size
+    tokens: int  # Those that are billed.
+    num_embeddings: int  # Those, and any padding that is stored with them.
+    canvas: Size  # What the encoder saw.
     downsized: bool
-    cache: Literal["miss", "embedding", "kv"] | None = None
+    cache: CacheOutcome | None = None
 
 
 @dataclass(frozen=True)
 class Timings:
+    """Where a request's time went."""
+
     preprocess_s: float
     encode_s: float
     queue_s: float

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.backends import TWIN, assert_close, make_kernels
-from triptych_kernels import DecoderLayer, Heads, Kernels, PagedBatch
+from triptych_kernels import Heads, PagedBatch
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
@@ -20,7 +20,7 @@ def kernels():
     return make_kernels("cpu")
 
 
-def test_a_rows_product_does_not_depend_on_its_batch(kernels):
+def test_a_tokens_matmul_does_not_depend_on_its_batch(kernels):
     layer, x = kernels.linear(torch.randn(100, 200).bfloat16(), None, "swiglu"), torch.randn(53, 200)
     alone = torch.cat([layer(row[None]) for row in x])
     kernels.share_cores(True)
@@ -44,7 +44,7 @@ def test_attention_does_not_depend_on_how_a_prompt_is_split(kernels):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("activation", ["none", "gelu_tanh", "swiglu"])
-def test_large_products_go_to_blas_where_it_wins(kernels, monkeypatch, stored, activation):
+def test_large_matmuls_go_to_blas_where_it_wins(kernels, monkeypatch, stored, activation):
     from triptych_kernels.cpu import linear, matmul
 
     monkeypatch.setattr(linear, "blas_is_faster", lambda dtype: True)
@@ -55,29 +55,12 @@ def test_large_products_go_to_blas_where_it_wins(kernels, monkeypatch, stored, a
     assert_close(layer(x, add_to=torch.ones_like(expected)), expected + 1, torch.float32)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_the_fused_stack_gives_the_bits_of_separate_calls(int8):
-    kernels, heads = make_kernels("cpu", int8), Heads(6, 2, 24)
+def test_the_choice_of_blas_is_made_as_a_weight_loads(kernels, monkeypatch):
+    from triptych_kernels.cpu import linear
 
-    def linear(outputs, inputs, activation="none"):
-        return kernels.linear((torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs), activation)
-
-    layers = [
-        DecoderLayer(
-            torch.rand(70), linear(240, 70), head_norms, linear(70, 144),
-            torch.rand(70), linear(600, 70, "swiglu"), linear(70, 300),
-        )
-        for head_norms in (None, torch.rand(8, 24), None)
-    ]  # fmt: skip
-    stacks = kernels.stack(layers, 1e-5), Kernels.stack(kernels, layers, 1e-5)
-    caches = [[kernels.new_cache(16, heads) for _ in layers] for _ in stacks]
-    for step in ([(0, 190, range(15))], [(190, 1, range(15)), (0, 3, [15])], [(191, 1, range(15))]):
-        plan, tokens = kernels.plan(PagedBatch.build(step, 16), heads), sum(new for _, new, _ in step)
-        results, rotation = torch.randn(tokens, 70).repeat(2, 1, 1), torch.rand(tokens, 24)
-        for stack, x, cache in zip(stacks, results, caches, strict=True):
-            stack(x, rotation, plan, cache, range(1))
-            stack(x, rotation, plan, cache, range(1, 3))
-        assert torch.equal(*results)
+    layer = kernels.linear(torch.ones(4, 8))
+    monkeypatch.delattr(linear, "blas_is_faster")
+    assert layer(torch.ones(linear.LARGE_ROWS, 8)).eq(8).all()
 
 
 def test_an_activations_memory_is_used_again_only_when_its_last_view_is_gone(kernels):
@@ -95,6 +78,7 @@ def test_a_wrong_shape_is_refused_and_not_read(kernels):
         kernels.linear(torch.ones(4, 8))(torch.ones(1, 7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", [{"_TRIPTYCH_WIDE_TILES": "1"}, AVX2, {"NUMBA_CPU_NAME": "generic"}], ids=str)
 def test_twins_when_compiled_for_another_cpu(kernels, variable):
     """AVX-512's tile shapes, an AVX2 CPU, and one with only the architecture's baseline instructions."""

@@ -7,34 +7,40 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoConfig
 
 from support import checkpoints, oracle, pictures
 from support.backends import BACKENDS, assert_close, make_kernels
+from support.decoders import chunk, load_decoder, open_folder
 from triptych_common.media import Detail, Size
-from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import family_of, media_processor
 from triptych_common.settings import LlmSettings
 from triptych_encoder.towers import load_tower
-from triptych_kernels.weights import Weights
-from triptych_llm.inputs.layout import Layout, View
+from triptych_llm import models
+from triptych_llm.layers.scope import Scope
 from triptych_llm.loading import load_model
-from triptych_llm.models import load_decoder
 from triptych_llm.request import MediaPart, Message, Request
-from triptych_llm.worker import model_runner as runner_module
-from triptych_llm.worker.model_runner import ModelRunner, Piece, Rows
+from triptych_llm.worker import model_runner
+from triptych_llm.worker.layout import CrossView, Layout
+from triptych_llm.worker.model_runner import MediaEmbeddings, ModelRunner
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}  # In the second layer only.
 TEXT_MODELS = {
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, "head_dim": 32}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32}),
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True, "dtype": torch.float16}),
+    "qwen2-window": ("qwen2", WINDOW),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}}),
 }
 SOUND = oracle.Audio(np.random.default_rng(0).normal(0, 0.1, 9000).astype(np.float32))
 IMAGES = [pictures.noise(0, 100, 30), pictures.noise(1, 20, 30)]
 MEDIA = dict.fromkeys(("smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "mllama"), IMAGES) | {"qwen2-audio": [SOUND]}
+INTERPRETED = ("interpreted-float32", "interpreted-float16")
+EVERY_BACKEND = [
+    *(pytest.param(each, marks=pytest.mark.slow) if each in INTERPRETED else each for each in BACKENDS),
+    "reference-float16",
+]
 
 
 class Source:
@@ -49,14 +55,9 @@ class Source:
         return self._item.samples[window.start : window.stop]
 
 
-def load(folder):
-    checkpoint = Checkpoint("tiny", folder)
-    return checkpoint, AutoConfig.from_pretrained(folder), Weights(checkpoint.weight_files())
-
-
 def encode(folder, kernels, sources, sizes):
-    """Each item's rows, from one batch."""
-    checkpoint, config, weights = load(folder)
+    """Each item's embeddings, from one batch."""
+    checkpoint, config, weights = open_folder(folder)
     tower = load_tower(family_of(checkpoint), config, media_processor(checkpoint), weights, kernels)
     counts = [tower.embeddings_per_tile(size) for size in sizes]
     tiles = [
@@ -65,17 +66,19 @@ def encode(folder, kernels, sources, sizes):
     return torch.cat(tower.run(tiles, lambda: True)).split([sum(rows) for rows in counts])
 
 
-def check_decoder(folder, kernels, tokens, expected, rows=(), layout=None):
+def check_decoder(folder, kernels, tokens, expected, media=(), layout=None):
     """Two copies of the prompt, out of step, so that prefill chunks and decodes share batches."""
-    _, config, weights = load(folder)
     layout = layout or Layout()
-    runner, tokens = ModelRunner(load_decoder(config, weights, kernels), 200, 16), [0] * layout.cross_len + tokens
-    n, tables, done = len(tokens), (range(199, 99, -1), range(100)), (0, 0)
+    runner = ModelRunner(load_decoder(folder, kernels), 200, 16)
+    tokens = [0] * layout.cross_len + tokens
+    n = len(tokens)
+    tables = range(199, 99, -1), range(100)
+    done = 0, 0
     for ends in ((n - 10, 3), (n - 9, n - 2), (n - 1, n - 1), (n, n)):
         spans = zip(done, ends, tables, strict=True)
-        pieces = [Piece(a, tokens[a:b], blocks, rows, b > layout.cross_len, layout) for a, b, blocks in spans]
+        chunks = [chunk(a, tokens[a:b], blocks, b > layout.cross_len, layout, media) for a, b, blocks in spans]
         due = [end - 1 - layout.cross_len for end in ends if end > layout.cross_len]
-        assert_close(runner.execute(pieces), expected[due], kernels.dtype, slack=5)
+        assert_close(runner.execute(chunks), expected[due], kernels.dtype, slack=5)
         done = ends
 
 
@@ -86,7 +89,7 @@ def test_text_model(tmp_path, name):
     check_decoder(folder, make_kernels("cpu"), tokens.tolist(), oracle.logits(folder, {"input_ids": tokens[None]}))
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, "reference-float16"])
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 @pytest.mark.parametrize("family", MEDIA)
 def test_chat_model(tiny, family, backend):
     if backend == "interpreted-float32" and family != "smolvlm":
@@ -94,37 +97,46 @@ def test_chat_model(tiny, family, backend):
     folder, kernels, sources = tiny(family), make_kernels(backend), [Source(item) for item in MEDIA[family]]
     parts = [MediaPart(source.original.modality, b"", Detail.HIGH, "") for source in sources]
     request = Request((Message("user", (*parts, "What is it?")),))
-    prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), load(folder)[0]).task.prompts
+    prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), open_folder(folder)[0])[0].task.prompts
     prompt = prompts.build(request, prompts.outline(request), [source.original for source in sources])
     embeddings = encode(folder, kernels, sources, [item.size for item in prompt.media])
-    rows = [Rows(item.places, each) for item, each in zip(prompt.media, embeddings, strict=True)]
+    media = [MediaEmbeddings(item.token_indices, each) for item, each in zip(prompt.media, embeddings, strict=True)]
     expected = oracle.logits(folder, oracle.inputs(folder, [*MEDIA[family], "What is it?"]))
-    check_decoder(folder, kernels, prompt.tokens, expected, rows, prompt.layout)
+    check_decoder(folder, kernels, prompt.token_ids, expected, media, prompt.layout)
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, "reference-float16"])
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 def test_whisper(tiny, backend):
     folder, kernels, source, tokens = tiny("whisper"), make_kernels(backend), Source(SOUND), list(range(300, 314))
     (embeddings,) = encode(folder, kernels, [source], [source.original])
-    expected, layout = oracle.whisper_logits(folder, SOUND.samples, tokens), Layout(1504, [View(0, range(1500))])
-    check_decoder(folder, kernels, tokens, expected, [Rows(range(1500), embeddings)], layout)
+    expected, layout = (
+        oracle.whisper_logits(folder, SOUND.samples, tokens),
+        Layout(1504, 1, [CrossView(0, range(1500))]),
+    )
+    check_decoder(folder, kernels, tokens, expected, [MediaEmbeddings(range(1500), embeddings)], layout)
 
 
-@pytest.mark.parametrize("backend", ["interpreted-float32", pytest.param("gpu-float32", marks=pytest.mark.gpu)])
-def test_replayed_steps(tiny, monkeypatch, backend):
+@pytest.mark.parametrize("options", [{}, WINDOW], ids=["full", "window"])
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("interpreted-float32", marks=pytest.mark.slow), pytest.param("gpu-float32", marks=pytest.mark.gpu)],
+)
+def test_replayed_steps(tmp_path, monkeypatch, backend, options):
     """With no GPU, a recording is the work itself, which likewise sees only what is copied into its buffers."""
-    folder, kernels, recorded = tiny("llama"), make_kernels(backend), []
-    record = runner_module.CudaRecorder() if kernels.device.type == "cuda" else lambda work: work
-    monkeypatch.setattr(runner_module, "CudaRecorder", lambda: lambda work: recorded.append(work) or record(work))
+    folder = checkpoints.write_text_model(tmp_path, "qwen2", **options)
+    kernels = make_kernels(backend)
+    recorded = []
+    record = model_runner.CudaRecorder() if kernels.device.type == "cuda" else lambda work: work
+    monkeypatch.setattr(model_runner, "CudaRecorder", lambda: lambda work: recorded.append(work) or record(work))
     runner, tokens = (
-        ModelRunner(load_decoder(*load(folder)[1:], kernels), 8, 16, True),
+        ModelRunner(load_decoder(folder, kernels), 8, 16, True),
         torch.arange(30, 110).view(4, 20),
     )
     expected = [oracle.logits(folder, {"input_ids": row[None]}) for row in tokens]
     done, blocks = [15, 3, 9, 1], [(2 * i, 2 * i + 1) for i in range(4)]
-    runner.execute([Piece(0, tokens[i, : done[i]].tolist(), blocks[i], (), False) for i in range(4)])
+    runner.execute([chunk(0, tokens[i, : done[i]].tolist(), blocks[i], False) for i in range(4)])
     for members in ((0, 1, 2), (3, 2, 1, 0), (1,), (2, 0, 3), (0,)):
-        logits = runner.execute([Piece(done[i], [int(tokens[i, done[i]])], blocks[i], (), True) for i in members])
+        logits = runner.execute([chunk(done[i], [int(tokens[i, done[i]])], blocks[i]) for i in members])
         assert_close(logits, torch.stack([expected[i][done[i]] for i in members]), kernels.dtype, slack=5)
         done = [count + (i in members) for i, count in enumerate(done)]
     assert len(recorded) == 2
@@ -132,8 +144,8 @@ def test_replayed_steps(tiny, monkeypatch, backend):
 
 @pytest.mark.gpu
 def test_a_step_never_waits_for_the_gpu(tiny):
-    runner = ModelRunner(load_decoder(*load(tiny("llama"))[1:], make_kernels("gpu-float16")), 8, 16, True)
-    steps = [[Piece(0, [40] * 9, [0], (), True)], [Piece(9, [40], [0], (), True)]]
+    runner = ModelRunner(load_decoder(tiny("llama"), make_kernels("gpu-float16")), 8, 16, True)
+    steps = [[chunk(0, [40] * 9, [0])], [chunk(9, [40], [0])]]
     first = [runner.execute(step).cpu() for step in steps]
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -143,13 +155,26 @@ def test_a_step_never_waits_for_the_gpu(tiny):
     assert_close(torch.cat(again), torch.cat(first), torch.float16)
 
 
+def claimed_tensors(folder):
+    """The names that the tower reads, and those that the decoder reads."""
+    checkpoint, config, of_tower = open_folder(folder)
+    of_decoder = open_folder(folder)[2]
+    kernels = make_kernels("reference-float32")
+    load_tower(family_of(checkpoint), config, media_processor(checkpoint), of_tower, kernels)
+    models.load_decoder(family_of(checkpoint), config, Scope(of_decoder, kernels))
+    return of_tower.read, of_decoder.read
+
+
 @pytest.mark.parametrize("family", [*MEDIA, "whisper"])
 def test_each_tensor_is_claimed_by_exactly_one_service(tiny, family):
-    (checkpoint, config, towers), (_, _, decoders) = load(tiny(family)), load(tiny(family))
-    load_tower(family_of(checkpoint), config, media_processor(checkpoint), towers, make_kernels("reference-float32"))
-    load_decoder(config, decoders, make_kernels("reference-float32"))
-    claimed = towers.read | decoders.read
-    assert not towers.read & decoders.read and claimed == set(towers.names)
-    if real := checkpoints.real_file(family, "tensor_names.txt"):  # The tiny Qwen2-VL and Qwen3-VL tie their heads.
-        numberless = {re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in claimed}
-        assert set(real.read_text().split()) - {"lm_head.weight"} == numberless - {"lm_head.weight"}
+    of_tower, of_decoder = claimed_tensors(tiny(family))
+    assert not of_tower & of_decoder and of_tower | of_decoder == set(open_folder(tiny(family))[2].names)
+
+
+@pytest.mark.parametrize("family", sorted(MEDIA.keys() - {"smolvlm"}))
+def test_the_claimed_tensors_are_those_of_the_real_release(tiny, family):
+    real = set(checkpoints.require_real_file(family, "tensor_names.txt").read_text().split())
+    claimed = {
+        re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in set.union(*claimed_tensors(tiny(family)))
+    }
+    assert real - {"lm_head.weight"} == claimed - {"lm_head.weight"}  # The tiny Qwen2-VL and Qwen3-VL tie their heads.

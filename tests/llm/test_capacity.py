@@ -2,22 +2,19 @@
 
 import asyncio
 import json
-import random
 import shlex
 
 import pytest
-from transformers import AutoConfig
 
 from support import media
 from support.calls import request
+from support.decoders import cache_spec
 from support.pictures import noise
 from support.rest import error_of, running_gateway
 from support.stack import Lockstep, running_llm
 from triptych_cli import main, plan
 from triptych_common.errors import StartupError
 from triptych_kernels.weights import Weights
-from triptych_llm.models.base import Shape
-from triptych_llm.serving.capacity.step_times import StepTimes, Work
 
 QWEN2_AUDIO_7B = {
     "architectures": ["Qwen2AudioForConditionalGeneration"],
@@ -51,7 +48,7 @@ def test_the_figures_that_vllm_logs_for_qwen2_audio(planned):
     assert "6, limited by the KV cache" in planned(QWEN2_AUDIO_7B, "--kv-cache-memory 26.08GiB --prompt-tokens 8000")
 
 
-def test_cross_attention_rows_are_planned_as_stored(planned):
+def test_cross_attention_embeddings_are_planned_as_stored(planned):
     for size, tokens in (("1920x1080", 6404), ("640x480", 3202)):
         result = planned(
             LLAMA_VISION_11B, f"--gpu-memory 80GiB --prompt-tokens 18 --images 1 --image-size {size} --json"
@@ -91,13 +88,13 @@ async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family
         assert await llm.is_idle()
     shared = live.keys() & result.keys()
     assert len(shared) == 5 and all(live[key] == result[key] for key in shared)
-    assert live["tokens_per_second_per_request"] > 0 and live["first_token_ms"] > 0
+    assert live["tokens_per_second_per_request"] and live["first_token_ms"]  # test_forecast.py checks their values.
 
 
 @pytest.mark.parametrize(("family", "beyond"), [("qwen2-vl", 0), ("qwen2-vl", 1), ("mllama", 0), ("mllama", 1)])
 async def test_that_many_run_without_preemption_and_one_more_does_not(tiny, family, beyond, monkeypatch):
     folder = tiny(family)
-    memory = 50 * 16 * Shape.of(AutoConfig.from_pretrained(folder)).token_bytes(4)
+    memory = 50 * 16 * cache_spec(folder).token_bytes(4)
     async with (
         running_llm(folder, kv_cache_memory=memory, enable_prefix_caching=False) as llm,
         running_gateway(llm.address) as http,
@@ -127,15 +124,3 @@ async def test_questions_with_no_answer(tiny_llama):
         assert error_of(await ask(model="other"), 404) and error_of(await http.get("/v1/capacity"), 400)
         none = (await ask(prompt_tokens=5000)).json()
     assert (none["max_concurrent_requests"], none["limited_by"], none["first_token_ms"]) == (0, "max_model_len", None)
-
-
-def test_step_times_extend_to_shapes_that_never_ran():
-    def seconds(work):
-        return 0.01 + 1.5e-3 * work.tokens + 2e-4 * work.answers + 2e-6 * work.keys_read + 5e-7 * work.key_pairs
-
-    rng, times = random.Random(0), StepTimes()
-    for count, new, context in [(1, 1, 1), (1, 1, 1024), (8, 1, 1024), (32, 1, 1), (1, 128, 64), (1, 128, 1100)]:
-        work = Work(1, count * new, count, count * context, count * new * context)
-        times.record(work, seconds(work) * rng.uniform(0.98, 1.02))
-    for work in (Work(1, 8, 8, 42_000, 42_000), Work(1, 64, 64, 20_000, 20_000), Work(1, 256, 0, 3000, 750_000)):
-        assert times.predict_s([work]) == pytest.approx(seconds(work), rel=0.15)

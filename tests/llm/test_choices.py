@@ -27,14 +27,14 @@ async def choices_of(llm, call):
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3-vl", "mllama"])
 async def test_choices_share_one_prefill_and_score_as_transformers_does(tiny, family, caching, monkeypatch):
-    folder, parts = tiny(family), ["Look. " * 9, media.items(family)[0]]  # Rows reach into the last block.
+    folder, parts = tiny(family), ["Look. " * 9, media.items(family)[0]]  # Media is in the last block.
     sampling = {"temperature": 1.5, "seed": 5, "repetition_penalty": 1.3}
     async with running_llm(folder, enable_prefix_caching=caching, block_size=64, max_model_len=1024) as llm:
-        computed, ranges, real_run, real_rows = [], [], ModelRunner.execute, Encoder.rows
+        computed, ranges, real_run, real_embeddings = [], [], ModelRunner.execute, Encoder.embeddings
         monkeypatch.setattr(
-            ModelRunner, "execute", lambda *a: computed.extend(len(p.span) for p in a[1]) or real_run(*a)
+            ModelRunner, "execute", lambda *a: computed.extend(len(p.tokens) for p in a[1]) or real_run(*a)
         )
-        monkeypatch.setattr(Encoder, "rows", lambda *a: ranges.append(a) or real_rows(*a))
+        monkeypatch.setattr(Encoder, "embeddings", lambda *a: ranges.append(a) or real_embeddings(*a))
         choices, finished = await choices_of(llm, request(*parts, sampling=sampling, n=3, top_logprobs=4))
         model_inputs = oracle.inputs(folder, media.decoded(parts))
         length = model_inputs["input_ids"].shape[1]

@@ -6,15 +6,14 @@ import random
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoConfig
 
 from support import media, oracle, pictures, rest
 from support.calls import File, request
+from support.decoders import cache_spec
 from support.media import CHAT_FAMILIES
 from support.stack import Lockstep, record_logits_by_tag, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import errors
-from triptych_llm.models.base import Shape
 
 QWEN_VL = [family for family in CHAT_FAMILIES if family.endswith("-vl")]
 
@@ -52,13 +51,13 @@ async def test_chunked_prefill_and_a_prefix_hit(tiny, family, monkeypatch):
 @pytest.mark.parametrize("family", CHAT_FAMILIES)
 async def test_a_mixed_batch_with_preemption(tiny, family, caching, monkeypatch):
     """The cache holds the three prompts, but not their answers."""
-    folder, shape = tiny(family), Shape.of(AutoConfig.from_pretrained(tiny(family)))
+    folder, spec = tiny(family), cache_spec(tiny(family))
     prompts = [["Only text."], media.prompt(family), [media.items(family, seed=3)[0], "And this?"]]
     blocks = 0
     for parts in prompts:
         rows = 4 * 17 * sum(isinstance(part, bytes) for part in parts) * (family == "mllama")
-        blocks += -(-rows // (32 * shape.packing)) + -(-len(expected_ids(folder, parts)) // 32)
-    sizes = {"kv_cache_memory": (blocks + 1) * 32 * shape.token_bytes(4), "block_size": 32}
+        blocks += -(-rows // (32 * spec.cross_packing)) + -(-len(expected_ids(folder, parts)) // 32)
+    sizes = {"kv_cache_memory": (blocks + 1) * 32 * spec.token_bytes(4), "block_size": 32}
     async with running_llm(folder, enable_prefix_caching=caching, **sizes) as llm:
         logits, lockstep = record_logits_by_tag(monkeypatch), Lockstep(monkeypatch, len(prompts))
         calls = [request(*p, sampling={"temperature": 0, "seed": i}, max_tokens=70) for i, p in enumerate(prompts)]
@@ -166,12 +165,12 @@ async def test_audio_beyond_thirty_seconds_is_heard_whole(tiny, monkeypatch):
         assert "too short" in error.message and error.param == "messages[0].content[1]"
 
 
-async def test_cross_attention_rows_count_against_the_kv_cache(tiny):
-    shape = Shape.of(AutoConfig.from_pretrained(tiny("mllama")))
-    async with running_llm(tiny("mllama"), kv_cache_memory=12 * 16 * shape.token_bytes(4)) as llm:
+async def test_cross_attention_embeddings_count_against_the_kv_cache(tiny):
+    spec = cache_spec(tiny("mllama"))
+    async with running_llm(tiny("mllama"), kv_cache_memory=12 * 16 * spec.token_bytes(4)) as llm:
         reply = await llm.generate(request(pictures.noise(0), max_tokens=None))
         usage = reply.finished.usage
-        assert usage.prompt_tokens_details.text_tokens + usage.completion_tokens == (12 - 3) * 16  # 68 rows: 3 blocks.
+        assert usage.prompt_tokens_details.text_tokens + usage.completion_tokens == (12 - 3) * 16  # 68 take 3 blocks.
         error = await refusal(llm.generate(request(*[pictures.noise(0)] * 5)))
         assert isinstance(error, errors.ContextLengthExceeded) and "--kv-cache-memory" in error.message
 

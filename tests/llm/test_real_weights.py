@@ -28,7 +28,9 @@ async def check(llm, folder, monkeypatch, parts, low=False):
 
 
 @pytest.mark.parametrize(
-    ("image", "low", "tiles", "word"), [(CAT, True, 1, "cat"), (COFFEE, False, 13, "cup")], ids=["one tile", "13 tiles"]
+    ("image", "low", "tiles", "word"),
+    [(CAT, True, 1, "cat"), pytest.param(COFFEE, False, 13, "cup", marks=pytest.mark.slow)],
+    ids=["one tile", "13 tiles"],
 )
 async def test_smolvlm(monkeypatch, image, low, tiles, word):
     folder = open_checkpoint(DEFAULT_MODEL).folder

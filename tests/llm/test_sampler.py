@@ -6,7 +6,15 @@ import torch
 import transformers
 
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.sampler import SamplerState, penalize, sample, weights
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample, weights
+
+
+def state_of(config=None, **params):
+    return SamplerState(SamplerConfig(SamplingParams(**params), **config or {}))
+
+
+def sample_ids(logits, states):
+    return [token.token_id for token in sample(logits, states)]
 
 
 def transformers_probabilities(logits, settings):
@@ -36,8 +44,8 @@ def test_filters_match_transformers_in_a_mixed_batch(seed):
 
 def test_draws_follow_the_distribution():
     probabilities = torch.tensor([0.0, 0.5, 0.0, 0.3, 0.2, 0.0])
-    states = [SamplerState(SamplingParams(seed=seed), ()) for seed in range(4000)]
-    counts = Counter(sample(probabilities.log().repeat(4000, 1), states, [()] * 4000))
+    states = [state_of(seed=seed) for seed in range(4000)]
+    counts = Counter(sample_ids(probabilities.log().repeat(4000, 1), states))
     assert counts.keys() == {1, 3, 4}
     assert all(counts[token] / 4000 == pytest.approx(float(probabilities[token]), abs=0.03) for token in counts)
 
@@ -47,25 +55,26 @@ def test_a_seeded_draw_ignores_its_neighbours():
 
     def draws(rows, seed):
         settings = [SamplingParams(seed=seed, top_p=0.9), SamplingParams(temperature=0), SamplingParams(top_k=3)][:rows]
-        states = [SamplerState(each, ()) for each in settings]
-        return [sample(logits[:rows].clone(), states, [()] * rows)[0] for _ in range(20)]
+        states = [SamplerState(SamplerConfig(each)) for each in settings]
+        return [sample_ids(logits[:rows].clone(), states)[0] for _ in range(20)]
 
     assert draws(1, 7) == draws(3, 7) != draws(1, -7)
 
 
 def test_penalties():
-    state = SamplerState(SamplingParams(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25), [0, 1])
-    for token in (2, 2, 3):
-        state.record(token)
+    config = {"prompt_token_ids": [0, 1], "min_tokens": 4, "stop_token_ids": [5]}
+    state = state_of(config, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
     logits = torch.tensor([4.0, -4, 4, 4, 4, 4])
-    penalize(logits, state, banned=[5])
+    for token_id in (2, 2, 3):
+        state.accept(token_id, logits)
+    state.prepare(logits)
     assert logits.tolist() == [2, -8, 1, 1.25, 4, -torch.inf]
 
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-5, 1e300])
 def test_extreme_temperatures_never_give_a_banned_token(temperature):
-    states = [SamplerState(SamplingParams(temperature=temperature, seed=seed), ()) for seed in range(50)]
-    assert set(sample(torch.tensor([30.0, 20, 90]).repeat(50, 1), states, [[2]] * 50)) <= {0, 1}
+    states = [state_of({"min_tokens": 1, "stop_token_ids": [2]}, temperature=temperature, seed=i) for i in range(50)]
+    assert set(sample_ids(torch.tensor([30.0, 20, 90]).repeat(50, 1), states)) <= {0, 1}
 
 
 def test_defaults_come_from_the_generation_config():

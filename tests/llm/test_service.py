@@ -86,20 +86,20 @@ async def test_prefill_starts_before_the_last_tile_is_encoded(tiny_vlm, monkeypa
         reply = asyncio.ensure_future(llm.generate(request(noise(0), "?")))
         image = checkpoints.CONTROLS.index("<image>")
 
-        def rows_prefilled():
-            return sum(piece.tokens.count(image) for pieces, _ in steps for piece in pieces)
+        def embeddings_prefilled():
+            return sum(each.chunk.token_ids.count(image) for (inputs,) in steps for each in inputs)
 
         for tiles in range(1, 7):
             gate.let(1)
-            await eventually(lambda tiles=tiles: rows_prefilled() == tiles * TOKENS_PER_TILE)
+            await eventually(lambda tiles=tiles: embeddings_prefilled() == tiles * TOKENS_PER_TILE)
             assert len(gate.finished) == tiles and not reply.done()
         gate.let(1)
         assert (await reply).finished.media[0].tokens == 7 * TOKENS_PER_TILE
 
 
-async def test_a_prefix_hit_asks_for_no_rows(tiny_vlm, monkeypatch):
+async def test_a_prefix_hit_asks_for_no_embeddings(tiny_vlm, monkeypatch):
     async with running_llm(tiny_vlm) as llm:
-        ranges = spy(monkeypatch, Encoder, "rows")
+        ranges = spy(monkeypatch, Encoder, "embeddings")
         cold = await llm.generate(request(noise(0), QUESTION))
         assert len(ranges) == 1
         warm = await llm.generate(request(noise(0), QUESTION))
@@ -192,12 +192,12 @@ async def test_an_encoder_with_other_weights_is_refused(tiny_vlm, tmp_path):
 
 
 async def test_a_broken_stream_resumes_on_another_encoder(tiny_vlm, monkeypatch):
-    real_rows, starts = Encoder.rows, []
+    real_embeddings, starts = Encoder.embeddings, []
 
     async def break_once(self, file, size, start, end, cost):
         starts.append((self, start))
-        async for rows in real_rows(self, file, size, start, end, cost):
-            yield rows
+        async for embeddings in real_embeddings(self, file, size, start, end, cost):
+            yield embeddings
             if self is starts[0][0]:
                 raise errors.Unavailable("Gone.")
 
@@ -207,7 +207,7 @@ async def test_a_broken_stream_resumes_on_another_encoder(tiny_vlm, monkeypatch)
         running_llm(tiny_vlm, encoder=(first, second), enable_prefix_caching=False) as llm,
     ):
         whole = await llm.generate(request(noise(0)))
-        monkeypatch.setattr(Encoder, "rows", break_once)
+        monkeypatch.setattr(Encoder, "embeddings", break_once)
         resumed = await read_reply(llm.stub.Generate(request(noise(0))))
     assert (resumed.tokens, resumed.finished.usage) == (whole.tokens, whole.finished.usage)
     assert starts[-1][0] is not starts[0][0] and starts[-1][1] > 0

@@ -6,19 +6,18 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
 
 from support import oracle
 from support.calls import eventually, request, speech_messages
+from support.decoders import cache_spec
 from support.recordings import sound, wav
 from support.stack import Lockstep, TowerGate, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import errors
 from triptych_common.media import SAMPLE_RATE, Description, Size
 from triptych_encoder.towers.whisper import WhisperTower
-from triptych_llm.models.base import Shape
 from triptych_llm.serving.speech import transcriber
-from triptych_llm.serving.speech.logits_processor import WindowGuide
+from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.windows import Timeline
 
 
@@ -29,27 +28,27 @@ def folder(tiny):
 
 @pytest.fixture
 def windows(monkeypatch):
-    """The logits of each window's guide. Random weights are never likely, so only the greedy attempt is made."""
-    logits, real_restrict = defaultdict(list), WindowGuide.restrict
+    """Each window's logits, by its processor. Random weights are never likely, so only the greedy attempt is made."""
+    logits, real_restrict = defaultdict(list), WhisperLogitsProcessor.restrict_own
 
-    def restrict(guide, row):
-        logits[guide].append(row.clone())
-        real_restrict(guide, row)
+    def restrict(rules, row):
+        logits[rules].append(row.clone())
+        real_restrict(rules, row)
 
-    monkeypatch.setattr(WindowGuide, "restrict", restrict)
+    monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
     monkeypatch.setattr(transcriber, "_FALLBACK_TEMPERATURES", (0.0,))
     return logits
 
 
-def check_window(folder, samples, guide, logits, hint=(), task="transcribe"):
+def check_window(folder, samples, rules, logits, hint=(), task="transcribe"):
     settings = oracle.model(folder).generation_config
-    language = settings.lang_to_id[f"<|{guide.language}|>"]
+    language = settings.lang_to_id[f"<|{rules.language}|>"]
     opening = [*hint, settings.decoder_start_token_id, language, settings.task_to_id[task]]
-    expected = oracle.whisper_logits(folder, samples, [*opening, *guide.tokens])[len(hint) :]
+    expected = oracle.whisper_logits(folder, samples, [*opening, *rules.tokens])[len(hint) :]
     torch.testing.assert_close(torch.stack(logits), expected[: len(logits)], atol=1e-3, rtol=0)
     prompted = {"prompt_ids": torch.tensor(hint)} if hint else {}
-    greedy = oracle.whisper_tokens(folder, samples, language=guide.language, task=task, max_new_tokens=60, **prompted)
-    assert [*guide.tokens, settings.eos_token_id][: len(greedy)] == greedy
+    greedy = oracle.whisper_tokens(folder, samples, language=rules.language, task=task, max_new_tokens=60, **prompted)
+    assert [*rules.tokens, settings.eos_token_id][: len(greedy)] == greedy
     return language
 
 
@@ -57,7 +56,7 @@ async def test_a_window_matches_transformers_and_hits_the_prefix_cache(folder, w
     samples, prompt = sound(0, 0.9), "the cat sat <|0.00|> on the <|endoftext|> mat " * 2
     async with running_llm(folder, max_num_batched_tokens=200) as llm:
         first = await llm.transcribe(wav(samples))
-        monkeypatch.setattr("triptych_llm.encoder.session.MediaFeed.fetch", None)  # It must need no rows.
+        monkeypatch.setattr("triptych_llm.encoder.session.MediaSession.fetch", None)  # It needs no embeddings.
         second = await llm.transcribe(wav(samples), language="German", translate=True, prompt=prompt)
     plain, _ = windows.items()
     assert check_window(folder, samples, *plain) == oracle.whisper_language(folder, samples)
@@ -84,22 +83,22 @@ async def test_a_prompt_and_the_task_reach_the_decoder(folder, windows):
 async def test_requests_share_steps_and_survive_preemption(folder, windows, caching, monkeypatch):
     clips = {"en": sound(0, 0.5), "de": sound(1, 0.9)}
     blocks = 2 * (94 + 1) + 1  # Both windows, and hardly any of their text.
-    memory = blocks * 16 * Shape.of(AutoConfig.from_pretrained(folder)).token_bytes(4)
+    memory = blocks * 16 * cache_spec(folder).token_bytes(4)
     async with running_llm(folder, kv_cache_memory=memory, enable_prefix_caching=caching) as llm:
         lockstep = Lockstep(monkeypatch, 2)
         await asyncio.gather(*(llm.transcribe(wav(clip), language=code) for code, clip in clips.items()))
         assert await llm.is_idle()
     assert lockstep.widest == 2 and lockstep.preemptions and len(windows) == 2
-    for guide, logits in windows.items():
-        check_window(folder, clips[guide.language], guide, logits)
+    for rules, logits in windows.items():
+        check_window(folder, clips[rules.language], rules, logits)
 
 
 async def test_later_windows_hear_their_own_samples(folder, windows):
     samples = np.concatenate([np.zeros(40 * SAMPLE_RATE, np.float32), sound(0, 0.5)])
     async with running_llm(folder) as llm:
         reply = await llm.transcribe(wav(samples))
-    ((guide, logits),) = windows.items()
-    check_window(folder, samples[round(39.7 * SAMPLE_RATE) :], guide, logits)
+    ((rules, logits),) = windows.items()
+    check_window(folder, samples[round(39.7 * SAMPLE_RATE) :], rules, logits)
     assert reply.finished.usage.prompt_tokens == 3000 and all(
         39.7 <= s.start_s <= s.end_s <= 40.5 for s in reply.segments
     )

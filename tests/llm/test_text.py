@@ -9,11 +9,16 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from support.checkpoints import CONTROLS, byte_tokenizer
-from triptych_llm.engine.detokenizer import Answer, Detokenizer
-from triptych_llm.request import Request, ResponseFormat, Stopping
+from triptych_llm.engine.detokenizer import Detokenizer
+from triptych_llm.engine.sequence_state import SequenceState
+from triptych_llm.engine.stop_checker import StopChecker
+from triptych_llm.request import Message, Request, ResponseFormat, SamplingParams, Stopping, Tool, Tools
 from triptych_llm.structured_output.call_format import TAGGED
-from triptych_llm.structured_output.compiler import Compiler
+from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.tokenizer import Tokenizer
+from triptych_llm.worker.layout import Layout
+from triptych_llm.worker.protocol import SampledToken
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
 
 EOS = CONTROLS.index("<end_of_utterance>")
 MIXED = "the cat, naïve café 猫が座った 🐈‍⬛ ✓ done"
@@ -72,13 +77,34 @@ def test_streamed_text_has_only_whole_characters(make):
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
 async def test_a_grammar_reads_tokens_as_the_detokenizer_does(make):
     tokenizer, form = Tokenizer(make()), ResponseFormat("json_schema", (json.dumps({"const": [MIXED]}),))
-    (guide,) = await Compiler(tokenizer, tokenizer.size, {0}, TAGGED).guides(Request((), "a", response_format=form))
-    detokenizer, text, done = Detokenizer(tokenizer, tokenizer.encode("cat")), "", False
+    compiler = GrammarCompiler(tokenizer, tokenizer.size, {0}, TAGGED)
+    (grammar,) = await compiler.logits_processors(Request((), "a", response_format=form))
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode("cat"))
+    text = ""
+    done = False
     while not done:
-        guide.restrict(logits := torch.zeros(tokenizer.size))
-        done = guide.record(token := int(logits.argmax()), logits)
+        grammar.restrict([grammar], logits := torch.zeros(1, tokenizer.size))
+        done = grammar.accept(token := int(logits.argmax()), logits[0])
         text += detokenizer.add(token)
     assert json.loads(text) == [MIXED]
+
+
+async def test_each_sequence_of_a_batch_follows_its_own_grammars(tokenizer):
+    """The model would rather say a token beyond the tokenizer's. The last sequence may also call a tool."""
+    compiler = GrammarCompiler(tokenizer, tokenizer.size + 50, {EOS}, TAGGED)
+    tools = Tools((Tool("look", "", "", False, "tools[0]"),))
+    requests = [
+        Request((), "a", response_format=ResponseFormat("regex", ("x+",))),
+        Request((), "a"),
+        Request((Message("user", ("a",)),), response_format=ResponseFormat("one_of", ("y",)), tools=tools),
+    ]
+    grammars = [(await compiler.logits_processors(request))[0] for request in requests]
+    states = [SamplerState(SamplerConfig(SamplingParams(temperature=0), logits_processor=each)) for each in grammars]
+    logits = torch.zeros(3, tokenizer.size + 50)
+    logits[:, -1] = 1
+    sample(logits, states)
+    allowed = [{tokenizer.decode([int(token)]) for token in own.isfinite().nonzero()} for own in logits]
+    assert allowed[0] == {"x"} and allowed[2] == {"y", "<"} and logits[1].isfinite().all()
 
 
 def test_any_tokens_stream_to_what_they_decode_to(tokenizer):
@@ -90,12 +116,15 @@ def test_any_tokens_stream_to_what_they_decode_to(tokenizer):
 
 
 def answer_to(tokenizer, tokens, max_tokens=100, **stopping):
-    answer, pieces = Answer(tokenizer, [0], Stopping(**stopping), frozenset([EOS]), max_tokens), []
+    stop_checker = StopChecker(Stopping(**stopping), frozenset([EOS]), max_tokens)
+    sequence = SequenceState([0], [], Layout(), None, Detokenizer(tokenizer, [0]), stop_checker)
+    text = ""
     for token in tokens:
-        pieces.append(answer.add(token))
-        if answer.finish_reason:
+        output = sequence.add_output(SampledToken(token), 1.0)
+        text += output.text
+        if output.finish_reason:
             break
-    return "".join(pieces), answer.finish_reason
+    return text, output.finish_reason
 
 
 def test_no_part_of_a_stop_string_is_ever_sent(tokenizer):

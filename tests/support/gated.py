@@ -9,7 +9,10 @@ import time
 
 _PLACES = {
     "encoder": {"tower": "triptych_encoder.towers.idefics3:Idefics3Tower.run"},
-    "llm": {"step": "triptych_llm.engine.core:Engine.run", "rows": "triptych_llm.engine.core:Engine.deliver"},
+    "llm": {
+        "step": "triptych_llm.worker.model_runner:ModelRunner.execute",
+        "rows": "triptych_llm.engine.core:EngineCore.add_embeddings",
+    },
     "gateway": {},
 }
 _NO_LIMIT = 2**62

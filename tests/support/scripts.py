@@ -4,7 +4,7 @@ import shutil
 
 from tokenizers import Tokenizer
 
-from triptych_llm.engine import core as engine
+from triptych_llm.worker import worker
 
 TOOL_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
@@ -38,13 +38,13 @@ class Script:
 
     def __init__(self, monkeypatch, folder, end="<end_of_utterance>"):
         self.text, tokenizer, places = "", Tokenizer.from_file(str(folder / "tokenizer.json")), {}
-        real_sample = engine.sample
+        real_sample = worker.sample
 
-        def sample(logits, states, banned):
+        def sample(logits, states):
             tokens = tokenizer.encode(self.text + end, add_special_tokens=False).ids
             for row, state in zip(logits, states, strict=True):
                 places[state] = places.get(state, -1) + 1
                 row[tokens[min(places[state], len(tokens) - 1)]] += 50
-            return real_sample(logits, states, banned)
+            return real_sample(logits, states)
 
-        monkeypatch.setattr(engine, "sample", sample)
+        monkeypatch.setattr(worker, "sample", sample)

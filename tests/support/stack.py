@@ -16,7 +16,9 @@ from triptych_common.settings import EncoderSettings, LlmSettings
 from triptych_encoder import server as encoder_server
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm import server as llm_server
-from triptych_llm.scheduler.scheduler import Scheduler, Step
+from triptych_llm.scheduler.scheduler import Scheduler
+from triptych_llm.worker import worker
+from triptych_llm.worker.protocol import SchedulerOutput
 
 
 @contextlib.asynccontextmanager
@@ -75,7 +77,9 @@ class TowerGate:
     """Counts the tower's batches, and holds each back until the test lets it through. Make it after start-up."""
 
     def __init__(self, monkeypatch, is_open=False, tower=Idefics3Tower):
-        self.started, self.finished, self.abandoned = [], [], 0
+        self.started = []
+        self.finished = []
+        self.abandoned = 0
         self._permits = threading.Semaphore(10**6 if is_open else 0)
         real_run = tower.run
 
@@ -96,49 +100,47 @@ class TowerGate:
 
 def record_logits(monkeypatch):
     """A list that gains each row of logits that the engine samples from."""
-    from triptych_llm.engine import core as engine
-
-    rows, real_sample = [], engine.sample
+    rows, real_sample = [], worker.sample
 
     def sample(logits, *rest):
         rows.extend(logits.cpu().clone())
         return real_sample(logits, *rest)
 
-    monkeypatch.setattr(engine, "sample", sample)
+    monkeypatch.setattr(worker, "sample", sample)
     return rows
 
 
-def record_logits_by_tag(monkeypatch, tag=lambda state: state.settings.seed):
+def record_logits_by_tag(monkeypatch, tag=lambda state: state.params.seed):
     """The same, for requests that run together. A greedy request's seed does nothing else."""
-    from triptych_llm.engine import core as engine
-
-    rows, real_sample = defaultdict(list), engine.sample
+    rows, real_sample = defaultdict(list), worker.sample
 
     def sample(logits, states, *rest):
         for row, state in zip(logits.cpu().clone(), states, strict=True):
             rows[tag(state)].append(row)
         return real_sample(logits, states, *rest)
 
-    monkeypatch.setattr(engine, "sample", sample)
+    monkeypatch.setattr(worker, "sample", sample)
     return rows
 
 
 class Lockstep:
-    """Holds the engine until `count` requests have come, and whenever rows are on their way, so that they meet."""
+    """Holds the engine until `count` requests have come, and while embeddings are on their way, so that they meet."""
 
     def __init__(self, monkeypatch, count):
-        self.widest, self.preemptions, self._released = 0, 0, False
+        self.widest = 0
+        self.preemptions = 0
+        self._released = False
         real_schedule = Scheduler.schedule
 
         def schedule(scheduler):
             self._released = self._released or len(scheduler.waiting) >= count
             if not self._released:
-                return Step(0, 0)
-            before, step = scheduler.preemptions, real_schedule(scheduler)
-            if any(sequence.rows.awaited for sequence in scheduler.running):
-                step.work.clear()
-            self.widest = max(self.widest, len(step.work))
-            self.preemptions += scheduler.preemptions - before
+                return SchedulerOutput([])
+            before, step = scheduler.num_preemptions, real_schedule(scheduler)
+            if any(sequence.encoder_inputs.num_awaited for sequence in scheduler.running):
+                step = SchedulerOutput([])
+            self.widest = max(self.widest, len(step.chunks))
+            self.preemptions += scheduler.num_preemptions - before
             return step
 
         monkeypatch.setattr(Scheduler, "schedule", schedule)

@@ -18,6 +18,7 @@ from triptych_kernels.cpu.simd import (
     at,
     ceil_div,
     exp2,
+    ints_at,
     lane_max,
     lane_sum,
     load,
@@ -40,6 +41,11 @@ _SCORE_FLOATS = TASK_ROWS * _SCORE_STRIDE
 _QUERY_STRIDE = MAX_HEAD_DIM + LANES  # A constant, which spares the inner loop its address arithmetic.
 _HEAD_FLOATS = TASK_ROWS * _QUERY_STRIDE
 _LOG2_E = math.log2(math.e)
+
+_ADDRESSES = ("tasks", "query_starts", "context_lens", "page_table", "skips", "slots")
+_NUMBERS = ("tasks_per_head", "table_stride", "causal", "heads", "kv_heads", "dim")
+PLAN = np.dtype([(name, np.int64) for name in (*_ADDRESSES, *_NUMBERS)])
+"""A PagedBatch and its tasks as kernels see them. The addresses are of int32 arrays."""
 
 
 def plan_tasks(batch: PagedBatch, heads: Heads) -> Integers:
@@ -154,40 +160,44 @@ def _attend_rows(
 
 
 @helper
+def task_count(plan: Any) -> int:
+    return plan.tasks_per_head * plan.kv_heads
+
+
+@helper
 def run_task(
-    number: int, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer,
-    heads: int, kv_heads: int, dim: int,
-    tasks: Any, query_starts: Any, context_lens: Any, page_table: Any, skips: Any, causal: bool,
-) -> None:  # fmt: skip
-    """There are len(tasks) numbers for each KV head."""
-    head, task, group = number // len(tasks), number % len(tasks), heads // kv_heads
-    sequence, first_row = tasks[task, 0], int(tasks[task, 1])
-    start, context = int(query_starts[sequence]), int(context_lens[sequence])
-    tokens = query_starts[sequence + 1] - start
+    number: int, plan: Any, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer
+) -> None:
+    head, task = number // plan.tasks_per_head, number % plan.tasks_per_head
+    sequence = int(ints_at(plan.tasks)[2 * task])
+    first_row = int(ints_at(plan.tasks)[2 * task + 1])
+    start = int(ints_at(plan.query_starts)[sequence])
+    tokens = ints_at(plan.query_starts)[sequence + 1] - start
+    context = int(ints_at(plan.context_lens)[sequence])
+    group = plan.heads // plan.kv_heads
+    dim = plan.dim
     _attend_rows(
         at(queries, start * query_stride + head * group * dim), query_stride,
-        at(out, (start * heads + head * group) * dim), heads * dim,
+        at(out, (start * plan.heads + head * group) * dim), plan.heads * dim,
         first_row, min(TASK_ROWS, tokens * group - first_row), group, dim,
         at(keys, head * dim * PAGE), at(values, head * ceil_div(dim, LANES) * PAGE * LANES),
-        kv_heads, at(pointer(page_table), sequence * page_table.shape[1]),
-        context - tokens if causal else context, context, int(skips[sequence]),
+        plan.kv_heads, at(ints_at(plan.page_table), sequence * plan.table_stride),
+        context - tokens if plan.causal else context, context, int(ints_at(plan.skips)[sequence]),
     )  # fmt: skip
 
 
+@helper
+def _work(counter: Pointer, plan: Any, queries: Any, keys: Any, values: Any, out: Any) -> None:
+    number = count(counter)
+    while number < task_count(plan[0]):
+        run_task(number, plan[0], pointer(queries), queries.shape[1], pointer(out), pointer(keys), pointer(values))
+        number = count(counter)
+
+
 @kernel
-def attend(
-    queries: Any, keys: Any, values: Any, tasks: Any, query_starts: Any, context_lens: Any, page_table: Any,
-    skips: Any, causal: bool, out: Any, threads: int,
-) -> None:  # fmt: skip
+def attend(plan: Any, queries: Any, keys: Any, values: Any, out: Any, threads: int) -> None:
     """Each row of `queries` starts with the query heads, and may go on with anything."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
-    kv_heads, dim = keys.shape[1], keys.shape[2]
     for _ in prange(threads):
-        number = count(pointer(counter))
-        while number < len(tasks) * kv_heads:
-            run_task(
-                number, pointer(queries), queries.shape[1], pointer(out), pointer(keys), pointer(values),
-                out.shape[1] // dim, kv_heads, dim, tasks, query_starts, context_lens, page_table, skips, causal,
-            )  # fmt: skip
-            number = count(pointer(counter))
+        _work(pointer(counter), plan, queries, keys, values, out)

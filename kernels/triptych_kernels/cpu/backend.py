@@ -3,34 +3,31 @@
 from collections.abc import Sequence
 
 import numba
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych_kernels.cpu import norms, target
-from triptych_kernels.cpu.linear import PackedLinear
+from triptych_kernels.cpu import fusion, linear, norms, target
 from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.cpu.paged import CpuAttention, CpuDenseAttention, cache_shapes, store
-from triptych_kernels.cpu.stack import CpuStack
+from triptych_kernels.cpu.tracer import Norm, Traced
 from triptych_kernels.interface import (
     Activation,
-    DecoderLayer,
     DenseAttention,
     Heads,
     Integers,
     Kernels,
     KvCache,
+    Layer,
+    LayerSequence,
     Linear,
     PagedAttention,
     PagedBatch,
     Run,
-    Stack,
 )
 
 
 class CpuKernels(Kernels):
-    """Computes in float32. Weights are rounded only for `int8`, or if `weight_dtype` is narrower than theirs."""
+    """The numba backend, in float32. It rounds weights only for `int8`, or to a narrower `weight_dtype`."""
 
     name = "cpu"
     device = torch.device("cpu")
@@ -39,7 +36,9 @@ class CpuKernels(Kernels):
     def __init__(
         self, weight_dtype: torch.dtype | None = None, int8: bool = False, max_threads: int | None = None
     ) -> None:
-        self._weight_dtype, self._int8 = weight_dtype, int8
+        self._weight_dtype = weight_dtype
+        self._int8 = int8
+        self._uses_blas = False
         self._arena = Arena()
         if max_threads and max_threads < torch.get_num_threads():
             torch.set_num_threads(max_threads)
@@ -47,31 +46,36 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self.threads)
 
     def share_cores(self, sharing: bool) -> None:
-        """A step has hundreds of barriers, and on shared cores each waits for a thread that is not running."""
+        """Halves the threads. A step has hundreds of waits, each of which a thread without a core would prolong."""
         numba.set_num_threads(max(1, self.threads // 2) if sharing else self.threads)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         if self._int8:
-            return PackedLinear(weight, bias, activation, self._arena, self.threads, int8=True)
+            return linear.PackedLinear(weight, bias, activation, self._arena, self.threads, int8=True)
         if self._weight_dtype in (torch.bfloat16, torch.float16):
             weight = weight.to(self._weight_dtype)
         elif weight.dtype == torch.float32:
             weight = _narrowest(weight)
         if weight.dtype == torch.float16 and not target.READS_FLOAT16:
             weight = weight.float()
-        return PackedLinear(weight, bias, activation, self._arena, self.threads)
+        blas = linear.blas_is_faster(weight.dtype)
+        self._uses_blas |= blas
+        return linear.PackedLinear(weight, bias, activation, self._arena, self.threads, blas=blas)
 
-    def stack(self, layers: Sequence[DecoderLayer], eps: float) -> Stack:
-        return CpuStack(layers, eps, super().stack(layers, eps))
+    def fuse(self, layers: Sequence[Layer], hidden_size: int) -> LayerSequence:
+        if self._uses_blas:  # A long prompt will then run unfused, and must not wait for attention to compile.
+            self.plan_dense([Run(1)], Heads(1, 1, 2))(torch.zeros(1, 6), torch.zeros(1, 2))
+        return fusion.fuse(layers, hidden_size, self.threads)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = weight.numpy()
-        return _normalize(x.numpy(), scale, scale, False, eps)
+        return _normalize(x, Norm(weight, None, eps))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return _normalize(x.numpy(), weight.numpy(), bias.numpy(), True, eps)
+        return _normalize(x, Norm(weight, bias, eps))
 
     def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        if isinstance(x, Traced):
+            return x.record(Norm(weights, None, eps), max(x.width, weights.numel()), x)
         norms.normalize_heads(x.numpy(), weights.numpy(), eps)
         return x
 
@@ -89,14 +93,16 @@ class CpuKernels(Kernels):
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    """Many float32 checkpoints, Whisper's among them, hold values that were trained in 16 bits."""
+    """The weight in 16 bits, if that is exact. Many float32 checkpoints, like Whisper's, were trained in 16."""
     copies = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
     return next((copy for copy in copies if torch.equal(copy.float(), weight)), weight)
 
 
-def _normalize(
-    x: NDArray[np.float32], weight: NDArray[np.float32], bias: NDArray[np.float32], center: bool, eps: float
-) -> Tensor:
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if isinstance(x, Traced):
+        return x.record(norm, len(norm.weight), x.width)
     out = activations(*x.shape)
-    norms.normalize(x, weight, bias, center, eps, out)
+    weight = norm.weight.numpy()
+    bias = weight if norm.bias is None else norm.bias.numpy()
+    norms.normalize(x.numpy(), weight, bias, norm.bias is not None, norm.eps, out)
     return torch.from_numpy(out)

@@ -1,16 +1,19 @@
-"""A packed weight, and the choice of who multiplies it."""
+"""A linear layer's packed weight, and the choice between our matmul and torch's BLAS."""
 
 import functools
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels.cpu import matmul, packing
 from triptych_kernels.cpu.memory import Arena, activations
+from triptych_kernels.cpu.tracer import Matmul, Traced
 from triptych_kernels.interface import Activation
 from triptych_kernels.reference import ACTIVATIONS
 
@@ -21,6 +24,8 @@ _CARRIERS = {torch.bfloat16: np.int16, torch.float16: np.uint16, torch.float32: 
 
 
 class PackedLinear:
+    """A `Linear` whose weight lies in strips. Its outputs are padded and ordered as `packing.order_outputs` says."""
+
     def __init__(
         self,
         weight: Tensor,
@@ -29,59 +34,91 @@ class PackedLinear:
         arena: Arena,
         threads: int,
         int8: bool = False,
+        blas: bool = False,
     ) -> None:
-        gated = activation == "swiglu"
+        """With `blas`, inputs of LARGE_ROWS or more go to torch."""
+        self._activation = activation
+        self._threads = threads
+        self._blas = blas
+        self._gated = activation == "swiglu"
+        self._inputs = weight.shape[1]
+        self._outputs = len(weight) // 2 if self._gated else len(weight)
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
-        self._bias = packing.order_outputs(bias[:, None], gated).flatten().clone()
-        self._inputs, self._outputs = weight.shape[1], len(weight) // 2 if gated else len(weight)
-        self._strips = (packing.pack_quantized if int8 else packing.pack)(packing.order_outputs(weight, gated), arena)
-        self._activation, self._threads = activation, threads
-        sizes = self._inputs, self._outputs, len(self._bias) // matmul.PANEL, self._strips.stride(0)
-        fields = self._strips.data_ptr(), self._bias.data_ptr(), *sizes, getattr(matmul, activation.upper())
-        self.product, self.element = np.array([fields], matmul.PRODUCT), np.empty(0, _CARRIERS[self._strips.dtype])
+        self._bias = packing.order_outputs(bias[:, None], self._gated).flatten().clone()
+        pack = packing.pack_quantized if int8 else packing.pack
+        self._strips = pack(packing.order_outputs(weight, self._gated), arena)
+        self.matmul = self._describe(self._outputs, activation)
+        self.element = np.empty(0, _CARRIERS[self._strips.dtype])  # Tells kernels the weight's type.
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, add_to: Tensor | None = None, adapter_term: Tensor | None = None) -> Tensor:
+        if adapter_term is not None:
+            return self._with_term(x, add_to, adapter_term)
+        if isinstance(x, Traced):
+            return self._record(x, add_to)
         return self.with_blas(x, add_to) if self.prefers_blas(len(x)) else self.with_panels(x, add_to)
 
     def prefers_blas(self, rows: int) -> bool:
-        return rows >= LARGE_ROWS and self._strips.dtype != torch.int8 and blas_is_faster(self._strips.dtype)
+        return self._blas and rows >= LARGE_ROWS
 
     def with_panels(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return self._multiply(self.matmul, self._outputs, x, add_to)
+
+    def with_blas(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return self._activate(torch.addmm(self._bias, x, packing.unpack(self._strips)), add_to)
+
+    def _with_term(self, x: Tensor, add_to: Tensor | None, term: Tensor) -> Tensor:
+        padded = len(self._bias)
+        sums = self._multiply(self._describe(padded, "none"), padded, x, None)
+        return self._activate(sums.add_(packing.order_outputs(term.T, self._gated).T), add_to)
+
+    def _record(self, x: Traced, add_to: Any) -> Tensor:
+        if add_to is not None and add_to.width != self._outputs:
+            raise TypeError("the residual does not fit the outputs")
+        return x.record(Matmul(self, adds=add_to is not None), self._inputs, add_to or self._outputs)
+
+    def _describe(self, outputs: int, activation: Activation) -> NDArray[np.void]:
+        """The weight as kernels see it."""
+        addresses = self._strips.data_ptr(), self._bias.data_ptr()
+        sizes = self._inputs, outputs, len(self._bias) // matmul.PANEL, self._strips.stride(0)
+        return np.array([(*addresses, *sizes, getattr(matmul, activation.upper()))], matmul.MATMUL)
+
+    def _multiply(self, described: NDArray[np.void], outputs: int, x: Tensor, add_to: Tensor | None) -> Tensor:
         rows = x.numpy()
-        shape = (len(rows), self._outputs)
+        shape = (len(rows), outputs)
         out = activations(*shape) if add_to is None else add_to.numpy()
         if rows.shape[1] != self._inputs or out.shape != shape:  # The kernel checks no bounds.
             raise ValueError(f"cannot take {rows.shape} through {self._inputs} inputs to {out.shape}")
-        matmul.multiply(self.product, self.element, rows, out, add_to is not None, self._threads)
+        matmul.multiply(described, self.element, rows, out, add_to is not None, self._threads)
         return torch.from_numpy(out) if add_to is None else add_to
 
-    def with_blas(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        y = torch.addmm(self._bias, x, packing.unpack(self._strips))
-        by_panel = ACTIVATIONS[self._activation](y.unflatten(1, (-1, matmul.PANEL)))
+    def _activate(self, sums: Tensor, add_to: Tensor | None) -> Tensor:
+        """Finishes, in torch, sums that are still in the packed order."""
+        by_panel = ACTIVATIONS[self._activation](sums.unflatten(1, (-1, matmul.PANEL)))
         y = by_panel.flatten(1)[:, : self._outputs]
         return y.contiguous() if add_to is None else add_to.add_(y)
 
 
 @functools.cache
 def blas_is_faster(dtype: torch.dtype) -> bool:
-    """Races the two on one large product. It counts one thread's CPU time, which other load hardly moves.
+    """Races the two on one large matmul. It counts one thread's CPU time, which other load hardly moves.
 
     BLAS must win clearly, since its sums depend on the batch and the panels' do not.
     """
     layer = PackedLinear(torch.ones(1024, 768, dtype=dtype), None, "none", Arena(), threads=1)
     x = torch.ones(LARGE_ROWS, 768)
 
-    def seconds(product: Callable[[Tensor], Tensor]) -> float:
+    def seconds(multiply: Callable[[Tensor], Tensor]) -> float:
         started = time.thread_time()
-        product(x)
+        multiply(x)
         return time.thread_time() - started
 
-    threads, numba_threads = torch.get_num_threads(), numba.get_num_threads()
+    torch_threads = torch.get_num_threads()
+    numba_threads = numba.get_num_threads()
     torch.set_num_threads(1)
     numba.set_num_threads(1)
     try:
         panels_s, blas_s = np.min([(seconds(layer.with_panels), seconds(layer.with_blas)) for _ in range(5)], 0)
     finally:
         numba.set_num_threads(numba_threads)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(torch_threads)
     return bool(blas_s < 0.85 * panels_s)

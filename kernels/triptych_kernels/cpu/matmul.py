@@ -1,6 +1,6 @@
-"""Matrix products on weights that stay in the checkpoint's own 16 bits, with bias and activation fused.
+"""Matmuls on weights that stay in the checkpoint's own 16 bits, with bias and activation fused.
 
-Decoding is bound by the bytes of weight read, so not widening them doubles its speed and loses nothing.
+Decoding is bound by the bytes of weight read, so widening them only as they are used doubles its speed.
 A weight is stored in strips, which one thread reads front to back. Threads share it out in panels of 32 outputs.
 """
 
@@ -45,7 +45,7 @@ PANEL = 2 * LANES
 NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU = range(5)
 
 _FIELDS = ("weight", "bias", "inputs", "outputs", "panels", "strip_size", "activation")
-PRODUCT = np.dtype([(name, np.int64) for name in _FIELDS])
+MATMUL = np.dtype([(name, np.int64) for name in _FIELDS])
 """A packed weight as kernels see it. The first two are addresses, and a strip's size is in elements."""
 
 _BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in L2 while the strips pass by.
@@ -89,9 +89,9 @@ def _write(out: Pointer, columns_left: int, values: Vector, add: bool) -> None:
 
 
 @helper
-def _finish(sums: Pointer, rows: int, panel: int, product: Any, out: Pointer, add: bool) -> None:
+def _finish(sums: Pointer, rows: int, panel: int, matmul: Any, out: Pointer, add: bool) -> None:
     """Takes one panel's sums through bias and activation to their place in `out`."""
-    bias, activation, outputs = floats_at(product.bias), product.activation, product.outputs
+    bias, activation, outputs = floats_at(matmul.bias), matmul.activation, matmul.outputs
     for row in range(rows):
         low = load(sums, row * SPAN) + load(bias, panel * PANEL)
         high = load(sums, row * SPAN + LANES) + load(bias, panel * PANEL + LANES)
@@ -121,7 +121,9 @@ def _sum_widened(
     group_size: int,
 ) -> None:  # fmt: skip
     """Widens some lines into L1 once for all tiles, which share the prefetching of the next ones."""
-    wide, tiles = scratch(_WIDE_FLOATS), ceil_div(rows, TILE_ROWS)
+    _clear(sums, rows)
+    wide = scratch(_WIDE_FLOATS)
+    tiles = ceil_div(rows, TILE_ROWS)
     pace = ceil_div(group_size, GROUP * tiles)
     for first in range(0, inputs, _WIDE_DEPTH):
         depth, ahead = min(_WIDE_DEPTH, inputs - first), (first + _WIDE_DEPTH) // GROUP * group_size
@@ -148,7 +150,6 @@ def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type
     """A lone tile prefetches just ahead of itself. Of several, each prefetches its share of the next strips."""
     tiles = ceil_div(rows, TILE_ROWS)
     if tiles >= _WIDENING_TILES:
-        _clear(sums, rows)
         _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last, GROUP * STRIP)
         return
     pace = ceil_div(STRIP, tiles)
@@ -163,10 +164,10 @@ def _sum_floats(sums, x, rows, inputs, lines, strips, strip_size, last):  # type
 
 def _sum_groups(sums, x, rows, inputs, lines, strips, strip_size, last):  # type: ignore[no-untyped-def]
     """A lone tile scales the sums of each group, which is less work than scaling the weights."""
-    _clear(sums, rows)
     if rows > TILE_ROWS:
         _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last, GROUP_BYTES)
         return
+    _clear(sums, rows)
     for first in range(0, inputs, GROUP):
         offset, depth = first // GROUP * GROUP_BYTES, min(GROUP, inputs - first)
         ahead = offset + _GROUPS_AHEAD * GROUP_BYTES
@@ -189,52 +190,52 @@ def _choose_sum(sums, x, rows, inputs, lines, strips, strip_size, last):  # type
 
 
 @helper
-def _blocks(product: Any, rows: int) -> int:
-    tiles = min(_MOST_TILES, max(_FEWEST_TILES, _BLOCK_FLOATS // (product.inputs * TILE_ROWS)))
+def _blocks(matmul: Any, rows: int) -> int:
+    tiles = min(_MOST_TILES, max(_FEWEST_TILES, _BLOCK_FLOATS // (matmul.inputs * TILE_ROWS)))
     return ceil_div(rows, tiles * TILE_ROWS)
 
 
 @helper
-def task_count(product: Any, rows: int, threads: int) -> int:
+def task_count(matmul: Any, rows: int, threads: int) -> int:
     """A task is a block of rows by a run of panels."""
-    return _blocks(product, rows) * min(product.panels, threads)
+    return _blocks(matmul, rows) * min(matmul.panels, threads)
 
 
 @helper
 def run_task(
-    task: int, product: Any, element: Pointer, x: Pointer, rows: int, out: Pointer, add: bool, threads: int
+    task: int, matmul: Any, element: Pointer, x: Pointer, rows: int, out: Pointer, add: bool, threads: int
 ) -> None:
     """`element` gives only the weight's type."""
-    sums, weight = scratch(_SUM_FLOATS), alike_at(element, product.weight)
-    blocks, runs, tiles = _blocks(product, rows), min(product.panels, threads), ceil_div(rows, TILE_ROWS)
+    sums, weight = scratch(_SUM_FLOATS), alike_at(element, matmul.weight)
+    blocks, runs, tiles = _blocks(matmul, rows), min(matmul.panels, threads), ceil_div(rows, TILE_ROWS)
     block, run = task % blocks, task // blocks
     start = block * tiles // blocks * TILE_ROWS
     height = min(rows, (block + 1) * tiles // blocks * TILE_ROWS) - start
-    unit = SPAN if blocks > 1 and SPAN > PANEL else PANEL  # Among many tasks, whole tiles beat equal shares.
-    units = ceil_div(product.panels * PANEL, unit)
-    end = min((run + 1) * units // runs * unit, product.panels * PANEL)
+    unit = SPAN if blocks > 1 else PANEL  # Among many tasks, whole tiles beat equal shares.
+    units = ceil_div(matmul.panels * PANEL, unit)
+    end = min((run + 1) * units // runs * unit, matmul.panels * PANEL)
     for column in range(run * units // runs * unit, end, SPAN):
         width = min(SPAN, end - column)
         _sum(
-            sums, at(x, start * product.inputs), height, product.inputs,
-            at(weight, column // STRIP * product.strip_size), width // STRIP, product.strip_size, column + SPAN >= end,
+            sums, at(x, start * matmul.inputs), height, matmul.inputs,
+            at(weight, column // STRIP * matmul.strip_size), width // STRIP, matmul.strip_size, column + SPAN >= end,
         )  # fmt: skip
         for i in range(0, width, PANEL):
-            _finish(at(sums, i), height, (column + i) // PANEL, product, at(out, start * product.outputs), add)
+            _finish(at(sums, i), height, (column + i) // PANEL, matmul, at(out, start * matmul.outputs), add)
 
 
 @helper
-def _work(counter: Pointer, product: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
-    task, tasks = count(counter), task_count(product[0], len(x), threads)
+def _work(counter: Pointer, matmul: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
+    task, tasks = count(counter), task_count(matmul[0], len(x), threads)
     while task < tasks:
-        run_task(task, product[0], pointer(element), pointer(x), len(x), pointer(out), add, threads)
+        run_task(task, matmul[0], pointer(element), pointer(x), len(x), pointer(out), add, threads)
         task = count(counter)
 
 
 @kernel
-def multiply(product: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
+def multiply(matmul: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
     """out (+)= activation(x @ weight + bias)."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for _ in prange(threads):
-        _work(pointer(counter), product, element, x, out, add, threads)
+        _work(pointer(counter), matmul, element, x, out, add, threads)

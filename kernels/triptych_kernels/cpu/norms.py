@@ -1,4 +1,4 @@
-"""Row norms, each in one visit to the row."""
+"""RMSNorm and LayerNorm, each in one visit to a token's activations."""
 
 import math
 from typing import Any
@@ -12,7 +12,9 @@ _THREADED_ROWS = 32  # Below this, waking the other threads costs more than the 
 
 
 @helper
-def _normalize(x: Pointer, size: int, weight: Pointer, bias: Pointer, center: bool, eps: float, out: Pointer) -> None:
+def normalize_vector(
+    x: Pointer, size: int, weight: Pointer, bias: Pointer, center: bool, eps: float, out: Pointer
+) -> None:
     whole = size - size % LANES
     mean = 0.0
     if center:
@@ -38,11 +40,6 @@ def _normalize(x: Pointer, size: int, weight: Pointer, bias: Pointer, center: bo
         out[i] = (x[i] - mean) * scale * weight[i] + (bias[i] if center else 0.0)
 
 
-@helper
-def rms_row(x: Pointer, size: int, weight: Pointer, eps: float, out: Pointer) -> None:
-    _normalize(x, size, weight, weight, False, eps, out)
-
-
 @kernel
 def normalize(x: Any, weight: Any, bias: Any, center: bool, eps: float, out: Any) -> None:
     """LayerNorm if `center`, otherwise RMSNorm, which does not read `bias`."""
@@ -50,11 +47,11 @@ def normalize(x: Any, weight: Any, bias: Any, center: bool, eps: float, out: Any
     if rows < _THREADED_ROWS:
         for row in range(rows):
             source, target = at(pointer(x), row * size), at(pointer(out), row * size)
-            _normalize(source, size, pointer(weight), pointer(bias), center, eps, target)
+            normalize_vector(source, size, pointer(weight), pointer(bias), center, eps, target)
     else:
         for row in prange(rows):
             source, target = at(pointer(x), row * size), at(pointer(out), row * size)
-            _normalize(source, size, pointer(weight), pointer(bias), center, eps, target)
+            normalize_vector(source, size, pointer(weight), pointer(bias), center, eps, target)
 
 
 @kernel
@@ -64,4 +61,4 @@ def normalize_heads(x: Any, weights: Any, eps: float) -> None:
     for row in prange(len(x)):
         for head in range(heads):
             home, weight = at(pointer(x), row * x.shape[1] + head * dim), at(pointer(weights), head * dim)
-            rms_row(home, dim, weight, eps, home)
+            normalize_vector(home, dim, weight, weight, False, eps, home)

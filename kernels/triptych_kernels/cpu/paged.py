@@ -14,23 +14,29 @@ from triptych_kernels.interface import PAGE, CannotLoad, Heads, Integers, KvCach
 
 
 class CpuAttention:
+    """A step's `PagedAttention`. `fields` is its record of `attention.PLAN`, valid while this object lives."""
+
     def __init__(self, batch: PagedBatch, heads: Heads, threads: int) -> None:
-        self.batch, self.heads, self.threads = batch, heads, threads
-        self._query_shape = (int(batch.query_starts[-1]), heads.query * heads.dim)
-        self.tasks = attention.plan_tasks(batch, heads)
+        self.num_tokens = int(batch.query_starts[-1])
+        self._query_shape = (self.num_tokens, heads.query_width)
+        self._slots = batch.slots
+        self._threads = threads
+        tasks = attention.plan_tasks(batch, heads)
+        arrays = tasks, batch.query_starts, batch.context_lens, batch.page_table, batch.skips, batch.slots
+        self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
+        numbers = len(tasks), batch.page_table.shape[1], batch.causal, heads.query, heads.kv, heads.dim
+        self.fields = (*(array.ctypes.data for array in self._arrays), *numbers)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         queries = activations(*self._query_shape)
         keys, values = cache.keys.numpy(), cache.values.numpy()
-        kv_store.store_kv(qkv.numpy(), rotation.numpy(), True, self.batch.slots, queries, keys, values)
+        kv_store.store_kv(qkv.numpy(), rotation.numpy(), True, self._slots, queries, keys, values)
         return torch.from_numpy(queries)
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
-        out, batch = activations(*self._query_shape), self.batch
-        attention.attend(
-            queries.numpy(), cache.keys.numpy(), cache.values.numpy(), self.tasks,
-            batch.query_starts, batch.context_lens, batch.page_table, batch.skips, batch.causal, out, self.threads,
-        )  # fmt: skip
+        out = activations(*self._query_shape)
+        plan = np.array([self.fields], attention.PLAN)
+        attention.attend(plan, queries.numpy(), cache.keys.numpy(), cache.values.numpy(), out, self._threads)
         return torch.from_numpy(out)
 
 
@@ -38,11 +44,13 @@ class CpuDenseAttention:
     """Paged attention on a cache of its own. Each run starts a page, so its result does not depend on the batch."""
 
     def __init__(self, runs: Sequence[Run], heads: Heads, threads: int) -> None:
-        views, slots, page_count = [], [], 0
-        for rows, padding in runs:
-            pages = np.arange(page_count, page_count + -(-rows // PAGE), dtype=np.int32)
-            views += [(rows - padding, range(rows), pages), (padding, range(rows - padding), pages)]
-            slots.append(page_count * PAGE + np.arange(rows, dtype=np.int32))
+        views = []
+        slots = []
+        page_count = 0
+        for tokens, padding in runs:
+            pages = np.arange(page_count, page_count + -(-tokens // PAGE), dtype=np.int32)
+            views += [(tokens - padding, range(tokens), pages), (padding, range(tokens - padding), pages)]
+            slots.append(page_count * PAGE + np.arange(tokens, dtype=np.int32))
             page_count += len(pages)
         self._slots = np.concatenate(slots)
         self._cache = KvCache(*(torch.from_numpy(activations(*shape)) for shape in cache_shapes(page_count, heads)))
@@ -56,7 +64,7 @@ class CpuDenseAttention:
 
 
 def store(rows: Tensor, slots: Integers, cache: KvCache) -> None:
-    """Each row ends with its keys and values."""
+    """Writes keys and values to their slots as they are. They are the last values of each row."""
     array = rows.numpy()
     kv_store.store_kv(array, array, False, slots, array, cache.keys.numpy(), cache.values.numpy())
 

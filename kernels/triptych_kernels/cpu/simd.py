@@ -210,10 +210,19 @@ def scratch(_: Any, floats: Any) -> Any:
     return types.CPointer(types.float32)(floats), codegen
 
 
+def _pointer_at(element: Any) -> Any:
+    kind = types.CPointer(element)
+    return kind(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(kind))
+
+
 @intrinsic
 def floats_at(_: Any, address: Any) -> Any:
-    kind = types.CPointer(types.float32)
-    return kind(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(kind))
+    return _pointer_at(types.float32)
+
+
+@intrinsic
+def ints_at(_: Any, address: Any) -> Any:
+    return _pointer_at(types.int32)
 
 
 @intrinsic

@@ -35,7 +35,7 @@ def _tasks(batch: PagedBatch, heads: Heads) -> tuple[Integers, Integers]:
 
 
 def _joined(tasks: Sequence[Integers], batch: PagedBatch) -> tuple[Tensor, list[int]]:
-    """For one transfer. Each part keeps 16-byte alignment, or Triton would compile again for it."""
+    """A plan's arrays as one, for one transfer. Each stays 16-byte aligned, or Triton would compile again."""
     arrays = *tasks, batch.slots, batch.query_starts, batch.context_lens, batch.skips, batch.page_table
     flat = [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
     return torch.from_numpy(np.concatenate(flat)), [len(part) for part in flat]
@@ -49,6 +49,8 @@ def _swiglu(x: Tensor) -> Tensor:
 
 
 class TritonLinear(TorchLinear):
+    """A `Linear` that multiplies few tokens by an int8 weight without widening it. All else goes to torch."""
+
     def _multiply(self, x: Tensor) -> Tensor:
         if not isinstance(self.weight, Quantized) or len(x) > _INT8_ROWS:
             return super()._multiply(x)
@@ -63,12 +65,13 @@ class TritonLinear(TorchLinear):
 
 
 class TritonAttention:
-    """Sequences with one new token take small tiles, split over their keys. The others take tall tiles."""
+    """A step's `PagedAttention`. Decodes take small tiles, split over their keys, and prefills take tall tiles."""
 
     def __init__(
         self, batch: PagedBatch, heads: Heads, upload: Callable[[Tensor], Tensor], multiprocessors: int
     ) -> None:
-        self._heads, self._padded_dim = heads, max(_SMALLEST_DOT, _padded(heads.dim))
+        self._heads = heads
+        self._padded_dim = max(_SMALLEST_DOT, _padded(heads.dim))
         self.tasks = _tasks(batch, heads)
         self._decode_count, self._prefill_count = map(len, self.tasks)
         longest = batch.page_table.shape[1] * PAGE  # Not the lengths, which a replayed plan would outlive.
@@ -77,7 +80,8 @@ class TritonAttention:
         joined, sizes = _joined(self.tasks, batch)
         self.memory = upload(joined)
         self._decodes, self._prefills, self._slots, *self._layout = self.memory.split_with_sizes(sizes)
-        self._table_stride, self._causal = batch.page_table.shape[1], batch.causal
+        self._table_stride = batch.page_table.shape[1]
+        self._causal = batch.causal
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         heads = self._heads
@@ -90,7 +94,8 @@ class TritonAttention:
         return queries
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
-        heads, out = self._heads, torch.empty_like(queries)
+        heads = self._heads
+        out = torch.empty_like(queries)
         decode_rows = max(_SMALLEST_DOT, _padded(heads.group))
         if self._prefill_count:
             self._launch(queries, cache, out, out, self._prefills, self._prefill_count, _PREFILL_ROWS, 1)
@@ -123,11 +128,12 @@ class TritonAttention:
 
 
 class TritonKernels(ReferenceKernels):
-    """On a CPU device it needs TRITON_INTERPRET=1, and plans as if for a small card."""
+    """The Triton backend. On a CPU device it needs TRITON_INTERPRET=1, and plans as if for a small card."""
 
     name = "triton"
     replays = True
-    _activations, _linear = ACTIVATIONS | {"swiglu": _swiglu}, TritonLinear
+    _activations = ACTIVATIONS | {"swiglu": _swiglu}
+    _linear = TritonLinear
 
     def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         super().__init__(device, dtype, int8)
@@ -135,7 +141,8 @@ class TritonKernels(ReferenceKernels):
         self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 16
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, size = torch.empty_like(x), x.shape[1]
+        out = torch.empty_like(x)
+        size = x.shape[1]
         elementwise.rms_norm[(len(x),)](
             x, weight, out, eps, SIZE=size, PADDED_SIZE=_padded(size), num_warps=4 if size <= 2048 else 8
         )

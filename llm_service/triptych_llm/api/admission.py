@@ -1,53 +1,67 @@
-"""The door of the service. It bounds what waits, and sees that every request is recorded however it ends."""
+"""Admission control: it bounds the requests that wait, and sees that each is recorded however it ends."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import QueueFull, RequestError
 from triptych_common.rpc import status
 from triptych_common.settings import LlmSettings
 from triptych_common.telemetry.tracing import Tracer
-from triptych_llm.scheduler.scheduler import Scheduler
+from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.telemetry.metrics import LlmMetrics
-from triptych_llm.telemetry.request_stats import Account
+from triptych_llm.telemetry.request_stats import RequestStats
+
+HoldBytes = Callable[[int], None]
+"""Claims that many more bytes until the call ends, or raises QueueFull."""
 
 
-class Ledger:
-    """It reads only the scheduler's lengths, which is safe from any thread."""
+class AdmissionController:
+    """Every call that carries a prompt passes through here."""
 
-    def __init__(self, settings: LlmSettings, model_name: str, scheduler: Scheduler, tracer: Tracer) -> None:
-        self.tracer, self.bytes, self.metrics = tracer, ByteBudget(settings.max_queued_bytes), LlmMetrics(model_name)
-        self._model_name, self._scheduler, self._max_queued = model_name, scheduler, settings.max_num_queued_reqs
-        self._open_requests, pool = 0, scheduler.pool
-        self.metrics.gauge("num_requests_running", "Requests that hold KV blocks.", lambda: len(scheduler.running))
-        self.metrics.gauge("num_requests_waiting", "Requests that wait for their turn.", self.waiting)
-        self.metrics.gauge(
-            "kv_cache_usage_perc", "The share of blocks held, 0 to 1.", lambda: 1 - pool.free / pool.total
-        )
-        self.metrics.gauge("queued_bytes", "Bytes that open requests hold.", lambda: self.bytes.used_bytes)
-
-    def waiting(self) -> int:
-        """Those that are still being prepared count too, if they will find no place."""
-        scheduler = self._scheduler
-        return max(len(scheduler.waiting), self._open_requests - max(len(scheduler.running), scheduler.limits.max_seqs))
+    def __init__(self, settings: LlmSettings, engine: AsyncEngine, metrics: LlmMetrics, tracer: Tracer) -> None:
+        self._engine = engine
+        self._metrics = metrics
+        self._tracer = tracer
+        self._bytes = ByteBudget(settings.max_queued_bytes)
+        self._max_waiting = settings.max_num_queued_reqs
+        self._num_open = 0
+        metrics.gauge("num_requests_running", "Requests that hold KV blocks.", lambda: engine.load().num_running)
+        metrics.gauge("num_requests_waiting", "Requests that wait for their turn.", self._num_waiting)
+        metrics.gauge("kv_cache_usage_perc", "The share of blocks held, 0 to 1.", self._kv_cache_usage)
+        metrics.gauge("queued_bytes", "Bytes that open requests hold.", lambda: self._bytes.used_bytes)
 
     @contextlib.contextmanager
-    def open(self, call: str, context: status.Context, request_id: str) -> Iterator[Account]:
-        with self.tracer.serving(call, context.invocation_metadata(), request_id), self.bytes.claim() as hold_bytes:
-            account = Account(request_id, call, self._model_name, self.metrics, self.tracer, hold_bytes)
-            full = self.waiting() >= self._max_queued
-            self._open_requests += 1
+    def open_call(self, call: str, context: status.Context, request_id: str) -> Iterator[HoldBytes]:
+        """For a call that does not enter the engine: a span, and a claim on the memory for requests."""
+        with self._tracer.serving(call, context.invocation_metadata(), request_id), self._bytes.claim() as hold_bytes:
+            yield hold_bytes
+
+    @contextlib.contextmanager
+    def admit(self, call: str, context: status.Context, request_id: str) -> Iterator[tuple[RequestStats, HoldBytes]]:
+        """For a call that enters the engine: also a place in the queue, and a record that is closed at its end."""
+        with self.open_call(call, context, request_id) as hold_bytes:
+            stats = RequestStats(request_id, call, self._metrics, self._tracer)
+            is_full = self._num_waiting() >= self._max_waiting
+            self._num_open += 1
             try:
-                if full:
-                    raise QueueFull(f"{self._max_queued} requests are waiting already (--max-num-queued-reqs).")
-                yield account
+                if is_full:
+                    raise QueueFull(f"{self._max_waiting} requests are waiting already (--max-num-queued-reqs).")
+                yield stats, hold_bytes
             except RequestError as error:
-                account.close(error.code)
+                stats.close(error.code)
                 raise
             except Exception:
-                account.close("abort" if context.done() else RequestError.code)
+                stats.close("abort" if context.done() else RequestError.code)
                 raise
             finally:
-                self._open_requests -= 1
-                account.close("abort")
+                self._num_open -= 1
+                stats.close("abort")
+
+    def _num_waiting(self) -> int:
+        """Those in the scheduler's queue. Those still being prepared count too, if they will find no place."""
+        load = self._engine.load()
+        return max(load.num_waiting, self._num_open - max(load.num_running, self._engine.config.max_seqs))
+
+    def _kv_cache_usage(self) -> float:
+        return 1 - self._engine.load().num_free_blocks / self._engine.config.total_blocks

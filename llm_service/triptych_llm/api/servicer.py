@@ -12,91 +12,95 @@ from triptych_common.rpc import status, wire
 from triptych_common.settings import LlmSettings
 from triptych_common.telemetry.tracing import Tracer
 from triptych_llm.api import translate
-from triptych_llm.api.admission import Ledger
-from triptych_llm.encoder.client import EncoderPool
-from triptych_llm.engine.async_engine import EngineLoop
-from triptych_llm.engine.dispatch import Dispatcher
-from triptych_llm.loading import Chat, LoadedModel
+from triptych_llm.api.admission import AdmissionController, HoldBytes
+from triptych_llm.encoder.client import EncoderClient
+from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.request import require
 from triptych_llm.serving.capacity.forecast import Forecaster
-from triptych_llm.serving.chat import Generator
+from triptych_llm.serving.chat import ChatService
+from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.speech.transcriber import Transcriber
-from triptych_llm.telemetry.request_stats import Account
+from triptych_llm.telemetry.metrics import LlmMetrics
 
 _METRICS_TIMEOUT_S = 1.0
 
 
 class LlmServicer:
+    """The handlers of LlmService's calls. Each translates its messages, and leaves the work to `serving`."""
+
     def __init__(
         self,
         settings: LlmSettings,
         checkpoint: Checkpoint,
-        model: LoadedModel,
-        engine: EngineLoop,
-        encoders: EncoderPool,
+        model: ServedModel,
+        engine: AsyncEngine,
+        encoders: EncoderClient,
         tracer: Tracer,
     ) -> None:
-        self._settings, self._model, self._encoders = settings, model, encoders
+        self._settings = settings
+        self._model = model
+        self._engine = engine
+        self._encoders = encoders
         self._identity = wire.write_identity(checkpoint)
         self._names = settings.served_model_name or (checkpoint.name,)
-        self.ledger = Ledger(settings, self._names[0], model.engine.scheduler, tracer)
-        self.ledger.metrics.gauge(
+        self.metrics = LlmMetrics(self._names[0])
+        self._admission = AdmissionController(settings, engine, self.metrics, tracer)
+        self.metrics.gauge(
             "encoder_replicas_serving", "Encoders that answer.", lambda: len(encoders.replicas.serving())
         )
-        self._forecaster, dispatcher = Forecaster(model, engine, encoders), Dispatcher(engine, model.limits.packing)
-        self._worker = (
-            Generator(model, model.task, dispatcher, encoders)
-            if isinstance(model.task, Chat)
-            else Transcriber(model, model.task, dispatcher, encoders)
+        self._forecaster = Forecaster(model, engine, encoders)
+        self._service = (
+            ChatService(model, model.task, engine, encoders)
+            if isinstance(model.task, ChatConfig)
+            else Transcriber(model, model.task, engine, encoders)
         )
 
     async def Generate(self, message: pb.GenerateRequest, context: status.Context) -> None:
         async with status.reporting_errors(context):
-            with self.ledger.open("Generate", context, translate.read_request_id(message.request_id)) as account:
-                generator = self._generator(message.model)
-                request = translate.read_request(message, generator.default_sampling)
-                account.hold_bytes(request.size_bytes)
-                async with contextlib.aclosing(generator.generate(request, account)) as events:
+            request_id = translate.read_request_id(message.request_id)
+            with self._admission.admit("Generate", context, request_id) as (stats, hold_bytes):
+                chat = self._chat(message.model)
+                request = translate.read_request(message, chat.default_sampling)
+                hold_bytes(request.size_bytes)
+                async with contextlib.aclosing(chat.generate(request, stats)) as events:
                     async for event in events:
-                        await context.write(translate.write_event(event, account.request_id, self._names[0]))
+                        await context.write(translate.write_event(event, request_id, self._names[0]))
 
     async def Transcribe(self, messages: AsyncIterator[pb.TranscribeRequest], context: status.Context) -> None:
         async with status.reporting_errors(context), status.heard_out(messages):
             if not (first := await anext(messages, pb.TranscribeRequest())).HasField("options"):
                 raise InvalidRequest("A stream starts with `options`.")
-            with self.ledger.open(
-                "Transcribe", context, translate.read_request_id(first.options.request_id)
-            ) as account:
+            request_id = translate.read_request_id(first.options.request_id)
+            with self._admission.admit("Transcribe", context, request_id) as (stats, hold_bytes):
                 transcriber = self._transcriber(first.options.model)
-                request = translate.read_speech_request(first.options, await self._receive_file(messages, account))
-                async with contextlib.aclosing(transcriber.transcribe(request, account)) as events:
+                request = translate.read_speech_request(first.options, await self._receive_file(messages, hold_bytes))
+                async with contextlib.aclosing(transcriber.transcribe(request, stats)) as events:
                     async for event in events:
-                        await context.write(translate.write_speech_event(event, account.request_id, self._names[0]))
+                        await context.write(translate.write_speech_event(event, request_id, self._names[0]))
 
     async def CountTokens(self, message: pb.CountTokensRequest, context: status.Context) -> pb.CountTokensResponse:
         async with status.reporting_errors(context):
             request_id = translate.read_request_id(message.request.request_id)
-            with (
-                self.ledger.tracer.serving("CountTokens", context.invocation_metadata(), request_id),
-                self.ledger.bytes.claim() as hold_bytes,
-            ):
-                generator = self._generator(message.request.model)
-                request = translate.read_request(message.request, generator.default_sampling)
+            with self._admission.open_call("CountTokens", context, request_id) as hold_bytes:
+                chat = self._chat(message.request.model)
+                request = translate.read_request(message.request, chat.default_sampling)
                 hold_bytes(request.size_bytes)
-                prompt = await generator.count(request, request_id)
+                prompt = await chat.count(request, request_id)
             return pb.CountTokensResponse(
                 usage=translate.write_usage(prompt.usage()),
                 media=[translate.write_media(item.report) for item in prompt.media],
-                token_ids=prompt.tokens,
+                token_ids=prompt.token_ids,
                 max_model_len=self._model.limits.max_model_len,
             )
 
     async def Detokenize(self, message: pb.DetokenizeRequest, context: status.Context) -> pb.DetokenizeResponse:
         async with status.reporting_errors(context):
             self._check_name(message.model)
-            task, tokenizer, most = self._model.task, self._model.tokenizer, self._model.limits.max_model_len
+            task = self._model.task
+            tokenizer = self._model.tokenizer
+            most = self._model.limits.max_model_len
             require(len(message.token_ids) <= most, "tokens", f"at most the context's {most}")
-            size = max(tokenizer.size, task.vocab_size if isinstance(task, Chat) else 0)
+            size = max(tokenizer.size, task.vocab_size if isinstance(task, ChatConfig) else 0)
             require(max(message.token_ids, default=0) < size, "tokens", f"below {size}")
             return pb.DetokenizeResponse(text=await asyncio.to_thread(tokenizer.spell, message.token_ids))
 
@@ -110,11 +114,12 @@ class LlmServicer:
         self, message: pb.LlmServiceMetricsRequest, context: status.Context
     ) -> pb.LlmServiceMetricsResponse:
         encoders = await self._encoders.metrics(_METRICS_TIMEOUT_S)
-        return pb.LlmServiceMetricsResponse(text=self.ledger.metrics.text(), encoders=encoders)
+        return pb.LlmServiceMetricsResponse(text=self.metrics.text(), encoders=encoders)
 
     async def Info(self, message: pb.LlmServiceInfoRequest, context: status.Context) -> pb.LlmServiceInfoResponse:
-        encoders = await self._encoders.problems()
-        scheduler, processor = self._model.engine.scheduler, self._model.processor  # Only lengths are read here.
+        encoders = await self._encoders.statuses()
+        processor = self._model.processor
+        load = self._engine.load()
         return pb.LlmServiceInfoResponse(
             model=self._identity,
             served_names=self._names,
@@ -122,28 +127,26 @@ class LlmServicer:
             max_model_len=self._model.limits.max_model_len,
             max_request_bytes=self._settings.max_request_size,
             kv_cache=pb.KvCacheState(
-                block_size=scheduler.limits.block_size,
-                total_blocks=scheduler.pool.total,
-                free_blocks=scheduler.pool.free,
+                block_size=self._engine.config.block_size,
+                total_blocks=self._engine.config.total_blocks,
+                free_blocks=load.num_free_blocks,
             ),
-            running_requests=len(scheduler.running),
-            waiting_requests=len(scheduler.waiting),
-            encoders=[
-                pb.EncoderState(address=address, serving=not problem, problem=problem)
-                for address, problem in encoders.items()
-            ],
+            running_requests=load.num_running,
+            waiting_requests=load.num_waiting,
+            encoders=[pb.EncoderState(**each._asdict(), serving=not each.problem) for each in encoders],
             version=VERSION,
-            transcribes=isinstance(self._worker, Transcriber),
+            transcribes=isinstance(self._service, Transcriber),
         )
 
-    async def _receive_file(self, messages: AsyncIterator[pb.TranscribeRequest], account: Account) -> bytes:
-        data, most = bytearray(), self._settings.max_request_size
+    async def _receive_file(self, messages: AsyncIterator[pb.TranscribeRequest], hold_bytes: HoldBytes) -> bytes:
+        data = bytearray()
+        most = self._settings.max_request_size
         async for message in messages:
             if not message.HasField("data"):
                 raise InvalidRequest("After `options`, a stream takes only `data`.")
             if len(data) + len(piece := message.data) > most:
                 raise TooLarge(f"The file is over {most:,} bytes (--max-request-size).", "file")
-            account.hold_bytes(len(piece))
+            hold_bytes(len(piece))
             data += piece
         return bytes(data)
 
@@ -152,15 +155,15 @@ class LlmServicer:
             served = ", ".join(self._names)
             raise ModelNotFound(f"The model {quoted(model)} does not exist. Served here: {served}.", "model")
 
-    def _generator(self, model: str) -> Generator:
+    def _chat(self, model: str) -> ChatService:
         self._check_name(model)
-        if not isinstance(self._worker, Generator):
+        if not isinstance(self._service, ChatService):
             raise Unsupported("This model takes only audio, at /v1/audio/transcriptions or Transcribe.", "model")
-        return self._worker
+        return self._service
 
     def _transcriber(self, model: str) -> Transcriber:
         self._check_name(model)
-        if not isinstance(self._worker, Transcriber):
+        if not isinstance(self._service, Transcriber):
             takes = ", ".join(("text", *(self._model.processor.modalities if self._model.processor else ())))
             raise Unsupported(f"This model does not transcribe. It takes chat messages with {takes}.", "model")
-        return self._worker
+        return self._service

@@ -64,7 +64,8 @@ def read_speech_request(options: pb.TranscribeOptions, data: bytes) -> SpeechReq
 
 def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams) -> Request:
     wire.check_part_count(len(message.content) + len(message.tool_calls) for message in request.messages)
-    stopping, chosen = request.stopping, {field.name: value for field, value in request.sampling.ListFields()}
+    stopping = request.stopping
+    chosen = {field.name: value for field, value in request.sampling.ListFields()}
     messages = (_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages))
     return Request(
         messages=tuple(_with_results_in_order(messages)),
@@ -79,7 +80,7 @@ def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams) 
         ),
         max_mm_tokens=request.max_mm_tokens if request.HasField("max_mm_tokens") else None,
         cache_salt=request.cache_salt,
-        choices=request.n if request.HasField("n") else 1,
+        num_choices=request.n if request.HasField("n") else 1,
         top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
         response_format=_read_response_format(request.response_format),
         tools=_read_tools(request.tools, request.tool_choice),
@@ -100,13 +101,13 @@ def _read_tools(tools: Iterable[pb.Tool], choice: pb.ToolChoice) -> Tools:
 
 
 def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
-    """Few templates show a call's id, so the model pairs results with calls by their order."""
-    places: dict[str, int] = {}
+    """Sorts tool results into the order of their calls. Few templates show ids, so the model goes by order."""
+    order: dict[str, int] = {}
     for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
         if are_results:
-            run.sort(key=lambda result: places.get(result.call_id, len(places)))
-        places = {call.id: place for place, call in enumerate(call for message in run for call in message.calls)}
+            run.sort(key=lambda result: order.get(result.call_id, len(order)))
+        order = {call.id: index for index, call in enumerate(call for message in run for call in message.calls)}
         yield from run
 
 
@@ -139,7 +140,7 @@ def write_media(report: MediaReport) -> pb.MediaReport:
     return pb.MediaReport(
         modality=wire.MODALITIES[report.modality],
         tokens=report.tokens,
-        stored_rows=report.stored_rows,
+        stored_rows=report.num_embeddings,
         size=wire.write_size(report.canvas),
         downsized=report.downsized,
         cache=_CACHE_OUTCOMES[report.cache],
@@ -173,8 +174,8 @@ def write_event(event: Accepted | Delta | Finished, request_id: str, model: str)
 
 def write_speech_event(event: Started | Segment | Transcript, request_id: str, model: str) -> pb.TranscribeResponse:
     if isinstance(event, Started):
-        usage, duration_s = write_usage(event.usage), event.duration_s
-        start = pb.TranscriptStart(request_id=request_id, model=model, usage=usage, duration_s=duration_s)
+        usage = write_usage(event.usage)
+        start = pb.TranscriptStart(request_id=request_id, model=model, usage=usage, duration_s=event.duration_s)
         return pb.TranscribeResponse(accepted=start)
     if isinstance(event, Transcript):
         end = pb.TranscriptEnd(
@@ -191,10 +192,10 @@ def write_speech_event(event: Started | Segment | Transcript, request_id: str, m
         text=event.text,
         token_ids=event.tokens,
         window_start_s=event.window_start_s,
-        temperature=event.hearing.temperature,
-        avg_logprob=event.hearing.avg_logprob,
-        compression_ratio=event.hearing.compression_ratio,
-        no_speech_prob=event.hearing.no_speech_prob,
+        temperature=event.attempt.temperature,
+        avg_logprob=event.attempt.avg_logprob,
+        compression_ratio=event.attempt.compression_ratio,
+        no_speech_prob=event.attempt.no_speech_prob,
     )
     return pb.TranscribeResponse(segment=segment)
 

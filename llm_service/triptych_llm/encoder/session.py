@@ -1,66 +1,86 @@
 """One request's dealings with the encoders."""
 
 import asyncio
-import functools
+import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
-
-from torch import Tensor
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Self
 
 from triptych_common.media import Description, Modality, Size
 from triptych_common.tasks import in_turns
-from triptych_llm.encoder.client import EncoderPool, MediaStream, RangeCost
+from triptych_llm.encoder.client import EncoderClient
+from triptych_llm.encoder.stream import EmbeddingChunk, MediaStream, RangeCost
+from triptych_llm.inputs.prompt import PlacedMedia
 from triptych_llm.request import MediaPart
-from triptych_llm.scheduler.encoder_inputs import RowRange
+from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderInput
+from triptych_llm.telemetry.request_stats import RequestStats
 
 _ITEMS_AT_ONCE = 4  # Enough to keep an encoder busy, without taking every turn in its queue.
 
+_FileKey = tuple[Modality, bytes]  # With the SHA-256.
 
-class MediaFeed:
-    """Keeps the files until the request ends, so that rows can be asked for again."""
+
+class MediaSession:
+    """A request's media items, as a context manager: `describe` them, `place` them, then `fetch` their embeddings.
+
+    It keeps the files until it ends, so that embeddings can be fetched again after a preemption.
+    """
 
     def __init__(
-        self,
-        pool: EncoderPool,
-        parts: Iterable[MediaPart],
-        request_id: str,
-        on_cost: Callable[[RangeCost], None] = lambda _: None,
+        self, client: EncoderClient, parts: Iterable[MediaPart], request_id: str, stats: RequestStats | None = None
     ) -> None:
-        self.cached: dict[int, bool] = {}  # Whether the encoder had the first range of each item that needed rows.
-        self._pool, self._parts, self._request_id, self._on_cost = pool, list(parts), request_id, on_cost
-        self._files: list[tuple[Modality, bytes]] = []
-        self._streams: dict[tuple[Modality, bytes], MediaStream] = {}
+        self.was_cached: dict[
+            int, bool
+        ] = {}  # For each item that was fetched: whether the encoder had its first range.
+        self._client = client
+        self._parts = list(parts)
+        self._request_id = request_id
+        self._stats = stats
+        self._files: list[_FileKey] = []  # Of each item.
+        self._sizes: list[Size] = []
+        self._streams: dict[_FileKey, MediaStream] = {}
+        self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self._streams.values():
+            stream.close()
 
     async def describe(self) -> list[Description]:
-        """Returns once all items are known to decode."""
+        """Each item's own size. It returns once all items are known to decode."""
         if not (parts := self._parts):
             return []
         self._files = await asyncio.to_thread(lambda: [(p.modality, hashlib.sha256(p.data).digest()) for p in parts])
         for part, file in zip(parts, self._files, strict=True):
             if file not in self._streams:
-                self._streams[file] = self._pool.stream(part, file[1], self._request_id)
+                self._streams[file] = self._client.stream(part, file[1], self._request_id)
         described = await in_turns((stream.describe for stream in self._streams.values()), _ITEMS_AT_ONCE)
         by_file = dict(zip(self._streams, described, strict=True))
         return [by_file[file] for file in self._files]
 
-    def key(self, item: int, size: Size) -> bytes:
-        """Equal only for items with equal rows."""
-        return self._files[item][1] + repr(size).encode()
+    def place(self, media: Sequence[PlacedMedia]) -> list[EncoderInput]:
+        """Sets the size at which each item will be fetched, and gives the items as the scheduler knows them."""
+        self._sizes = [item.size for item in media]
+        return [
+            EncoderInput(sha256 + repr(item.size).encode(), item.token_indices)
+            for (_, sha256), item in zip(self._files, media, strict=True)
+        ]
 
-    async def fetch(
-        self, ranges: Sequence[RowRange], sizes: Sequence[Size], deliver: Callable[[int, int, Tensor], None]
-    ) -> None:
-        """Calls `deliver(item, first row, embeddings)` as rows arrive."""
+    async def fetch(self, wanted: EmbeddingRange) -> AsyncIterator[EmbeddingChunk]:
+        """The range's embeddings as they arrive. Its reader must not wait for anything between them."""
+        stream = self._streams[self._files[wanted.item]]
+        size = self._sizes[wanted.item]
+        async with self._turns, contextlib.aclosing(stream.fetch(size, wanted.start, wanted.end)) as replies:
+            async for reply in replies:
+                if isinstance(reply, RangeCost):
+                    self._record(wanted, size, reply)
+                else:
+                    yield reply
 
-        async def fetch_range(item: int, start: int, end: int) -> None:
-            stream = self._streams[self._files[item]]
-            cost = await stream.fetch(sizes[item], start, end, functools.partial(deliver, item))
-            self.cached.setdefault(item, cost.cached)
-            self._on_cost(cost)
-            self._pool.record_speed(sizes[item], end - start, cost)
-
-        await in_turns((functools.partial(fetch_range, *rows) for rows in ranges), _ITEMS_AT_ONCE)
-
-    def close(self) -> None:
-        for stream in self._streams.values():
-            stream.close()
+    def _record(self, fetched: EmbeddingRange, size: Size, cost: RangeCost) -> None:
+        self.was_cached.setdefault(fetched.item, cost.cached)
+        self._client.record_speed(size, fetched.end - fetched.start, cost.encode_s)
+        if self._stats:
+            self._stats.add_encoder_time(cost.preprocess_s, cost.encode_s)

@@ -1,86 +1,144 @@
-"""Runs the engine on its own thread. Commands go in through one queue, and events come out once a step."""
+"""The engine as the event loop sees it. The core runs on its own thread, with one queue of commands leading to it."""
 
 import asyncio
 import contextlib
-import functools
 import queue
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from torch import Tensor
+from triptych_llm.encoder.session import MediaSession
+from triptych_llm.engine.core import EngineCore, EngineOutputs
+from triptych_llm.engine.core_sharing import CoreSharing
+from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
+from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
+from triptych_llm.scheduler.scheduler import EncoderRequest
+from triptych_llm.telemetry.request_stats import RequestStats
 
-from triptych_llm.engine.core import Engine, Event, Events, Job
-
-Listener = Callable[[Job, Event], None]
-
-_REST_STEPS, _LONGEST_REST_S = 6, 0.25
+_MOST_TOKENS_AT_ONCE = 1024  # With their log probabilities, they stay within gRPC's default message limit.
 
 
-class EngineLoop:
-    """`run` is for the engine's thread, and all else for the event loop."""
+class EngineLoad(NamedTuple):
+    num_running: int
+    num_waiting: int
+    num_free_blocks: int
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._loop = engine, asyncio.get_running_loop()
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._listeners: dict[Job, Listener] = {}
 
-    @contextlib.contextmanager
-    def running(self, job: Job, listener: Listener) -> Iterator[None]:
-        """Leaving the block, for whatever reason, frees the blocks of the job and its forks."""
-        jobs = job, *job.forks  # In this order, so that none is added after its removal.
-        self._listeners |= dict.fromkeys(jobs, listener)
-        self._commands.put(functools.partial(self._engine.add, job))
+@dataclass
+class _OpenRequest:
+    """The event loop's side of a request that is in the engine."""
+
+    media: MediaSession
+    stats: RequestStats
+    outputs: asyncio.Queue[TokenOutput | Exception] = field(default_factory=asyncio.Queue)
+    fetches: list[asyncio.Task[None]] = field(default_factory=list)
+
+
+class AsyncEngine:
+    """Runs requests on an EngineCore, and fetches their embeddings when the scheduler asks for them.
+
+    `run` is the engine's thread. All else is for the event loop.
+    """
+
+    def __init__(self, core: EngineCore, encoder_competes: Callable[[], bool]) -> None:
+        self.config = core.scheduler.config
+        self.step_times = core.worker.step_times
+        self._core = core
+        self._sharing = CoreSharing(core, encoder_competes)
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None stops the engine.
+        self._requests: dict[SequenceState, _OpenRequest] = {}
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self, sequence: SequenceState, media: MediaSession, stats: RequestStats
+    ) -> AsyncIterator[AsyncIterator[list[TokenOutput]]]:
+        """Gives the tokens of a sequence and its forks. A reader that falls behind the engine gets several at once.
+
+        Leaving the block, for whatever reason, frees their blocks and stops their fetches.
+        """
+        request = _OpenRequest(media, stats)
+        sequences = sequence.with_forks
+        self._requests |= dict.fromkeys(sequences, request)
+        self._commands.put(partial(self._core.add, sequence))
         try:
-            yield
+            yield _until_finished(request.outputs, len(sequences))
+            await asyncio.gather(*request.fetches)  # The cost of a range comes after its last embeddings.
         finally:
-            for each in jobs:
-                del self._listeners[each]
-                self._commands.put(functools.partial(self._engine.remove, each))
+            self._commands.put(partial(self._core.abort, sequence))
+            for each in sequences:
+                del self._requests[each]
+            stats.add_sequences([each.times for each in sequences], sum(each.num_preemptions for each in sequences))
+            for task in request.fetches:
+                task.cancel()
+            await asyncio.gather(*request.fetches, return_exceptions=True)
 
-    def deliver(self, job: Job, item: int, start: int, embeddings: Tensor) -> None:
-        self._commands.put(functools.partial(self._engine.deliver, job, item, start, embeddings))
-
-    async def call(self, work: Callable[[], None]) -> None:
-        """Runs it between two steps."""
-        done: Future[None] = Future()
-
-        def command() -> None:
-            if done.set_running_or_notify_cancel():
-                try:
-                    work()
-                    done.set_result(None)
-                except Exception as error:
-                    done.set_exception(error)
-
-        self._commands.put(command)
-        await asyncio.wrap_future(done)
+    def load(self) -> EngineLoad:
+        """It reads only lengths, which is safe while the engine's thread runs."""
+        scheduler = self._core.scheduler
+        return EngineLoad(len(scheduler.running), len(scheduler.waiting), scheduler.pool.num_free)
 
     def stop(self) -> None:
         self._commands.put(None)
 
+    def _route(self, outputs: EngineOutputs) -> None:
+        """Passes each output to its request. A fetch starts here, so that it never waits for a slow reader."""
+        for sequence, output in outputs:
+            if not (request := self._requests.get(sequence)):
+                continue
+            if isinstance(output, EncoderRequest):
+                request.fetches += (asyncio.create_task(self._fetch(request, sequence, each)) for each in output.ranges)
+                continue
+            if isinstance(output, TokenOutput):
+                request.stats.add_token_gap(output.gap_s)
+            request.outputs.put_nowait(output)
+
+    async def _fetch(self, request: _OpenRequest, sequence: SequenceState, wanted: EmbeddingRange) -> None:
+        """Streams embeddings from an encoder to the core."""
+        try:
+            async for start, embeddings in request.media.fetch(wanted):
+                self._commands.put(partial(self._core.add_embeddings, sequence, wanted.item, start, embeddings))
+        except Exception as error:
+            request.outputs.put_nowait(error)
+
     def run(self) -> None:
-        idle = True
+        """Steps the core until `stop`. With nothing to do it sleeps, and leaves the cores to others."""
+        wait_s: float | None = None
+        while self._run_commands(wait_s):
+            self._sharing.before_step()
+            started = time.perf_counter()
+            had_work = self._core.step(self._emit)
+            wait_s = self._sharing.pause_s(time.perf_counter() - started) if had_work else None
+
+    def _run_commands(self, wait_s: float | None) -> bool:
+        """Runs all queued commands, after waiting up to `wait_s` for the first. False if it is told to stop."""
         while True:
-            while idle or not self._commands.empty():  # When idle it sleeps here, and leaves the cores to others.
-                if (command := self._commands.get()) is None:
-                    return
-                command()
-                idle = False
-            step, row_requests = self._engine.choose()
-            self._emit(row_requests)
-            if step.work:
-                started = time.perf_counter()
-                self._emit(self._engine.run(step))
-                if self._engine.starves_tower(step):
-                    time.sleep(min(_LONGEST_REST_S, _REST_STEPS * (time.perf_counter() - started)))
-            idle = not step.work
+            try:
+                command = self._commands.get(timeout=wait_s)
+            except queue.Empty:
+                return True
+            if command is None:
+                return False
+            command()
+            wait_s = 0
 
-    def _emit(self, events: Events) -> None:
-        if events:
-            self._loop.call_soon_threadsafe(self._dispatch, events)
+    def _emit(self, outputs: EngineOutputs) -> None:
+        if outputs:
+            self._loop.call_soon_threadsafe(self._route, outputs)
 
-    def _dispatch(self, events: Events) -> None:
-        for job, event in events:
-            if listener := self._listeners.get(job):
-                listener(job, event)
+
+async def _until_finished(
+    outputs: asyncio.Queue[TokenOutput | Exception], num_sequences: int
+) -> AsyncIterator[list[TokenOutput]]:
+    while True:
+        batch = [await outputs.get()]
+        batch += (outputs.get_nowait() for _ in range(min(outputs.qsize(), _MOST_TOKENS_AT_ONCE - 1)))
+        if tokens := [each for each in batch if isinstance(each, TokenOutput)]:
+            yield tokens
+            num_sequences -= sum(token.finish_reason is not None for token in tokens)
+            if not num_sequences:
+                return
+        if error := next((each for each in batch if isinstance(each, Exception)), None):
+            raise error

@@ -28,6 +28,8 @@ To call one, reply in this form. Its result will come between <tool_response> ta
 
 @dataclass(frozen=True)
 class Turn:
+    """One message, as a template will see it."""
+
     role: str
     parts: Parts
     name: str = ""
@@ -39,13 +41,15 @@ class Turn:
         return any(isinstance(part, MediaPart) for part in self.parts)
 
     def fields(self) -> Json:
-        """All but the content. Templates ask whether a key is there."""
+        """Its fields but the content. Empty ones are left out, since templates ask whether a key is there."""
         fields = {"role": self.role, "name": self.name, "tool_calls": self.calls, "tool_call_id": self.call_id}
         return {key: value for key, value in fields.items() if value}
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """Turns and tools, which can be rewritten for a template that would mishandle them."""
+
     turns: Sequence[Turn]
     tools: Sequence[Json] = ()
 
@@ -63,11 +67,11 @@ class Conversation:
         return bool(self.tools) or any(turn.calls or turn.role == "tool" for turn in self.turns)
 
     def tool_names(self) -> Iterator[str]:
-        """Once for each tool and each call."""
+        """The name of each tool and of each call."""
         return (each["function"]["name"] for each in itertools.chain(self.tools, *(turn.calls for turn in self.turns)))
 
     def split(self) -> "Conversation":
-        """With each call in a turn of its own, since Llama's templates take one and drop any text beside it."""
+        """The same with each call in a turn of its own, since Llama's templates take one and drop text beside it."""
         turns = []
         for turn in self.turns:
             if any(turn.parts) or not turn.calls:
@@ -76,7 +80,7 @@ class Conversation:
         return Conversation(turns, self.tools)
 
     def in_words(self, form: CallFormat, has_system: bool) -> "Conversation":
-        """With the tools, calls and results as the text of ordinary turns."""
+        """The same with the tools, calls and results as the text of ordinary turns."""
         turns: list[Turn] = []
         for are_results, run in itertools.groupby(self.turns, lambda turn: turn.role == "tool"):
             if are_results:
@@ -107,7 +111,7 @@ def _description(tool: Tool) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    """Arguments that are no JSON object, as when an answer was cut off, stay a string."""
+    """A call in OpenAI's form. Arguments that are no JSON object, as when an answer was cut off, stay a string."""
     parsed = read_object(call.arguments or "{}")
     arguments = call.arguments if parsed is None else parsed
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
@@ -131,7 +135,7 @@ def _written(turn: Turn, form: CallFormat) -> list[str]:
 
 
 def _joined(separator: str, *groups: Parts) -> Parts:
-    """Where two groups meet, their texts become one part, since templates differ in what they put between parts."""
+    """Joins groups of parts. Texts that meet become one, since templates differ in what they put between parts."""
     result: list[str | MediaPart] = []
     for group in filter(any, groups):
         parts = list(group)

@@ -7,54 +7,70 @@ from dataclasses import dataclass, field
 
 from triptych_common.media import Modality, Size
 from triptych_common.settings import LlmSettings
-from triptych_llm.inputs.layout import Layout
-from triptych_llm.models.base import Shape
+from triptych_llm.layers.cache_spec import KvCacheSpec
 from triptych_llm.usage import MediaReport, Usage
+from triptych_llm.worker.layout import CrossView, Layout
 
 
 @dataclass(frozen=True)
 class PromptLimits:
+    """What the model, the KV cache and the server's flags let a prompt be."""
+
     max_model_len: int
-    kv_tokens: int
+    kv_tokens: int  # The size of the KV cache.
     block_size: int
-    packing: int  # Cross-attention rows in the KV place of one token.
+    cross_packing: int  # Cross-attention embeddings in the KV slot of one token.
     min_output_tokens: int
     max_mm_tokens: int | None
-    max_items: Mapping[str, int]
+    max_items: Mapping[str, int]  # By modality.
 
     @classmethod
-    def of(cls, settings: LlmSettings, shape: Shape, max_model_len: int, kv_tokens: int) -> "PromptLimits":
-        media = settings.min_output_tokens, settings.max_mm_tokens, settings.limit_mm_per_prompt or {}
-        return cls(max_model_len, kv_tokens, settings.block_size, shape.packing, *media)
+    def of(cls, settings: LlmSettings, spec: KvCacheSpec, max_model_len: int, kv_tokens: int) -> "PromptLimits":
+        return cls(
+            max_model_len=max_model_len,
+            kv_tokens=kv_tokens,
+            block_size=settings.block_size,
+            cross_packing=spec.cross_packing,
+            min_output_tokens=settings.min_output_tokens,
+            max_mm_tokens=settings.max_mm_tokens,
+            max_items=settings.limit_mm_per_prompt or {},
+        )
 
-    def cross_len(self, rows: int) -> int:
-        """Filled up to whole blocks."""
-        return rows + -rows % (self.block_size * self.packing)
+    def cross_layout(self, num_embeddings: int, views: Sequence[CrossView] = ()) -> Layout:
+        return Layout.for_cross_attention(num_embeddings, self.block_size, self.cross_packing, views)
 
-    def context(self, cross_rows: int) -> int:
-        """The most tokens in a sequence. Cross-attention rows are not among them, but share the KV cache."""
-        return min(self.max_model_len, self.kv_tokens - self.cross_len(cross_rows) // self.packing)
+    def cross_slots(self, num_embeddings: int) -> int:
+        """The room that this many cross-attention embeddings take in the KV cache, in tokens."""
+        return self.cross_layout(num_embeddings).cross_slots
+
+    def context(self, num_cross_embeddings: int) -> int:
+        """The most tokens in a sequence. Cross-attention embeddings are not among them, but share the KV cache."""
+        return min(self.max_model_len, self.kv_tokens - self.cross_slots(num_cross_embeddings))
 
 
 @dataclass(frozen=True)
 class PlacedMedia:
+    """A media item with its size chosen, and its place in the prompt."""
+
     size: Size  # What the encoder scales it to.
-    places: Sequence[int]  # Of each stored row, in the engine's sequence.
+    token_indices: Sequence[int]  # Of each embedding, in the engine's sequence.
     report: MediaReport
 
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]  # The decoder's.
+    """The decoder's input, with a placeholder token for each embedding unless the model cross-attends."""
+
+    token_ids: list[int]
     media: list[PlacedMedia] = field(default_factory=list)
     layout: Layout = field(default_factory=Layout)
 
-    def usage(self, cached_places: int = 0, completion_tokens: int = 0) -> Usage:
-        """`cached_places` is the prefix hit in the engine's sequence, of which padding is not counted."""
-        by_modality: Counter[Modality] = Counter()
+    def usage(self, prefix_hit: int = 0, completion_tokens: int = 0) -> Usage:
+        """`prefix_hit` is counted in the engine's sequence, which also has padding that usage leaves out."""
+        media_tokens: Counter[Modality] = Counter()
         for item in self.media:
-            by_modality[item.report.modality] += item.report.tokens
+            media_tokens[item.report.modality] += item.report.tokens
         if not (cross_len := self.layout.cross_len):
-            return Usage(len(self.tokens) - by_modality.total(), by_modality, cached_places, completion_tokens)
-        rows = sum(min(item.report.tokens, bisect.bisect_left(item.places, cached_places)) for item in self.media)
-        return Usage(len(self.tokens), by_modality, rows + max(0, cached_places - cross_len), completion_tokens)
+            return Usage(len(self.token_ids) - media_tokens.total(), media_tokens, prefix_hit, completion_tokens)
+        cached = sum(min(item.report.tokens, bisect.bisect_left(item.token_indices, prefix_hit)) for item in self.media)
+        return Usage(len(self.token_ids), media_tokens, cached + max(0, prefix_hit - cross_len), completion_tokens)

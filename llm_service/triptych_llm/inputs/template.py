@@ -20,7 +20,7 @@ _REFUSALS = (jinja2.TemplateError, TypeError)
 
 
 def find_template(checkpoint: Checkpoint, override: str | None, tokenizers_own: Any) -> str | None:
-    """--chat-template, else the processor's template, which knows media, else the tokenizer's."""
+    """The template's source: --chat-template, else the processor's, which knows media, else the tokenizer's."""
     if override is None:
         own = tokenizers_own.get("default") if isinstance(tokenizers_own, dict) else tokenizers_own
         stored = (
@@ -36,14 +36,17 @@ def find_template(checkpoint: Checkpoint, override: str | None, tokenizers_own: 
 
 
 class ChatTemplate:
-    """Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in.
+    """A model's Jinja template, with what probing it has shown.
 
+    Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in.
     Tools go to the template if it writes calls in a format that can be parsed. Otherwise they are put into words.
     """
 
     def __init__(self, source: str | None, apply: Callable[..., Any], processor: MediaProcessor | None) -> None:
         """`apply` is a transformers tokenizer's apply_chat_template, which runs Jinja in a sandbox."""
-        self._source, self._apply, self._processor = source, apply, processor
+        self._source = source
+        self._apply = apply
+        self._processor = processor
         text = [{"type": "text", "text": "?"}]
         self._probe(user="?")
         self._takes_parts = processor is not None and any(
@@ -53,7 +56,8 @@ class ChatTemplate:
         self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
         self._shows_system = "ORDERS" in self._attempt(Conversation([Turn("system", ["ORDERS"]), Turn("user", ["?"])]))
         own_format = self._own_call_format()
-        self._knows_tools, self.call_format = own_format is not None, own_format or TAGGED
+        self._knows_tools = own_format is not None
+        self.call_format = own_format or TAGGED
 
     def render(self, conversation: Conversation) -> str:
         """The prompt up to the start of the answer, with one placeholder for each media item."""
@@ -78,7 +82,8 @@ class ChatTemplate:
             raise
 
     def _render_all(self, conversation: Conversation, as_parts: bool) -> str:
-        numbers, has_tools = itertools.count(1), conversation.has_tools
+        numbers = itertools.count(1)
+        has_tools = conversation.has_tools
         turns = [
             # The branches of a template that handle tools tend to take only strings.
             turn.fields() | {"content": self._content(turn, as_parts and (turn.has_media or not has_tools), numbers)}
@@ -141,5 +146,5 @@ def _words(text: str) -> Counter[str]:
 
 
 def _media(modality: str) -> dict[str, str]:
-    """Some templates look at the type, and some for the key."""
+    """A media part. Some templates look at its type, and some for its key."""
     return {"type": str(modality), str(modality): ""}

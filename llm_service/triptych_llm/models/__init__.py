@@ -1,23 +1,27 @@
-"""Decoders, written against the kernel interface."""
+"""The decoders, one file for each architecture. A family's record in triptych_common names its own."""
 
-from collections.abc import Callable
+import pkgutil
 from typing import Any
 
-from triptych_kernels import Kernels
-from triptych_kernels.weights import Weights
+from triptych_common.models.families import Family
+from triptych_kernels import CannotLoad
+from triptych_llm.layers.scope import Scope
 from triptych_llm.models.base import Decoder
-from triptych_llm.models.llama import LlamaDecoder
-from triptych_llm.models.mllama import MllamaDecoder
-from triptych_llm.models.whisper import WhisperDecoder
 
-__all__ = ["Decoder", "load_decoder"]
-
-_CROSS_ATTENDING: dict[str, Callable[[Any, Weights, Kernels], Decoder]] = {
-    "mllama": MllamaDecoder,
-    "whisper": WhisperDecoder,
-}
+__all__ = ["Decoder", "decoder_class", "load_decoder"]
 
 
-def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
+def decoder_class(family: Family, config: Any) -> type[Decoder]:
     """`config` is the checkpoint's whole transformers config."""
-    return _CROSS_ATTENDING.get(config.model_type, LlamaDecoder)(config, weights, kernels)
+    model_type = type(config.get_text_config()).model_type
+    if model_type not in family.decoders:
+        known = ", ".join(family.decoders)
+        raise CannotLoad(f"the text model is {model_type}, but this architecture is served only with {known}")
+    return pkgutil.resolve_name(f"{__name__}.{family.decoders[model_type]}")
+
+
+def load_decoder(family: Family, config: Any, scope: Scope) -> Decoder:
+    """`scope` is that of the whole checkpoint."""
+    decoder = decoder_class(family, config)(config, scope)
+    scope.weights.check_all_read(name for name in scope.weights.names if not family.is_tower_tensor(name))
+    return decoder

@@ -1,79 +1,98 @@
-"""The Llama decoder. Qwen2 is the same with biases, and Qwen3 with a norm on each head."""
+"""Llama, which is also the decoder of SmolVLM and the base of the Qwen and Llama 3.2 Vision decoders."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from triptych_kernels import CannotLoad, DecoderLayer, Heads, Kernels, KvCache, Linear
-from triptych_kernels.layers import RmsNorm
-from triptych_kernels.weights import Weights
-from triptych_llm.models.base import Batch, Decoder, Shape
-from triptych_llm.models.rotary import Rotary
+from triptych_kernels import Heads, Layer
+from triptych_llm.layers.attention import self_attention
+from triptych_llm.layers.batch import ForwardBatch
+from triptych_llm.layers.cache_spec import CacheKind, FullAttention, KvCacheSpec, LayerCache
+from triptych_llm.layers.embedding import Embedding
+from triptych_llm.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from triptych_llm.layers.mlp import GatedMlp
+from triptych_llm.layers.norms import RmsNorm
+from triptych_llm.layers.rotary import RotaryEmbedding
+from triptych_llm.layers.scope import ONE_RANK, Scope, TensorParallel
+from triptych_llm.models.base import Decoder
 
-_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
-
-
-def load_mlp(kernels: Kernels, weights: Weights, layer: str) -> tuple[Tensor, Linear, Linear]:
-    return (
-        kernels.place(weights[f"{layer}.post_attention_layernorm.weight"]),
-        kernels.linear(*weights.stacked(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), "swiglu"),
-        kernels.linear(*weights.stacked(f"{layer}.mlp.down_proj")),
-    )
-
-
-def _load_layer(kernels: Kernels, weights: Weights, name: str, heads: Heads) -> DecoderLayer:
-    head_norms = None
-    if f"{name}.self_attn.q_norm.weight" in weights:
-        query, key = (weights[f"{name}.self_attn.{part}_norm.weight"] for part in "qk")
-        head_norms = kernels.place(torch.stack([query] * heads.query + [key] * heads.kv))
-    return DecoderLayer(
-        kernels.place(weights[f"{name}.input_layernorm.weight"]),
-        kernels.linear(*weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))),
-        head_norms,
-        kernels.linear(*weights.stacked(f"{name}.self_attn.o_proj")),
-        *load_mlp(kernels, weights, name),
-    )
+# Where checkpoints keep the text model and its head, by family and by the version of transformers that saved them.
+_MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
+_HEAD_PREFIXES = ("lm_head.", "language_model.lm_head.")
 
 
-class LlamaDecoder(Decoder):
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
-        text, prefix = config.get_text_config(), weights.find(*_PREFIXES)
-        if text.hidden_act != "silu":
-            raise CannotLoad(f"the activation {text.hidden_act} is not supported")
-        if "sliding_attention" in (getattr(text, "layer_types", None) or ()):
-            raise CannotLoad("sliding-window attention is not supported")
-        self.kernels, self.shape, self._prefix = kernels, Shape.of(config), prefix
-        self._rotary = Rotary(text, self.shape.heads.dim, kernels.device)
-        table = weights[f"{prefix}embed_tokens.weight"]
-        self._embeddings = table.to(kernels.device, copy=True)  # As stored: lookups widen what they read.
-        layers = [
-            _load_layer(kernels, weights, f"{prefix}layers.{number}", self.shape.heads)
-            for number in range(text.num_hidden_layers)
-            if number not in getattr(text, "cross_attention_layers", ())
-        ]
-        self._stack = kernels.stack(layers, text.rms_norm_eps)
-        self._norm = RmsNorm(kernels, weights, f"{prefix}norm", text.rms_norm_eps)
-        own_head = weights.find("lm_head.weight", "language_model.lm_head.weight")
-        tied = own_head not in weights and any(getattr(c, "tie_word_embeddings", False) for c in (config, text))
-        head = table if tied else weights[own_head]
-        self._head = kernels.linear(head)
-        self.vocab_size, self.input_vocab_size = len(head), len(table)
+class LlamaAttention:
+    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
+        self.qkv_proj = ColumnParallelLinear(scope, "q_proj", "k_proj", "v_proj")
+        self.o_proj = RowParallelLinear(scope, "o_proj")
+        self.cache = cache
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache]) -> Tensor:
-        x, rotation, deepstack = self._embed(batch.tokens), self._rotary(batch.positions), []
-        if spliced := batch.spliced:
-            embeddings, *deepstack = spliced.rows.split(x.shape[1], dim=1)
-            x.index_copy_(0, spliced.at, embeddings)
-            for number, rows in enumerate(deepstack[: self.shape.layers]):
-                self._stack(x, rotation, batch.attention, caches, range(number, number + 1))
-                x.index_add_(0, spliced.at, rows)
-        self._stack(x, rotation, batch.attention, caches, range(len(deepstack), self.shape.layers))
-        return x
+    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor) -> None:
+        self.o_proj(self_attention(self.qkv_proj(x), rotation, batch, self.cache), residual)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._norm(x)).float()
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        return self._embeddings.index_select(0, tokens).to(self.kernels.dtype)
+class LlamaDecoderLayer:
+    """Attention and an MLP, each of which adds to `hidden` in place."""
+
+    attention_class = LlamaAttention
+
+    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
+        self.input_layernorm = RmsNorm(scope / "input_layernorm", config.rms_norm_eps)
+        self.self_attn = self.attention_class(config, scope / "self_attn", cache)
+        self.post_attention_layernorm = RmsNorm(scope / "post_attention_layernorm", config.rms_norm_eps)
+        self.mlp = GatedMlp(scope / "mlp", config.hidden_act)
+
+    def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
+        self.self_attn(self.input_layernorm(hidden), rotation, batch, residual=hidden)
+        self.mlp(self.post_attention_layernorm(hidden), residual=hidden)
+
+
+class Llama(Decoder):
+    """Its relatives override `cache_kind`, `load_layer` or `rotary_axis`."""
+
+    def __init__(self, config: Any, scope: Scope) -> None:
+        super().__init__(config, scope)
+        self.config = config.get_text_config()
+        model = scope / scope.weights.find(*_MODEL_PREFIXES).rstrip(".")
+        head = scope / scope.weights.find(*_HEAD_PREFIXES).rstrip(".")
+        tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, self.config))
+
+        self.rotary_emb = RotaryEmbedding(self.config, self.cache_spec.heads.dim, self.rotary_axis, self.kernels.device)
+        self.embed_tokens = Embedding(model / "embed_tokens")
+        self.layers = [self.load_layer(model / "layers" / cache.layer, cache) for cache in self.cache_spec.layers]
+        self.norm = RmsNorm(model / "norm", self.config.rms_norm_eps)
+        self.lm_head = ReplicatedLinear(model / "embed_tokens" if tied and not head.exists() else head)
+
+        self.hidden_size = self.embed_tokens.width
+        self.input_vocab_size = self.embed_tokens.num_embeddings
+        self.vocab_size = self.lm_head.num_outputs
+        self.run_layers = self.kernels.fuse(self.layers, self.hidden_size)
+
+    @classmethod
+    def kv_cache_spec(cls, config: Any, parallel: TensorParallel = ONE_RANK) -> KvCacheSpec:
+        text = config.get_text_config()
+        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        heads = parallel.own_heads(Heads(text.num_attention_heads, text.num_key_value_heads, head_dim))
+        caches = [LayerCache(layer, cls.cache_kind(text, layer, heads)) for layer in range(text.num_hidden_layers)]
+        return KvCacheSpec(caches, text.max_position_embeddings)
+
+    @staticmethod
+    def cache_kind(config: Any, layer: int, heads: Heads) -> CacheKind:
+        return FullAttention(heads)
+
+    def load_layer(self, scope: Scope, cache: LayerCache) -> Layer:
+        return LlamaDecoderLayer(self.config, scope, cache)
+
+    def rotary_axis(self, frequency: int) -> int:
+        """Which of a token's positions (time, row, column) the nth rotary frequency turns with."""
+        return 0
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        hidden = self.embed_tokens(batch.token_ids)
+        if batch.media:
+            hidden.index_copy_(0, batch.media.token_indices, batch.media.embeddings)
+        self.run_layers(hidden, self.rotary_emb(batch.positions), batch)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(self.norm(hidden)).float()

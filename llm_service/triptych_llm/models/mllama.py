@@ -1,61 +1,68 @@
-"""The decoder of Llama 3.2 Vision: Llama with gated cross-attention layers between its own."""
+"""The decoder of Llama 3.2 Vision: Llama, with gated cross-attention layers between its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
-from triptych_kernels import Heads, Kernels, KvCache
-from triptych_kernels.layers import RmsNorm, gated
-from triptych_kernels.weights import Weights
-from triptych_llm.models.base import Batch, Cross
-from triptych_llm.models.llama import LlamaDecoder, load_mlp
+from triptych_kernels import Heads, Layer
+from triptych_llm.layers.attention import cross_attention
+from triptych_llm.layers.batch import ForwardBatch
+from triptych_llm.layers.cache_spec import CacheKind, CrossAttention, FullAttention, LayerCache
+from triptych_llm.layers.linear import ColumnParallelLinear, RowParallelLinear
+from triptych_llm.layers.mlp import GatedMlp
+from triptych_llm.layers.norms import HeadRmsNorm, RmsNorm
+from triptych_llm.layers.scope import Scope
+from triptych_llm.models.llama import Llama
 
 
-class _CrossLayer:
-    def __init__(self, kernels: Kernels, weights: Weights, name: str, heads: Heads, eps: float) -> None:
-        self._kernels, self._eps, attention = kernels, eps, f"{name}.cross_attn"
-        self._norm = RmsNorm(kernels, weights, f"{name}.input_layernorm", eps)
-        self._query = kernels.linear(*weights.stacked(f"{attention}.q_proj"))
-        self._query_norms = kernels.place(weights[f"{attention}.q_norm.weight"].expand(heads.query, -1))
-        self._kv = kernels.linear(*weights.stacked(f"{attention}.k_proj", f"{attention}.v_proj"))
-        self._key_norms = kernels.place(weights[f"{attention}.k_norm.weight"].expand(heads.kv, -1))
-        self._out = gated(kernels.linear(*weights.stacked(f"{attention}.o_proj")), weights[f"{attention}_attn_gate"])
-        self._mlp_norm, self._gated, down = load_mlp(kernels, weights, name)
-        self._down = gated(down, weights[f"{attention}_mlp_gate"])
+class MllamaCrossAttention:
+    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
+        self.q_proj = ColumnParallelLinear(scope, "q_proj")
+        self.q_norm = HeadRmsNorm(scope, config.rms_norm_eps, q_norm=cache.kind.heads.query)
+        self.kv_proj = ColumnParallelLinear(scope, "k_proj", "v_proj")
+        self.k_norm = HeadRmsNorm(scope, config.rms_norm_eps, k_norm=cache.kind.heads.kv)
+        self.o_proj = RowParallelLinear(scope, "o_proj")
+        self.cache = cache
 
-    def project(self, rows: Tensor) -> Tensor:
-        return self._kernels.rms_norm_heads(self._kv(rows), self._key_norms, self._eps)
+    def keys_and_values(self, embeddings: Tensor) -> Tensor:
+        return self.k_norm(self.kv_proj(embeddings))
 
-    def __call__(self, tokens: Tensor, cross: Cross, cache: KvCache) -> None:
-        """In place. Tokens of a request with no image pass by."""
-        x = tokens.index_select(0, cross.at)
-        queries = self._kernels.rms_norm_heads(self._query(self._norm(x)), self._query_norms, self._eps)
-        self._out(cross.attention.attend(queries, cache), add_to=x)
-        mixed = self._down(self._gated(self._kernels.rms_norm(x, self._mlp_norm, self._eps)))
-        tokens.index_copy_(0, cross.at, x.addcmul_(mixed, cross.follows_media))
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.o_proj(cross_attention(self.q_norm(self.q_proj(x)), batch, self.cache))
 
 
-class MllamaDecoder(LlamaDecoder):
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
-        super().__init__(config, weights, kernels)
-        text = config.text_config
-        self._cross_layers = {
-            number: _CrossLayer(kernels, weights, f"{self._prefix}layers.{number}", self.shape.heads, text.rms_norm_eps)
-            for number in range(text.num_hidden_layers)
-            if number in text.cross_attention_layers
-        }
+class MllamaCrossAttentionLayer:
+    """Cross-attention and an MLP, each behind a tanh gate. The tokens of a request without an image pass it by."""
 
-    def project_rows(self, rows: Tensor) -> Iterable[Tensor]:
-        return (layer.project(rows) for layer in self._cross_layers.values())
+    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
+        self.input_layernorm = RmsNorm(scope / "input_layernorm", config.rms_norm_eps)
+        self.cross_attn = MllamaCrossAttention(config, scope / "cross_attn", cache)
+        self.attn_gate = scope.tensor("cross_attn_attn_gate").float().tanh().item()
+        self.post_attention_layernorm = RmsNorm(scope / "post_attention_layernorm", config.rms_norm_eps)
+        self.mlp = GatedMlp(scope / "mlp", config.hidden_act)
+        self.mlp_gate = scope.tensor("cross_attn_mlp_gate").float().tanh().item()
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache]) -> Tensor:
-        x, rotation = self._embed(batch.tokens), self._rotary(batch.positions)
-        done = 0  # Of the layers with self-attention.
-        if batch.cross:
-            for index, (number, layer) in enumerate(self._cross_layers.items()):
-                self._stack(x, rotation, batch.attention, caches, range(done, number - index))
-                layer(x, batch.cross, caches[index])
-                done = number - index
-        self._stack(x, rotation, batch.attention, caches, range(done, self.shape.layers))
-        return x
+    def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
+        if not batch.cross:
+            return
+        x = hidden.index_select(0, batch.cross.token_indices)
+        x.add_(self.cross_attn(self.input_layernorm(x), batch), alpha=self.attn_gate)
+        x.addcmul_(self.mlp(self.post_attention_layernorm(x)).mul_(self.mlp_gate), batch.cross.follows_media)
+        hidden.index_copy_(0, batch.cross.token_indices, x)
+
+
+class Mllama(Llama):
+    @staticmethod
+    def cache_kind(config: Any, layer: int, heads: Heads) -> CacheKind:
+        return CrossAttention(heads) if layer in config.cross_attention_layers else FullAttention(heads)
+
+    def load_layer(self, scope: Scope, cache: LayerCache) -> Layer:
+        if isinstance(cache.kind, CrossAttention):
+            return MllamaCrossAttentionLayer(self.config, scope, cache)
+        return super().load_layer(scope, cache)
+
+    def cross_kv(self, embeddings: Tensor) -> Iterable[tuple[LayerCache, Tensor]]:
+        for layer in self.layers:
+            if isinstance(layer, MllamaCrossAttentionLayer):
+                yield layer.cross_attn.cache, layer.cross_attn.keys_and_values(embeddings)

@@ -1,62 +1,98 @@
-"""Whisper's decoder: learned positions, and cross-attention in every layer."""
+"""Whisper's decoder: learned positions, and cross-attention to the audio in every layer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from triptych_kernels import CannotLoad, Kernels, KvCache
-from triptych_kernels.layers import LayerNorm
-from triptych_kernels.weights import Weights
-from triptych_llm.models.base import Batch, Decoder, Shape
+from triptych_kernels import CannotLoad, Heads
+from triptych_llm.layers.attention import cross_attention, self_attention
+from triptych_llm.layers.batch import ForwardBatch
+from triptych_llm.layers.cache_spec import CrossAttention, FullAttention, KvCacheSpec, LayerCache
+from triptych_llm.layers.embedding import Embedding
+from triptych_llm.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from triptych_llm.layers.norms import LayerNorm
+from triptych_llm.layers.rotary import NoRotation
+from triptych_llm.layers.scope import ONE_RANK, Scope, TensorParallel
+from triptych_llm.models.base import Decoder
 
-_ROOT = "model.decoder"
 _EPS = 1e-5
 
 
-class _Layer:
-    def __init__(self, kernels: Kernels, weights: Weights, name: str) -> None:
-        self.own_norm = LayerNorm(kernels, weights, f"{name}.self_attn_layer_norm", _EPS)
-        self.qkv = kernels.linear(*weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv")))
-        self.own_out = kernels.linear(*weights.stacked(f"{name}.self_attn.out_proj"))
-        self.cross_norm = LayerNorm(kernels, weights, f"{name}.encoder_attn_layer_norm", _EPS)
-        self.query = kernels.linear(*weights.stacked(f"{name}.encoder_attn.q_proj"))
-        self.kv = kernels.linear(*weights.stacked(*(f"{name}.encoder_attn.{part}_proj" for part in "kv")))
-        self.cross_out = kernels.linear(*weights.stacked(f"{name}.encoder_attn.out_proj"))
-        self.mlp_norm = LayerNorm(kernels, weights, f"{name}.final_layer_norm", _EPS)
-        self.up = kernels.linear(*weights.stacked(f"{name}.fc1"), "gelu")
-        self.down = kernels.linear(*weights.stacked(f"{name}.fc2"))
+class WhisperSelfAttention:
+    def __init__(self, scope: Scope, cache: LayerCache) -> None:
+        self.qkv_proj = ColumnParallelLinear(scope, "q_proj", "k_proj", "v_proj")
+        self.out_proj = RowParallelLinear(scope, "out_proj")
+        self.cache = cache
+
+    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor) -> None:
+        self.out_proj(self_attention(self.qkv_proj(x), rotation, batch, self.cache), residual)
 
 
-class WhisperDecoder(Decoder):
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+class WhisperCrossAttention:
+    def __init__(self, scope: Scope, cache: LayerCache) -> None:
+        self.q_proj = ColumnParallelLinear(scope, "q_proj")
+        self.kv_proj = ColumnParallelLinear(scope, "k_proj", "v_proj")
+        self.out_proj = RowParallelLinear(scope, "out_proj")
+        self.cache = cache
+
+    def __call__(self, x: Tensor, batch: ForwardBatch, residual: Tensor) -> None:
+        self.out_proj(cross_attention(self.q_proj(x), batch, self.cache), residual)
+
+
+class WhisperDecoderLayer:
+    """Self-attention, cross-attention and an MLP, each of which adds to `hidden` in place. Every token has audio."""
+
+    def __init__(self, scope: Scope, self_cache: LayerCache, cross_cache: LayerCache) -> None:
+        self.self_attn_layer_norm = LayerNorm(scope / "self_attn_layer_norm", _EPS)
+        self.self_attn = WhisperSelfAttention(scope / "self_attn", self_cache)
+        self.encoder_attn_layer_norm = LayerNorm(scope / "encoder_attn_layer_norm", _EPS)
+        self.encoder_attn = WhisperCrossAttention(scope / "encoder_attn", cross_cache)
+        self.final_layer_norm = LayerNorm(scope / "final_layer_norm", _EPS)
+        self.fc1 = ColumnParallelLinear(scope, "fc1", activation="gelu")
+        self.fc2 = RowParallelLinear(scope, "fc2")
+
+    def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
+        self.self_attn(self.self_attn_layer_norm(hidden), rotation, batch, residual=hidden)
+        self.encoder_attn(self.encoder_attn_layer_norm(hidden), batch, residual=hidden)
+        self.fc2(self.fc1(self.final_layer_norm(hidden)), residual=hidden)
+
+
+class Whisper(Decoder):
+    def __init__(self, config: Any, scope: Scope) -> None:
         if config.activation_function != "gelu":
             raise CannotLoad(f"the activation {config.activation_function} is not supported")
-        self.kernels, self.shape = kernels, Shape.of(config)
-        table = weights[f"{_ROOT}.embed_tokens.weight"]
-        self._embeddings = table.to(kernels.device, copy=True)
-        self._positions = kernels.place(weights[f"{_ROOT}.embed_positions.weight"])
-        self._layers = [_Layer(kernels, weights, f"{_ROOT}.layers.{i}") for i in range(self.shape.layers)]
-        self._norm = LayerNorm(kernels, weights, f"{_ROOT}.layer_norm", _EPS)
-        self._head = kernels.linear(weights[weights.find("proj_out.weight", f"{_ROOT}.embed_tokens.weight")])
-        self.vocab_size = self.input_vocab_size = len(table)
-        half = self.shape.heads.dim // 2
-        self._no_rotation = torch.tensor([1.0] * half + [0.0] * half, device=kernels.device)
+        super().__init__(config, scope)
+        model = scope / "model" / "decoder"
+        head = scope / "proj_out"
+        caches = zip(self.cache_spec.self_layers, self.cache_spec.cross_layers, strict=True)
 
-    def project_rows(self, rows: Tensor) -> Iterable[Tensor]:
-        return (layer.kv(rows) for layer in self._layers)
+        self.no_rotation = NoRotation(self.cache_spec.heads.dim, self.kernels.device)
+        self.embed_tokens = Embedding(model / "embed_tokens")
+        self.embed_positions = Embedding(model / "embed_positions")
+        self.layers = [WhisperDecoderLayer(model / "layers" / own.layer, own, cross) for own, cross in caches]
+        self.layer_norm = LayerNorm(model / "layer_norm", _EPS)
+        self.proj_out = ReplicatedLinear(head if head.exists() else model / "embed_tokens")
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache]) -> Tensor:
-        x = self._positions.index_select(0, batch.positions[0]).add_(self._embeddings.index_select(0, batch.tokens))
-        attention, rotation = batch.attention, self._no_rotation.repeat(len(x), 1)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            queries = attention.rotate_and_store(layer.qkv(layer.own_norm(x)), rotation, cache)
-            layer.own_out(attention.attend(queries, cache), add_to=x)
-            if batch.cross:  # Every token has a window, except in a trial step.
-                layer.cross_out(batch.cross.attention.attend(layer.query(layer.cross_norm(x)), cache), add_to=x)
-            layer.down(layer.up(layer.mlp_norm(x)), add_to=x)
-        return x
+        self.hidden_size = self.embed_tokens.width
+        self.vocab_size = self.input_vocab_size = self.embed_tokens.num_embeddings
+        self.run_layers = self.kernels.fuse(self.layers, self.hidden_size)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._norm(x)).float()
+    @classmethod
+    def kv_cache_spec(cls, config: Any, parallel: TensorParallel = ONE_RANK) -> KvCacheSpec:
+        count = config.decoder_attention_heads
+        heads = parallel.own_heads(Heads(count, count, config.d_model // count))
+        kinds = FullAttention(heads), CrossAttention(heads)
+        caches = [LayerCache(layer, kind) for layer in range(config.decoder_layers) for kind in kinds]
+        return KvCacheSpec(caches, config.max_target_positions)
+
+    def cross_kv(self, embeddings: Tensor) -> Iterable[tuple[LayerCache, Tensor]]:
+        return ((layer.encoder_attn.cache, layer.encoder_attn.kv_proj(embeddings)) for layer in self.layers)
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        hidden = self.embed_tokens(batch.token_ids).add_(self.embed_positions(batch.positions[0]))
+        self.run_layers(hidden, self.no_rotation(batch.positions), batch)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.proj_out(self.layer_norm(hidden)).float()

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is held by sequences, idle with known content, or blank. Idle and blank blocks are free."""
+    """Hands out blocks. Each is held by sequences, idle with known content, or blank. The last two are free."""
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self.holders = [0] * total
+        self.ref_counts = [0] * total
         self._blank = list(reversed(range(total)))  # A stack, so that warm memory is used again first.
         self._idle: OrderedDict[int, None] = OrderedDict()  # The next to be evicted first.
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
@@ -30,7 +30,7 @@ class BlockPool:
 
     def shortfall(self, hits: Sequence[int], fresh: int) -> int:
         """How many more free blocks `take` would need."""
-        return max(0, fresh + sum(block in self._idle for block in hits) - self.free)
+        return max(0, fresh + sum(block in self._idle for block in hits) - self.num_free)
 
     def take(self, hits: Sequence[int], fresh: int) -> list[int]:
         """Holds `hits`, and `fresh` blocks after them."""
@@ -38,7 +38,7 @@ class BlockPool:
             self._idle.pop(block, None)
         blocks = [*hits, *(self._blank.pop() if self._blank else self._evict() for _ in range(fresh))]
         for block in blocks:
-            self.holders[block] += 1
+            self.ref_counts[block] += 1
         return blocks
 
     def publish(self, block: int, block_hash: bytes) -> None:
@@ -48,8 +48,8 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # A prefix outlives its continuation.
-            self.holders[block] -= 1
-            if self.holders[block]:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
             if block in self._hashes:
                 self._idle[block] = None

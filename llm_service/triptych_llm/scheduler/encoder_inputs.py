@@ -1,4 +1,4 @@
-"""Which of a prompt's media rows have been asked for, and which have come."""
+"""Which of a prompt's media embeddings have been requested from the encoder, and which have arrived."""
 
 import bisect
 from collections.abc import Iterable, Sequence
@@ -7,59 +7,65 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class MediaSlots:
-    """One media item's place in a prompt."""
+class EncoderInput:
+    """One media item, as it stands in a sequence."""
 
-    key: bytes  # Equal only for items with equal rows.
-    places: Sequence[int]  # The token index of each row, ascending. Markers may lie between them.
+    key: bytes  # Equal only for items with equal embeddings.
+    token_indices: Sequence[int]  # Of each embedding, ascending. Marker tokens may lie between them.
 
-    def rows_within(self, start: int, end: int) -> range:
-        return range(bisect.bisect_left(self.places, start), bisect.bisect_left(self.places, end))
+    def embeddings_within(self, start: int, end: int) -> range:
+        """Those that stand at the token indices [start, end)."""
+        return range(bisect.bisect_left(self.token_indices, start), bisect.bisect_left(self.token_indices, end))
 
 
-class RowRange(NamedTuple):
+class EmbeddingRange(NamedTuple):
+    """The embeddings [start, end) of a sequence's nth media item."""
+
     item: int
     start: int
     end: int
 
 
-class RowLedger:
-    def __init__(self, items: Sequence[MediaSlots], prompt_len: int) -> None:
-        self.items = items
-        self._media = bytearray(prompt_len if items else 0)  # 1 at each token that is a media row
-        for item in items:
-            for place in item.places:
-                self._media[place] = 1
-        self.forget()
+class EncoderInputTracker:
+    """The state of one sequence's embeddings: each is unrequested, awaited or present."""
 
-    def forget(self) -> None:
-        """The rows have been dropped, so a recompute must ask again."""
-        self._unasked, self._absent = self._media.copy(), self._media.copy()
-        self.awaited = 0
+    def __init__(self, items: Sequence[EncoderInput], num_prompt_tokens: int) -> None:
+        self.items = items
+        self._is_media = bytearray(num_prompt_tokens if items else 0)  # These masks are by token index.
+        for item in items:
+            for index in item.token_indices:
+                self._is_media[index] = 1
+        self.reset()
+
+    def reset(self) -> None:
+        """Makes all unrequested, so that a recompute asks for them again."""
+        self._unrequested = self._is_media.copy()
+        self._absent = self._is_media.copy()
+        self.num_awaited = 0
+        self.has_any = False
 
     def first_absent(self, start: int) -> int | None:
-        place = self._absent.find(1, start)
-        return None if place < 0 else place
+        """The first token index, from `start` on, whose embedding is not present."""
+        index = self._absent.find(1, start)
+        return None if index < 0 else index
 
-    def ask(self, start: int) -> list[RowRange]:
-        """The rows from token `start` on that nobody has asked for yet. They now count as awaited."""
+    def request(self, start: int) -> list[EmbeddingRange]:
+        """The unrequested embeddings from the token index `start` on. They now count as awaited."""
         ranges = []
         for number, item in enumerate(self.items):
-            # Every ask runs to the item's end, so what is left is one run.
-            rows = [row for row in item.rows_within(start, len(self._media)) if self._unasked[item.places[row]]]
-            for row in rows:
-                self._unasked[item.places[row]] = 0
-            if rows:
-                self.awaited += len(rows)
-                ranges.append(RowRange(number, rows[0], rows[-1] + 1))
+            # Every request runs to the item's end, so what is left is one range.
+            later = item.embeddings_within(start, len(self._is_media))
+            wanted = [each for each in later if self._unrequested[item.token_indices[each]]]
+            for each in wanted:
+                self._unrequested[item.token_indices[each]] = 0
+            if wanted:
+                self.num_awaited += len(wanted)
+                ranges.append(EmbeddingRange(number, wanted[0], wanted[-1] + 1))
         return ranges
 
-    def arrive(self, rows: RowRange) -> None:
-        for place in self.items[rows.item].places[rows.start : rows.end]:
-            self._absent[place] = 0
-        self.awaited -= rows.end - rows.start
-
-    def hold(self, places: Iterable[int]) -> None:
-        """These rows are there unasked. They must run to the end of their items."""
-        for place in places:
-            self._unasked[place] = self._absent[place] = 0
+    def receive(self, token_indices: Iterable[int]) -> None:
+        """Marks embeddings as present. Any that were not requested must run on to the end of their item."""
+        for index in token_indices:
+            self.num_awaited -= not self._unrequested[index]
+            self._unrequested[index] = self._absent[index] = 0
+        self.has_any = True

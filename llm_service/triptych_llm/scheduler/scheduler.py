@@ -1,149 +1,172 @@
 """Continuous batching with chunked prefill, prefix caching and preemption."""
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from triptych_llm.scheduler.block_pool import BlockPool
-from triptych_llm.scheduler.encoder_inputs import RowRange
+from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
 from triptych_llm.scheduler.sequence import Sequence
+from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk
 
-_ARRIVAL = attrgetter("arrival")
+_ARRIVAL = attrgetter("id")
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     total_blocks: int
     block_size: int
-    max_seqs: int
+    max_seqs: int  # In one step, like the next.
     max_batched_tokens: int
     prefix_caching: bool = True
 
 
-@dataclass
-class Step:
-    tokens_left: int
-    seqs_left: int
-    work: dict[Sequence, int] = field(default_factory=dict)  # How many tokens of each to compute.
-    row_requests: dict[Sequence, list[RowRange]] = field(default_factory=dict)
+class EncoderRequest(NamedTuple):
+    """Embeddings that a sequence needs, and that nobody has asked for yet."""
+
+    sequence_id: int
+    ranges: list[EmbeddingRange]
+
+
+class _StepBuilder:
+    """Collects a step's chunks, within its budgets of tokens and sequences."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.chunks: list[SequenceChunk] = []
+        self._tokens_left = config.max_batched_tokens
+        self._max_seqs = config.max_seqs
 
     @property
-    def full(self) -> bool:
-        return not (self.tokens_left and self.seqs_left)
+    def is_full(self) -> bool:
+        return not self._tokens_left or len(self.chunks) == self._max_seqs
 
     def offer(self, sequence: Sequence) -> None:
-        if not self.full and (count := min(sequence.ready, self.tokens_left)):
-            self.work[sequence] = count
-            self.tokens_left -= count
-            self.seqs_left -= 1
+        """Takes as many of its ready tokens as fit."""
+        if not self.is_full and (count := min(sequence.num_ready_tokens, self._tokens_left)):
+            start = sequence.num_computed_tokens
+            token_ids = sequence.token_ids[start : start + count]
+            needs_logits = start + count == len(sequence.token_ids)
+            self.chunks.append(SequenceChunk(sequence.id, start, token_ids, sequence.block_table.copy(), needs_logits))
+            self._tokens_left -= count
 
 
 class Scheduler:
-    """First come, first served, except that a sequence waiting for its encoder is never in another's way.
+    """Decides who runs in each step, and in which blocks. The pool must fit any one sequence.
 
-    It takes no place in the batch, and gives up its blocks to any sequence that could use them at once. It
-    then waits in the queue until its rows have come, and keeps them. A running sequence holds blocks for all
-    its known tokens, which also bounds the rows on their way. The pool must fit any one sequence.
+    It is first come, first served, except that a sequence waiting for its encoder is never in another's way. It
+    takes no place in the batch, and gives up its blocks to any sequence that could use them at once. It then waits
+    in the queue until its embeddings have come, and keeps them. A running sequence holds blocks for all its known
+    tokens, which also bounds the embeddings on their way.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = BlockPool(limits.total_blocks)
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.total_blocks)
         self.running: list[Sequence] = []  # Both in order of arrival.
         self.waiting: list[Sequence] = []
-        self.preemptions = 0
+        self.num_preemptions = 0
+        self._encoder_requests: list[EncoderRequest] = []
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, whether it finished, failed, was cancelled or is being preempted."""
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        (self.running if sequence.block_table else self.waiting).remove(sequence)
+        self.pool.release(sequence.block_table)
+        sequence.block_table = []
+        sequence.num_computed_tokens = 0
 
-    def schedule(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
+        """The next step: every decoding sequence, then prefills in order of arrival."""
         for sequence in list(self.running):
             self._grow(sequence)
-        step = Step(self.limits.max_batched_tokens, self.limits.max_seqs)
-        for sequence in sorted(self.running, key=lambda sequence: not sequence.decoding):
+        step = _StepBuilder(self.config)
+        for sequence in sorted(self.running, key=lambda sequence: not sequence.is_decoding):
             step.offer(sequence)
         self._admit(step)
-        return step
+        return SchedulerOutput(step.chunks)
 
-    def record(self, sequence: Sequence, count: int) -> None:
-        """`count` more of its tokens have been computed."""
-        size = self.limits.block_size
-        first, end = sequence.slots(sequence.computed) // size, sequence.slots(sequence.computed + count) // size
-        sequence.computed += count
+    def take_encoder_requests(self) -> list[EncoderRequest]:
+        """Those of the sequences that were admitted since the last call."""
+        requests, self._encoder_requests = self._encoder_requests, []
+        return requests
+
+    def update(self, sequence: Sequence, num_computed_tokens: int) -> None:
+        """Records a sequence's progress, and offers the blocks that it has filled to the prefix cache."""
+        size = self.config.block_size
+        first = sequence.slots_for(sequence.num_computed_tokens) // size
+        end = sequence.slots_for(num_computed_tokens) // size
+        sequence.num_computed_tokens = num_computed_tokens
         if end > first and self._caches(sequence):
-            for block, block_hash in zip(
-                sequence.blocks[first:end], sequence.block_hashes(first, end, size), strict=True
-            ):
+            hashes = sequence.block_hashes(first, end, size)
+            for block, block_hash in zip(sequence.block_table[first:end], hashes, strict=True):
                 self.pool.publish(block, block_hash)
 
     def _caches(self, sequence: Sequence) -> bool:
-        return self.limits.prefix_caching or sequence.shares_blocks
+        return self.config.prefix_caching or sequence.shares_blocks
 
     def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-sequence.slots(len(sequence.tokens)) // self.limits.block_size)
+        return -(-sequence.slots_for(len(sequence.token_ids)) // self.config.block_size)
 
     def _tokens_in(self, sequence: Sequence, hits: list[int]) -> int:
-        return sequence.tokens_in(len(hits) * self.limits.block_size)
+        return sequence.tokens_in(len(hits) * self.config.block_size)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Finds a block for its newest token. The victim is a stalled sequence, or else the youngest."""
-        while 0 < len(sequence.blocks) < self._blocks_for(sequence):
-            if self.pool.free:
-                sequence.blocks += self.pool.take((), 1)
+        """Finds blocks for its newest tokens. If none is free, it preempts a stalled sequence or else the youngest."""
+        while 0 < len(sequence.block_table) < self._blocks_for(sequence):
+            if self.pool.num_free:
+                sequence.block_table += self.pool.take((), 1)
             else:
-                self._preempt(max(self.running, key=lambda other: (not other.ready, other.arrival)))
+                self._preempt(max(self.running, key=lambda other: (not other.num_ready_tokens, other.id)))
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.add(sequence)
-        sequence.preemptions += 1
-        self.preemptions += 1
+        sequence.num_preemptions += 1
+        self.num_preemptions += 1
 
-    def _admit(self, step: Step) -> None:
+    def _admit(self, step: _StepBuilder) -> None:
+        """Starts waiting sequences, while the step has room and their whole prompts fit."""
         encoder_is_behind = False  # Then later sequences that need it keep their place in the queue.
         for sequence in list(self.waiting):
-            if step.full:
+            if step.is_full:
                 return
-            if sequence.rows.awaited:
+            if sequence.encoder_inputs.num_awaited:
                 encoder_is_behind = True
                 continue
             hits = self._prefix_hits(sequence)
             fresh = self._blocks_for(sequence) - len(hits)
-            needs_rows = sequence.rows.first_absent(self._tokens_in(sequence, hits)) is not None
-            if needs_rows and encoder_is_behind:
+            needs_encoder = sequence.encoder_inputs.first_absent(self._tokens_in(sequence, hits)) is not None
+            if needs_encoder and encoder_is_behind:
                 continue
             if shortfall := self.pool.shortfall(hits, fresh):
-                stalled = [other for other in self.running if not other.ready]
-                if sum(len(other.blocks) for other in stalled) < shortfall:
+                stalled = [other for other in self.running if not other.num_ready_tokens]
+                if sum(len(other.block_table) for other in stalled) < shortfall:
                     return  # The blocks are in real use. Nobody passes, so that a long prompt gets its turn.
                 encoder_is_behind = True
-                if needs_rows:
+                if needs_encoder:
                     continue
                 while stalled and self.pool.shortfall(hits, fresh):
                     self._preempt(stalled.pop())
                 if self.pool.shortfall(hits, fresh):  # They shared their blocks with others.
                     return
-            self._start(sequence, hits, fresh, step)
+            self._start(sequence, hits, fresh)
+            step.offer(sequence)
 
     def _prefix_hits(self, sequence: Sequence) -> list[int]:
-        """The last token is always computed, for its logits."""
-        size = self.limits.block_size
-        reusable = sequence.slots(len(sequence.tokens) - 1) // size if self._caches(sequence) else 0
+        """The cached blocks that it can start from. Its last token is always computed, for the logits."""
+        size = self.config.block_size
+        reusable = sequence.slots_for(len(sequence.token_ids) - 1) // size if self._caches(sequence) else 0
         return self.pool.lookup(sequence.block_hashes(0, reusable, size))
 
-    def _start(self, sequence: Sequence, hits: list[int], fresh: int, step: Step) -> None:
+    def _start(self, sequence: Sequence, hits: list[int], fresh: int) -> None:
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_ARRIVAL)
-        sequence.blocks = self.pool.take(hits, fresh)
-        sequence.computed = self._tokens_in(sequence, hits)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-        if ranges := sequence.rows.ask(sequence.computed):
-            step.row_requests[sequence] = ranges
-        step.offer(sequence)
+        sequence.block_table = self.pool.take(hits, fresh)
+        sequence.num_computed_tokens = self._tokens_in(sequence, hits)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+        if ranges := sequence.encoder_inputs.request(sequence.num_computed_tokens):
+            self._encoder_requests.append(EncoderRequest(sequence.id, ranges))

@@ -1,82 +1,95 @@
-"""A request as the scheduler sees it: tokens known, and tokens computed."""
+"""A sequence as the scheduler sees it: tokens known, and tokens computed."""
 
 import copy
 import hashlib
 import itertools
 from array import array
 from collections import abc
+from typing import Self
 
-from triptych_llm.scheduler.encoder_inputs import MediaSlots, RowLedger
+from triptych_llm.scheduler.encoder_inputs import EncoderInput, EncoderInputTracker
 
-_arrivals = itertools.count()
+_ids = itertools.count()
 
 
 class Sequence:
-    """There are no phases. Prefill, decode and recompute all close the gap from `computed` to `tokens`.
+    """A prompt and the tokens generated after it.
 
-    Places for `cross_len` cross-attention rows may lead the prompt. They count as tokens, except that `packing` of
-    them share a slot of a block.
+    It has no phases: prefill, decode and recompute all close the gap from `num_computed_tokens` to `token_ids`.
+    `cross_len` indices for cross-attention embeddings may lead the prompt. They count as tokens, except that
+    `cross_packing` of them share one slot of a block.
     """
 
     def __init__(
         self,
-        prompt: abc.Sequence[int],
-        media: abc.Sequence[MediaSlots] = (),
-        salt: str = "",
+        prompt_token_ids: abc.Sequence[int],
+        media: abc.Sequence[EncoderInput] = (),
+        cache_salt: str = "",
         cross_len: int = 0,
-        packing: int = 1,
+        cross_packing: int = 1,
     ) -> None:
-        self.arrival = next(_arrivals)
-        self.tokens = [0] * cross_len + list(prompt)
-        self.prompt_len = len(self.tokens)
-        self.rows = RowLedger(media, self.prompt_len)
-        self._cross_len, self._packing = cross_len, packing
-        self.computed = 0  # Tokens whose keys and values are in `blocks`.
-        self.preemptions = 0
-        self.blocks: list[int] = []
-        self.cached_tokens: int | None = None  # The prefix hit at its first admission.
+        self.id = next(_ids)  # It grows with the time of arrival.
+        self.token_ids = [0] * cross_len + list(prompt_token_ids)
+        self.num_prompt_tokens = len(self.token_ids)
+        self.encoder_inputs = EncoderInputTracker(media, self.num_prompt_tokens)
+        self.block_table: list[int] = []
+        self.num_computed_tokens = 0  # Those whose keys and values are in its blocks.
+        self.num_cached_tokens: int | None = None  # The prefix hit at its first admission.
+        self.num_preemptions = 0
         self.shares_blocks = False  # With its forks, through the prefix cache, even if that is otherwise off.
-        self._hashes = [hashlib.sha256(salt.encode()).digest()]  # The root, then one for each full block.
+        self._cross_len = cross_len
+        self._cross_packing = cross_packing
+        self._hashes = [hashlib.sha256(cache_salt.encode()).digest()]  # The root, then one for each full block.
 
-    def fork(self) -> "Sequence":
-        """Another with the same prompt. Call it before this one is scheduled."""
+    def fork(self) -> Self:
+        """Another sequence with the same prompt. Call it before this one is scheduled."""
         self.shares_blocks = True
         other = copy.copy(self)
-        other.arrival, other.tokens, other.blocks = next(_arrivals), self.tokens.copy(), []
-        other.rows, other._hashes = copy.copy(self.rows), self._hashes.copy()
-        other.rows.forget()
+        other.id = next(_ids)
+        other.token_ids = self.token_ids.copy()
+        other.block_table = []
+        other.encoder_inputs = copy.copy(self.encoder_inputs)
+        other.encoder_inputs.reset()
+        other.copy_block_hashes(self)
         return other
 
-    def follow(self, leader: "Sequence", places: abc.Iterable[int]) -> None:
-        """Takes over the hashes of the prompt that `leader` has just computed, and its rows at `places`."""
-        self._hashes = leader._hashes.copy()
-        self.rows.hold(places)
+    def copy_block_hashes(self, parent: "Sequence") -> None:
+        """Spares a fork from hashing the prompt again. `parent` must have computed nothing beyond the prompt."""
+        self._hashes = parent._hashes.copy()
+
+    def append(self, token_id: int) -> None:
+        """Adds a generated token. The worker has now dropped the embeddings, since all of them are computed."""
+        self.token_ids.append(token_id)
+        if self.encoder_inputs.has_any:
+            self.encoder_inputs.reset()
 
     @property
-    def ready(self) -> int:
-        """How many tokens could be computed now."""
-        absent = self.rows.first_absent(self.computed)
-        return (len(self.tokens) if absent is None else absent) - self.computed
+    def num_ready_tokens(self) -> int:
+        """How many tokens could be computed now: those before the first absent embedding."""
+        absent = self.encoder_inputs.first_absent(self.num_computed_tokens)
+        return (len(self.token_ids) if absent is None else absent) - self.num_computed_tokens
 
     @property
-    def decoding(self) -> bool:
-        return self.computed == len(self.tokens) - 1 >= self.prompt_len
+    def is_decoding(self) -> bool:
+        return self.num_computed_tokens == len(self.token_ids) - 1 >= self.num_prompt_tokens
 
-    def slots(self, tokens: int) -> int:
-        """How many slots its first `tokens` fill."""
-        return max(0, tokens - self._cross_len) + min(tokens, self._cross_len) // self._packing
+    def slots_for(self, num_tokens: int) -> int:
+        """How many slots of its blocks its first `num_tokens` fill."""
+        return max(0, num_tokens - self._cross_len) + min(num_tokens, self._cross_len) // self._cross_packing
 
-    def tokens_in(self, slots: int) -> int:
-        return slots + min(slots, self._cross_len // self._packing) * (self._packing - 1)
+    def tokens_in(self, num_slots: int) -> int:
+        """How many of its tokens the first `num_slots` hold."""
+        return num_slots + min(num_slots, self._cross_len // self._cross_packing) * (self._cross_packing - 1)
 
     def block_hashes(self, first: int, end: int, block_size: int) -> list[bytes]:
-        """Each covers all tokens up to its block's end, and the identity of every media item among them."""
+        """The hashes of the blocks [first, end). Each covers all tokens and media items up to its block's end."""
         for block in range(len(self._hashes) - 1, end):
-            start, stop = self.tokens_in(block * block_size), self.tokens_in((block + 1) * block_size)
-            digest = hashlib.sha256(self._hashes[-1] + array("I", self.tokens[start:stop]).tobytes())
-            for item in self.rows.items:
-                if rows := item.rows_within(start, stop):
-                    ends = item.places[rows[0]], item.places[rows[-1]]
-                    digest.update(b"%d %d %d %d " % (*ends, rows.start, len(rows)) + item.key)
+            start = self.tokens_in(block * block_size)
+            stop = self.tokens_in((block + 1) * block_size)
+            digest = hashlib.sha256(self._hashes[-1] + array("I", self.token_ids[start:stop]).tobytes())
+            for item in self.encoder_inputs.items:
+                if within := item.embeddings_within(start, stop):
+                    ends = item.token_indices[within[0]], item.token_indices[within[-1]]
+                    digest.update(b"%d %d %d %d " % (*ends, within.start, len(within)) + item.key)
             self._hashes.append(digest.digest())
         return self._hashes[first + 1 : end + 1]

@@ -1,57 +1,55 @@
-"""One of a request's answers, from the engine's tokens to what the caller gets."""
+"""Turns the engine's tokens into the deltas that a caller gets."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from triptych_llm.engine.core import Job, Token
+from triptych_llm.engine.sequence_state import TokenOutput
 from triptych_llm.structured_output.call_parser import CallDelta, CallParser
-from triptych_llm.structured_output.logits_processor import GrammarGuide
 from triptych_llm.usage import Usage
 
-Ending = Literal["stop", "length", "tool_calls"]
+ChoiceFinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class Logprob(NamedTuple):
+class TokenLogprob(NamedTuple):
     token_id: int
-    text: bytes
+    text: bytes  # Which need not be whole characters.
     logprob: float
 
 
 @dataclass(slots=True)
 class Delta:
+    """The next piece of one choice."""
+
     index: int
     text: str
     token_ids: list[int]
     calls: Sequence[CallDelta] = ()
-    logprobs: Sequence[Sequence[Logprob]] = ()  # For each token: its own, and then the likeliest.
-    finish_reason: Ending | None = None
+    logprobs: Sequence[Sequence[TokenLogprob]] = ()  # For each token: its own, and then the likeliest.
+    finish_reason: ChoiceFinishReason | None = None
     usage: Usage | None = None
 
 
 @dataclass
-class Choice:
-    job: Job
-    guide: GrammarGuide | None
-    parser: CallParser | None
-    spell: Callable[[list[int]], bytes] | None  # If log probabilities are wanted.
+class OutputProcessor:
+    """One choice on the event loop's side. It separates tool calls from text, and spells out log probabilities."""
 
-    @property
-    def ending(self) -> Ending:
-        reason = self.job.answer.finish_reason
-        assert reason
-        return "tool_calls" if reason == "stop" and self.parser and self.parser.has_whole_calls else reason
+    call_parser: CallParser | None
+    token_bytes: Callable[[int], bytes] | None  # If log probabilities are wanted.
 
-    def delta(self, tokens: Sequence[Token]) -> Delta:
-        last = tokens[-1].last
-        if last and self.guide and self.guide.failure:
-            raise self.guide.failure
-        delta = Delta(self.job.choice, "".join(token.text for token in tokens), [token.id for token in tokens])
-        if self.parser:
-            delta.text, delta.calls = self.parser.add(delta.text, last)
-        if spell := self.spell:
-            scored = (token.scores for token in tokens if not self.job.answer.is_stop_token(token.id))
-            delta.logprobs = [[Logprob(token, spell([token]), logprob) for token, logprob in each] for each in scored]
-        if last:
-            delta.finish_reason = self.ending
+    def process(self, tokens: Sequence[TokenOutput]) -> Delta:
+        """`tokens` are the choice's next ones."""
+        last = tokens[-1]
+        delta = Delta(last.choice, "".join(token.text for token in tokens), [token.token_id for token in tokens])
+        delta.finish_reason = last.finish_reason
+        if self.call_parser:
+            delta.text, delta.calls = self.call_parser.add(delta.text, last.finish_reason is not None)
+            if last.finish_reason == "stop" and self.call_parser.has_whole_calls:
+                delta.finish_reason = "tool_calls"
+        if token_bytes := self.token_bytes:
+            delta.logprobs = [
+                [TokenLogprob(token_id, token_bytes(token_id), logprob) for token_id, logprob in token.logprobs]
+                for token in tokens
+                if token.logprobs
+            ]
         return delta

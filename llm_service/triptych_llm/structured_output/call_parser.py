@@ -17,6 +17,8 @@ _SPACE = re.compile(r"\s+")
 
 
 class CallDelta(NamedTuple):
+    """The next piece of a tool call."""
+
     index: int  # type: ignore[assignment]
     id: str = ""  # This and the name are only in a call's first piece.
     name: str = ""
@@ -28,14 +30,18 @@ class _Nesting:
 
     def __init__(self, depth: int = 0) -> None:
         self.scanned = 0
-        self._depth, self._in_string, self._escaped = depth, False, False
+        self._depth = depth
+        self._in_string = False
+        self._escaped = False
 
     def closes(self, text: str) -> bool:
-        """If so, `scanned` is just past the closing brace."""
+        """Whether the object ends within `text`. If so, `scanned` is just past the closing brace."""
         while self.scanned < len(text):
-            char, self.scanned = text[self.scanned], self.scanned + 1
+            char = text[self.scanned]
+            self.scanned += 1
             if self._in_string:
-                self._in_string, self._escaped = self._escaped or char != '"', char == "\\" and not self._escaped
+                self._in_string = self._escaped or char != '"'
+                self._escaped = char == "\\" and not self._escaped
             elif char == '"':
                 self._in_string = True
             elif char in "{}":
@@ -46,19 +52,22 @@ class _Nesting:
 
 
 class CallParser:
-    """Text is held back while it could start a call. What turns out not to be a call to a known tool stays text.
+    """Finds the tool calls in one answer.
 
+    Text is held back while it could start a call. What turns out not to be a call to a known tool stays text.
     Each state is a method that takes what it can from `_held`, and says whether the next state should go on.
     """
 
     def __init__(self, form: CallFormat, names: Collection[str]) -> None:
         self.calls = 0
-        self._form, self._names = form, names
+        self._form = form
+        self._names = names
         self._state: Callable[[], bool] = self._in_text if form.opener else self._in_head
         self._held = ""
         self._opening = ""  # What led up to a possible call: the opener, and the space before it.
         self._nesting = _Nesting()
-        self._text, self._deltas = "", list[CallDelta]()
+        self._text = ""
+        self._deltas: list[CallDelta] = []
 
     @property
     def has_whole_calls(self) -> bool:
@@ -71,7 +80,9 @@ class CallParser:
         if last and self._state not in (self._in_tail, self._in_closer):
             rest = self._opening + self._held
             self._text += rest if rest.strip("; \n") or not self.calls else ""
-        result, self._text, self._deltas = (self._text, self._deltas), "", []
+        result = self._text, self._deltas
+        self._text = ""
+        self._deltas = []
         return result
 
     def _take(self, count: int) -> str:
@@ -79,7 +90,8 @@ class CallParser:
         return taken
 
     def _enter(self, state: Callable[[], bool], depth: int = 0) -> bool:
-        self._state, self._nesting = state, _Nesting(depth)
+        self._state = state
+        self._nesting = _Nesting(depth)
         return True
 
     def _in_text(self) -> bool:
@@ -115,16 +127,19 @@ class CallParser:
         return self._enter(self._in_closer)
 
     def _give_up(self) -> bool:
-        self._text, self._opening = self._text + self._opening, ""
+        self._text += self._opening
+        self._opening = ""
         return self._enter(self._in_text)
 
     def _begin(self, name: str, arguments: str = "") -> None:
         self._deltas.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, arguments))
-        self.calls, self._opening = self.calls + 1, ""
+        self.calls += 1
+        self._opening = ""
 
     def _take_nested(self) -> tuple[str, bool]:
         closed = self._nesting.closes(self._held)
-        taken, self._nesting.scanned = self._take(self._nesting.scanned), 0
+        taken = self._take(self._nesting.scanned)
+        self._nesting.scanned = 0
         return taken, closed
 
     def _in_arguments(self) -> bool:

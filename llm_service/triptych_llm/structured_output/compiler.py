@@ -1,17 +1,18 @@
-"""Makes requests' guides, away from the engine's thread and the event loop."""
+"""Compiles requests' grammars, away from the engine's thread and the event loop."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
+from triptych_common.cpus import max_threads
 from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_llm.request import Request
 from triptych_llm.structured_output.call_format import CallFormat
-from triptych_llm.structured_output.grammar import Grammar, grammars
-from triptych_llm.structured_output.logits_processor import GrammarGuide, problem_of
+from triptych_llm.structured_output.grammar import Grammar, grammars, needs_grammar
+from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, MaskFiller, problem_of
 from triptych_llm.structured_output.trial import Trials
 from triptych_llm.tokenizer import Tokenizer
 
@@ -19,23 +20,29 @@ from triptych_llm.tokenizer import Tokenizer
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 
 
-class Compiler:
-    """It builds its index of the vocabulary at the first use, which spares the start a second or two."""
+class GrammarCompiler:
+    """Makes logits processors for one model. It indexes the vocabulary at the first use, which shortens the start."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos: Collection[int], form: CallFormat) -> None:
-        self._tokenizer, self._vocab_size, self._eos, self._form = tokenizer, vocab_size, eos, form
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos = eos
+        self._form = form
         self._threads = ThreadPoolExecutor(2, "grammar")  # Its own, so that slow schemas delay no other request.
-        self._trials, self._lock = Trials(), threading.Lock()
+        self._trials = Trials()
+        self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
 
-    async def guides(self, request: Request) -> list[GrammarGuide]:
-        """One for each choice."""
-        return await asyncio.wrap_future(self._threads.submit(self._guides, request))
+    async def logits_processors(self, request: Request) -> Sequence[GrammarLogitsProcessor | None]:
+        """One for each choice. They are None if the request needs no grammar."""
+        if not needs_grammar(request):
+            return [None] * request.num_choices
+        return await asyncio.wrap_future(self._threads.submit(self._logits_processors, request))
 
-    async def speller(self) -> Callable[[list[int]], bytes]:
-        """Gives tokens' bytes, which need not be whole characters."""
+    async def token_bytes(self) -> Callable[[int], bytes]:
+        """A function that gives a token's bytes, which need not be whole characters."""
         vocabulary = self._index or await asyncio.to_thread(self._vocabulary)
-        return lambda tokens: vocabulary.decode_bytes([token for token in tokens if token < self._tokenizer.size])
+        return lambda token_id: vocabulary.decode_bytes([token_id]) if token_id < self._tokenizer.size else b""
 
     def _vocabulary(self) -> LLTokenizer:
         with self._lock:
@@ -45,12 +52,14 @@ class Compiler:
                     self._index = LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None)
                 except ValueError as error:
                     raise Unsupported(f"This model's tokenizer allows no grammar and no logprobs: {error}") from None
+                self._masks = MaskFiller(LLExecutor(max_threads()), self._index.vocab_size, self._tokenizer.size)
             return self._index
 
-    def _guides(self, request: Request) -> list[GrammarGuide]:
+    def _logits_processors(self, request: Request) -> list[GrammarLogitsProcessor]:
         wanted = grammars(request, self._form, self._tokenizer)
-        guide = GrammarGuide([self._matcher(grammar) for grammar in wanted], wanted[0].param, self._tokenizer.size)
-        return [guide.copy() for _ in range(request.choices)]
+        matchers = [self._matcher(grammar) for grammar in wanted]
+        processor = GrammarLogitsProcessor(matchers, wanted[0].param, self._masks)
+        return [processor.copy() for _ in range(request.num_choices)]
 
     def _matcher(self, grammar: Grammar) -> LLMatcher:
         if not self._trials.passes([part.source for part in grammar.parts or [grammar]]):

@@ -19,21 +19,24 @@ _MAX_PATTERN_CHARS = 8192
 
 
 class Grammar(NamedTuple):
+    """A grammar in llguidance's Lark syntax, and the request field that it came from."""
+
     source: str
     param: str
     parts: tuple["Grammar", ...] = ()  # All that the caller wrote, if that is not the whole.
 
 
-def is_guided(request: Request) -> bool:
-    """A model that chooses freely among loose tools is only parsed, so any schema will do for those."""
+def needs_grammar(request: Request) -> bool:
+    """Whether the answer is constrained. A free choice among loose tools is only parsed, so any schema will do."""
     tools = request.tools
     enforced = tools.mode == "required" or tools.only or tools.single_call
     return request.response_format is not None or any(enforced or tool.strict for tool in tools.allowed)
 
 
 def grammars(request: Request, form: CallFormat, tokenizer: Tokenizer) -> list[Grammar]:
-    """The answer must match one of them. They stay apart, since one lexer cannot tell an object from a bare call."""
-    tools, output = request.tools, request.response_format
+    """The grammars of which the answer must match one. A single lexer could not tell an object from a bare call."""
+    tools = request.tools
+    output = request.response_format
     result = [_output(output)] if output and tools.mode != "required" else []
     if tools.allowed:
         result.append(_calls(tools, form, tokenizer, or_text=tools.mode == "auto" and not output))
@@ -41,7 +44,8 @@ def grammars(request: Request, form: CallFormat, tokenizer: Tokenizer) -> list[G
 
 
 def _output(output: ResponseFormat) -> Grammar:
-    param, texts = "response_format", output.texts
+    param = "response_format"
+    texts = output.texts
     if output.kind == "json_schema":
         body = _json(read_schema(texts[0], param), _INDENTED, param)
     elif output.kind == "regex":
@@ -67,7 +71,7 @@ def _patterns(value: Any) -> Iterator[str]:
 
 
 def _check_patterns(patterns: Iterable[str], param: str) -> None:
-    """A pattern is expanded only when the answer reaches it, within a step, in time that grows with its square."""
+    """Refuses long patterns. One is expanded within a step, when the answer reaches it, in quadratic time."""
     short = all(len(pattern) <= _MAX_PATTERN_CHARS for pattern in patterns)
     require(short, param, f"free of patterns over {_MAX_PATTERN_CHARS} characters")
 
@@ -83,21 +87,22 @@ def _calls(tools: Tools, form: CallFormat, tokenizer: Tokenizer, or_text: bool) 
         return f"<[{token}]>" if token is not None else json.dumps(text) if text else ""
 
     arguments = {tool: _arguments(tool, tool.strict or tools.mode == "required") for tool in tools.allowed}
-    opener, spelled = tag(form.opener), json.dumps(form.opener)
+    opener = tag(form.opener)
+    spelled = json.dumps(form.opener)
     more = "" if tools.single_call else f"({json.dumps(form.separator)} {opener} call)*"
-    processor = [
+    rules = [
         f"calls: call {more}",
         f"call: ({' | '.join(f'tool{i}' for i in range(len(arguments)))}) {tag('}' + form.gap)} {tag(form.closer)}",
         *(f"tool{i}: {tag(form.head(tool.name))} {schema}" for i, (tool, schema) in enumerate(arguments.items())),
     ]
     if not form.opener:
         lead = "" if tokenizer.control_id("<|python_tag|>") is None else tag("<|python_tag|>") + "?"
-        processor += [f"start: {lead} calls" + " | TEXT" * or_text, r"TEXT: /\s*([^{\s](?s:.*))?/"]
+        rules += [f"start: {lead} calls" + " | TEXT" * or_text, r"TEXT: /\s*([^{\s](?s:.*))?/"]
     elif not or_text:
-        processor += [f"start: {opener} calls"]
+        rules += [f"start: {opener} calls"]
     elif opener == spelled:
-        processor += ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", f"TEXT: {_ANY_TEXT}"]
+        rules += ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", f"TEXT: {_ANY_TEXT}"]
     else:
-        processor += [f"start: TEXT ({opener} calls)?", f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {spelled} {_ANY_TEXT})"]
+        rules += [f"start: TEXT ({opener} calls)?", f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {spelled} {_ANY_TEXT})"]
     parts = (Grammar(f"start: {schema}", f"{tool.param}.parameters") for tool, schema in arguments.items())
-    return Grammar("\n".join(processor), "tools", tuple(parts))
+    return Grammar("\n".join(rules), "tools", tuple(parts))

@@ -6,7 +6,8 @@ from pydantic_core import from_json
 
 from triptych_llm.request import Tool, require
 
-MAX_CHARS, MAX_DEPTH = 1 << 20, 64
+MAX_CHARS = 1 << 20
+MAX_DEPTH = 64
 
 _NO_PARAMETERS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 

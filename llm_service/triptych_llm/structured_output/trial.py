@@ -21,7 +21,7 @@ _REMEMBERED = 4096
 
 
 class Trials:
-    """Safe on any thread."""
+    """Runs the trials, and remembers the grammars that passed. Safe on any thread."""
 
     def __init__(self) -> None:
         self._passed: set[bytes] = set()

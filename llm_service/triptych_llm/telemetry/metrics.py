@@ -9,8 +9,11 @@ _ENDINGS = ("stop", "length", "abort")
 
 
 class LlmMetrics(Metrics):
+    """The counters and histograms that requests feed. Gauges are added by the owners of what they read."""
+
     def __init__(self, model_name: str) -> None:
         super().__init__(model_name=model_name)
+        self.model_name = model_name
         self.preemptions = self.counter("num_preemptions", "Times that a request had to give up its KV blocks.")
         self.inter_token = self.histogram("inter_token_latency_seconds", "From one token of an answer to the next.")
         self._prompt = self.counter("prompt_tokens", "The prompt_tokens of accepted requests.")
@@ -37,7 +40,7 @@ class LlmMetrics(Metrics):
         }
 
     def count(self, before: Usage, now: Usage) -> None:
-        """The counters follow each request's one record as it grows."""
+        """Advances the counters by what a request's usage has grown."""
         self._generated.inc(now.completion_tokens - before.completion_tokens)
         if now.cached_tokens > before.cached_tokens:
             self._hits.inc(now.cached_tokens - before.cached_tokens)
@@ -48,6 +51,7 @@ class LlmMetrics(Metrics):
                 self._encoder[modality].inc(tokens)
 
     def end(self, outcome: str, usage: Usage, timings: Timings, choices: int) -> None:
+        """Records a request that has ended."""
         (self._ended if outcome in _ENDINGS else self._failed)[outcome].inc()
         if outcome in ("stop", "length"):
             self._prompt_sizes.observe(usage.prompt_tokens)

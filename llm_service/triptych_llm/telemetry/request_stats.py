@@ -1,104 +1,128 @@
-"""The running record of one request, from which every report of it is made."""
+"""The running record of one request, from which every report of it is made. Times are by time.perf_counter."""
 
-import dataclasses
-import json
-import logging
 import time
-from collections.abc import Callable
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from opentelemetry import trace
 
-from triptych_common.telemetry import tracing
-from triptych_common.telemetry.logs import USAGE_LOGGER
-from triptych_llm.encoder.client import RangeCost
-from triptych_llm.engine.core import Job
+from triptych_common.telemetry.tracing import Tracer
 from triptych_llm.telemetry.metrics import LlmMetrics
+from triptych_llm.telemetry.usage_log import log_usage
 from triptych_llm.usage import Timings, Usage
 
-_usage_log = logging.getLogger(USAGE_LOGGER)
+
+@dataclass
+class SequenceTimes:
+    """When a sequence reached each stage in the engine. Zero means not yet."""
+
+    created_at: float = field(default_factory=time.perf_counter)
+    admitted_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    prefill_s: float = 0.0  # The steps that it was in before its first token.
+
+    def admit(self, now: float) -> None:
+        self.admitted_at = self.admitted_at or now
+
+    def add_step(self, seconds: float) -> None:
+        if not self.first_token_at:
+            self.prefill_s += seconds
+
+    def add_token(self, now: float) -> float:
+        """Gives the seconds since the token before, or zero for the first."""
+        gap_s = now - (self.last_token_at or now)
+        self.first_token_at = self.first_token_at or now
+        self.last_token_at = now
+        return gap_s
 
 
-@dataclasses.dataclass
-class Account:
-    """Times are by time.perf_counter. A transcription adds up one job for each attempt at a window."""
+class RequestStats:
+    """A request's usage and timings. It keeps the metrics up to date, and at its end writes the log and the span."""
 
-    request_id: str
-    call: str
-    model: str
-    metrics: LlmMetrics
-    tracer: tracing.Tracer
-    hold_bytes: Callable[[int], None]
-
-    def __post_init__(self) -> None:
-        self.usage, self._choices, self._closed = Usage(), 1, False
-        self._arrived_at, self._accepted_at = time.perf_counter(), 0.0
-        self._first_token_at = self._last_token_at = 0.0
-        self._cut_s = self._encode_s = self._unscheduled_s = self._waited_s = self._prefill_s = self._decode_s = 0.0
+    def __init__(self, request_id: str, call: str, metrics: LlmMetrics, tracer: Tracer) -> None:
+        self.request_id = request_id
+        self.usage = Usage()
+        self._call = call
+        self._metrics = metrics
+        self._tracer = tracer
+        self._num_choices = 1
+        self._is_closed = False
+        self._arrived_at = time.perf_counter()
+        self._accepted_at = 0.0
+        self._first_token_at = 0.0
+        self._encoder_preprocess_s = 0.0
+        self._encode_s = 0.0
+        self._unscheduled_s = 0.0
+        self._waited_s = 0.0  # Before the first token and outside the request's own steps.
+        self._prefill_s = 0.0
+        self._decode_s = 0.0
 
     def accept(self, usage: Usage) -> None:
+        """The prompt is known to be good, and has been counted."""
         self._accepted_at = time.perf_counter()
-        self.tracer.stage("preprocess", self._arrived_at, self._accepted_at)
+        self._tracer.stage("preprocess", self._arrived_at, self._accepted_at)
         self.update(usage)
 
     def update(self, usage: Usage) -> None:
-        self.metrics.count(self.usage, usage)
+        self._metrics.count(self.usage, usage)
         self.usage = usage
 
-    def add_range(self, cost: RangeCost) -> None:
-        self._cut_s += cost.preprocess_s
-        self._encode_s += cost.encode_s
+    def add_token_gap(self, gap_s: float) -> None:
+        if gap_s:
+            self._metrics.inter_token.observe(gap_s)
 
-    def add_job(self, job: Job) -> None:
-        now, jobs = time.perf_counter(), (job, *job.forks)
-        last_token_at, self._choices = max(each.last_token_at for each in jobs), len(jobs)
-        self._unscheduled_s += (job.admitted_at or now) - job.created_at
-        self._waited_s += (job.first_token_at or now) - job.created_at - job.prefill_s
-        self._prefill_s += job.prefill_s
-        self._decode_s += last_token_at - job.first_token_at
-        self._first_token_at = self._first_token_at or job.first_token_at
-        self._last_token_at = max(self._last_token_at, last_token_at)
-        self.metrics.preemptions.inc(sum(each.sequence.preemptions for each in jobs))
-        self.tracer.stage("queue", job.created_at, job.admitted_at or now)
-        self.tracer.stage("prefill", job.admitted_at, job.first_token_at or now, {"compute_ms": job.prefill_s * 1e3})
-        self.tracer.stage("decode", job.first_token_at, last_token_at)
+    def add_encoder_time(self, preprocess_s: float, encode_s: float) -> None:
+        self._encoder_preprocess_s += preprocess_s
+        self._encode_s += encode_s
+
+    def add_sequences(self, choices: Sequence[SequenceTimes], num_preemptions: int) -> None:
+        """Adds one pass through the engine. A transcription makes one for each attempt at a window."""
+        now = time.perf_counter()
+        first = choices[0]
+        admitted_at = first.admitted_at or now
+        first_token_at = first.first_token_at or now
+        last_token_at = max(each.last_token_at for each in choices)
+        self._num_choices = len(choices)
+        self._first_token_at = self._first_token_at or first.first_token_at
+        self._unscheduled_s += admitted_at - first.created_at
+        self._waited_s += first_token_at - first.created_at - first.prefill_s
+        self._prefill_s += first.prefill_s
+        self._decode_s += last_token_at - first.first_token_at
+        self._metrics.preemptions.inc(num_preemptions)
+        self._tracer.stage("queue", first.created_at, admitted_at)
+        self._tracer.stage("prefill", first.admitted_at, first_token_at, {"compute_ms": first.prefill_s * 1e3})
+        self._tracer.stage("decode", first.first_token_at, last_token_at)
 
     def close(self, outcome: str) -> Timings:
-        """Only the first outcome counts. Call it before the last event, so that whoever sees that sees the metrics."""
+        """Ends the record. Only the first outcome counts.
+
+        Call it before the last event is sent, so that whoever sees that event also sees the metrics.
+        """
         timings = self._timings()
-        if not self._closed:
-            self._closed = True
-            self.metrics.end(outcome, self.usage, timings, self._choices)
-            self._report(outcome, timings)
+        if not self._is_closed:
+            self._is_closed = True
+            self._metrics.end(outcome, self.usage, timings, self._num_choices)
+            self._annotate_span(outcome)
+            log_usage(self.request_id, self._metrics.model_name, self._call, outcome, self.usage, timings)
         return timings
 
     def _timings(self) -> Timings:
-        """The queue is all waiting before the first token that is not for the request's own work."""
+        """`queue_s` is all waiting before the first token that is not for the request's own work."""
         now = time.perf_counter()
         return Timings(
-            preprocess_s=(self._accepted_at or now) - self._arrived_at + self._cut_s,
+            preprocess_s=(self._accepted_at or now) - self._arrived_at + self._encoder_preprocess_s,
             encode_s=self._encode_s,
-            queue_s=max(self._unscheduled_s, self._waited_s - self._cut_s - self._encode_s),
+            queue_s=max(self._unscheduled_s, self._waited_s - self._encoder_preprocess_s - self._encode_s),
             prefill_s=self._prefill_s,
             decode_s=self._decode_s,
             first_token_s=(self._first_token_at or now) - self._arrived_at,
             total_s=now - self._arrived_at,
         )
 
-    def _report(self, outcome: str, timings: Timings) -> None:
-        usage = self.usage
+    def _annotate_span(self, outcome: str) -> None:
         if (span := trace.get_current_span()).is_recording():
+            usage = self.usage
             counts = {"input": usage.prompt_tokens, "output": usage.completion_tokens, "encoder": usage.encoder_tokens}
             span.set_attributes({f"gen_ai.usage.{kind}_tokens": count for kind, count in counts.items()})
-            span.set_attributes({"gen_ai.response.model": self.model, "triptych.outcome": outcome})
-        line = {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": self.request_id,
-            "trace_id": tracing.trace_id(),
-            "model": self.model,
-            "call": self.call,
-            "outcome": outcome,
-            "usage": usage.as_dict(),
-            "timings": {name: round(ms, 3) for name, ms in timings.as_ms().items()},
-        }
-        _usage_log.info("%s", json.dumps(line))
+            span.set_attributes({"gen_ai.response.model": self._metrics.model_name, "triptych.outcome": outcome})

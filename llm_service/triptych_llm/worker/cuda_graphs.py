@@ -1,8 +1,9 @@
 """Replays decode steps as CUDA graphs. Launching a step's kernels one by one takes longer than running them."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,18 +12,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels import KvCache, PagedBatch
-from triptych_llm.models.base import Batch, Decoder
+from triptych_llm.layers.batch import ForwardBatch
+from triptych_llm.layers.cache_spec import CacheKind, LayerCache
+from triptych_llm.models import Decoder
 
 logger = logging.getLogger(__name__)
 
 Work = Callable[[], Tensor]
 
 _FEWEST_PAGES = 32
-_ROW_STEP = 32
+_BATCH_STEP = 32
 
 
 class CudaRecorder:
-    """Gives work that repeats the recorded launches, on the same memory."""
+    """Records work as a CUDA graph, and gives work that repeats the same launches on the same memory."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -40,49 +43,64 @@ class CudaRecorder:
 
 
 class _Graph(NamedTuple):
-    indices: Tensor
-    batch: Batch
+    ids_and_positions: Tensor
+    batch: ForwardBatch
     replay: Work
 
 
 class DecodeGraphs:
-    """A step is padded to one of a few shapes, and each shape is recorded when it first comes."""
+    """The graphs of a decoder. A step is padded to one of a few shapes, and each is recorded when it first comes."""
 
-    def __init__(self, decoder: Decoder, caches: Sequence[KvCache], record: Callable[[Work], Work]) -> None:
-        self._decoder, self._caches, self._record = decoder, caches, record
-        self._graphs: dict[tuple[int, ...], _Graph] = {}
+    def __init__(
+        self, decoder: Decoder, kv_caches: Mapping[LayerCache, KvCache], record: Callable[[Work], Work]
+    ) -> None:
+        self._decoder = decoder
+        self._kv_caches = kv_caches
+        self._record = record
+        self._graphs: dict[tuple[tuple[int, ...], ...], _Graph] = {}
 
-    def forward(self, indices: NDArray[np.int64], paged: PagedBatch) -> Tensor:
-        """`indices` is each sequence's one token and its three positions. The result may have more rows."""
-        kernels, (indices, paged) = self._decoder.kernels, _padded(indices, paged)
-        uploaded = kernels.upload(torch.from_numpy(indices))
-        if graph := self._graphs.get(paged.page_table.shape):
-            graph.indices.copy_(uploaded)
-            kernels.replan(graph.batch.attention, paged)
-            return graph.replay()
-        batch = Batch(uploaded[0], uploaded[1:], kernels.plan(paged, self._decoder.shape.heads), None, None)
+    def forward(self, ids_and_positions: NDArray[np.int64], paged: Mapping[CacheKind, PagedBatch]) -> Tensor:
+        """Takes [4, sequences]: each one's new token and its three positions. The result includes the padding."""
+        kernels = self._decoder.kernels
+        count = ids_and_positions.shape[1]
+        extra = min(_power_of_two(count) - count, -count % _BATCH_STEP)
+        uploaded = kernels.upload(torch.from_numpy(np.pad(ids_and_positions, ((0, 0), (0, extra)))))
+        paged = {kind: _padded(batch, extra) for kind, batch in paged.items()}
+        shape = tuple(batch.page_table.shape for batch in paged.values())
+        if not (graph := self._graphs.get(shape)):
+            return self._run_and_record(shape, uploaded, paged)
+        graph.ids_and_positions.copy_(uploaded)
+        for kind, batch in paged.items():
+            kernels.replan(graph.batch.plans[kind], batch)
+        return graph.replay()
 
-        def work() -> Tensor:
-            return self._decoder.forward(batch, self._caches)
-
+    def _run_and_record(
+        self, shape: tuple[tuple[int, ...], ...], ids_and_positions: Tensor, paged: Mapping[CacheKind, PagedBatch]
+    ) -> Tensor:
+        plans = {kind: self._decoder.kernels.plan(batch, kind.heads) for kind, batch in paged.items()}
+        batch = ForwardBatch(ids_and_positions[0], ids_and_positions[1:], plans, self._kv_caches)
+        work: Work = functools.partial(self._decoder.forward, batch)
         result = work()  # It also compiles the kernels, which cannot happen during a recording.
         try:
             replay = self._record(work)
         except RuntimeError:
             logger.warning("a step cannot be recorded as a CUDA graph, so its shape will run eagerly", exc_info=True)
             replay = work
-        self._graphs[paged.page_table.shape] = _Graph(uploaded, batch, replay)
+        self._graphs[shape] = _Graph(ids_and_positions, batch, replay)
         return result
 
 
-def _padded(indices: NDArray[np.int64], paged: PagedBatch) -> tuple[NDArray[np.int64], PagedBatch]:
-    """Extra rows read one key and store nothing."""
-    rows, pages = paged.page_table.shape
-    extra = min((1 << (rows - 1).bit_length()) - rows, -rows % _ROW_STEP)
-    width = max(_FEWEST_PAGES, 1 << (pages - 1).bit_length())
-    return np.pad(indices, ((0, 0), (0, extra))), dataclasses.replace(
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _padded(paged: PagedBatch, extra: int) -> PagedBatch:
+    """The batch with `extra` sequences that read one key and store nothing, and with a wider page table."""
+    count, pages = paged.page_table.shape
+    width = max(_FEWEST_PAGES, _power_of_two(pages))
+    return dataclasses.replace(
         paged,
-        query_starts=np.arange(rows + extra + 1, dtype=np.int32),
+        query_starts=np.arange(count + extra + 1, dtype=np.int32),
         context_lens=np.pad(paged.context_lens, (0, extra), constant_values=1),
         page_table=np.pad(paged.page_table, ((0, extra), (0, width - pages))),
         slots=np.pad(paged.slots, (0, extra), constant_values=-1),

@@ -1,121 +1,163 @@
-"""Runs one step's tokens through the decoder."""
+"""Turns a step's chunks into a batch on the device, and runs the decoder on it."""
 
 import bisect
+import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels import PAGE, PagedBatch
-from triptych_llm.inputs.layout import Layout
-from triptych_llm.models.base import Batch, Cross, Decoder, Spliced
+from triptych_llm.layers.batch import CrossTokens, ForwardBatch, MediaTokens
+from triptych_llm.layers.cache_spec import CacheKind, SlidingWindow
+from triptych_llm.models import Decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs
-from triptych_llm.worker.kv_cache import KvPool
+from triptych_llm.worker.kv_cache import KvCacheMemory
+from triptych_llm.worker.layout import Layout
+from triptych_llm.worker.protocol import SequenceChunk
 
 
-class Rows(NamedTuple):
-    """Encoder output, and the index in the sequence that each row stands at."""
+class MediaEmbeddings(NamedTuple):
+    """Some of an encoder's output, with the index in the sequence at which each embedding stands."""
 
-    places: Sequence[int]
+    token_indices: Sequence[int]  # Ascending.
     embeddings: Tensor
 
 
-class Piece(NamedTuple):
-    """One sequence's part of a step."""
+class ChunkInput(NamedTuple):
+    """A chunk, with what the worker knows of its sequence."""
 
-    start: int  # The index of its first token.
-    tokens: Sequence[int]
-    blocks: Sequence[int]
-    rows: Sequence[Rows]  # May reach beyond the piece.
-    needs_logits: bool
+    chunk: SequenceChunk
     layout: Layout = Layout()
+    media: Sequence[MediaEmbeddings] = ()  # They may reach beyond the chunk.
 
     @property
-    def span(self) -> range:
-        """Its real tokens, counted from the sequence's first."""
-        start = self.start - self.layout.cross_len
-        return range(max(0, start), start + len(self.tokens))
+    def tokens(self) -> range:
+        """The indices of its real tokens, counted from the sequence's first."""
+        cross_len = self.layout.cross_len
+        return range(max(0, self.chunk.start - cross_len), self.chunk.end - cross_len)
 
-    def own_rows(self) -> Iterator[Rows]:
-        for places, embeddings in self.rows:
-            first, end = (bisect.bisect_left(places, at) for at in (self.start, self.start + len(self.tokens)))
+    def own_media(self) -> Iterator[MediaEmbeddings]:
+        """The embeddings that stand within the chunk."""
+        for token_indices, embeddings in self.media:
+            first = bisect.bisect_left(token_indices, self.chunk.start)
+            end = bisect.bisect_left(token_indices, self.chunk.end)
             if first < end:
-                yield Rows(places[first:end], embeddings[first:end])
+                yield MediaEmbeddings(token_indices[first:end], embeddings[first:end])
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, total_blocks: int, block_size: int, graphed: bool = False) -> None:
-        self._decoder, self._kernels, self._block_size = decoder, decoder.kernels, block_size
-        self._pool = KvPool(decoder.kernels, decoder.shape, total_blocks, block_size)
-        self.packing, self.clear = decoder.shape.packing, self._pool.clear
-        self._graphs = (
-            DecodeGraphs(decoder, self._pool.caches, CudaRecorder()) if graphed and decoder.kernels.replays else None
+    """A decoder and its KV cache. It keeps nothing else from one step to the next."""
+
+    def __init__(self, decoder: Decoder, total_blocks: int, block_size: int, cuda_graphs: bool = False) -> None:
+        self.decoder = decoder
+        self.total_blocks = total_blocks
+        self.block_size = block_size
+        self.kv_cache = KvCacheMemory(decoder.kernels, decoder.cache_spec, total_blocks, block_size)
+        self._kernels = decoder.kernels
+        self._self_kinds = {cache.kind for cache in decoder.cache_spec.self_layers}
+        self._graphs: DecodeGraphs | None = None
+        if cuda_graphs and decoder.kernels.replays:
+            self._graphs = DecodeGraphs(decoder, self.kv_cache.by_layer, CudaRecorder())
+
+    def execute(self, inputs: Sequence[ChunkInput]) -> Tensor:
+        """Float32 logits of the last token of each chunk that needs them."""
+        self._store_cross_kv([each for each in inputs if each.chunk.start < each.layout.cross_len])
+        if inputs := [each for each in inputs if each.tokens]:
+            hidden = self._forward(inputs)
+            ends = itertools.accumulate(len(each.tokens) for each in inputs)
+            if last := [end - 1 for each, end in zip(inputs, ends, strict=True) if each.chunk.needs_logits]:
+                wanted = hidden if len(last) == len(hidden) else hidden.index_select(0, self._upload_indices(last))
+                return self.decoder.logits(wanted)
+        return torch.empty(0, self.decoder.vocab_size)
+
+    def _forward(self, inputs: Sequence[ChunkInput]) -> Tensor:
+        token_ids = [token_id for each in inputs for token_id in each.chunk.token_ids[-len(each.tokens) :]]
+        positions = np.concatenate([each.layout.positions(each.tokens.start, each.tokens.stop) for each in inputs], 1)
+        ids_and_positions = np.concatenate([[token_ids], positions], dtype=np.int64)
+        paged = self._self_attention(inputs)
+        media = self._media_tokens(inputs)
+        cross = None
+        if any(each.layout.views for each in inputs):
+            cross, paged[self.decoder.cache_spec.cross_layers[0].kind] = self._cross_attention(inputs)
+        if self._graphs and len(token_ids) == len(inputs) and not media and not cross:
+            return self._graphs.forward(ids_and_positions, paged)
+        uploaded = self._upload_indices(ids_and_positions)
+        plans = {kind: self._kernels.plan(batch, kind.heads) for kind, batch in paged.items()}
+        return self.decoder.forward(
+            ForwardBatch(uploaded[0], uploaded[1:], plans, self.kv_cache.by_layer, media, cross)
         )
 
-    def execute(self, pieces: Sequence[Piece], sharing_cores: bool = False) -> Tensor:
-        """Float32 logits of the last token of each piece that needs them."""
-        self._kernels.share_cores(sharing_cores)
-        self._store_cross_rows([piece for piece in pieces if piece.start < piece.layout.cross_len])
-        if pieces := [piece for piece in pieces if piece.span]:
-            layouts = [(p.span.start, len(p.span), self._pool.split(p.blocks, p.layout.cross_len)[1]) for p in pieces]
-            paged = PagedBatch.build(layouts, self._block_size)
-            offsets = paged.query_starts.tolist()
-            x = self._forward(pieces, paged, offsets)
-            if last := [end - 1 for piece, end in zip(pieces, offsets[1:], strict=True) if piece.needs_logits]:
-                return self._decoder.logits(x if len(last) == len(x) else x.index_select(0, self._indices(last)))
-        return torch.empty(0, self._decoder.vocab_size)
+    def _self_attention(self, inputs: Sequence[ChunkInput]) -> dict[CacheKind, PagedBatch]:
+        sequences = [
+            (each.tokens.start, len(each.tokens), each.chunk.block_table[self._num_cross_blocks(each) :])
+            for each in inputs
+        ]
+        causal = PagedBatch.build(sequences, self.block_size)
+        return {
+            kind: _windowed(causal, inputs, kind.num_tokens) if isinstance(kind, SlidingWindow) else causal
+            for kind in self._self_kinds
+        }
 
-    def _forward(self, pieces: Sequence[Piece], paged: PagedBatch, offsets: Sequence[int]) -> Tensor:
-        tokens = [token for piece in pieces for token in piece.tokens[-len(piece.span) :]]
-        positions = np.concatenate([p.layout.positions(p.span.start, p.span.stop) for p in pieces], axis=1)
-        indices, placed = (
-            np.concatenate([[tokens], positions], dtype=np.int64),
-            list(zip(pieces, offsets, strict=False)),
-        )
-        spliced, cross = self._spliced(placed), self._cross(placed)
-        if self._graphs and len(tokens) == len(pieces) and not spliced and not cross:
-            return self._graphs.forward(indices, paged)
-        uploaded, attention = self._indices(indices), self._kernels.plan(paged, self._decoder.shape.heads)
-        return self._decoder.forward(Batch(uploaded[0], uploaded[1:], attention, spliced, cross), self._pool.caches)
+    def _media_tokens(self, inputs: Sequence[ChunkInput]) -> MediaTokens | None:
+        token_indices: list[int] = []
+        found: list[MediaEmbeddings] = []
+        for each, offset in _with_offsets(inputs):
+            for media in () if each.layout.cross_len else each.own_media():
+                token_indices += (offset + index - each.chunk.start for index in media.token_indices)
+                found.append(media)
+        return MediaTokens(self._upload_indices(token_indices), self._upload_embeddings(found)) if found else None
 
-    def _spliced(self, placed: Sequence[tuple[Piece, int]]) -> Spliced | None:
-        found = [(rows, at - p.start) for p, at in placed if not p.layout.cross_len for rows in p.own_rows()]
+    def _cross_attention(self, inputs: Sequence[ChunkInput]) -> tuple[CrossTokens, PagedBatch]:
+        views = []
+        token_indices: list[int] = []
+        follows_media: list[bool] = []
+        for each, offset in _with_offsets(inputs):
+            for tokens, view in each.layout.views_within(each.tokens):
+                views.append((len(tokens), view.embeddings, self._cross_pages(each)))
+                token_indices += (offset + index - each.tokens.start for index in tokens)
+                follows_media += [view.follows_media] * len(tokens)
+        follows = self._kernels.upload(torch.tensor(follows_media, dtype=self._kernels.dtype)[:, None])
+        return CrossTokens(self._upload_indices(token_indices), follows), PagedBatch.of_views(views)
+
+    def _store_cross_kv(self, inputs: Sequence[ChunkInput]) -> None:
+        """Projects the chunks' cross-attention embeddings to keys and values, and writes those to the cache."""
+        found = [(media, self._cross_pages(each)) for each in inputs for media in each.own_media()]
         if not found:
-            return None
-        at = self._indices([place + shift for rows, shift in found for place in rows.places])
-        return Spliced(at, self._joined([rows for rows, _ in found]))
+            return
+        indices = [(np.array(media.token_indices, np.int32), pages) for media, pages in found]
+        slots = np.concatenate([pages[index // PAGE] * PAGE + index % PAGE for index, pages in indices])
+        for layer, kv in self.decoder.cross_kv(self._upload_embeddings([media for media, _ in found])):
+            self._kernels.store(kv, slots, self.kv_cache.by_layer[layer])
 
-    def _cross(self, placed: Sequence[tuple[Piece, int]]) -> Cross | None:
-        views, at, follows = [], list[int](), list[bool]()
-        for piece, offset in placed:
-            for tokens, view in piece.layout.views_within(piece.span.start, piece.span.stop):
-                views.append((len(tokens), view.rows, self._cross_pages(piece)))
-                at += (offset + token - piece.span.start for token in tokens)
-                follows += [view.follows_media] * len(tokens)
-        if not views:
-            return None
-        attention = self._kernels.plan(PagedBatch.of_views(views), self._decoder.shape.heads)
-        return Cross(
-            self._indices(at),
-            attention,
-            self._kernels.upload(torch.tensor(follows, dtype=self._kernels.dtype)[:, None]),
-        )
+    def _num_cross_blocks(self, each: ChunkInput) -> int:
+        """A block table starts with the blocks of cross-attention embeddings, and goes on with those of tokens."""
+        return each.layout.cross_slots // self.block_size
 
-    def _store_cross_rows(self, pieces: Sequence[Piece]) -> None:
-        if found := [(rows, self._cross_pages(piece)) for piece in pieces for rows in piece.own_rows()]:
-            places = [(np.array(rows.places, np.int32), pages) for rows, pages in found]
-            slots = np.concatenate([pages[at // PAGE] * PAGE + at % PAGE for at, pages in places])
-            projections = self._decoder.project_rows(self._joined([rows for rows, _ in found]))
-            for kv, cache in zip(projections, self._pool.caches, strict=False):
-                self._kernels.store(kv, slots, cache)
+    def _cross_pages(self, each: ChunkInput) -> NDArray[np.int32]:
+        return self.kv_cache.cross_pages(each.chunk.block_table[: self._num_cross_blocks(each)])
 
-    def _cross_pages(self, piece: Piece) -> Any:
-        return self._pool.cross_pages(self._pool.split(piece.blocks, piece.layout.cross_len)[0])
+    def _upload_embeddings(self, media: Sequence[MediaEmbeddings]) -> Tensor:
+        return self._kernels.upload(torch.cat([each.embeddings for each in media])).to(self._kernels.dtype)
 
-    def _joined(self, rows: Sequence[Rows]) -> Tensor:
-        return self._kernels.upload(torch.cat([each.embeddings for each in rows])).to(self._kernels.dtype)
-
-    def _indices(self, values: Any) -> Tensor:
+    def _upload_indices(self, values: Any) -> Tensor:
         return self._kernels.upload(torch.from_numpy(np.asarray(values, np.int64)))
+
+
+def _with_offsets(inputs: Sequence[ChunkInput]) -> Iterator[tuple[ChunkInput, int]]:
+    """Each chunk, with the index in the batch of its first real token."""
+    return zip(inputs, itertools.accumulate((len(each.tokens) for each in inputs), initial=0), strict=False)
+
+
+def _windowed(causal: PagedBatch, inputs: Sequence[ChunkInput], window: int) -> PagedBatch:
+    """The same batch, in which each token sees only its own range of keys."""
+    views = [
+        (1, range(max(0, index + 1 - window), index + 1), pages)
+        for each, pages in zip(inputs, causal.page_table, strict=True)
+        for index in each.tokens
+    ]
+    return dataclasses.replace(PagedBatch.of_views(views), slots=causal.slots)

@@ -2,138 +2,169 @@
 
 import functools
 import random
-from collections import Counter
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from triptych_common.errors import RequestError
 from triptych_llm.request import SamplingParams
+from triptych_llm.worker.protocol import Logprob, SampledToken
 
 _GREEDY_BELOW = 1e-5
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _FIRST_CANDIDATES = 256  # The nucleus is nearly always among these, which spares sorting the vocabulary.
 
 
-class Guide(Protocol):
-    """Rules on what may follow an answer's tokens so far."""
+class LogitsProcessor(ABC):
+    """Rules on which tokens may come next in one sequence, such as a grammar."""
 
-    def restrict(self, logits: Tensor) -> None:
-        """Sets those of the tokens ruled out to -inf."""
+    @classmethod
+    @abstractmethod
+    def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
+        """Sets the logits of the tokens ruled out to -inf. It takes all of a step's processors of its class at once.
 
-    def record(self, token: int, logits: Tensor) -> bool:
-        """`logits` are those that it was chosen from. True if nothing may follow."""
+        `logits` is [processors, vocabulary].
+        """
+
+    @abstractmethod
+    def accept(self, token_id: int, logits: Tensor) -> bool:
+        """Takes note of the token that was sampled from `logits`, and says whether nothing may follow it.
+
+        A RequestError from here ends only this sequence.
+        """
 
 
-class Score(NamedTuple):
-    token: int
-    logprob: float
+@dataclass(frozen=True)
+class SamplerConfig:
+    """All that decides how one sequence's tokens are sampled."""
+
+    params: SamplingParams
+    prompt_token_ids: Sequence[int] = ()  # For the repetition penalty.
+    min_tokens: int = 0  # Until there are this many, `stop_token_ids` cannot be sampled.
+    stop_token_ids: Collection[int] = ()
+    top_logprobs: int | None = None
+    logits_processor: LogitsProcessor | None = None
 
 
 class SamplerState:
-    """One answer's settings, history and random stream, so that its sample does not depend on the batch."""
+    """One sequence's history and random stream, so that its tokens do not depend on the batch."""
 
-    def __init__(
-        self,
-        settings: SamplingParams,
-        prompt: Sequence[int],
-        guide: Guide | None = None,
-        top_logprobs: int | None = None,
-    ) -> None:
-        self.settings, self._guide, self._top_logprobs = settings, guide, top_logprobs
-        self.is_plain = not (_is_penalized(settings) or settings.logit_bias or guide or top_logprobs is not None)
-        self.scores: Sequence[Score] = ()  # If asked for: of the newest token, and then of the likeliest.
-        self.completed = False  # Whether its guide lets nothing follow.
+    def __init__(self, config: SamplerConfig) -> None:
+        self.config = config
+        self.params = params = config.params
+        self.random = random.Random(None if params.seed is None else params.seed % 2**64)
+        self._seen = set(config.prompt_token_ids) if params.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()  # Of the sampled tokens.
+        self._num_sampled = 0
         self._logprobs: Tensor | None = None
-        self.random = random.Random(None if settings.seed is None else settings.seed % 2**64)
-        self.seen = set(prompt) if settings.repetition_penalty != 1 else set()
-        self.generated: Counter[int] = Counter()
+        penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        self.is_plain = not (penalized or params.logit_bias or config.min_tokens or config.top_logprobs is not None)
 
-    def record(self, token: int) -> None:
-        self.seen.add(token)
-        self.generated[token] += 1
-
-    def prepare(self, logits: Tensor, banned: Collection[int]) -> None:
-        if self._top_logprobs is not None:
+    def prepare(self, logits: Tensor) -> None:
+        """Applies the bias, the penalties and `min_tokens` in place. Log probabilities are taken before those."""
+        if self.config.top_logprobs is not None:
             self._logprobs = logits.log_softmax(0).clamp_(min=_LEAST_LOGPROB)
-        if self.settings.logit_bias:
+        if self.params.logit_bias:
             logits.index_add_(0, *(each.to(logits.device) for each in self._bias))
-        penalize(logits, self, banned)
-        if self._guide:
-            self._guide.restrict(logits)
+        self._penalize(logits)
+        if self._num_sampled < self.config.min_tokens:
+            logits[_indices(self.config.stop_token_ids, logits)] = -torch.inf
 
-    def conclude(self, token: int, logits: Tensor) -> None:
-        self.record(token)
-        if self._guide:
-            self.completed = self._guide.record(token, logits)
-        if (logprobs := self._logprobs) is not None:
-            tokens = [token, *logprobs.topk(self._top_logprobs or 0).indices.tolist()]
-            self.scores, self._logprobs = list(map(Score, tokens, logprobs[tokens].tolist())), None
+    def accept(self, token_id: int, logits: Tensor) -> SampledToken | RequestError:
+        """Takes note of the token that was sampled from `logits`."""
+        self._num_sampled += 1
+        self._seen.add(token_id)
+        self._counts[token_id] += 1
+        processor = self.config.logits_processor
+        try:
+            is_final = processor.accept(token_id, logits) if processor else False
+        except RequestError as error:
+            return error.anew()
+        return SampledToken(token_id, self._take_logprobs(token_id), is_final)
+
+    def _penalize(self, logits: Tensor) -> None:
+        params = self.params
+        if (penalty := params.repetition_penalty) != 1:
+            seen = _indices([each for each in self._seen if each < len(logits)], logits)  # Some are only inputs.
+            values = logits[seen]
+            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+        if params.presence_penalty or params.frequency_penalty:
+            counts = logits.new_tensor(list(self._counts.values()))
+            logits[_indices(self._counts, logits)] -= params.presence_penalty + params.frequency_penalty * counts
+
+    def _take_logprobs(self, token_id: int) -> Sequence[Logprob]:
+        if (logprobs := self._logprobs) is None:
+            return ()
+        self._logprobs = None
+        token_ids = [token_id, *logprobs.topk(self.config.top_logprobs or 0).indices.tolist()]
+        return list(map(Logprob, token_ids, logprobs[token_ids].tolist()))
 
     @functools.cached_property
     def _bias(self) -> tuple[Tensor, Tensor]:
-        tokens, values = zip(*self.settings.logit_bias.items(), strict=True)
-        return torch.tensor(tokens), torch.tensor(values, dtype=torch.float32)
+        token_ids, values = zip(*self.params.logit_bias.items(), strict=True)
+        return torch.tensor(token_ids), torch.tensor(values, dtype=torch.float32)
 
 
-def sample(logits: Tensor, states: Sequence[SamplerState], banned: Sequence[Collection[int]]) -> list[int]:
-    """One token for each row of `logits`, which it overwrites."""
-    for row, (state, excluded) in enumerate(zip(states, banned, strict=True)):
-        if excluded or not state.is_plain:
-            state.prepare(logits[row], excluded)
-    # numpy's argmax is vectorized, and torch's on a CPU is not.
-    tokens: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
-    if drawn := [row for row, state in enumerate(states) if state.settings.temperature >= _GREEDY_BELOW]:
-        sums = weights(logits[drawn], [states[row].settings for row in drawn]).cumsum(1, dtype=torch.float64)
-        points = sums.new_tensor([[1 - states[row].random.random()] for row in drawn]) * sums[:, -1:]
-        picks = torch.searchsorted(sums, points).clamp_(max=logits.shape[1] - 1)
-        for row, (token,) in zip(drawn, picks.tolist(), strict=True):
-            tokens[row] = token
-    for row, (state, token) in enumerate(zip(states, tokens, strict=True)):
+def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampledToken | RequestError]:
+    """One token for each state. `logits` is [states, vocabulary], and is overwritten."""
+    for index, state in enumerate(states):
         if not state.is_plain:
-            state.conclude(token, logits[row])
-    return tokens
+            state.prepare(logits[index])
+    _apply_processors(logits, states)
+    token_ids = _choose(logits, states)
+    return [state.accept(token_id, own) for state, token_id, own in zip(states, token_ids, logits, strict=True)]
 
 
-def _is_penalized(settings: SamplingParams) -> bool:
-    return bool(settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty)
+def _indices(token_ids: Collection[int], logits: Tensor) -> Tensor:
+    return torch.tensor(list(token_ids), dtype=torch.long, device=logits.device)
 
 
-def penalize(logits: Tensor, state: SamplerState, banned: Collection[int]) -> None:
-    def indices(tokens: Collection[int]) -> Tensor:
-        return torch.tensor(list(tokens), dtype=torch.long, device=logits.device)
-
-    settings = state.settings
-    if settings.repetition_penalty != 1:
-        seen = indices([token for token in state.seen if token < len(logits)])  # Some tokens are only inputs.
-        values = logits[seen]
-        logits[seen] = torch.where(
-            values > 0, values / settings.repetition_penalty, values * settings.repetition_penalty
-        )
-    if settings.presence_penalty or settings.frequency_penalty:
-        counts = logits.new_tensor(list(state.generated.values()))
-        logits[indices(state.generated)] -= settings.presence_penalty + settings.frequency_penalty * counts
-    if banned:
-        logits[indices(banned)] = -torch.inf
+def _apply_processors(logits: Tensor, states: Sequence[SamplerState]) -> None:
+    by_class: dict[type[LogitsProcessor], dict[int, LogitsProcessor]] = defaultdict(dict)
+    for index, state in enumerate(states):
+        if processor := state.config.logits_processor:
+            by_class[type(processor)][index] = processor
+    for kind, processors in by_class.items():
+        indices = slice(None) if len(processors) == len(states) else list(processors)
+        own = logits[indices]
+        kind.restrict(list(processors.values()), own)
+        logits[indices] = own
 
 
-def weights(logits: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
-    """Probabilities up to a factor: 1 for each row's likeliest token, and 0 for those filtered out."""
-    temperatures = logits.new_tensor([[min(each.temperature, 1e30)] for each in settings])
+def _choose(logits: Tensor, states: Sequence[SamplerState]) -> list[int]:
+    """The likeliest token where the temperature is zero, and otherwise a draw."""
+    # numpy's argmax is vectorized, and torch's on a CPU is not.
+    token_ids: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
+    if drawn := [index for index, state in enumerate(states) if state.params.temperature >= _GREEDY_BELOW]:
+        sums = weights(logits[drawn], [states[index].params for index in drawn]).cumsum(1, dtype=torch.float64)
+        points = sums.new_tensor([[1 - states[index].random.random()] for index in drawn]) * sums[:, -1:]
+        picks = torch.searchsorted(sums, points).clamp_(max=logits.shape[1] - 1)
+        for index, (token_id,) in zip(drawn, picks.tolist(), strict=True):
+            token_ids[index] = token_id
+    return token_ids
+
+
+def weights(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+    """Probabilities up to a factor: 1 for each sequence's likeliest token, and 0 for those filtered out."""
+    temperatures = logits.new_tensor([[min(each.temperature, 1e30)] for each in params])
     result = (logits - logits.amax(1, keepdim=True)).div_(temperatures).exp_()
-    floors = result.new_tensor([[each.min_p] for each in settings])
-    if cut := [row for row, each in enumerate(settings) if each.top_k > 0 or each.top_p < 1]:
-        floors[cut] = torch.maximum(floors[cut], _least_kept(result[cut], [settings[row] for row in cut]))
+    floors = result.new_tensor([[each.min_p] for each in params])
+    if cut := [index for index, each in enumerate(params) if each.top_k > 0 or each.top_p < 1]:
+        floors[cut] = torch.maximum(floors[cut], _least_kept(result[cut], [params[index] for index in cut]))
     return result.masked_fill_(result < floors, 0)
 
 
-def _least_kept(weights: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
-    """The smallest weight that top-k and then top-p keep, [rows, 1]."""
+def _least_kept(weights: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+    """The smallest weight that top-k and then top-p keep, [sequences, 1]."""
     vocab_size = weights.shape[1]
-    limits = [each.top_k if 0 < each.top_k < vocab_size else vocab_size for each in settings]
+    limits = [each.top_k if 0 < each.top_k < vocab_size else vocab_size for each in params]
     top_k = torch.tensor(limits, device=weights.device)[:, None]
-    top_p = weights.new_tensor([[each.top_p] for each in settings], dtype=torch.float64)
+    top_p = weights.new_tensor([[each.top_p] for each in params], dtype=torch.float64)
     totals = weights.sum(1, keepdim=True, dtype=torch.float64)
     candidates = max([_FIRST_CANDIDATES, *(limit for limit in limits if limit < vocab_size)])
     while True:

@@ -8,15 +8,20 @@ from triptych_common.errors import Unsupported
 from triptych_common.media import SAMPLE_RATE, Detail, Size
 from triptych_common.models.families import MediaProcessor
 from triptych_common.models.families.audio import WINDOW_SAMPLES
-from triptych_llm.inputs.budget import Cost, fit
+from triptych_llm.inputs.budget import Cost, fit, total
 from triptych_llm.inputs.prompt import PromptLimits
 from triptych_llm.request import require
 
-_MOST_TOKENS, _MOST_IMAGES, _LONGEST_SIDE, _MOST_SECONDS = 1 << 30, 4096, 1 << 20, 86_400
+_MOST_TOKENS = 1 << 30
+_MOST_IMAGES = 4096
+_LONGEST_SIDE = 1 << 20
+_MOST_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The shape of a typical request."""
+
     prompt_tokens: int  # Of text, as usage counts it.
     output_tokens: int
     images: int = 0
@@ -34,44 +39,47 @@ class Workload:
 
 
 class Fit(NamedTuple):
+    """What one request of a workload takes, and how many such run at once."""
+
     encoder_tokens: int
     sequence_tokens: int  # The decoder's prompt.
-    cross_rows: int
-    blocks: int  # Of one request, at its end.
+    cross_embeddings: int
+    blocks: int  # At the request's end.
     requests: int
     limited_by: str
 
 
 def fit_workload(workload: Workload, processor: MediaProcessor | None, limits: PromptLimits, max_seqs: int) -> Fit:
-    """Images shrink to the server's budgets, as they would in a request."""
-    ladders = _ladders(workload, processor)
-    crossing = bool(processor and processor.cross_attends)
-    costs = [
-        [Cost(rows, 0 if crossing else rows) for rows in map(processor.num_tokens, sizes)]
-        for sizes in ladders
-        if processor
-    ]
-    cross_rows = sum(processor.num_embeddings(sizes[0]) for sizes in ladders if processor and crossing)
-    least_rows, least_tokens = (sum(ladder[-1][part] for ladder in costs) for part in (0, 1))
+    """Works out the fit. Images shrink to the server's budgets, as they would in a request."""
+    cross_attends = bool(processor and processor.cross_attends)
+    costs = []
+    cross_embeddings = 0
+    for sizes in _ladders(workload, processor):
+        assert processor
+        costs.append([Cost(count, 0 if cross_attends else count) for count in map(processor.num_tokens, sizes)])
+        cross_embeddings += processor.num_embeddings(sizes[0]) if cross_attends else 0
+    least = total(ladder[-1] for ladder in costs)
     budget = limits.max_mm_tokens or math.inf
-    room = limits.max_model_len - workload.prompt_tokens - (0 if crossing else limits.min_output_tokens)
-    rungs = fit(costs, max(budget, least_rows), max(room, least_tokens))
-    rows, tokens = (sum(ladder[rung][part] for ladder, rung in zip(costs, rungs, strict=True)) for part in (0, 1))
+    room = limits.max_model_len - workload.prompt_tokens - (0 if cross_attends else limits.min_output_tokens)
+    rungs = fit(costs, max(budget, least.encoder_tokens), max(room, least.sequence_tokens))
+    media = total(ladder[rung] for ladder, rung in zip(costs, rungs, strict=True))
 
-    length = workload.prompt_tokens + tokens + workload.output_tokens
-    blocks = -(-(length + limits.cross_len(cross_rows) // limits.packing) // limits.block_size)
+    sequence_tokens = workload.prompt_tokens + media.sequence_tokens
+    length = sequence_tokens + workload.output_tokens
+    blocks = -(-(length + limits.cross_slots(cross_embeddings)) // limits.block_size)
+    fits_context = length <= limits.max_model_len and media.sequence_tokens <= max(room, 0)
     bounds = {
         "kv_cache": limits.kv_tokens // limits.block_size // blocks,
         "max_num_seqs": max_seqs,
-        "max_model_len": max_seqs if length <= limits.max_model_len and (tokens <= room or not tokens) else 0,
-        "max_mm_tokens": max_seqs if rows <= budget else 0,
+        "max_model_len": max_seqs if fits_context else 0,
+        "max_mm_tokens": max_seqs if media.encoder_tokens <= budget else 0,
     }
     limited_by = min(bounds, key=bounds.__getitem__)
-    return Fit(rows, workload.prompt_tokens + tokens, cross_rows, blocks, bounds[limited_by], limited_by)
+    return Fit(media.encoder_tokens, sequence_tokens, cross_embeddings, blocks, bounds[limited_by], limited_by)
 
 
 def _ladders(workload: Workload, processor: MediaProcessor | None) -> list[list[Size]]:
-    """A transcription holds one window at a time, however long it is."""
+    """The sizes that each media item may take. A transcription holds one window at a time, however long it is."""
     samples = WINDOW_SAMPLES if processor and processor.transcribes else round(workload.audio_seconds * SAMPLE_RATE)
     ladders = []
     for size, count, param in (

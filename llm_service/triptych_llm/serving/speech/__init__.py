@@ -1,1 +1,1 @@
-"""Transcription with Whisper: a recording is heard window by window, each as a job of the engine."""
+"""Transcription with Whisper: a recording is heard window by window, each as a sequence in the engine."""

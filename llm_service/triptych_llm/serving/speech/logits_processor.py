@@ -1,28 +1,42 @@
 """What Whisper may say next: a language, a task, and then text between timestamps that only go forward."""
 
+from collections.abc import Sequence
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.worker.sampler import LogitsProcessor
 
 
-class WindowGuide:
-    """The prompt ends at the start token, so one job also finds the language and whether anybody speaks."""
+class WhisperLogitsProcessor(LogitsProcessor):
+    """Whisper's rules for one window, and a record of what it said there.
+
+    The prompt ends at the start token, so the same sequence also finds the language and whether anybody speaks.
+    """
 
     def __init__(self, vocabulary: SpeechVocabulary, language: str, translate: bool) -> None:
         self.language = language
         self.tokens: list[int] = []  # After the language and the task, without the end.
         self.no_speech_prob: float | None = None
-        self._vocabulary, self._suppressed = vocabulary, torch.tensor(vocabulary.suppressed)
+        self._vocabulary = vocabulary
+        self._suppressed = torch.tensor(vocabulary.suppressed)
         self._task = vocabulary.translate if translate else vocabulary.transcribe
         self._preamble_left = 2 if vocabulary.languages else 0
-        self._logprob_sum, self._scored = 0.0, 0
+        self._logprob_sum = 0.0
+        self._scored = 0
 
     @property
     def avg_logprob(self) -> float:
         return self._logprob_sum / max(1, self._scored)
 
-    def restrict(self, logits: Tensor) -> None:
+    @classmethod
+    def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
+        for processor, own in zip(processors, logits, strict=True):
+            processor.restrict_own(own)
+
+    def restrict_own(self, logits: Tensor) -> None:
         vocabulary = self._vocabulary
         if self.no_speech_prob is None:
             self.no_speech_prob = logits.softmax(0)[vocabulary.no_speech].item()
@@ -34,7 +48,7 @@ class WindowGuide:
         logits.fill_(-torch.inf)
         logits[vocabulary.languages[self.language] if self._preamble_left == 2 else self._task] = 0
 
-    def record(self, token: int, logits: Tensor) -> bool:
+    def accept(self, token: int, logits: Tensor) -> bool:
         if self._preamble_left:
             self._preamble_left -= 1
             return False
@@ -45,7 +59,8 @@ class WindowGuide:
         return token == self._vocabulary.end
 
     def _restrict_transcript(self, logits: Tensor) -> None:
-        vocabulary, first = self._vocabulary, self._vocabulary.first_timestamp
+        vocabulary = self._vocabulary
+        first = vocabulary.first_timestamp
         logits[self._suppressed] = -torch.inf
         words, times = logits[:first], logits[first:]
         stamps = [token - first for token in self.tokens if token >= first]

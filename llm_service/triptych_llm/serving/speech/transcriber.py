@@ -1,7 +1,6 @@
 """A transcription's path through the service."""
 
 import asyncio
-import contextlib
 import dataclasses
 import zlib
 from collections.abc import AsyncGenerator, Sequence
@@ -10,32 +9,37 @@ from dataclasses import dataclass
 from triptych_common.errors import MediaBudgetExceeded
 from triptych_common.media import SAMPLE_RATE, Modality, Size
 from triptych_common.models.families.audio import WINDOW_POSITIONS, WINDOW_SAMPLES
-from triptych_llm.encoder.client import EncoderPool
-from triptych_llm.encoder.session import MediaFeed
-from triptych_llm.engine.detokenizer import Answer
-from triptych_llm.engine.dispatch import Dispatcher
-from triptych_llm.inputs.layout import Layout, View
+from triptych_llm.encoder.client import EncoderClient
+from triptych_llm.encoder.session import MediaSession
+from triptych_llm.engine.async_engine import AsyncEngine
+from triptych_llm.engine.detokenizer import Detokenizer
+from triptych_llm.engine.sequence_state import SequenceState
+from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.inputs.prompt import PlacedMedia, Prompt
-from triptych_llm.loading import LoadedModel
 from triptych_llm.request import SamplingParams, SpeechRequest, Stopping
-from triptych_llm.serving.speech.logits_processor import WindowGuide
+from triptych_llm.serving.served_model import ServedModel
+from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 from triptych_llm.serving.speech.windows import Timeline, fastest_pace
-from triptych_llm.telemetry.request_stats import Account
+from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport, Timings, Usage
-from triptych_llm.worker.sampler import SamplerState
+from triptych_llm.worker.layout import CrossView
+from triptych_llm.worker.sampler import SamplerConfig
 
 # The thresholds of Whisper's paper.
 _FALLBACK_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-_REPETITIVE_RATIO, _UNLIKELY_LOGPROB, _NO_SPEECH_PROB = 2.4, -1.0, 0.6
+_REPETITIVE_RATIO = 2.4
+_UNLIKELY_LOGPROB = -1.0
+_NO_SPEECH_PROB = 0.6
 # A refrain compresses well too, and sampling would garble it. A loop compresses far better, or outruns any speaker.
-_LOOP_RATIO, _LOOP_TOKENS_PER_S = 4.0, 10
+_LOOP_RATIO = 4.0
+_LOOP_TOKENS_PER_S = 10
 _FALLBACK_MIN_P = 0.1
 
 
 @dataclass(frozen=True)
-class Hearing:
-    """One attempt at a window."""
+class Attempt:
+    """One decoding of a window, with the measures by which it is judged."""
 
     language: str
     tokens: Sequence[int]
@@ -43,7 +47,7 @@ class Hearing:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
-    pace: float
+    pace: float  # Of its fastest segment, in tokens a second.
 
     @property
     def is_silence(self) -> bool:
@@ -56,22 +60,28 @@ class Hearing:
 
 @dataclass(frozen=True)
 class Started:
+    """The first event: the recording decodes, and has been counted."""
+
     usage: Usage
     duration_s: float
 
 
 @dataclass(frozen=True)
 class Segment:
+    """A stretch of text between two timestamps."""
+
     start_s: float
     end_s: float
     text: str
     tokens: Sequence[int]
     window_start_s: float
-    hearing: Hearing
+    attempt: Attempt
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """The last event."""
+
     text: str
     language: str
     usage: Usage
@@ -79,83 +89,100 @@ class Transcript:
 
 
 class Transcriber:
+    """Answers Transcribe."""
+
     def __init__(
-        self, model: LoadedModel, vocabulary: SpeechVocabulary, dispatcher: Dispatcher, encoders: EncoderPool
+        self, model: ServedModel, vocabulary: SpeechVocabulary, engine: AsyncEngine, encoders: EncoderClient
     ) -> None:
-        self._tokenizer, self._limits, self._vocabulary = model.tokenizer, model.limits, vocabulary
-        self._dispatcher, self._encoders = dispatcher, encoders
+        self._tokenizer = model.tokenizer
+        self._limits = model.limits
+        self._vocabulary = vocabulary
+        self._engine = engine
+        self._encoders = encoders
 
     async def transcribe(
-        self, request: SpeechRequest, account: Account
+        self, request: SpeechRequest, stats: RequestStats
     ) -> AsyncGenerator[Started | Segment | Transcript, None]:
-        """A window is not told the text before it, since that lets one mistake repeat through the rest."""
+        """The request's events. A window is not told the text before it, which would let one mistake repeat."""
         request = dataclasses.replace(request, language=self._vocabulary.language_code(request.language))
-        hint, texts = await asyncio.to_thread(self._hint, request.prompt), []
-        with contextlib.closing(
-            MediaFeed(self._encoders, [request.audio], account.request_id, account.add_range)
-        ) as feed:
-            (recording,) = await feed.describe()
-            account.accept(Usage(len(hint), {Modality.AUDIO: self._audio_tokens(recording.size)}))
-            yield Started(account.usage, recording.size.samples / SAMPLE_RATE)
-            timeline, position = Timeline(recording), 0
+        hint = await asyncio.to_thread(self._hint, request.prompt)
+        texts = []
+        with MediaSession(self._encoders, [request.audio], stats.request_id, stats) as media:
+            (recording,) = await media.describe()
+            stats.accept(Usage(len(hint), {Modality.AUDIO: self._audio_tokens(recording.size)}))
+            yield Started(stats.usage, recording.size.samples / SAMPLE_RATE)
+            timeline = Timeline(recording)
+            position = 0
             while window := timeline.window(position):
-                hearing = await self._hear(request, self._prompt(hint, window), feed, account)
-                heard = () if hearing.is_silence else hearing.tokens
+                attempt = await self._best_attempt(request, self._prompt(hint, window), media, stats)
+                heard = () if attempt.is_silence else attempt.tokens
                 spans, position = timeline.settle(window, heard, self._vocabulary.first_timestamp)
                 for start, end, tokens in spans:
                     if (text := self._tokenizer.decode(tokens)).strip():
                         texts.append(text)
-                        request = dataclasses.replace(request, language=hearing.language)
-                        account.update(account.usage.with_more(len(tokens)))
+                        request = dataclasses.replace(request, language=attempt.language)
+                        stats.update(stats.usage.with_more(len(tokens)))
                         seconds = start / SAMPLE_RATE, end / SAMPLE_RATE
-                        yield Segment(*seconds, text, tokens, window.start / SAMPLE_RATE, hearing)
-        yield Transcript("".join(texts).strip(), request.language, account.usage, account.close("stop"))
+                        yield Segment(*seconds, text, tokens, window.start / SAMPLE_RATE, attempt)
+        yield Transcript("".join(texts).strip(), request.language, stats.usage, stats.close("stop"))
 
     def _hint(self, prompt: str) -> list[int]:
         """The end of the caller's prompt, which may take half the context."""
-        most, tokenizer = self._limits.max_model_len // 2 - 1, self._tokenizer
+        most = self._limits.max_model_len // 2 - 1
+        tokenizer = self._tokenizer
         text = prompt.strip()[-most * tokenizer.longest_token :]
         return tokenizer.encode(tokenizer.escape(" " + text))[-most:] if text else []
 
     def _audio_tokens(self, size: Size) -> int:
-        tokens, most = -(-size.samples // WINDOW_SAMPLES) * WINDOW_POSITIONS, self._limits.max_mm_tokens
+        tokens = -(-size.samples // WINDOW_SAMPLES) * WINDOW_POSITIONS
+        most = self._limits.max_mm_tokens
         if most is not None and tokens > most:
             raise MediaBudgetExceeded(f"The audio needs {tokens} tokens, but --max-mm-tokens is {most}.", "file")
         return tokens
 
     def _prompt(self, hint: list[int], window: range) -> Prompt:
-        size, rows = Size(samples=len(window), first_sample=window.start), range(WINDOW_POSITIONS)
-        media = PlacedMedia(size, rows, MediaReport(Modality.AUDIO, len(rows), len(rows), size, downsized=False))
+        size = Size(samples=len(window), first_sample=window.start)
+        embeddings = range(WINDOW_POSITIONS)
+        report = MediaReport(Modality.AUDIO, WINDOW_POSITIONS, WINDOW_POSITIONS, size, downsized=False)
         tokens = [self._vocabulary.previous, *hint, self._vocabulary.start] if hint else [self._vocabulary.start]
-        return Prompt(tokens, [media], Layout(self._limits.cross_len(len(rows)), [View(0, rows)]))
+        layout = self._limits.cross_layout(WINDOW_POSITIONS, [CrossView(0, embeddings)])
+        return Prompt(tokens, [PlacedMedia(size, embeddings, report)], layout)
 
-    async def _hear(self, request: SpeechRequest, prompt: Prompt, feed: MediaFeed, account: Account) -> Hearing:
-        """The first good attempt, or else the best. Later ones find the window's rows in the prefix cache."""
+    async def _best_attempt(
+        self, request: SpeechRequest, prompt: Prompt, media: MediaSession, stats: RequestStats
+    ) -> Attempt:
+        """The first good attempt, or else the best. Later ones find the window's embeddings in the prefix cache."""
         if request.temperature:
-            return await self._attempt(request, prompt, SamplingParams(request.temperature), feed, account)
+            return await self._attempt(request, prompt, SamplingParams(request.temperature), media, stats)
         attempts = []
         for seed, temperature in enumerate(_FALLBACK_TEMPERATURES):
             sampling = SamplingParams(temperature, min_p=_FALLBACK_MIN_P, seed=seed)
-            attempts.append(hearing := await self._attempt(request, prompt, sampling, feed, account))
-            if hearing.is_silence or (hearing.avg_logprob >= _UNLIKELY_LOGPROB and not hearing.is_loop):
-                return hearing
+            attempts.append(attempt := await self._attempt(request, prompt, sampling, media, stats))
+            if attempt.is_silence or (attempt.avg_logprob >= _UNLIKELY_LOGPROB and not attempt.is_loop):
+                return attempt
         return max(attempts, key=lambda each: (not each.is_loop, each.avg_logprob))
 
     async def _attempt(
-        self, request: SpeechRequest, prompt: Prompt, sampling: SamplingParams, feed: MediaFeed, account: Account
-    ) -> Hearing:
-        guide = WindowGuide(self._vocabulary, request.language, request.translate)
-        room = self._limits.max_model_len - len(prompt.tokens)
-        answer = Answer(self._tokenizer, (), Stopping(), frozenset([self._vocabulary.end]), room)
-        job = self._dispatcher.job(prompt, feed, SamplerState(sampling, (), guide), answer)
-        async with self._dispatcher.running(job, prompt, feed, account) as batches:
+        self, request: SpeechRequest, prompt: Prompt, sampling: SamplingParams, media: MediaSession, stats: RequestStats
+    ) -> Attempt:
+        rules = WhisperLogitsProcessor(self._vocabulary, request.language, request.translate)
+        room = self._limits.max_model_len - len(prompt.token_ids)
+        sequence = SequenceState(
+            prompt.token_ids,
+            media.place(prompt.media),
+            prompt.layout,
+            SamplerConfig(sampling, logits_processor=rules),
+            Detokenizer(self._tokenizer, ()),
+            StopChecker(Stopping(), frozenset([self._vocabulary.end]), room),
+        )
+        async with self._engine.generate(sequence, media, stats) as batches:
             text = "".join([token.text async for tokens in batches for token in tokens]).strip().encode()
-        return Hearing(
-            language=guide.language,
-            tokens=guide.tokens,
+        return Attempt(
+            language=rules.language,
+            tokens=rules.tokens,
             temperature=sampling.temperature,
-            avg_logprob=guide.avg_logprob,
+            avg_logprob=rules.avg_logprob,
             compression_ratio=len(text) / len(zlib.compress(text)),
-            no_speech_prob=guide.no_speech_prob or 0.0,
-            pace=fastest_pace(guide.tokens, self._vocabulary.first_timestamp),
+            no_speech_prob=rules.no_speech_prob or 0.0,
+            pace=fastest_pace(rules.tokens, self._vocabulary.first_timestamp),
         )

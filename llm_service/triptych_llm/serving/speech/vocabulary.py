@@ -13,6 +13,8 @@ _MULTILINGUAL_SIZE = 51_865
 
 @dataclass(frozen=True)
 class SpeechVocabulary:
+    """The ids of a Whisper checkpoint's control tokens."""
+
     end: int  # Every token below it is text.
     start: int
     previous: int
@@ -25,7 +27,7 @@ class SpeechVocabulary:
 
     @classmethod
     def of(cls, ids: Mapping[str, int], checkpoint: Checkpoint) -> "SpeechVocabulary":
-        """From the tokenizer, since many fine-tunes have no generation_config.json."""
+        """Reads them from the tokenizer, since many fine-tunes have no generation_config.json."""
         settings = checkpoint.config | checkpoint.read_json("generation_config.json")
         names = ("endoftext", "startoftranscript", "startofprev", "transcribe", "translate", "notimestamps")
         if missing := [name for name in names if f"<|{name}|>" not in ids]:
@@ -46,7 +48,7 @@ class SpeechVocabulary:
         return self.no_timestamps + 1
 
     def language_code(self, text: str) -> str:
-        """Of a code, a locale such as pt-BR, or an English name. Empty if it is to be detected."""
+        """The code for a code, a locale such as pt-BR, or an English name. Empty if it is to be detected."""
         name = text.strip().lower()
         code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
         if not self.languages:

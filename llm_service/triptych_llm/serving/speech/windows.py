@@ -12,8 +12,11 @@ _TICK_SAMPLES = SAMPLE_RATE // 50  # From one timestamp to the next.
 _EDGE_SAMPLES = SAMPLE_RATE  # A segment that ends this near a join may have a word cut in two.
 _LEAST_ADVANCE = SAMPLE_RATE
 _OVERLAP_SAMPLES = 5 * SAMPLE_RATE  # The model overlooks speech that starts at the end of a window with no other.
-_PAUSE_FRAMES, _LEAD_FRAMES = 10, 3
-_SILENT_DB, _BELOW_PEAK_DB, _ABOVE_FLOOR_DB = -80, 30, 6
+_PAUSE_FRAMES = 10  # Of loudness.
+_LEAD_FRAMES = 3
+_SILENT_DB = -80
+_BELOW_PEAK_DB = 30
+_ABOVE_FLOOR_DB = 6
 
 
 class Span(NamedTuple):
@@ -25,6 +28,8 @@ class Span(NamedTuple):
 
 
 class Timeline:
+    """Where a recording has sound, and so where its windows go."""
+
     def __init__(self, recording: Description) -> None:
         """Silence is either absolute, or both near the recording's floor and far below its peak."""
         self._samples = recording.size.samples
@@ -57,7 +62,7 @@ class Timeline:
 
 
 def fastest_pace(tokens: Sequence[int], first_timestamp: int) -> float:
-    """Of any segment, in tokens a second."""
+    """The tokens a second of the segment that has the most."""
     spans, _ = _split(range(WINDOW_SAMPLES), tokens, first_timestamp)
     return max((len(span.tokens) * SAMPLE_RATE / max(span.end - span.start, SAMPLE_RATE) for span in spans), default=0)
 

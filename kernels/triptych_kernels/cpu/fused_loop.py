@@ -1,0 +1,131 @@
+"""Runs a table of operations in one native call. Between calls the memory would idle, and a decode is bound by it.
+
+The tasks of all operations are numbered in one sequence. A thread takes the next number, waits until every task of the
+earlier operations is done, and runs it. So there is no barrier, and a thread that is late to start holds up nobody.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from triptych_kernels.cpu import attention, kv_store, matmul, norms
+from triptych_kernels.cpu.simd import Pointer, at, ceil_div, floats_at, ints_at, pointer
+from triptych_kernels.cpu.target import helper, kernel
+from triptych_kernels.cpu.tasks import count, wait_for
+
+NORM, MATMUL, ROTATE_AND_STORE, ATTEND = range(4)
+HIDDEN = -1  # The buffer that is the layers' input and output. The others are numbered from 0.
+
+OP = np.dtype(
+    [
+        ("code", np.int64),
+        ("source", np.int64),  # Buffers.
+        ("target", np.int64),
+        ("entry", np.int64),  # In the table of norms, of matmuls or of plans, by the code.
+        ("adds", np.int64),  # Whether a matmul adds to its target.
+        ("cache", np.int64),  # In the table of KV caches.
+    ]
+)
+NORM_ENTRY = np.dtype(
+    [
+        ("weight", np.int64),  # Addresses. RMSNorm has no bias, and so a zero.
+        ("bias", np.int64),
+        ("width", np.int64),  # Of a token's activations, of which `parts` of `size` each are normalised.
+        ("parts", np.int64),
+        ("size", np.int64),
+        ("eps", np.float64),
+    ]
+)
+
+_TOKENS_PER_TASK = 8
+_DONE = 16  # Where the second counter is, on a cache line of its own.
+
+
+@helper
+def _task_tokens(task: int, tokens: int) -> Any:
+    return range(task * _TOKENS_PER_TASK, min(tokens, (task + 1) * _TOKENS_PER_TASK))
+
+
+@helper
+def _normalize(task: int, norm: Any, source: Pointer, target: Pointer, tokens: int) -> None:
+    for token in _task_tokens(task, tokens):
+        for part in range(norm.parts):
+            start = token * norm.width + part * norm.size
+            weight = at(floats_at(norm.weight), part * norm.size)
+            norms.normalize_vector(
+                at(source, start), norm.size, weight, floats_at(norm.bias), norm.bias != 0, norm.eps, at(target, start)
+            )
+
+
+@helper
+def _rotate_and_store(
+    task: int, plan: Any, qkv: Pointer, rotation: Pointer, queries: Pointer, keys: Pointer, values: Pointer, tokens: int
+) -> None:
+    for token in _task_tokens(task, tokens):
+        kv_store.store_token(
+            at(qkv, token * (plan.heads + 2 * plan.kv_heads) * plan.dim), at(rotation, token * plan.dim), True,
+            ints_at(plan.slots)[token], plan.heads, plan.kv_heads, plan.dim,
+            at(queries, token * plan.heads * plan.dim), keys, values,
+        )  # fmt: skip
+
+
+@helper
+def _task_count(op: Any, matmuls: Any, plans: Any, tokens: int, threads: int) -> int:
+    if op.code == MATMUL:
+        return matmul.task_count(matmuls[op.entry], tokens, threads)
+    if op.code == ATTEND:
+        return attention.task_count(plans[op.entry])
+    return ceil_div(tokens, _TOKENS_PER_TASK)
+
+
+@helper
+def _buffer(number: int, hidden: Any, buffers: Any) -> Pointer:
+    return pointer(hidden) if number == HIDDEN else at(pointer(buffers), number * buffers.shape[1])
+
+
+@helper
+def _work(
+    counters: Pointer, ops: Any, norm_table: Any, matmuls: Any, element: Any, plans: Any, caches: Any,
+    hidden: Any, rotation: Any, buffers: Any, threads: int,
+) -> None:  # fmt: skip
+    """One thread's loop."""
+    tokens = len(hidden)
+    number = count(counters)
+    first = 0  # The number of the operation's first task.
+    for index in range(len(ops)):
+        op = ops[index]
+        source = _buffer(op.source, hidden, buffers)
+        target = _buffer(op.target, hidden, buffers)
+        end = first + _task_count(op, matmuls, plans, tokens, threads)
+        while number < end:
+            task = number - first
+            wait_for(at(counters, _DONE), first)
+            if op.code == MATMUL:
+                matmul.run_task(
+                    task, matmuls[op.entry], pointer(element), source, tokens, target, op.adds != 0, threads
+                )
+            elif op.code == NORM:
+                _normalize(task, norm_table[op.entry], source, target, tokens)
+            else:
+                plan = plans[op.entry]
+                keys, values = floats_at(caches[op.cache, 0]), floats_at(caches[op.cache, 1])
+                if op.code == ATTEND:
+                    attention.run_task(task, plan, source, plan.heads * plan.dim, target, keys, values)
+                else:
+                    _rotate_and_store(task, plan, source, pointer(rotation), target, keys, values, tokens)
+            count(at(counters, _DONE))
+            number = count(counters)
+        first = end
+
+
+@kernel
+def run(
+    ops: Any, norm_table: Any, matmuls: Any, element: Any, plans: Any, caches: Any,
+    hidden: Any, rotation: Any, buffers: Any, threads: int,
+) -> None:  # fmt: skip
+    """Takes `hidden` through `ops`, in place. `caches` has the addresses of keys and values, [caches, 2]."""
+    counters = np.empty(_DONE + 1, np.int64)
+    counters[0] = counters[_DONE] = 0
+    for _ in prange(threads):
+        _work(pointer(counters), ops, norm_table, matmuls, element, plans, caches, hidden, rotation, buffers, threads)

@@ -1,0 +1,120 @@
+"""Finds out what a layer does, by calling it with placeholders in place of tensors.
+
+The CPU kernels record an operation when they are given a placeholder. Anything else that a layer tries with one fails,
+and that layer is then left to run as it is written.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from triptych_kernels.interface import AttentionKind, Layer
+
+
+class Traced:
+    """A placeholder for activations of [tokens, width]."""
+
+    def __init__(self, width: int, ops: list["Op"]) -> None:
+        self.width = width
+        self._ops = ops
+
+    def record(self, work: "Work", reads_width: int, target: "Traced | int") -> Any:
+        """Notes an operation that reads this, and writes to `target` or to new activations of that width."""
+        result = Traced(target, self._ops) if isinstance(target, int) else target
+        if self.width != reads_width or not isinstance(result, Traced):
+            raise TypeError("the operation does not fit the placeholder")
+        self._ops.append(Op(work, self, result))
+        return result
+
+
+class Norm(NamedTuple):
+    """LayerNorm if there is a bias, and otherwise RMSNorm. A weight of [heads, size] normalises the first heads."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class Matmul(NamedTuple):
+    linear: Any  # A PackedLinear.
+    adds: bool  # Whether it adds to its target.
+
+
+class RotateAndStore(NamedTuple):
+    kind: AttentionKind
+    cache_key: Hashable
+
+
+class Attend(NamedTuple):
+    kind: AttentionKind
+    cache_key: Hashable
+
+
+Work = Norm | Matmul | RotateAndStore | Attend
+
+
+class Op(NamedTuple):
+    work: Work
+    source: Traced
+    target: Traced
+
+
+class Trace(NamedTuple):
+    """A layer's operations, which read and update `hidden`."""
+
+    hidden: Traced
+    ops: list[Op]
+
+
+def trace(layer: Layer, hidden_size: int) -> Trace | None:
+    """None if the layer does anything but norms, matmuls and paged attention."""
+    ops: list[Op] = []
+    hidden: Any = Traced(hidden_size, ops)
+    try:
+        layer(hidden, _ROTATION, _BATCH)
+    except (AttributeError, TypeError):
+        return None
+    return Trace(hidden, ops)
+
+
+@dataclass(frozen=True, slots=True)
+class _TracedCache:
+    key: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class _TracedAttention:
+    kind: AttentionKind
+
+    def rotate_and_store(self, qkv: Traced, rotation: object, cache: _TracedCache) -> Any:
+        if rotation is not _ROTATION:
+            raise TypeError("the layer has a rotation of its own")
+        heads = self.kind.heads
+        return qkv.record(RotateAndStore(self.kind, cache.key), heads.qkv_width, heads.query_width)
+
+    def attend(self, queries: Traced, cache: _TracedCache) -> Any:
+        width = self.kind.heads.query_width
+        return queries.record(Attend(self.kind, cache.key), width, width)
+
+
+@dataclass(frozen=True, slots=True)
+class _Placeholders:
+    """Stands for a mapping, with a placeholder for any key."""
+
+    make: Callable[[Any], Any]
+    __iter__ = None
+
+    def __getitem__(self, key: Hashable) -> Any:
+        return self.make(key)
+
+
+@dataclass(frozen=True, slots=True)
+class _TracedBatch:
+    plans: _Placeholders
+    kv_caches: _Placeholders
+
+
+_ROTATION: Any = object()
+_BATCH: Any = _TracedBatch(_Placeholders(_TracedAttention), _Placeholders(_TracedCache))

@@ -1,0 +1,163 @@
+"""One media file's Encode call."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import grpc
+import numpy as np
+import torch
+
+from triptych.v1 import encoder_pb2 as pb
+from triptych_common.errors import RequestError, Unavailable
+from triptych_common.media import Description, Size
+from triptych_common.rpc import channels, wire
+from triptych_common.rpc.replica import Replica
+from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
+from triptych_common.telemetry.tracing import onward_metadata
+from triptych_llm.request import MediaPart
+
+Info = pb.EncoderServiceInfoResponse
+
+PEER = "The encoder service"
+
+_WRONG_EMBEDDINGS = f"{PEER} sent other embeddings than were asked for."
+
+_DATA_TYPES = {
+    pb.DATA_TYPE_FLOAT32: torch.float32,
+    pb.DATA_TYPE_FLOAT16: torch.float16,
+    pb.DATA_TYPE_BFLOAT16: torch.bfloat16,
+}
+
+
+class EmbeddingChunk(NamedTuple):
+    """Consecutive embeddings of a media item, from its `start`th on."""
+
+    start: int
+    embeddings: torch.Tensor
+
+
+class RangeCost(NamedTuple):
+    """What a range of embeddings cost the encoder."""
+
+    cached: bool = False
+    preprocess_s: float = 0.0
+    encode_s: float = 0.0
+
+
+class MediaStream:
+    """A file's Encode call. It opens when needed, and again on another encoder if it breaks.
+
+    A file prefers the same encoder each time, whose cache may hold it.
+    """
+
+    _replica: Replica[Info]  # While there is a call.
+
+    def __init__(self, replicas: Replicas[Info], opening: pb.OpenMedia, part: MediaPart) -> None:
+        self._replicas = replicas
+        self._opening = opening
+        self._part = part
+        self._call: Any = None
+        self._trace = onward_metadata()
+        self._description = Description(Size())
+        self._in_use = asyncio.Lock()  # A request may hold one file several times.
+
+    async def describe(self) -> Description:
+        """What the encoder found when it decoded the file."""
+        async with self._in_use:
+            route = self._route()
+            while True:
+                async with self._attempt(route):
+                    await self._open()
+                    return self._description
+
+    async def fetch(self, size: Size, start: int, end: int) -> AsyncGenerator[EmbeddingChunk | RangeCost, None]:
+        """The embeddings [start, end) of the file at `size`, once and in order, and then their cost."""
+        async with self._in_use:
+            route = self._route()
+            while start < end:
+                async with self._attempt(route):
+                    await self._open()
+                    await self._send(
+                        pb.EncodeRequest(rows=pb.RowRange(size=wire.write_size(size), start=start, end=end))
+                    )
+                    while start < end:
+                        chunk = _read_chunk(await self._receive("rows", "done"), start, end)
+                        start += len(chunk.embeddings)
+                        yield chunk
+                    done = (await self._receive("done")).done
+                    yield RangeCost(done.cached, done.preprocess_ms / 1e3, done.encode_ms / 1e3)
+                    return
+            yield RangeCost()  # The call broke between its last embeddings and their cost.
+
+    def close(self) -> None:
+        """Stops the encoder's work on the file, and lets it drop the file."""
+        if self._call is not None:
+            self._call.cancel()
+            self._call = None
+
+    def _route(self) -> Route[Info]:
+        return Route(self._replicas, lambda: self._replicas.all, lambda: self._opening.sha256)
+
+    @contextlib.asynccontextmanager
+    async def _attempt(self, route: Route[Info]) -> AsyncIterator[None]:
+        """Chooses an encoder for the block, and swallows a failure that another may not have, until none is left."""
+        if is_fresh := self._call is None:
+            self._replica = await route.next()
+        try:
+            with self._replica.busy():
+                yield
+        except RETRIABLE as error:
+            self.close()
+            if is_fresh:  # An older call may have broken while idle, and its encoder be back.
+                route.failed(self._replica, error)
+        except RequestError as error:
+            raise error.at(self._part.param) from None
+
+    async def _open(self) -> None:
+        """Starts a call, unless there is one."""
+        if self._call is None:
+            self._call = self._replica.call("Encode", trace=self._trace)
+            await self._send(pb.EncodeRequest(open=self._opening))
+            description = (await self._receive("description")).description
+            self._description = Description(wire.read_size(description.size), description.loudness)
+
+    async def _send(self, request: pb.EncodeRequest) -> None:
+        with contextlib.suppress(RequestError, asyncio.InvalidStateError):  # The next read tells why.
+            await self._replica.reply(self._call.write(request))
+
+    async def _receive(self, *kinds: str) -> pb.EncodeResponse:
+        """The next message of one of these kinds. On the way, it sends the file if asked."""
+        while True:
+            reply: Any = await self._replica.reply(self._call.read())
+            if reply is grpc.aio.EOF:
+                raise Unavailable(f"{PEER} ended the stream early.")
+            if reply.WhichOneof("message") in kinds:
+                return cast(pb.EncodeResponse, reply)
+            if reply.HasField("rows"):
+                raise Unavailable(_WRONG_EMBEDDINGS)
+            if reply.HasField("data_needed"):
+                for at in range(0, len(self._part.data), channels.CHUNK_BYTES):
+                    piece = self._part.data[at : at + channels.CHUNK_BYTES]
+                    await self._send(pb.EncodeRequest(data=pb.MediaData(data=piece)))
+
+
+def _read_chunk(reply: pb.EncodeResponse, start: int, end: int) -> EmbeddingChunk:
+    """The next embeddings of the range [start, end), with any deepstack features beside them."""
+    chunk = reply.rows
+    if chunk.start != start or not 0 < chunk.count <= end - start:
+        raise Unavailable(_WRONG_EMBEDDINGS)
+    by_name = {tensor.name: tensor for tensor in chunk.tensors}
+    names = ["embeddings", *itertools.takewhile(by_name.__contains__, (f"deepstack_{i}" for i in itertools.count()))]
+    parts = [torch.frombuffer(bytearray(by_name[n].data), dtype=_DATA_TYPES[by_name[n].dtype]) for n in names]
+    return EmbeddingChunk(
+        start, parts[0].view(chunk.count, -1) if len(parts) == 1 else _side_by_side(parts, chunk.count)
+    )
+
+
+def _side_by_side(parts: Sequence[torch.Tensor], count: int) -> torch.Tensor:
+    """Joins them through numpy, since torch would start a second team of threads on the event loop's."""
+    joined = np.concatenate([part.view(torch.uint8).numpy().reshape(count, -1) for part in parts], axis=1)
+    return torch.from_numpy(joined).view(parts[0].dtype)

@@ -1,0 +1,41 @@
+"""How the decoder divides a CPU with an encoder that competes for it.
+
+The encoder always uses all its threads. While it works for this service, the decoder uses half of its own. When several
+requests wait for it, and the decoder has only answers about media to continue, the decoder also pauses between steps:
+its batches then grow, and the encoder gets the time that small ones would have cost. Text-only requests are never
+paused for, and anything that arrives ends a pause.
+"""
+
+from collections.abc import Callable
+
+from triptych_llm.engine.core import EngineCore
+
+_BACKLOG = 2  # Requests that wait for the encoder.
+_PAUSE_STEPS = 6
+_LONGEST_PAUSE_S = 0.25
+
+
+class CoreSharing:
+    """The policy above, for one engine. Use it from the engine's thread."""
+
+    def __init__(self, core: EngineCore, encoder_competes: Callable[[], bool]) -> None:
+        """`encoder_competes` says whether an encoder on this service's cores is at work for it now."""
+        self._core = core
+        self._encoder_competes = encoder_competes
+        self._backlog = 0
+
+    def before_step(self) -> None:
+        awaiting = sum(bool(each.encoder_inputs.num_awaited) for each in self._core.sequences.values())
+        self._backlog = awaiting if awaiting and self._encoder_competes() else 0
+        self._core.worker.share_cores(self._backlog > 0)
+
+    def pause_s(self, step_s: float) -> float:
+        """The longest wait after a step that took `step_s`."""
+        if self._backlog < _BACKLOG:
+            return 0.0
+        scheduler = self._core.scheduler
+        ready = [each for each in scheduler.running if each.num_ready_tokens]
+        only_media = all(each.encoder_inputs.items for each in (*ready, *scheduler.waiting))
+        if only_media and all(each.is_decoding for each in ready):
+            return min(_LONGEST_PAUSE_S, _PAUSE_STEPS * step_s)
+        return 0.0

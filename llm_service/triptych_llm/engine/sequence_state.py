@@ -1,0 +1,83 @@
+"""One output in the making."""
+
+import copy
+from collections import abc
+from typing import NamedTuple
+
+from triptych_llm.engine.detokenizer import Detokenizer
+from triptych_llm.engine.stop_checker import FinishReason, StopChecker
+from triptych_llm.scheduler.encoder_inputs import EncoderInput
+from triptych_llm.scheduler.sequence import Sequence
+from triptych_llm.telemetry.request_stats import SequenceTimes
+from triptych_llm.worker.layout import Layout
+from triptych_llm.worker.protocol import Logprob, SampledToken
+from triptych_llm.worker.sampler import SamplerConfig
+
+
+class TokenOutput(NamedTuple):
+    """A generated token, as the engine gives it out."""
+
+    choice: int  # Which of its request's outputs it belongs to.
+    token_id: int
+    text: str  # What can be sent now, which may be less or more than this token's own.
+    logprobs: abc.Sequence[Logprob]  # Empty for a stop token, which is no part of the text.
+    finish_reason: FinishReason | None
+    gap_s: float  # Since the token before, or zero.
+
+
+class SequenceState(Sequence):
+    """A sequence, with all that the engine needs to turn it into an output.
+
+    The engine's thread owns it from `EngineCore.add` on. Others may then only read its counts and times.
+    """
+
+    def __init__(
+        self,
+        prompt_token_ids: abc.Sequence[int],
+        media: abc.Sequence[EncoderInput],
+        layout: Layout,
+        sampler: SamplerConfig,
+        detokenizer: Detokenizer,
+        stop_checker: StopChecker,
+        cache_salt: str = "",
+    ) -> None:
+        super().__init__(prompt_token_ids, media, cache_salt, layout.cross_len, layout.cross_packing)
+        self.layout = layout
+        self.sampler = sampler
+        self.choice = 0
+        self.forks: list[SequenceState] = []  # The request's other choices. They start once this prompt is computed.
+        self.times = SequenceTimes()
+        self._detokenizer = detokenizer
+        self._stop_checker = stop_checker
+
+    def add_fork(self, sampler: SamplerConfig) -> None:
+        """Adds a choice that differs only in its sampling."""
+        other = self.fork()
+        other.sampler = sampler
+        other.choice = len(self.forks) + 1
+        other.forks = []
+        other.times = SequenceTimes()
+        other._detokenizer = copy.copy(self._detokenizer)
+        other._stop_checker = copy.copy(self._stop_checker)
+        self.forks.append(other)
+
+    @property
+    def with_forks(self) -> list["SequenceState"]:
+        return [self, *self.forks]
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    def add_output(self, sampled: SampledToken, now: float) -> TokenOutput:
+        token_id = sampled.token_id
+        self.append(token_id)
+        self._stop_checker.add_token(token_id, sampled.is_final)
+        is_stop_token = token_id in self._stop_checker.stop_token_ids
+        text = "" if is_stop_token else self._detokenizer.add(token_id)
+        if self._stop_checker.finish_reason:
+            text += self._detokenizer.flush()
+        text = self._stop_checker.add_text(text)
+        logprobs = () if is_stop_token else sampled.logprobs
+        gap_s = self.times.add_token(now)
+        return TokenOutput(self.choice, token_id, text, logprobs, self._stop_checker.finish_reason, gap_s)

@@ -1,0 +1,20 @@
+"""The gated MLP that Llama and its relatives share."""
+
+from torch import Tensor
+
+from triptych_kernels import CannotLoad
+from triptych_llm.layers.linear import ColumnParallelLinear, RowParallelLinear
+from triptych_llm.layers.scope import Scope
+
+
+class GatedMlp:
+    """down_proj(silu(gate_proj(x)) * up_proj(x))."""
+
+    def __init__(self, scope: Scope, activation: str) -> None:
+        if activation != "silu":
+            raise CannotLoad(f"the activation {activation} is not supported")
+        self.gate_up_proj = ColumnParallelLinear(scope, "gate_proj", "up_proj", activation="swiglu")
+        self.down_proj = RowParallelLinear(scope, "down_proj")
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.down_proj(self.gate_up_proj(x), residual)

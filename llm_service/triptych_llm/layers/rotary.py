@@ -1,0 +1,45 @@
+"""Rotary position embeddings, on one axis or three."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from triptych_kernels import CannotLoad
+
+_FIXED_SCALINGS = ("linear", "llama3", "yarn", "dynamic")  # "dynamic" changes only beyond the context length.
+
+
+class RotaryEmbedding:
+    """Turns positions into a rotation: float32 [tokens, head_dim], each token's cosines and then its sines."""
+
+    def __init__(self, config: Any, head_dim: int, axis_of: Callable[[int], int], device: torch.device) -> None:
+        """`axis_of` says which of a token's three positions the nth frequency turns with."""
+        rope_type = config.rope_parameters["rope_type"]
+        if rope_type in ("default", "mrope"):
+            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            frequencies = 1.0 / config.rope_parameters["rope_theta"] ** exponents
+            self._scale = 1.0
+        elif rope_type in _FIXED_SCALINGS:
+            frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope_type](config)
+        else:
+            raise CannotLoad(f"the rotary scaling {rope_type} is not supported")
+        self._frequencies = frequencies.to(device)
+        self._axes = torch.tensor([axis_of(number) for number in range(len(frequencies))], device=device)
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        """`positions` is [3, tokens]."""
+        angles = positions.T.index_select(1, self._axes) * self._frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._scale)
+
+
+class NoRotation:
+    """The rotation that changes nothing, for a model with learned positions."""
+
+    def __init__(self, head_dim: int, device: torch.device) -> None:
+        self._one_token = torch.tensor([1.0, 0.0], device=device).repeat_interleave(head_dim // 2)
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        return self._one_token.repeat(positions.shape[1], 1)

@@ -1,0 +1,31 @@
+"""What the calls need to know of the model, apart from its engine."""
+
+from dataclasses import dataclass
+
+from triptych_common.models.families import MediaProcessor
+from triptych_llm.inputs.builder import PromptBuilder
+from triptych_llm.inputs.prompt import PromptLimits
+from triptych_llm.request import SamplingParams
+from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.structured_output.call_format import CallFormat
+from triptych_llm.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ChatConfig:
+    """What a model that answers Generate has."""
+
+    prompts: PromptBuilder
+    call_format: CallFormat
+    vocab_size: int
+    default_sampling: SamplingParams
+    default_max_tokens: int | None
+    eos_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    tokenizer: Tokenizer
+    processor: MediaProcessor | None  # None if it takes only text.
+    limits: PromptLimits
+    task: ChatConfig | SpeechVocabulary  # A model either chats or transcribes.

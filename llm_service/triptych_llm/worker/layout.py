@@ -1,0 +1,58 @@
+"""What the model runner must know of a sequence besides its tokens: their positions, and what they cross-attend to."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Positions = NDArray[np.int64]  # [3, tokens]: time, row and column
+
+
+class CrossView(NamedTuple):
+    """The embeddings that tokens cross-attend to, from the token `start` until the next view's."""
+
+    start: int
+    embeddings: range
+    follows_media: bool = True
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The layout of one sequence. The default is that of plain text.
+
+    Cross-attention embeddings take the sequence's first `cross_len` indices, as if they were tokens, so that the engine
+    schedules, caches and preempts them by the same rules. Token indices in this class count from the first real token.
+    """
+
+    cross_len: int = 0  # It fills whole blocks.
+    cross_packing: int = 1  # How many of those embeddings share one slot of a block.
+    views: Sequence[CrossView] = ()
+    prompt_positions: Positions | None = None  # If they differ from the token indices.
+
+    @classmethod
+    def for_cross_attention(
+        cls, num_embeddings: int, block_size: int, packing: int, views: Sequence[CrossView]
+    ) -> "Layout":
+        return cls(num_embeddings + -num_embeddings % (block_size * packing), packing, views)
+
+    @property
+    def cross_slots(self) -> int:
+        return self.cross_len // self.cross_packing
+
+    def positions(self, start: int, end: int) -> Positions:
+        """Generated tokens go on from the prompt's largest position."""
+        if (known := self.prompt_positions) is None:
+            return np.arange(start, end)[None].repeat(3, 0)
+        length = known.shape[1]
+        later = np.arange(max(start, length), end) + (known[:, -1].max() + 1 - length)
+        return np.concatenate([known[:, start:end], later[None].repeat(3, 0)], axis=1)
+
+    def views_within(self, tokens: range) -> Iterator[tuple[range, CrossView]]:
+        """Divides these tokens among their views."""
+        for view, following in itertools.zip_longest(self.views, self.views[1:]):
+            end = min(tokens.stop, following.start) if following else tokens.stop
+            if own := range(max(tokens.start, view.start), end):
+                yield own, view

@@ -1,0 +1,86 @@
+"""The worker: it runs a step on the device, and returns tokens."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from triptych_common.errors import RequestError
+from triptych_llm.worker.layout import Layout
+from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
+from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk, WorkerOutput
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.step_times import StepTimes, StepWork
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _WorkerSequence:
+    layout: Layout
+    sampler: SamplerState
+    media: list[MediaEmbeddings] = field(default_factory=list)
+
+
+class Worker:
+    """Runs the model and the sampler. It knows sequences by id, and nothing of the scheduler, requests or text."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        self.step_times = StepTimes()
+        self._sequences: dict[int, _WorkerSequence] = {}
+        self._shares_cores = False
+
+    def add_sequence(self, sequence_id: int, layout: Layout, sampler: SamplerConfig) -> None:
+        self._sequences[sequence_id] = _WorkerSequence(layout, SamplerState(sampler))
+
+    def add_embeddings(self, sequence_id: int, embeddings: MediaEmbeddings) -> None:
+        """They are kept until the sequence's next token is sampled, when all of them are in the KV cache."""
+        self._sequences[sequence_id].media.append(embeddings)
+
+    def remove_sequence(self, sequence_id: int) -> None:
+        del self._sequences[sequence_id]
+
+    def share_cores(self, sharing: bool) -> None:
+        """Says whether an encoder is at work on the same CPU cores. Steps are then not typical, and are not timed."""
+        if sharing != self._shares_cores:
+            self._shares_cores = sharing
+            self.runner.decoder.kernels.share_cores(sharing)
+
+    def execute(self, scheduled: SchedulerOutput) -> WorkerOutput:
+        """Computes the chunks, and samples for those that need it. A failure is returned, never raised."""
+        return self._execute(scheduled.chunks) if scheduled.chunks else {}
+
+    def _execute(self, chunks: Sequence[SequenceChunk]) -> WorkerOutput:
+        """If the model fails, as for lack of memory, each chunk gets a try of its own, so that only the cause ends."""
+        started = time.perf_counter()
+        inputs = [self._input(chunk) for chunk in chunks]
+        logits = None
+        try:
+            logits = self.runner.execute(inputs)
+            output = self._sample(chunks, logits)
+        except Exception:
+            logger.exception("a step of %d sequences failed", len(chunks))
+        else:
+            if not self._shares_cores:
+                self.step_times.record(StepWork.of(inputs), time.perf_counter() - started)
+            return output
+        if logits is None and len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
+            return {chunk.sequence_id: self._execute([chunk])[chunk.sequence_id] for chunk in chunks}
+        message = "The decoder failed; the LLM service's log has the cause."
+        return {chunk.sequence_id: RequestError(message) for chunk in chunks}
+
+    def _input(self, chunk: SequenceChunk) -> ChunkInput:
+        sequence = self._sequences[chunk.sequence_id]
+        return ChunkInput(chunk, sequence.layout, sequence.media)
+
+    def _sample(self, chunks: Sequence[SequenceChunk], logits: Tensor) -> WorkerOutput:
+        output: WorkerOutput = {chunk.sequence_id: () for chunk in chunks}
+        due = [chunk.sequence_id for chunk in chunks if chunk.needs_logits]
+        results = sample(logits, [self._sequences[sequence_id].sampler for sequence_id in due])
+        for sequence_id, result in zip(due, results, strict=True):
+            output[sequence_id] = result if isinstance(result, RequestError) else [result]
+            self._sequences[sequence_id].media.clear()
+        return output

@@ -1,0 +1,202 @@
+"""The seams of the model layer: fusion, linear layers across ranks and with adapters, and unread tensors."""
+
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support import checkpoints, oracle
+from support.backends import BACKENDS, TWIN, assert_close, make_kernels
+from support.decoders import cache_spec, chunk, load_decoder
+from triptych_kernels import CannotLoad
+from triptych_kernels.weights import Weights
+from triptych_llm.layers.scope import TensorParallel
+from triptych_llm.models.llama import LlamaDecoderLayer
+from triptych_llm.worker.layout import CrossView, Layout
+from triptych_llm.worker.model_runner import MediaEmbeddings, ModelRunner
+
+TOKENS = list(range(30, 70))
+
+
+def logits_of(decoder):
+    """Of a prefill and a decode beside a second prompt. A model that cross-attends gets 20 embeddings."""
+    layout = Layout()
+    media = []
+    if decoder.cache_spec.cross_layers:
+        layout = Layout.for_cross_attention(20, 16, decoder.cache_spec.cross_packing, [CrossView(0, range(20))])
+        embeddings = torch.randn(20, decoder.hidden_size, generator=torch.Generator().manual_seed(0))
+        media.append(MediaEmbeddings(range(20), embeddings))
+    tokens = [0] * layout.cross_len + TOKENS
+    runner = ModelRunner(decoder, 16, 16)
+    first = runner.execute([chunk(0, tokens[:-1], range(8), True, layout, media)])
+    decode = chunk(len(tokens) - 1, tokens[-1:], range(8), True, layout)
+    return torch.cat([first, runner.execute([decode, chunk(0, tokens[:-30], range(8, 16), True, layout, media)])])
+
+
+def expected_logits(folder):
+    return oracle.logits(folder, {"input_ids": torch.tensor([TOKENS])})[[-2, -1, -31]]
+
+
+def is_fused(decoder):
+    """For each call that runs the decoder's layers."""
+    return [type(each).__name__ == "FusedLayers" for each in decoder.run_layers.layers]
+
+
+def with_tensors(folder, copy, change):
+    """A copy of a checkpoint in one file, whose tensors `change` has edited."""
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    return copy
+
+
+@pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.slow)])  # A loop of its own compiles.
+@pytest.mark.parametrize("family", ["llama", "qwen2-vl", "qwen3-vl", "mllama", "whisper"])
+def test_fused_layers_give_the_bits_of_the_layers_as_written(tiny, family, int8):
+    decoder = load_decoder(tiny(family), make_kernels("cpu", int8))
+    calls = is_fused(decoder)
+    assert calls == [True] or (family == "mllama" and calls.count(False) == len(decoder.cache_spec.cross_layers))
+    fused = logits_of(decoder)
+    decoder.run_layers = TWIN.fuse(decoder.layers, decoder.hidden_size)
+    assert torch.equal(fused, logits_of(decoder))
+
+
+def scale_attention(layer, hidden, rotation, batch):
+    branch = torch.zeros_like(hidden)
+    layer.self_attn(layer.input_layernorm(hidden), rotation, batch, residual=branch)
+    hidden.add_(branch, alpha=0.5)
+    layer.mlp(layer.post_attention_layernorm(hidden), residual=hidden)
+
+
+def reverse_rotation(layer, hidden, rotation, batch):
+    LlamaDecoderLayer.__call__(layer, hidden, rotation.flip(1), batch)
+
+
+def skip_later_tokens(layer, hidden, rotation, batch):
+    if batch.positions[0, 0] == 0:
+        LlamaDecoderLayer.__call__(layer, hidden, rotation, batch)
+
+
+def run_branches_in_parallel(layer, hidden, rotation, batch):
+    normed = layer.input_layernorm(hidden)
+    layer.self_attn(normed, rotation, batch, residual=hidden)
+    layer.mlp(normed, residual=hidden)
+
+
+@pytest.mark.parametrize(
+    ("forward", "calls"),
+    [
+        (scale_attention, [True, False, True]),
+        (reverse_rotation, [True, False, True]),
+        (skip_later_tokens, [True, False, True]),
+        (run_branches_in_parallel, [True]),  # Known operations, in a new order.
+    ],
+)
+def test_a_layer_of_another_shape_runs_as_it_is_written(tmp_path, forward, calls):
+    folder = checkpoints.write_text_model(tmp_path, "llama", num_hidden_layers=3)
+    decoders = [load_decoder(folder, kernels) for kernels in (make_kernels("cpu"), TWIN)]
+    for decoder in decoders:
+        decoder.layers[1].__class__ = type("Changed", (LlamaDecoderLayer,), {"__call__": forward})
+        decoder.run_layers = decoder.kernels.fuse(decoder.layers, decoder.hidden_size)
+    assert is_fused(decoders[0]) == calls
+    ours, twins = map(logits_of, decoders)
+    assert_close(ours, twins, torch.float32, slack=5)
+    assert (ours - expected_logits(folder)).abs().max() > 0.01
+
+
+def run_on_two_ranks(folder):
+    """Each rank is a thread. Gives each one's decoder and logits."""
+    meeting = threading.Barrier(2, timeout=60)
+    parts = [None, None]
+
+    def run(rank):
+        def all_reduce(tensor):
+            parts[rank] = tensor
+            meeting.wait()
+            total = parts[0] + parts[1]
+            meeting.wait()
+            return total
+
+        decoder = load_decoder(folder, TWIN, parallel=TensorParallel(rank, 2, all_reduce))
+        return decoder, logits_of(decoder)
+
+    with ThreadPoolExecutor(2) as ranks:
+        return list(ranks.map(run, range(2)))
+
+
+@pytest.mark.parametrize("family", ["biased", "qwen2", "qwen3-vl", "mllama", "whisper"])
+def test_two_ranks_give_the_logits_of_one(tiny, tmp_path, family):
+    biases = {"attention_bias": True, "mlp_bias": True}
+    folder = checkpoints.write_text_model(tmp_path, "llama", **biases) if family == "biased" else tiny(family)
+    expected = logits_of(load_decoder(folder, TWIN))
+    for decoder, logits in run_on_two_ranks(folder):
+        assert_close(logits, expected, torch.float32, slack=5)
+        assert 2 * decoder.cache_spec.token_bytes(4) == cache_spec(folder).token_bytes(4)
+
+
+def test_a_rank_reads_only_its_half_of_each_projection(tiny_llama, monkeypatch):
+    shares = {}
+    real_part = Weights.part
+
+    def part(weights, name, index):
+        tensor = real_part(weights, name, index)
+        shares[name] = tensor.numel() / torch.Size(weights.shape(name)).numel()
+        return tensor
+
+    monkeypatch.setattr(Weights, "part", part)
+    decoder = load_decoder(tiny_llama, make_kernels("cpu"), parallel=TensorParallel(1, 2, lambda x: x * 2))
+    assert [share for name, share in shares.items() if "_proj" in name] == [0.5] * 14
+    assert is_fused(decoder) == [False, False]  # The loop cannot wait for an all-reduce.
+    with pytest.raises(CannotLoad, match="2 KV heads cannot be divided among 3 ranks"):
+        load_decoder(tiny_llama, TWIN, parallel=TensorParallel(0, 3))
+
+
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if each != "interpreted-float16"])
+def test_an_adapters_term_equals_merging_it_into_the_weights(tiny_llama, tmp_path, backend):
+    """Only the first layer has adapters. Those of its MLP act before the activation."""
+    kernels = make_kernels(backend)
+    deltas = {}
+
+    def merge(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for name in sorted(tensors):
+            tensors[name] = tensors[name].float()
+            if ".layers.0." in name and name.endswith("_proj.weight"):
+                deltas[name.removesuffix(".weight")] = torch.randn(tensors[name].shape, generator=generator) / 30
+                tensors[name] += deltas[name.removesuffix(".weight")]
+
+    def find_adapter(parts):
+        if not parts.keys() <= deltas.keys():
+            return None
+        delta = kernels.place(torch.cat([deltas[module][index] for module, index in parts.items()]))
+        return lambda x: x @ delta.T
+
+    expected = expected_logits(with_tensors(tiny_llama, tmp_path / "merged", merge))
+    decoder = load_decoder(tiny_llama, kernels, find_adapter=find_adapter)
+    assert_close(logits_of(decoder), expected, kernels.dtype, slack=5)
+    assert (expected - expected_logits(tiny_llama)).abs().max() > 0.1
+    assert is_fused(decoder) == [False, backend == "cpu"]
+
+
+def test_a_tensor_that_nobody_reads_is_an_error(tiny_llama, tmp_path):
+    def adding(name):
+        return with_tensors(tiny_llama, tmp_path / name, lambda tensors: tensors.update({name: torch.ones(16)}))
+
+    with pytest.raises(CannotLoad, match=r"does not use: model\.layers\.0\.self_attn\.q_norm\.weight"):
+        load_decoder(adding("model.layers.0.self_attn.q_norm.weight"), TWIN)
+    old = adding("model.layers.0.self_attn.rotary_emb.inv_freq")
+    assert_close(logits_of(load_decoder(old, TWIN)), expected_logits(tiny_llama), torch.float32, slack=5)
+
+
+def test_an_unknown_text_model_is_not_run_as_llama(tiny_vlm, tmp_path):
+    folder = shutil.copytree(tiny_vlm, tmp_path / "copy")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["model_type"] = "granite"
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CannotLoad, match="the text model is granite"):
+        load_decoder(folder, TWIN)
