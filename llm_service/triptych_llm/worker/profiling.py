@@ -27,12 +27,18 @@ class StepShape(NamedTuple):
     num_new_embeddings: int = 0  # For cross-attention, before a sequence's first token.
 
 
+def warm_up(runner: ModelRunner) -> None:
+    """Runs the smallest step that meets every kernel, so that they are compiled."""
+    cross_attends = bool(runner.decoder.cache_spec.cross_layers)
+    run_trial(runner, trial_inputs(runner, StepShape(1, 1, num_new_embeddings=int(cross_attends))))
+
+
 def profile(worker: Worker, max_seqs: int, max_batched_tokens: int, max_model_len: int) -> None:
     """Times a few steps of each kind for the capacity forecast. It overwrites the KV cache, which must be unused."""
 
-    def record(shape: StepShape, warm_up: bool) -> float:
+    def record(shape: StepShape, twice: bool) -> float:
         inputs = trial_inputs(worker.runner, shape)
-        if warm_up:
+        if twice:  # The first run of a shape may compile, record a graph or touch new memory.
             run_trial(worker.runner, inputs)
         seconds = run_trial(worker.runner, inputs)
         worker.step_times.record(StepWork.of(inputs), seconds)
@@ -41,14 +47,14 @@ def profile(worker: Worker, max_seqs: int, max_batched_tokens: int, max_model_le
     context = min(_LONG_CONTEXT, max_model_len // 2)
     wide = max(1, max_seqs // 2)
     for shape in (StepShape(1, 1), StepShape(1, 1, context), StepShape(min(wide, 8), 1, context)):
-        record(shape, warm_up=True)
-    token_s = record(StepShape(wide, 1), warm_up=True) / wide
+        record(shape, twice=True)
+    token_s = record(StepShape(wide, 1), twice=True) / wide
     chunk = max(1, min(max_batched_tokens // 2, context, max(16, int(_PREFILL_BUDGET_S / token_s))))
-    on_gpu = worker.runner.decoder.kernels.device.type != "cpu"  # Where a new shape may be compiled.
-    record(StepShape(1, chunk), warm_up=on_gpu)
-    record(StepShape(1, chunk, context), warm_up=on_gpu)
+    on_gpu = worker.runner.decoder.kernels.device.type != "cpu"
+    record(StepShape(1, chunk), twice=on_gpu)
+    record(StepShape(1, chunk, context), twice=on_gpu)
     if worker.runner.decoder.cache_spec.cross_layers:
-        record(StepShape(1, 1, num_new_embeddings=chunk), warm_up=True)
+        record(StepShape(1, 1, num_new_embeddings=chunk), twice=True)
 
 
 def trial_inputs(runner: ModelRunner, shape: StepShape) -> list[ChunkInput]:
