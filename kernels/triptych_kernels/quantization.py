@@ -17,7 +17,8 @@ class Quantized(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor) -> "Quantized":
-        values, scales = [], []
+        values = []
+        scales = []
         for part in weight.split(max(1, _ELEMENTS_AT_ONCE // weight.shape[1])):
             groups = functional.pad(part.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
             scales.append(groups.abs().amax(2) / 127)

@@ -45,7 +45,8 @@ def split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    (cos, sin), (first, second) = rotation[:, None].chunk(2, dim=-1), x.float().chunk(2, dim=-1)
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 

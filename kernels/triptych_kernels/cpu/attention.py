@@ -85,7 +85,8 @@ def _score(
     scores: Pointer, queries: Pointer, rows: int, dim: int, keys: Pointer, values: Pointer, kv_heads: int,
     pages: Pointer, page_count: int, pages_left: int,
 ) -> None:  # fmt: skip
-    page, value_stride = 0, kv_heads * ceil_div(dim, LANES) * LANES * PAGE
+    page = 0
+    value_stride = kv_heads * ceil_div(dim, LANES) * LANES * PAGE
     while page < page_count:
         width = TILE_VECTORS if page + TILE_VECTORS <= page_count else 1
         following = at(pages, min(page + width, pages_left - width))
@@ -125,8 +126,11 @@ def _attend_rows(
 ) -> None:  # fmt: skip
     """`queries` and `out` start at the sequence's first token and the group's first head, `keys` and `values`
     at the KV head. Token t sees the keys from `skip` up to min(context, cached + t + 1)."""
-    scaled, mixed, scores = scratch(_HEAD_FLOATS), scratch(_HEAD_FLOATS), scratch(_SCORE_FLOATS)
-    peaks, totals = scratch(TASK_ROWS), scratch(TASK_ROWS)
+    scaled = scratch(_HEAD_FLOATS)
+    mixed = scratch(_HEAD_FLOATS)
+    scores = scratch(_SCORE_FLOATS)
+    peaks = scratch(TASK_ROWS)
+    totals = scratch(TASK_ROWS)
     padded_dim = ceil_div(dim, LANES) * LANES
     scale = np.float32(_LOG2_E / math.sqrt(dim))
     for row in range(rows):
@@ -135,12 +139,14 @@ def _attend_rows(
             scaled[row * _QUERY_STRIDE + i] = query[i] * scale
         for i in range(0, padded_dim, LANES):
             store(mixed, row * padded_dim + i, splat(0.0))
-        peaks[row], totals[row] = -np.inf, 0.0
+        peaks[row] = -np.inf
+        totals[row] = 0.0
 
     seen = min(context, cached + (first_row + rows - 1) // group + 1)
     for chunk in range(0, seen, _CHUNK):
         length = min(_CHUNK, seen - chunk)
-        page_count, chunk_pages = ceil_div(length, PAGE), at(pages, chunk // PAGE)
+        page_count = ceil_div(length, PAGE)
+        chunk_pages = at(pages, chunk // PAGE)
         _score(scores, scaled, rows, dim, keys, values, kv_heads, chunk_pages, page_count, ceil_div(seen - chunk, PAGE))
         for row in range(rows):
             for key in range(skip - chunk):

@@ -16,7 +16,8 @@ from triptych_kernels.interface import PAGE
 WARM = TILE_ROWS + 1
 """As a score tile's height: TILE_ROWS rows, on pages that need no prefetching."""
 
-_SIZE, _WIDTHS = types.int64, sorted({1, TILE_VECTORS})
+_SIZE = types.int64
+_WIDTHS = sorted({1, TILE_VECTORS})
 
 
 def _page(builder: Any, base: Any, pages: Any, index: Any, page_stride: Any) -> Any:
@@ -62,7 +63,8 @@ def value_tile(
         mixed, mixed_stride, weights, stride, values, page_stride, pages, length = operands
         tile = Tile(builder, mixed, mixed_stride, rows, vectors, resume=True)
         with cgutils.for_range_slice(builder, I64(0), length, I64(PAGE)) as (first, index):
-            page, left = _page(builder, values, pages, index, page_stride), builder.sub(length, first)
+            page = _page(builder, values, pages, index, page_stride)
+            left = builder.sub(length, first)
             written = builder.select(builder.icmp_signed("<", left, I64(PAGE)), left, I64(PAGE))
             with cgutils.for_range(builder, written) as loop:
                 start = step(builder, page, loop.index, LANES)

@@ -35,7 +35,8 @@ def store_token(
     page, offset = slot // PAGE, slot % PAGE
     padded_dim = ceil_div(dim, LANES) * LANES
     for head in range(kv_heads):
-        key, key_home = (at(qkv, (heads + head) * dim), at(keys, (page * kv_heads + head) * dim * PAGE + offset))
+        key = at(qkv, (heads + head) * dim)
+        key_home = at(keys, (page * kv_heads + head) * dim * PAGE + offset)
         if rotate:
             _rotate(key, rotation, dim, key_home, PAGE)
         else:
@@ -53,7 +54,8 @@ def store_token(
 def store_kv(qkv: Any, rotation: Any, rotate: bool, slots: Any, queries: Any, keys: Any, values: Any) -> None:
     """Writes each token's key and value to its slot. Only if `rotate` does it use `rotation` and `queries`."""
     tokens, width = qkv.shape
-    kv_heads, dim = keys.shape[1], keys.shape[2]
+    kv_heads = keys.shape[1]
+    dim = keys.shape[2]
     heads = width // dim - 2 * kv_heads
     if tokens < _THREADED_TOKENS:
         for t in range(tokens):

@@ -54,7 +54,8 @@ _SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
 _WIDE_DEPTH = 3 * GROUP  # So many widened lines of two strips stay in L1.
 _WIDE_FLOATS = _WIDE_DEPTH * SPAN
 _WIDENING_TILES = 6  # Fewer tiles widen float weights in their registers.
-_LINES_AHEAD, _GROUPS_AHEAD = 48, 3
+_LINES_AHEAD = 48
+_GROUPS_AHEAD = 3
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -91,7 +92,9 @@ def _write(out: Pointer, columns_left: int, values: Vector, add: bool) -> None:
 @helper
 def _finish(sums: Pointer, rows: int, panel: int, matmul: Any, out: Pointer, add: bool) -> None:
     """Takes one panel's sums through bias and activation to their place in `out`."""
-    bias, activation, outputs = floats_at(matmul.bias), matmul.activation, matmul.outputs
+    bias = floats_at(matmul.bias)
+    activation = matmul.activation
+    outputs = matmul.outputs
     for row in range(rows):
         low = load(sums, row * SPAN) + load(bias, panel * PANEL)
         high = load(sums, row * SPAN + LANES) + load(bias, panel * PANEL + LANES)
@@ -126,7 +129,8 @@ def _sum_widened(
     tiles = ceil_div(rows, TILE_ROWS)
     pace = ceil_div(group_size, GROUP * tiles)
     for first in range(0, inputs, _WIDE_DEPTH):
-        depth, ahead = min(_WIDE_DEPTH, inputs - first), (first + _WIDE_DEPTH) // GROUP * group_size
+        depth = min(_WIDE_DEPTH, inputs - first)
+        ahead = (first + _WIDE_DEPTH) // GROUP * group_size
         wanted = at(lines, 2 * strip_size if ahead >= strip_size and not last else ahead)
         for strip in range(strips):
             for line in range(0, depth, GROUP):
@@ -169,7 +173,8 @@ def _sum_groups(sums, x, rows, inputs, lines, strips, strip_size, last):  # type
         return
     _clear(sums, rows)
     for first in range(0, inputs, GROUP):
-        offset, depth = first // GROUP * GROUP_BYTES, min(GROUP, inputs - first)
+        offset = first // GROUP * GROUP_BYTES
+        depth = min(GROUP, inputs - first)
         ahead = offset + _GROUPS_AHEAD * GROUP_BYTES
         group_tile(
             rows, strips, sums, at(x, first), inputs, depth, at(lines, offset), strip_size,
@@ -206,8 +211,11 @@ def run_task(
     task: int, matmul: Any, element: Pointer, x: Pointer, rows: int, out: Pointer, add: bool, threads: int
 ) -> None:
     """`element` gives only the weight's type."""
-    sums, weight = scratch(_SUM_FLOATS), alike_at(element, matmul.weight)
-    blocks, runs, tiles = _blocks(matmul, rows), min(matmul.panels, threads), ceil_div(rows, TILE_ROWS)
+    sums = scratch(_SUM_FLOATS)
+    weight = alike_at(element, matmul.weight)
+    blocks = _blocks(matmul, rows)
+    runs = min(matmul.panels, threads)
+    tiles = ceil_div(rows, TILE_ROWS)
     block, run = task % blocks, task // blocks
     start = block * tiles // blocks * TILE_ROWS
     height = min(rows, (block + 1) * tiles // blocks * TILE_ROWS) - start
@@ -226,7 +234,8 @@ def run_task(
 
 @helper
 def _work(counter: Pointer, matmul: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
-    task, tasks = count(counter), task_count(matmul[0], len(x), threads)
+    task = count(counter)
+    tasks = task_count(matmul[0], len(x), threads)
     while task < tasks:
         run_task(task, matmul[0], pointer(element), pointer(x), len(x), pointer(out), add, threads)
         task = count(counter)

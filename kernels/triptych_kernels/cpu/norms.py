@@ -46,11 +46,13 @@ def normalize(x: Any, weight: Any, bias: Any, center: bool, eps: float, out: Any
     rows, size = x.shape
     if rows < _THREADED_ROWS:
         for row in range(rows):
-            source, target = at(pointer(x), row * size), at(pointer(out), row * size)
+            source = at(pointer(x), row * size)
+            target = at(pointer(out), row * size)
             normalize_vector(source, size, pointer(weight), pointer(bias), center, eps, target)
     else:
         for row in prange(rows):
-            source, target = at(pointer(x), row * size), at(pointer(out), row * size)
+            source = at(pointer(x), row * size)
+            target = at(pointer(out), row * size)
             normalize_vector(source, size, pointer(weight), pointer(bias), center, eps, target)
 
 
@@ -60,5 +62,6 @@ def normalize_heads(x: Any, weights: Any, eps: float) -> None:
     heads, dim = weights.shape
     for row in prange(len(x)):
         for head in range(heads):
-            home, weight = at(pointer(x), row * x.shape[1] + head * dim), at(pointer(weights), head * dim)
+            home = at(pointer(x), row * x.shape[1] + head * dim)
+            weight = at(pointer(weights), head * dim)
             normalize_vector(home, dim, weight, weight, False, eps, home)

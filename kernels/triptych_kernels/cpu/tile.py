@@ -1,4 +1,4 @@
-"""The register tile: the inner loop of both matrix products and attention.
+"""The register tile: the inner loop of both matmuls and attention.
 
 It computes C[rows, 16 * vectors] += A[rows, depth] @ B[depth, 16 * vectors], with C in registers.
 Every element is summed in order of depth whatever the tile's shape, so a token's result does not depend

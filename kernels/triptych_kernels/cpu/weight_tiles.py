@@ -26,7 +26,9 @@ UNROLL = 4
 divide the depth, and prefetches at half the rate."""
 
 # numba has no 16-bit floats, so arrays of them travel as integers.
-_BFLOAT16, _FLOAT16, _SIZE = types.int16, types.uint16, types.int64
+_BFLOAT16 = types.int16
+_FLOAT16 = types.uint16
+_SIZE = types.int64
 _STRIP_VECTORS = STRIP // LANES
 
 

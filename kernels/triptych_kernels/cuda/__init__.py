@@ -1,1 +1,1 @@
-"""CUDA kernels, in Triton. Products of float weights and the towers' attention go to torch's libraries."""
+"""CUDA kernels, in Triton. Matmuls of float weights and the towers' attention go to torch's libraries."""

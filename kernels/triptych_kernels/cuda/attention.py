@@ -34,19 +34,23 @@ def attend(
     CAUSAL: tl.constexpr,
 ) -> None:
     task, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    sequence, first_row = tl.load(tasks + 2 * task), tl.load(tasks + 2 * task + 1)
+    sequence = tl.load(tasks + 2 * task)
+    first_row = tl.load(tasks + 2 * task + 1)
     start = tl.load(query_starts + sequence)
     tokens = tl.load(query_starts + sequence + 1) - start
     context = tl.load(context_lens + sequence)
 
     rows = first_row + tl.arange(0, ROWS)
-    token, head = rows // GROUP, kv_head * GROUP + rows % GROUP
+    token = rows // GROUP
+    head = kv_head * GROUP + rows % GROUP
     dims = tl.arange(0, PADDED_DIM)
     real = (token < tokens)[:, None] & (dims < DIM)[None, :]
     homes = (((start + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims[None, :]
     query = tl.load(queries + homes, mask=real, other=0.0)
 
-    first_key, end_key, skip = 0, context, tl.load(skips + sequence)
+    first_key = 0
+    end_key = context
+    skip = tl.load(skips + sequence)
     if CAUSAL:
         end_key = tl.minimum(context, context - tokens + (first_row + ROWS - 1) // GROUP + 1)
     if SPLIT:
@@ -72,7 +76,8 @@ def attend(
             visible = (written & (places >= skip))[None, :]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
         value = tl.load(values + slots, mask=readable, other=0.0)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
@@ -103,7 +108,8 @@ def merge_splits(
 ) -> None:
     """Averages one head's partial results, each weighted by its share of the softmax."""
     task, head = tl.program_id(0), tl.program_id(1)
-    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    split = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, PADDED_DIM)
     parts = (task * HEADS + head) * splits + split
     logs = tl.load(log_totals + parts, mask=split < splits, other=float("-inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))

@@ -19,7 +19,8 @@ _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # With fewer, merging costs more than splitting gains.
 _PROGRAMS_PER_SM = 4
 _SWIGLU_BLOCK = 1024
-_INT8_ROWS, _INT8_COLUMNS = 64, 32  # With more rows, the weight is widened once, for cuBLAS.
+_INT8_ROWS = 64  # With more rows, the weight is widened once, for cuBLAS.
+_INT8_COLUMNS = 32
 
 
 def _padded(size: int) -> int:
@@ -42,7 +43,8 @@ def _joined(tasks: Sequence[Integers], batch: PagedBatch) -> tuple[Tensor, list[
 
 
 def _swiglu(x: Tensor) -> Tensor:
-    tokens, size = x.shape[0], x.shape[1] // 2
+    tokens = x.shape[0]
+    size = x.shape[1] // 2
     out = x.new_empty(tokens, size)
     elementwise.swiglu[tokens, triton.cdiv(size, _SWIGLU_BLOCK)](x, out, SIZE=size, BLOCK=_SWIGLU_BLOCK)
     return out

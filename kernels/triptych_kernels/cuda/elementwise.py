@@ -1,4 +1,4 @@
-"""Fused steps between the matrix products. Each computes in float32 and takes one token a program."""
+"""Fused steps between the matmuls. Each computes in float32 and takes one token a program."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,8 @@ def rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr
 ) -> None:
     columns = tl.arange(0, PADDED_SIZE)
-    homes, real = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    homes = tl.program_id(0).to(tl.int64) * SIZE + columns
+    real = columns < SIZE
     row = tl.load(x + homes, mask=real, other=0.0).to(tl.float32)
     normed = row * tl.rsqrt(tl.sum(row * row, 0) / SIZE + eps)
     scaled = normed * tl.load(weight + columns, mask=real).to(tl.float32)
@@ -28,8 +29,10 @@ def rms_norm_heads(
     PADDED_DIM: tl.constexpr,
 ) -> None:
     """In place, on the first HEADS heads of a row."""
-    heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    columns, real = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    heads = tl.arange(0, PADDED_HEADS)[:, None]
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    columns = heads * DIM + dims
+    real = (heads < HEADS) & (dims < DIM)
     homes = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
     row = tl.load(homes, mask=real, other=0.0).to(tl.float32)
     normed = row * tl.rsqrt(tl.sum(row * row, 1) / DIM + eps)[:, None]
@@ -39,7 +42,8 @@ def rms_norm_heads(
 @triton.jit
 def swiglu(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """out[tokens, SIZE] = silu(gate) * up, where a row of `x` is [gate, up]."""
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = columns < SIZE
     gate = tl.load(x + token * 2 * SIZE + columns, mask=real, other=0.0).to(tl.float32)
     up = tl.load(x + token * 2 * SIZE + SIZE + columns, mask=real, other=0.0).to(tl.float32)
@@ -57,7 +61,8 @@ def _rotate_heads(
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
 ) -> None:
-    heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    heads = tl.arange(0, PADDED_HEADS)[:, None]
+    dims = tl.arange(0, PADDED_HALF)[None, :]
     real = (heads < HEADS) & (dims < HALF)
     cos = tl.load(rotation + dims, mask=dims < HALF, other=0.0)
     sin = tl.load(rotation + HALF + dims, mask=dims < HALF, other=0.0)
@@ -85,7 +90,8 @@ def rotate_and_store(
     PAGE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row, angles = qkv + token * (HEADS + 2 * KV_HEADS) * DIM, rotation + token * DIM
+    row = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
+    angles = rotation + token * DIM
     slot = tl.load(slots + token).to(tl.int64)
     home = (slot // PAGE * KV_HEADS * PAGE + slot % PAGE) * DIM
     _rotate_heads(row, queries + token * HEADS * DIM, DIM, angles, HEADS, PADDED_HEADS, DIM // 2, PADDED_DIM // 2)
@@ -93,7 +99,8 @@ def rotate_and_store(
         return
     key = row + HEADS * DIM
     _rotate_heads(key, keys + home, PAGE * DIM, angles, KV_HEADS, PADDED_KV_HEADS, DIM // 2, PADDED_DIM // 2)
-    heads, dims = tl.arange(0, PADDED_KV_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
+    dims = tl.arange(0, PADDED_DIM)[None, :]
     real = (heads < KV_HEADS) & (dims < DIM)
     value = tl.load(key + (KV_HEADS + heads) * DIM + dims, mask=real, other=0.0)
     tl.store(values + home + heads * PAGE * DIM + dims, value, mask=real)

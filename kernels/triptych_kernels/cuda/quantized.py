@@ -1,4 +1,4 @@
-"""Products with int8 weights, which are widened in registers."""
+"""Matmuls with int8 weights, which are widened in registers."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,8 @@ def multiply(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A program takes COLUMNS outputs of all tokens, which are at most ROWS."""
-    rows, depth = tl.arange(0, ROWS), tl.arange(0, GROUP)
+    rows = tl.arange(0, ROWS)
+    depth = tl.arange(0, GROUP)
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     real = columns < OUTPUTS
     total = tl.zeros([ROWS, COLUMNS], tl.float32)

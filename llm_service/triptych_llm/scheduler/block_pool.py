@@ -44,7 +44,8 @@ class BlockPool:
     def publish(self, block: int, block_hash: bytes) -> None:
         """Offers a full block to later sequences, unless another block has the same content."""
         if block_hash not in self._by_hash:
-            self._by_hash[block_hash], self._hashes[block] = block, block_hash
+            self._by_hash[block_hash] = block
+            self._hashes[block] = block_hash
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # A prefix outlives its continuation.
