@@ -23,6 +23,11 @@ from triptych_common.telemetry.logs import USAGE_LOGGER
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+# One family that cuts images into tiles, and one that resizes images and video. The others are slow tests.
+FAMILIES = [
+    pytest.param(family, marks=() if family in ("smolvlm", "qwen3-vl") else pytest.mark.slow)
+    for family in media.CHAT_FAMILIES
+]
 
 
 @pytest.fixture
@@ -40,16 +45,19 @@ def random_item(family, rng):
     return noise(seed, width, height)
 
 
-@pytest.mark.parametrize("family", media.CHAT_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family, usage_log):
-    rng, usages, shrunk, refused = random.Random(family), [], 0, 0
+    rng = random.Random(family)
+    usages = []
+    shrunk = refused = 0
     async with running_llm(tiny(family), max_mm_tokens=400) as llm, running_gateway(llm.address) as http:
         for _ in range(20):
             items = [random_item(family, rng) for _ in range(rng.randint(1, 4))]
             budget = rng.choice((None, 10**6, rng.randint(1, 6), rng.randint(20, 150), rng.randint(50, 300)))
             chat = body(*items, "Well?", max_mm_tokens=budget, max_tokens=rng.randint(1, 5))
             if (counted := await http.post("/tokenize", json=chat)).status_code == 400:
-                refused, message = refused + 1, error_of(await http.post(CHAT, json=chat), 400)["message"]
+                refused += 1
+                message = error_of(await http.post(CHAT, json=chat), 400)["message"]
                 budget = chat["max_mm_tokens"] = int(message.split("at least ")[1].split()[0])  # It must be enough.
                 counted = await http.post("/tokenize", json=chat)
             streamed = rng.random() < 0.5
@@ -84,8 +92,8 @@ async def test_a_budget_is_nearly_filled_and_a_video_keeps_its_shape(tiny):
     assert [size.frames for size in videos] == [20, 8, 2] and videos[0].width > videos[2].width
 
 
-async def test_a_transcription_is_recorded_too(tiny, usage_log):
-    async with running_llm(tiny("whisper")) as llm, running_gateway(llm.address) as http:
+async def test_a_transcription_is_recorded_too(brief_whisper, usage_log):
+    async with running_llm(brief_whisper) as llm, running_gateway(llm.address) as http:
         used = (await llm.transcribe(wav(sound(0, 0.5)), temperature=0.1)).finished.usage
         total = await scrape(http)
     assert total("encoder_tokens_total", modality="audio") == total("prompt_tokens_total") == 1500
@@ -145,8 +153,11 @@ async def test_time_behind_another_requests_tiles_is_queue_time(tiny_vlm, monkey
         first = asyncio.ensure_future(llm.generate(request(noise(0), low=True)))
         await eventually(lambda: gate.started)
         second = asyncio.ensure_future(llm.generate(request(noise(1), low=True)))
-        while (await llm.info()).running_requests < 2:
-            pass
+
+        async def both_running():
+            return (await llm.info()).running_requests >= 2
+
+        await eventually(both_running)
         await asyncio.sleep(0.3)
         gate.let()
         ahead, behind = (await first).finished.timings, (await second).finished.timings
@@ -158,7 +169,8 @@ async def test_time_behind_another_requests_tiles_is_queue_time(tiny_vlm, monkey
 @contextlib.asynccontextmanager
 async def collector():
     """Gives an OTLP endpoint, and a list that gains (service, span)."""
-    spans, server = [], grpc.aio.server()
+    spans = []
+    server = grpc.aio.server()
 
     class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         async def Export(self, batch, context):
@@ -177,7 +189,8 @@ async def collector():
 
 
 async def test_one_id_and_one_trace_run_through_all_three_services(tiny_vlm, usage_log, monkeypatch):
-    trace_id, headers = "4b" * 16, {"X-Request-Id": "order-17"}
+    trace_id = "4b" * 16
+    headers = {"X-Request-Id": "order-17"}
     async with collector() as (endpoint, spans):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
         async with running_llm(tiny_vlm) as llm, running_gateway(llm.address) as http:
@@ -239,7 +252,8 @@ async def test_queued_bytes_are_bounded(tiny_vlm, service, monkeypatch):
 
 async def test_a_tile_that_runs_out_of_memory_fails_only_its_own_request(tiny_vlm, monkeypatch):
     async with running_llm(tiny_vlm) as llm:
-        real_run, batches = Idefics3Tower.run, []
+        real_run = Idefics3Tower.run
+        batches = []
 
         def run(tower, tiles, wanted):
             batches.append(len(tiles))
@@ -253,8 +267,11 @@ async def test_a_tile_that_runs_out_of_memory_fails_only_its_own_request(tiny_vl
         await eventually(lambda: gate.started)
         calls += [asyncio.ensure_future(llm.generate(request(each, low=True))) for each in (noise(1), b"P5 1 1 255 a")]
         async with running_gateway(llm.address) as http:
-            while (await scrape(http))("encoder_queue_tiles") < 3:
-                pass
+
+            async def all_queued():
+                return (await scrape(http))("encoder_queue_tiles") >= 3
+
+            await eventually(all_queued)
         gate.let()
         assert type(await refusal(calls.pop())) is errors.RequestError
         assert [len((await call).tokens) for call in calls] == [8, 8] and batches == [1, 2, 1, 1]

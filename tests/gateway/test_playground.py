@@ -100,6 +100,7 @@ async def test_the_page_needs_no_key_and_allows_no_outside_code(llm):
     assert not re.search(r"unsafe|http|\*", policy)
 
 
+@pytest.mark.slow
 async def test_a_conversation_shows_what_the_server_said_and_counted(page):
     await page.locator("#picker").set_input_files(PICTURE)
     first = (await ask(page, "What is this?")).post_data_json
@@ -128,6 +129,7 @@ async def test_a_conversation_shows_what_the_server_said_and_counted(page):
     await expect(page.locator("article")).to_have_count(1)
 
 
+@pytest.mark.slow
 async def test_files_are_dropped_pasted_and_removed(page):
     video = {"name": "film.mp4", "mimeType": "", "buffer": clip(0)}
     notes = {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"words"}
@@ -141,6 +143,7 @@ async def test_files_are_dropped_pasted_and_removed(page):
     assert [part["type"] for part in message["content"]] == ["audio_url", "video_url", "text"]
 
 
+@pytest.mark.slow
 async def test_a_refusal_keeps_the_draft(page):
     await page.locator("#picker").set_input_files(PICTURE | {"buffer": b"not a picture"})
     request = await ask(page, "What is this?")
@@ -152,6 +155,7 @@ async def test_a_refusal_keeps_the_draft(page):
 
 
 @pytest.mark.parametrize(("ending", "shown"), [(error_event(Unavailable(MARKUP)), MARKUP), ("data: {", "broke off")])
+@pytest.mark.slow
 async def test_a_failed_stream_is_reported_and_stays_text(page, ending, shown):
     text = f"{MARKUP} é 猫 🐈"
     await page.evaluate(BYTE_BY_BYTE, f'data: {{"choices":[{{"delta":{{"content":"{text}"}}}}]}}\r\n\r\n{ending}')
@@ -164,6 +168,7 @@ async def test_a_failed_stream_is_reported_and_stays_text(page, ending, shown):
 
 
 @pytest.mark.parametrize(("total", "shown"), [(100, "other 40 ms"), (45, "15 ms over the total")])
+@pytest.mark.slow
 async def test_stages_that_do_not_add_up_are_declared(page, total, shown):
     usage = {"prompt_tokens": 1, "completion_tokens": 1, "prompt_tokens_details": {"text_tokens": 1}}
     timings = {"prefill_ms": 20, "decode_ms": 40, "first_token_ms": 20, "total_ms": total}
@@ -175,6 +180,7 @@ async def test_stages_that_do_not_add_up_are_declared(page, total, shown):
     assert decode == pytest.approx(2 * prefill, abs=1)
 
 
+@pytest.mark.slow
 async def test_text_shows_as_it_comes_and_stop_hangs_up(page, monkeypatch):
     hung_up = asyncio.Event()
 
@@ -196,6 +202,7 @@ async def test_text_shows_as_it_comes_and_stop_hangs_up(page, monkeypatch):
     assert (await ask(page, "More.")).post_data_json["messages"][1] == {"role": "assistant", "content": "So far"}
 
 
+@pytest.mark.slow
 async def test_the_key_is_asked_for_and_only_sent_as_a_header(browser, llm):
     async with playground(browser, llm, api_key=(KEY,)) as page:
         await page.get_by_label("Max tokens").fill("1")
@@ -211,6 +218,7 @@ async def test_the_key_is_asked_for_and_only_sent_as_a_header(browser, llm):
 
 
 @pytest.mark.parametrize("prefix", ["behind/proxy", "behind/proxy/"])
+@pytest.mark.slow
 async def test_a_path_prefix_is_kept(page, prefix):
     root = page.url
 
@@ -223,8 +231,9 @@ async def test_a_path_prefix_is_kept(page, prefix):
     await expect(page.get_by_label("Model")).to_have_value("tiny")
 
 
-async def test_a_speech_model_transcribes_one_recording(browser, tiny):
-    async with running_llm(tiny("whisper")) as speech, playground(browser, speech) as page:
+@pytest.mark.slow
+async def test_a_speech_model_transcribes_one_recording(browser, brief_whisper):
+    async with running_llm(brief_whisper) as speech, playground(browser, speech) as page:
         await expect(page.get_by_label("Max tokens")).to_be_disabled()
         await page.get_by_label("Message").fill("Hello")
         await page.keyboard.press("Enter")

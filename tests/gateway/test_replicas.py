@@ -159,13 +159,13 @@ async def test_one_busy_conversation_spills_over(llms, monkeypatch):
         assert {(await each).status_code for each in asked} == {200}
 
 
-async def test_one_gateway_fronts_several_models(llms, tiny, tiny_llama):
+async def test_one_gateway_fronts_several_models(llms, brief_whisper, tiny_llama):
     async def transcribe(**fields):
         file = {"file": ("a.wav", wav(sound(0, 0.5)))}
         return await http.post("/v1/audio/transcriptions", data={"temperature": "0.1", **fields}, files=file)
 
     async with contextlib.AsyncExitStack() as later:
-        speech = await later.enter_async_context(running_llm(tiny("whisper"), served_model_name=("ears",)))
+        speech = await later.enter_async_context(running_llm(brief_whisper, served_model_name=("ears",)))
         async with running_gateway(*llms, speech.address) as http:
             assert (await http.post(CHAT, json=body("a"))).json()["model"] == "tiny"
             assert [(await transcribe(**fields)).status_code for fields in ({"model": "ears"}, {})] == [200, 200]

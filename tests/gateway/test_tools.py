@@ -1,5 +1,6 @@
 """Tools, from the JSON to the prompt and back, in each format of calls."""
 
+import asyncio
 import contextlib
 import json
 from types import SimpleNamespace
@@ -56,9 +57,12 @@ async def model(request, tmp_path_factory):
 async def ask(model, **fields):
     """Each choice's text, calls and finish reason, which must be the same whole and streamed."""
     chat = body("a", **{"tools": TOOLS, "max_tokens": 300, "ignore_eos": False, "temperature": 1, "seed": 0} | fields)
-    whole = ChatCompletion.model_validate((await model.http.post(CHAT, json=chat)).json(), strict=True)
+    posts = [model.http.post(CHAT, json=each) for each in (chat, chat | {"stream": True})]
+    # Scripted answers share their steps. Sampled ones run apart, so that neither depends on the other's timing.
+    plain, streamed = [await post for post in posts] if "n" in fields else await asyncio.gather(*posts)
+    whole = ChatCompletion.model_validate(plain.json(), strict=True)
     state = ChatCompletionStreamState()
-    for chunk in events(await model.http.post(CHAT, json=chat | {"stream": True}))[:-1]:
+    for chunk in events(streamed)[:-1]:
         state.handle_chunk(ChatCompletionChunk.model_validate(chunk, strict=True))
 
     def gist(choice):
@@ -97,8 +101,9 @@ async def test_parallel_calls(model, monkeypatch, fields):
     script, calls = Script(monkeypatch, model.folder), [("paint", '{"hue": "blå"}'), ("count", "{}")]
     lead = "On it." if model.form is TAGGED and "tool_choice" not in fields else ""
     script.text = lead + model.form.separator.join(model.form.write(*each) for each in calls)
-    assert await ask(model, **fields) == [(lead, calls, "tool_calls")]
-    assert await ask(model, **fields, parallel_tool_calls=False) == [(lead, calls[:1], "tool_calls")]
+    parallel, single = await asyncio.gather(ask(model, **fields), ask(model, **fields, parallel_tool_calls=False))
+    assert parallel == [(lead, calls, "tool_calls")]
+    assert single == [(lead, calls[:1], "tool_calls")]
 
 
 async def test_what_auto_and_none_leave_to_the_model(model, monkeypatch):
@@ -179,8 +184,7 @@ async def test_images_in_a_question_and_in_a_result(tiny, family):
 
 @pytest.mark.parametrize("family", ["qwen3-vl", "mllama"])
 async def test_a_releases_own_template_gets_what_transformers_gives_it(tiny, family):
-    if not checkpoints.real_file(family, "chat_template.json"):
-        pytest.skip("REAL_MODEL_FILES is not set")
+    checkpoints.require_real_file(family, "chat_template.json")
 
     def history(arguments):
         answer = {"role": "assistant", "content": "", "tool_calls": [call(1, "paint", arguments)]}

@@ -17,7 +17,8 @@ from triptych.v1 import llm_pb2 as pb
 from triptych_common.models.hub import open_checkpoint
 from triptych_gateway.openai.audio.reply import TranscriptReply
 
-ROUTE, CLIP = "/v1/audio/transcriptions", ROOT / "examples" / "jfk.flac"
+ROUTE = "/v1/audio/transcriptions"
+CLIP = ROOT / "examples" / "jfk.flac"
 LINE = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 with av.open(CLIP) as source:
     SPEECH = np.concatenate([frame.to_ndarray()[0] for frame in source.decode(audio=0)]).astype(np.float32) / 32768
@@ -86,6 +87,7 @@ async def test_the_openai_sdk(http):
 
 
 @real
+@pytest.mark.slow
 @pytest.mark.parametrize("pauses_s", [(0, 3, 3, 3), (28, 45, 0.3)])
 async def test_a_long_recording_loses_and_repeats_nothing(http, pauses_s):
     hiss = np.random.default_rng(0).normal(0, 3e-4, 45 * 16000).astype(np.float32)
