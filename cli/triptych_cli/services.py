@@ -43,7 +43,7 @@ def llm(texts: Mapping[str, str]) -> None:
     checkpoint = _checkpoint(settings, settings.port)
     from triptych_llm.server import running
 
-    _run(running(settings, checkpoint), settings)
+    _run(running(settings, checkpoint, starts_with_encoder=bool(os.environ.get(SUPERVISED))), settings)
 
 
 def gateway(texts: Mapping[str, str]) -> None:
