@@ -55,7 +55,7 @@ def with_tensors(folder, copy, change):
     return copy
 
 
-@pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.slow)])  # A loop of its own compiles.
+@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen2-vl", "qwen3-vl", "mllama", "whisper"])
 def test_fused_layers_give_the_bits_of_the_layers_as_written(tiny, family, int8):
     decoder = load_decoder(tiny(family), make_kernels("cpu", int8))
@@ -64,6 +64,17 @@ def test_fused_layers_give_the_bits_of_the_layers_as_written(tiny, family, int8)
     fused = logits_of(decoder)
     decoder.run_layers = TWIN.fuse(decoder.layers, decoder.hidden_size)
     assert torch.equal(fused, logits_of(decoder))
+
+
+def test_weights_of_several_types_are_fused_together(tiny_llama, tmp_path):
+    def retype(tensors):
+        for name in tensors:
+            tensors[name] = tensors[name].half() if "mlp" in name else tensors[name].float() * 1.0001
+
+    folder = with_tensors(tiny_llama, tmp_path / "mixed", retype)
+    decoder = load_decoder(folder, make_kernels("cpu"))
+    assert is_fused(decoder) == [True]
+    assert_close(logits_of(decoder), expected_logits(folder), torch.float32, slack=5)
 
 
 def scale_attention(layer, hidden, rotation, batch):

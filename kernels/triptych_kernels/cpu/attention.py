@@ -5,17 +5,20 @@ its group. Keys are taken in chunks that start at fixed positions, and a hidden 
 token's result does not depend on how its prompt was split into steps.
 """
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
-from numba import prange
+from numba import from_dtype, prange, types
 
 from triptych_kernels.cpu.attention_tiles import WARM, score_tile, value_tile
 from triptych_kernels.cpu.simd import (
+    FLOAT_POINTER,
     LANES,
     Pointer,
     at,
+    call,
     ceil_div,
     exp2,
     ints_at,
@@ -28,7 +31,7 @@ from triptych_kernels.cpu.simd import (
     splat,
     store,
 )
-from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS, helper, kernel
+from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
 from triptych_kernels.interface import PAGE, Heads, Integers, PagedBatch
 
@@ -44,8 +47,8 @@ _LOG2_E = math.log2(math.e)
 
 _ADDRESSES = ("tasks", "query_starts", "context_lens", "page_table", "skips", "slots")
 _NUMBERS = ("tasks_per_head", "table_stride", "causal", "heads", "kv_heads", "dim")
-PLAN = np.dtype([(name, np.int64) for name in (*_ADDRESSES, *_NUMBERS)])
-"""A PagedBatch and its tasks as kernels see them. The addresses are of int32 arrays."""
+PLAN = np.dtype([(name, np.int64) for name in ("task_function", *_ADDRESSES, *_NUMBERS)])
+"""A PagedBatch and its tasks as kernels see them. `_ADDRESSES` are those of int32 arrays."""
 
 
 def plan_tasks(batch: PagedBatch, heads: Heads) -> Integers:
@@ -170,8 +173,20 @@ def task_count(plan: Any) -> int:
     return plan.tasks_per_head * plan.kv_heads
 
 
+@functools.cache
+def task_function() -> int:
+    """The address of the code that runs a task. The first call compiles it."""
+    return native(_task, types.int64, from_dtype(PLAN), FLOAT_POINTER, types.int64, *[FLOAT_POINTER] * 3).address
+
+
 @helper
 def run_task(
+    number: int, plan: Any, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer
+) -> None:
+    call(plan.task_function, (number, plan, queries, query_stride, out, keys, values))
+
+
+def _task(
     number: int, plan: Any, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer
 ) -> None:
     head, task = number // plan.tasks_per_head, number % plan.tasks_per_head

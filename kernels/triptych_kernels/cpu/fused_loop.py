@@ -86,7 +86,7 @@ def _buffer(number: int, hidden: Any, buffers: Any) -> Pointer:
 
 @helper
 def _work(
-    counters: Pointer, ops: Any, norm_table: Any, matmuls: Any, element: Any, plans: Any, caches: Any,
+    counters: Pointer, ops: Any, norm_table: Any, matmuls: Any, plans: Any, caches: Any,
     hidden: Any, rotation: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
     """One thread's loop."""
@@ -102,9 +102,7 @@ def _work(
             task = number - first
             wait_for(at(counters, _DONE), first)
             if op.code == MATMUL:
-                matmul.run_task(
-                    task, matmuls[op.entry], pointer(element), source, tokens, target, op.adds != 0, threads
-                )
+                matmul.run_task(task, matmuls[op.entry], source, tokens, target, op.adds, threads)
             elif op.code == NORM:
                 _normalize(task, norm_table[op.entry], source, target, tokens)
             else:
@@ -121,11 +119,11 @@ def _work(
 
 @kernel
 def run(
-    ops: Any, norm_table: Any, matmuls: Any, element: Any, plans: Any, caches: Any,
+    ops: Any, norm_table: Any, matmuls: Any, plans: Any, caches: Any,
     hidden: Any, rotation: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
     """Takes `hidden` through `ops`, in place. `caches` has the addresses of keys and values, [caches, 2]."""
     counters = np.empty(_DONE + 1, np.int64)
     counters[0] = counters[_DONE] = 0
     for _ in prange(threads):
-        _work(pointer(counters), ops, norm_table, matmuls, element, plans, caches, hidden, rotation, buffers, threads)
+        _work(pointer(counters), ops, norm_table, matmuls, plans, caches, hidden, rotation, buffers, threads)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from triptych_kernels.cpu import attention, fused_loop
+from triptych_kernels.cpu import attention, fused_loop, matmul
+from triptych_kernels.cpu.linear import LARGE_ROWS
 from triptych_kernels.cpu.memory import activations
 from triptych_kernels.cpu.tracer import Attend, Matmul, Norm, Op, Trace, Traced, trace
 from triptych_kernels.interface import AttentionBatch, AttentionKind, KvCache, Layer, LayerSequence
@@ -17,17 +18,11 @@ def fuse(layers: Sequence[Layer], hidden_size: int, threads: int) -> LayerSequen
     """A layer that cannot be fused stays as it is, between the runs of those that can."""
     traces = [(layer, trace(layer, hidden_size)) for layer in layers]
     result: list[Layer] = []
-    for weight_type, group in itertools.groupby(traces, lambda pair: _weight_type(pair[1])):
+    for is_traced, group in itertools.groupby(traces, lambda pair: bool(pair[1])):
         run: list[Any] = list(group)
         plain = LayerSequence([layer for layer, _ in run])
-        result += [FusedLayers(plain, [each for _, each in run], threads)] if weight_type else plain.layers
+        result += [FusedLayers(plain, [each for _, each in run], threads)] if is_traced else plain.layers
     return LayerSequence(result)
-
-
-def _weight_type(layer: Trace | None) -> str | None:
-    """The loop is compiled for one type of weight. None if the layer has no single one."""
-    types = {op.work.linear.element.dtype.name for op in layer.ops if isinstance(op.work, Matmul)} if layer else set()
-    return types.pop() if len(types) == 1 else None
 
 
 class FusedLayers:
@@ -42,8 +37,8 @@ class FusedLayers:
             tables.add(each)
         self._ops = np.array(tables.ops, fused_loop.OP)
         self._norms = np.array(tables.norms, fused_loop.NORM_ENTRY)
-        self._matmuls = np.concatenate([linear.matmul for linear in tables.linears])
-        self._first_linear = tables.linears[0]
+        self._matmuls = np.array([linear.matmul[0] for linear in tables.linears], matmul.MATMUL)
+        self._uses_blas = any(linear.prefers_blas(LARGE_ROWS) for linear in tables.linears)
         self._kinds = list(tables.kinds)
         self._cache_keys = list(tables.cache_keys)
         self._num_buffers = int(self._ops["target"].max()) + 1
@@ -53,7 +48,7 @@ class FusedLayers:
 
     def __call__(self, hidden: Tensor, rotation: Tensor, batch: AttentionBatch) -> None:
         tokens = len(hidden)
-        if self._first_linear.prefers_blas(tokens):
+        if self._uses_blas and tokens >= LARGE_ROWS:
             self._plain(hidden, rotation, batch)
             return
         plans: list[Any] = [batch.plans[kind] for kind in self._kinds]
@@ -62,7 +57,7 @@ class FusedLayers:
             raise ValueError(f"the layers or the batch do not fit activations of {hidden.shape}")
         buffers = activations(self._num_buffers, tokens * self._buffer_width)
         fused_loop.run(
-            self._ops, self._norms, self._matmuls, self._first_linear.element,
+            self._ops, self._norms, self._matmuls,
             np.array([plan.fields for plan in plans], attention.PLAN), self._cache_addresses(batch.kv_caches),
             hidden.numpy(), rotation.numpy(), buffers, self._threads,
         )  # fmt: skip

@@ -48,7 +48,6 @@ class PackedLinear:
         pack = packing.pack_quantized if int8 else packing.pack
         self._strips = pack(packing.order_outputs(weight, self._gated), arena)
         self.matmul = self._describe(self._outputs, activation)
-        self.element = np.empty(0, _CARRIERS[self._strips.dtype])  # Tells kernels the weight's type.
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, adapter_term: Tensor | None = None) -> Tensor:
         if adapter_term is not None:
@@ -78,7 +77,7 @@ class PackedLinear:
 
     def _describe(self, outputs: int, activation: Activation) -> NDArray[np.void]:
         """The weight as kernels see it."""
-        addresses = self._strips.data_ptr(), self._bias.data_ptr()
+        addresses = matmul.task_function(_CARRIERS[self._strips.dtype]), self._strips.data_ptr(), self._bias.data_ptr()
         sizes = self._inputs, outputs, len(self._bias) // matmul.PANEL, self._strips.stride(0)
         return np.array([(*addresses, *sizes, getattr(matmul, activation.upper()))], matmul.MATMUL)
 
@@ -88,7 +87,7 @@ class PackedLinear:
         out = activations(*shape) if add_to is None else add_to.numpy()
         if rows.shape[1] != self._inputs or out.shape != shape:  # The kernel checks no bounds.
             raise ValueError(f"cannot take {rows.shape} through {self._inputs} inputs to {out.shape}")
-        matmul.multiply(described, self.element, rows, out, add_to is not None, self._threads)
+        matmul.multiply(described, rows, out, int(add_to is not None), self._threads)
         return torch.from_numpy(out) if add_to is None else add_to
 
     def _activate(self, sums: Tensor, add_to: Tensor | None) -> Tensor:

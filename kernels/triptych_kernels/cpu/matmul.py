@@ -8,15 +8,16 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import prange, types
+from numba import from_dtype, prange, types
 from numba.extending import overload
 
 from triptych_kernels.cpu.simd import (
+    FLOAT_POINTER,
     LANES,
     Pointer,
     Vector,
-    alike_at,
     at,
+    call,
     ceil_div,
     exp2,
     floats_at,
@@ -28,7 +29,7 @@ from triptych_kernels.cpu.simd import (
     splat,
     store,
 )
-from triptych_kernels.cpu.target import HELPER_OPTIONS, STRIP, TILE_ROWS, helper, kernel
+from triptych_kernels.cpu.target import HELPER_OPTIONS, STRIP, TILE_ROWS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
 from triptych_kernels.cpu.weight_tiles import (
     GROUP_BYTES,
@@ -44,9 +45,9 @@ from triptych_kernels.quantization import GROUP
 PANEL = 2 * LANES
 NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU = range(5)
 
-_FIELDS = ("weight", "bias", "inputs", "outputs", "panels", "strip_size", "activation")
+_FIELDS = ("task_function", "weight", "bias", "inputs", "outputs", "panels", "strip_size", "activation")
 MATMUL = np.dtype([(name, np.int64) for name in _FIELDS])
-"""A packed weight as kernels see it. The first two are addresses, and a strip's size is in elements."""
+"""A packed weight as kernels see it. The first three are addresses, and a strip's size is in elements."""
 
 _BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in L2 while the strips pass by.
 _FEWEST_TILES, _MOST_TILES = 8, 24  # In a block.
@@ -206,13 +207,22 @@ def task_count(matmul: Any, rows: int, threads: int) -> int:
     return _blocks(matmul, rows) * min(matmul.panels, threads)
 
 
+def task_function(weight_type: type[np.generic]) -> int:
+    """The address of the code that runs a task, for weights stored as this type. The first call compiles it."""
+    weight = types.CPointer(from_dtype(np.dtype(weight_type)))
+    number = types.int64
+    return native(
+        _task, number, from_dtype(MATMUL), weight, FLOAT_POINTER, number, FLOAT_POINTER, number, number
+    ).address
+
+
 @helper
-def run_task(
-    task: int, matmul: Any, element: Pointer, x: Pointer, rows: int, out: Pointer, add: bool, threads: int
-) -> None:
-    """`element` gives only the weight's type."""
+def run_task(task: int, matmul: Any, x: Pointer, rows: int, out: Pointer, add: int, threads: int) -> None:
+    call(matmul.task_function, (task, matmul, floats_at(matmul.weight), x, rows, out, add, threads))
+
+
+def _task(task: int, matmul: Any, weight: Pointer, x: Pointer, rows: int, out: Pointer, add: int, threads: int) -> None:
     sums = scratch(_SUM_FLOATS)
-    weight = alike_at(element, matmul.weight)
     blocks = _blocks(matmul, rows)
     runs = min(matmul.panels, threads)
     tiles = ceil_div(rows, TILE_ROWS)
@@ -229,22 +239,22 @@ def run_task(
             at(weight, column // STRIP * matmul.strip_size), width // STRIP, matmul.strip_size, column + SPAN >= end,
         )  # fmt: skip
         for i in range(0, width, PANEL):
-            _finish(at(sums, i), height, (column + i) // PANEL, matmul, at(out, start * matmul.outputs), add)
+            _finish(at(sums, i), height, (column + i) // PANEL, matmul, at(out, start * matmul.outputs), add != 0)
 
 
 @helper
-def _work(counter: Pointer, matmul: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
+def _work(counter: Pointer, matmul: Any, x: Any, out: Any, add: int, threads: int) -> None:
     task = count(counter)
     tasks = task_count(matmul[0], len(x), threads)
     while task < tasks:
-        run_task(task, matmul[0], pointer(element), pointer(x), len(x), pointer(out), add, threads)
+        run_task(task, matmul[0], pointer(x), len(x), pointer(out), add, threads)
         task = count(counter)
 
 
 @kernel
-def multiply(matmul: Any, element: Any, x: Any, out: Any, add: bool, threads: int) -> None:
+def multiply(matmul: Any, x: Any, out: Any, add: int, threads: int) -> None:
     """out (+)= activation(x @ weight + bias)."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for _ in prange(threads):
-        _work(pointer(counter), matmul, element, x, out, add, threads)
+        _work(pointer(counter), matmul, x, out, add, threads)

@@ -25,7 +25,7 @@ class CpuAttention:
         arrays = tasks, batch.query_starts, batch.context_lens, batch.page_table, batch.skips, batch.slots
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         numbers = len(tasks), batch.page_table.shape[1], batch.causal, heads.query, heads.kv, heads.dim
-        self.fields = (*(array.ctypes.data for array in self._arrays), *numbers)
+        self.fields = (attention.task_function(), *(array.ctypes.data for array in self._arrays), *numbers)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         queries = activations(*self._query_shape)

@@ -36,6 +36,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 VECTOR = _VectorType()
+FLOAT_POINTER = types.CPointer(types.float32)
 
 
 def emit_call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
@@ -226,9 +227,15 @@ def ints_at(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def alike_at(_: Any, example: Any, address: Any) -> Any:
-    """A pointer of the example's type."""
-    return example(example, types.int64), lambda context, builder, _, args: builder.inttoptr(args[1], args[0].type)
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Calls a function of `target.native` with a tuple of int64s, pointers and records. Nothing checks their types."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        function_type = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], function_type.as_pointer()), values)
+
+    return types.none(types.int64, arguments), codegen
 
 
 @helper

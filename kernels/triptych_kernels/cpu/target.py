@@ -1,8 +1,10 @@
 """The CPU that kernels are compiled for, and how they are compiled."""
 
+import contextlib
+import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -47,8 +49,24 @@ def helper(function: Function) -> Function:
 
 def kernel(function: Function) -> Function:
     """Compiles an entry point on first use and keeps it on disk. It runs threaded, without the GIL."""
+    with _our_cache():
+        return cast(Function, numba.njit(parallel=True, nogil=True, cache=True, error_model="numpy")(function))
+
+
+@functools.cache
+def native(function: Callable[..., None], *argument_types: Any) -> Any:
+    """Compiles a function by itself and keeps it on disk. Kernels call its `address` with `simd.call`.
+
+    A helper is compiled again into every kernel that uses it, which for a large one takes many seconds each time.
+    """
+    with _our_cache():
+        return numba.cfunc(numba.void(*argument_types), cache=True, error_model="numpy", _nrt=False)(function)
+
+
+@contextlib.contextmanager
+def _our_cache() -> Iterator[None]:
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return cast(Function, numba.njit(parallel=True, nogil=True, cache=True, error_model="numpy")(function))
+        yield
     finally:
         numba.config.CACHE_DIR = users_folder

@@ -76,7 +76,7 @@ def trace(layer: Layer, hidden_size: int) -> Trace | None:
         layer(hidden, _ROTATION, _BATCH)
     except (AttributeError, TypeError):
         return None
-    return Trace(hidden, ops)
+    return Trace(hidden, ops) if ops else None
 
 
 @dataclass(frozen=True, slots=True)
