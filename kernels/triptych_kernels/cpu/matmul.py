@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, prange, types
 from numba.extending import overload
+from numpy.typing import DTypeLike
 
 from triptych_kernels.cpu.simd import (
     FLOAT_POINTER,
@@ -207,13 +208,12 @@ def task_count(matmul: Any, rows: int, threads: int) -> int:
     return _blocks(matmul, rows) * min(matmul.panels, threads)
 
 
-def task_function(weight_type: type[np.generic]) -> int:
+def task_function(weight_type: DTypeLike) -> int:
     """The address of the code that runs a task, for weights stored as this type. The first call compiles it."""
     weight = types.CPointer(from_dtype(np.dtype(weight_type)))
     number = types.int64
-    return native(
-        _task, number, from_dtype(MATMUL), weight, FLOAT_POINTER, number, FLOAT_POINTER, number, number
-    ).address
+    arguments = number, from_dtype(MATMUL), weight, FLOAT_POINTER, number, FLOAT_POINTER, number, number
+    return native(_task, *arguments).address
 
 
 @helper

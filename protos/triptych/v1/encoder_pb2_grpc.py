@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EncoderServiceStub(object):
-    """Runs a model's media tower and projector.
+    """Runs a model's vision or audio encoder, and its projector.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class EncoderServiceStub(object):
 
 
 class EncoderServiceServicer(object):
-    """Runs a model's media tower and projector.
+    """Runs a model's vision or audio encoder, and its projector.
     """
 
     def Encode(self, request_iterator, context):
@@ -120,7 +120,7 @@ def add_EncoderServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EncoderService(object):
-    """Runs a model's media tower and projector.
+    """Runs a model's vision or audio encoder, and its projector.
     """
 
     @staticmethod

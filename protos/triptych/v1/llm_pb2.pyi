@@ -115,21 +115,21 @@ class _CacheOutcome:
 class _CacheOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_CacheOutcome.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     CACHE_OUTCOME_UNSPECIFIED: _CacheOutcome.ValueType  # 0
-    """No rows were needed."""
+    """No embeddings were needed."""
     CACHE_OUTCOME_MISS: _CacheOutcome.ValueType  # 1
-    """The tower ran."""
+    """The encoder ran."""
     CACHE_OUTCOME_EMBEDDING: _CacheOutcome.ValueType  # 2
     """The encoder had them."""
     CACHE_OUTCOME_KV: _CacheOutcome.ValueType  # 3
     """The prefix cache covered the item, so none were asked for."""
 
 class CacheOutcome(_CacheOutcome, metaclass=_CacheOutcomeEnumTypeWrapper):
-    """Where an item's rows came from."""
+    """Where an item's embeddings came from."""
 
 CACHE_OUTCOME_UNSPECIFIED: CacheOutcome.ValueType  # 0
-"""No rows were needed."""
+"""No embeddings were needed."""
 CACHE_OUTCOME_MISS: CacheOutcome.ValueType  # 1
-"""The tower ran."""
+"""The encoder ran."""
 CACHE_OUTCOME_EMBEDDING: CacheOutcome.ValueType  # 2
 """The encoder had them."""
 CACHE_OUTCOME_KV: CacheOutcome.ValueType  # 3
@@ -937,11 +937,11 @@ class PromptUsage(google.protobuf.message.Message):
     text_tokens: builtins.int
     """Text, the template and the markers around media."""
     image_tokens: builtins.int
-    """Encoder rows for images."""
+    """Encoder tokens for images."""
     audio_tokens: builtins.int
-    """Encoder rows for audio."""
+    """Encoder tokens for audio."""
     video_tokens: builtins.int
-    """Encoder rows for video."""
+    """Encoder tokens for video."""
     encoder_tokens: builtins.int
     """image_tokens + audio_tokens + video_tokens."""
     cached_tokens: builtins.int
@@ -975,18 +975,18 @@ class MediaReport(google.protobuf.message.Message):
     modality: triptych.v1.common_pb2.Modality.ValueType
     """Its kind."""
     tokens: builtins.int
-    """The encoder rows that it is billed for."""
+    """The encoder tokens that it is billed for."""
     stored_rows: builtins.int
-    """The rows that it occupies in the KV cache. More than `tokens` only for a model that keeps
-    padding rows.
+    """The embeddings that it keeps in the KV cache. More than `tokens` only for a model that
+    keeps padding.
     """
     downsized: builtins.bool
     """Whether a budget or the context made it smaller than its `detail` asked for."""
     cache: global___CacheOutcome.ValueType
-    """Which cache spared the tower. Unspecified in a count."""
+    """Which cache spared the encoder. Unspecified in a count."""
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
-        """The size at which the tower sees it."""
+        """The size at which the encoder sees it."""
 
     def __init__(
         self,
@@ -1019,7 +1019,7 @@ class Timings(google.protobuf.message.Message):
     preprocess_ms: builtins.float
     """Sending, decoding and resizing media, and building the prompt."""
     encode_ms: builtins.float
-    """In the tower. Zero on a cache hit."""
+    """In the vision or audio encoder. Zero on a cache hit."""
     queue_ms: builtins.float
     """Waiting before the first token: for the scheduler, or behind other requests' tiles and steps."""
     prefill_ms: builtins.float
@@ -1088,7 +1088,7 @@ class CountTokensResponse(google.protobuf.message.Message):
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The decoder's prompt, with a placeholder token at each media row."""
+        """The decoder's prompt, with a placeholder token for each media embedding."""
 
     def __init__(
         self,

@@ -91,7 +91,7 @@ class LlmServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CountTokens(self, request, context):
-        """Counts a prompt exactly as Generate would, running neither tower nor decoder.
+        """Counts a prompt exactly as Generate would, without encoding or decoding anything.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class LlmServiceStub:
         triptych.v1.llm_pb2.CountTokensRequest,
         triptych.v1.llm_pb2.CountTokensResponse,
     ]
-    """Counts a prompt exactly as Generate would, running neither tower nor decoder."""
+    """Counts a prompt exactly as Generate would, without encoding or decoding anything."""
 
     Transcribe: grpc.StreamStreamMultiCallable[
         triptych.v1.llm_pb2.TranscribeRequest,
@@ -93,7 +93,7 @@ class LlmServiceAsyncStub:
         triptych.v1.llm_pb2.CountTokensRequest,
         triptych.v1.llm_pb2.CountTokensResponse,
     ]
-    """Counts a prompt exactly as Generate would, running neither tower nor decoder."""
+    """Counts a prompt exactly as Generate would, without encoding or decoding anything."""
 
     Transcribe: grpc.aio.StreamStreamMultiCallable[
         triptych.v1.llm_pb2.TranscribeRequest,
@@ -153,7 +153,7 @@ class LlmServiceServicer(metaclass=abc.ABCMeta):
         request: triptych.v1.llm_pb2.CountTokensRequest,
         context: _ServicerContext,
     ) -> typing.Union[triptych.v1.llm_pb2.CountTokensResponse, collections.abc.Awaitable[triptych.v1.llm_pb2.CountTokensResponse]]:
-        """Counts a prompt exactly as Generate would, running neither tower nor decoder."""
+        """Counts a prompt exactly as Generate would, without encoding or decoding anything."""
 
     @abc.abstractmethod
     def Transcribe(
