@@ -104,6 +104,7 @@ async def test_later_windows_hear_their_own_samples(folder, windows):
     )
 
 
+@pytest.mark.slow  # Every attempt runs to the end of the context.
 async def test_an_unlikely_window_is_tried_again_and_repeatably(folder):
     async with running_llm(folder) as llm:
         first, second = [await llm.transcribe(wav(sound(0, 0.9))) for _ in range(2)]
