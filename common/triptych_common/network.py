@@ -15,10 +15,6 @@ def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def is_loopback(address: str) -> bool:
-    return address.startswith(("127.", "localhost:", "[::1]:"))
-
-
 def split(address: str) -> tuple[str, int]:
     """Splits HOST:PORT. It is the inverse of `host_port`."""
     host, _, port = address.rpartition(":")
