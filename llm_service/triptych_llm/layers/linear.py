@@ -56,5 +56,7 @@ class RowParallelLinear(Linear):
 
 
 def _own_part(module: Scope, axis: int) -> slice:
+    if module.parallel.size == 1:  # Which spares opening the file for the shape.
+        return slice(None)
     count = module.weights.shape(f"{module.name}.weight")[axis]
     return module.parallel.own_part(count, f"features of {module.name}")
