@@ -153,7 +153,7 @@ class Encoder:
         file = item.file
         lane = self._lanes[file.modality]
         if file.modality != Modality.IMAGE and item.source is None:
-            item.source = FileSource(item.description.size, await file.read())
+            item.source = FileSource(item.description, await file.read())
         if item.source is None and self._pictures.get(file.sha256) is None:
             await file.read()  # Before it takes a turn in the lane, since a caller may be slow to send.
         async with lane.cutting:

@@ -17,8 +17,8 @@ from triptych_encoder.video import VideoReader, measure_video
 class FileSource:
     """One file's `Source`. An image is held decoded; audio and video are decoded when read, until `close`."""
 
-    def __init__(self, original: Size, content: bytes | Image.Image) -> None:
-        self.original = original
+    def __init__(self, description: Description, content: bytes | Image.Image) -> None:
+        self.original = description.size
         self._content = content
         self._audio: AudioReader | None = None
         self._video: VideoReader | None = None
@@ -56,10 +56,11 @@ def decode(
     """
     if modality == Modality.IMAGE:
         picture = decode_image(data, limits.max_image_pixels)
-        size = Size(picture.width, picture.height)
-        return Description(size), FileSource(size, picture)
+        description = Description(Size(picture.width, picture.height))
+        return description, FileSource(description, picture)
     if modality == Modality.AUDIO:
         description = measure_audio(data, limits.max_media_duration, wanted)
-        return description, FileSource(description.size, data)
+        return description, FileSource(description, data)
     size = measure_video(data, limits.max_media_duration, limits.max_image_pixels, limits.max_video_pixels, wanted)
-    return Description(size), FileSource(size, data)
+    description = Description(size)
+    return description, FileSource(description, data)
