@@ -2,11 +2,13 @@
 
 import io
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from support import checkpoints, oracle, pictures
 from support.backends import BACKENDS, assert_close, make_kernels
@@ -55,6 +57,14 @@ class Source:
         return self._item.samples[window.start : window.stop]
 
 
+def build_prompt(folder, parts):
+    """The prompt of one user message, whose parts are strings and Sources."""
+    content = [p if isinstance(p, str) else MediaPart(p.original.modality, b"", Detail.HIGH, "") for p in parts]
+    request = Request((Message("user", tuple(content)),))
+    prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), open_folder(folder)[0])[0].task.prompts
+    return prompts.build(request, prompts.outline(request), [p.original for p in parts if isinstance(p, Source)])
+
+
 def encode(folder, kernels, sources, sizes):
     """Each item's embeddings, from one batch."""
     checkpoint, config, weights = open_folder(folder)
@@ -95,10 +105,7 @@ def test_chat_model(tiny, family, backend):
     if backend == "interpreted-float32" and family != "smolvlm":
         pytest.skip("the interpreter is slow, and float16 runs the same code")
     folder, kernels, sources = tiny(family), make_kernels(backend), [Source(item) for item in MEDIA[family]]
-    parts = [MediaPart(source.original.modality, b"", Detail.HIGH, "") for source in sources]
-    request = Request((Message("user", (*parts, "What is it?")),))
-    prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), open_folder(folder)[0])[0].task.prompts
-    prompt = prompts.build(request, prompts.outline(request), [source.original for source in sources])
+    prompt = build_prompt(folder, [*sources, "What is it?"])
     embeddings = encode(folder, kernels, sources, [item.size for item in prompt.media])
     media = [MediaEmbeddings(item.token_indices, each) for item, each in zip(prompt.media, embeddings, strict=True)]
     expected = oracle.logits(folder, oracle.inputs(folder, [*MEDIA[family], "What is it?"]))
@@ -114,6 +121,48 @@ def test_whisper(tiny, backend):
         Layout(1504, 1, [CrossView(0, range(1500))]),
     )
     check_decoder(folder, kernels, tokens, expected, [MediaEmbeddings(range(1500), embeddings)], layout)
+
+
+def edited(folder, copy, edit):
+    """A copy of a checkpoint. `edit` is called with each tensor's name and value, and may change the value in place."""
+    for file in shutil.copytree(folder, copy).glob("*.safetensors"):
+        tensors = {name: value.clone() for name, value in load_file(file).items()}
+        for name, value in tensors.items():
+            edit(name, value)
+        save_file(tensors, file, {"format": "pt"})
+    return copy
+
+
+def test_mllamas_intermediate_features_are_the_inputs_of_their_blocks(tiny, tmp_path):
+    """The last listed block is 2. With the final features projected away, block 1 matters and block 2 does not."""
+
+    def without_block(number):
+        def edit(name, value):
+            if name == "multi_modal_projector.weight":
+                value[:, :48] = 0
+            if name.startswith(f"vision_model.transformer.layers.{number}."):
+                value.zero_()
+
+        folder = edited(tiny("mllama"), tmp_path / str(number), edit)
+        return encode(folder, make_kernels("reference-float32"), [Source(IMAGES[0])], [Size(112, 56)])[0]
+
+    assert torch.equal(without_block(2), whole := without_block(None))
+    assert not torch.allclose(without_block(1), whole, atol=0.01)
+    assert len(whole) == 2 * 17
+
+
+def test_text_before_mllamas_first_image_is_computed_as_if_there_were_none(tiny):
+    folder, kernels, source = tiny("mllama"), make_kernels("cpu"), Source(IMAGES[0])
+    parts = ["First read this.", IMAGES[0], "Now look."]
+    prompt = build_prompt(folder, [parts[0], source, parts[2]])
+    (embeddings,) = encode(folder, kernels, [source], [prompt.media[0].size])
+    before = prompt.token_ids[: prompt.token_ids.index(oracle.model(folder).config.image_token_index)]
+    runner = ModelRunner(load_decoder(folder, kernels), 16, 16)
+    alone = runner.execute([chunk(0, before, range(8))])
+    media = [MediaEmbeddings(prompt.media[0].token_indices, embeddings)]
+    tokens = [0] * prompt.layout.cross_len + before
+    assert torch.equal(runner.execute([chunk(0, tokens, range(8, 16), True, prompt.layout, media)]), alone)
+    assert_close(alone[0], oracle.logits(folder, oracle.inputs(folder, parts))[len(before) - 1], kernels.dtype, slack=5)
 
 
 @pytest.mark.parametrize("options", [{}, WINDOW], ids=["full", "window"])

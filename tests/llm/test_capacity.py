@@ -48,13 +48,20 @@ def test_the_figures_that_vllm_logs_for_qwen2_audio(planned):
     assert "6, limited by the KV cache" in planned(QWEN2_AUDIO_7B, "--kv-cache-memory 26.08GiB --prompt-tokens 8000")
 
 
-def test_cross_attention_embeddings_are_planned_as_stored(planned):
-    for size, tokens in (("1920x1080", 6404), ("640x480", 3202)):
+def test_only_real_tiles_are_planned(planned):
+    for size, tokens in (("1920x1080", 6404), ("640x480", 3202), ("500x500", 1601)):
         result = planned(
             LLAMA_VISION_11B, f"--gpu-memory 80GiB --prompt-tokens 18 --images 1 --image-size {size} --json"
         )
-        assert (result["encoder_tokens"], result["blocks_per_request"]) == (tokens, -(-6404 // 64) + 2)
+        assert (result["encoder_tokens"], result["blocks_per_request"]) == (tokens, -(-tokens // 64) + 2)
     assert (result["kv_bytes_per_token"], result["kv_bytes_per_cross_attention_row"]) == (128 << 10, 32 << 10)
+
+
+def test_a_plan_shrinks_images_to_the_kv_cache_as_a_request_would(planned):
+    """There are 100 blocks, and four tiles take 101."""
+    line = "--kv-cache-memory 200MiB --prompt-tokens 18 --images 1 --image-size 1600x1000 --min-output-tokens 14 --json"
+    result = planned(LLAMA_VISION_11B, line)
+    assert (result["encoder_tokens"], result["max_concurrent_requests"]) == (3202, 1)
 
 
 def test_what_else_limits_it(planned):

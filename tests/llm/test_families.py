@@ -55,8 +55,9 @@ async def test_a_mixed_batch_with_preemption(tiny, family, caching, monkeypatch)
     prompts = [["Only text."], media.prompt(family), [media.items(family, seed=3)[0], "And this?"]]
     blocks = 0
     for parts in prompts:
-        rows = 4 * 17 * sum(isinstance(part, bytes) for part in parts) * (family == "mllama")
-        blocks += -(-rows // (32 * spec.cross_packing)) + -(-len(expected_ids(folder, parts)) // 32)
+        inputs = oracle.inputs(folder, media.decoded(parts))
+        cross_embeddings = 17 * int(inputs.get("aspect_ratio_mask", torch.zeros(1)).sum())
+        blocks += -(-cross_embeddings // (32 * spec.cross_packing)) + -(-inputs["input_ids"].numel() // 32)
     sizes = {"kv_cache_memory": (blocks + 1) * 32 * spec.token_bytes(4), "block_size": 32}
     async with running_llm(folder, enable_prefix_caching=caching, **sizes) as llm:
         logits, lockstep = record_logits_by_tag(monkeypatch), Lockstep(monkeypatch, len(prompts))
@@ -119,10 +120,7 @@ async def test_counts_equal_the_processors_at_any_size(tiny, family):
             inputs, counted = oracle.inputs(folder, [image]), await llm.count(request(image))
             assert list(counted.token_ids) == inputs["input_ids"][0].tolist(), size
             if family == "mllama":
-                assert (counted.media[0].tokens, counted.media[0].stored_rows) == (
-                    17 * inputs["aspect_ratio_mask"].sum(),
-                    68,
-                )
+                assert counted.media[0].tokens == counted.media[0].stored_rows == 17 * inputs["aspect_ratio_mask"].sum()
         for size in ((1, 1), (100_000, 1)):  # The processors refuse the second, or take it for something else.
             assert len((await llm.generate(request(pictures.saved(Image.new("RGB", size))))).tokens) == 8
 
@@ -165,13 +163,18 @@ async def test_audio_beyond_thirty_seconds_is_heard_whole(tiny, monkeypatch):
         assert "too short" in error.message and error.param == "messages[0].content[1]"
 
 
-async def test_cross_attention_embeddings_count_against_the_kv_cache(tiny):
-    spec = cache_spec(tiny("mllama"))
-    async with running_llm(tiny("mllama"), kv_cache_memory=12 * 16 * spec.token_bytes(4)) as llm:
-        reply = await llm.generate(request(pictures.noise(0), max_tokens=None))
-        usage = reply.finished.usage
-        assert usage.prompt_tokens_details.text_tokens + usage.completion_tokens == (12 - 3) * 16  # 68 take 3 blocks.
-        error = await refusal(llm.generate(request(*[pictures.noise(0)] * 5)))
+async def test_real_tiles_count_against_the_kv_cache(tiny):
+    """A block holds 32 embeddings, and a tile gives 17."""
+    folder, small, large = tiny("mllama"), pictures.noise(0, 50, 50), pictures.noise(1, 100, 100)
+    async with running_llm(folder, kv_cache_memory=12 * 16 * cache_spec(folder).token_bytes(4)) as llm:
+        for image, blocks in ((small, 1), (large, 3)):
+            usage = (await llm.generate(request(image, max_tokens=None))).finished.usage
+            assert usage.prompt_tokens_details.text_tokens + usage.completion_tokens == (12 - blocks) * 16
+        crowded = (await llm.generate(request(*[large] * 6))).finished
+        free_blocks = 12 - -(-(crowded.usage.prompt_tokens_details.text_tokens + 8) // 16)
+        assert crowded.media[0].downsized
+        assert 6 * 17 < crowded.usage.prompt_tokens_details.image_tokens <= free_blocks * 32
+        error = await refusal(llm.generate(request(*[small] * 20)))
         assert isinstance(error, errors.ContextLengthExceeded) and "--kv-cache-memory" in error.message
 
 

@@ -1,4 +1,4 @@
-"""What transformers gives, in float32."""
+"""What transformers gives, in float32. Llama 3.2 Vision is corrected to what Meta's code gives."""
 
 import functools
 import io
@@ -14,6 +14,7 @@ from transformers.models.mllama.image_processing_pil_mllama import MllamaImagePr
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.video_utils import VideoMetadata
 
+from support.oracle_mllama import follow_meta
 from support.oracle_video import video_processor
 
 _RATE = 16000
@@ -47,7 +48,10 @@ def _config(folder):
 @functools.cache
 def model(folder):
     kind = getattr(transformers, _config(folder)["architectures"][0])
-    return kind.from_pretrained(folder, dtype=torch.float32).eval()
+    loaded = kind.from_pretrained(folder, dtype=torch.float32).eval()
+    if loaded.config.model_type == "mllama":
+        follow_meta(loaded)
+    return loaded
 
 
 @functools.cache

@@ -33,12 +33,12 @@ class _AspectRatioEmbedding(NamedTuple):
 
 
 class MllamaTower(Tower):
-    """A local transformer, a gated global one, and a projection of the output joined with some local blocks' states.
+    """A local transformer, a gated global one, and a projection of the output joined with some local blocks' inputs.
 
     The model's square tiles attend to each other, so the `Tile` that is batched and cached is an image's whole canvas.
     A canvas's tokens are those of its real tiles, then those of its padding tiles, then the fillers of all of them.
-    Fillers are tokens of zeros with which the model pads each tile to a multiple of 8. Real tokens attend to them, but
-    they give no embeddings.
+    Fillers are tokens of zeros with which the model pads each tile to a multiple of 8. Real tokens attend to the
+    padding tiles and the fillers, but neither give embeddings.
     """
 
     def __init__(self, config: Any, processor: MllamaProcessor, weights: Weights, kernels: Kernels) -> None:
@@ -53,8 +53,9 @@ class MllamaTower(Tower):
         self._resample = Image.Resampling(processor.image_processor.get("resample", Image.Resampling.BILINEAR))
         self._heads = Heads(vision.attention_heads, vision.attention_heads, self._width // vision.attention_heads)
         self._intermediate_blocks: list[int] = vision.intermediate_layers_indices
+        self._num_tile_tokens = processor.tokens_per_tile * processor.max_tiles
         self._num_fillers = -processor.tokens_per_tile % 8 * processor.max_tiles
-        num_tokens = processor.min_embeddings + self._num_fillers
+        num_tokens = self._num_tile_tokens + self._num_fillers
         output_bytes = num_tokens * (3 * vision.vision_output_dim + self.hidden_size) * kernels.dtype.itemsize
         self._canvas_bytes = working_bytes(kernels, num_tokens, self._width, vision.intermediate_size) + output_bytes
 
@@ -87,7 +88,7 @@ class MllamaTower(Tower):
         self._projector = kernels.linear(*weights.stacked(root.replace("vision_model.", "multi_modal_projector")))
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
-        return [self._processor.num_embeddings(size)]
+        return [self._processor.num_tokens(size)]
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         """Returns the one canvas, [height, width, 3], with the image in its top left corner."""
@@ -115,33 +116,34 @@ class MllamaTower(Tower):
         processor = self._processor
         canvases = [Size(tile.shape[1], tile.shape[0]) for tile in tiles]
         aspect_ratios = [processor.canvases.index(canvas) for canvas in canvases]
-        num_embeddings = processor.num_embeddings(canvases[0])  # The same for every canvas.
-        num_tokens = num_embeddings + self._num_fillers
+        counts = [processor.num_tokens(canvas) for canvas in canvases]
+        num_tokens = self._num_tile_tokens + self._num_fillers
 
         x = self._class_embedding.new_zeros(len(tiles) * num_tokens, self._width)
         by_canvas = x.view(len(tiles), num_tokens, self._width)
         for tokens, pixels, aspect_ratio in zip(by_canvas, tiles, aspect_ratios, strict=True):
-            tokens[:num_embeddings] = self._embed(pixels, aspect_ratio)
-        runs = [Run(num_tokens, num_tokens - processor.num_tokens(canvas)) for canvas in canvases]
-        attend = self._kernels.plan_dense(runs, self._heads)
+            tokens[: self._num_tile_tokens] = self._embed(pixels, aspect_ratio)
+        attend = self._kernels.plan_dense([Run(num_tokens, num_tokens - count) for count in counts], self._heads)
 
-        states = {}
+        def real_tokens() -> Tensor:
+            return torch.cat([tokens[:count] for tokens, count in zip(by_canvas, counts, strict=True)])
+
+        block_inputs = {}
         for number, block in enumerate(while_wanted(self._local_blocks, wanted)):
+            if number in self._intermediate_blocks:  # As in Meta's code. transformers 5 takes the block's output.
+                block_inputs[number] = real_tokens()
             block(x, attend)
-            if number in self._intermediate_blocks:
-                states[number] = by_canvas[:, :num_embeddings].clone()
 
         x.copy_(self._layernorm_post(x))
         for tokens, aspect_ratio in zip(by_canvas, aspect_ratios, strict=True):
-            for part in tokens.split_with_sizes([num_embeddings, self._num_fillers]):
+            for part in tokens.split_with_sizes([self._num_tile_tokens, self._num_fillers]):
                 by_tile = part.unflatten(0, (processor.max_tiles, len(part) // processor.max_tiles))
                 self._post_tile_embedding.add_to(by_tile, aspect_ratio)
         for block in while_wanted(self._global_blocks, wanted):
             block(x, attend)
 
-        intermediate = torch.stack([states[number] for number in self._intermediate_blocks], dim=-1).flatten(2)
-        embeddings = self._projector(torch.cat([by_canvas[:, :num_embeddings], intermediate], dim=-1).flatten(0, 1))
-        return split_by_tile(embeddings, [num_embeddings] * len(tiles))
+        intermediate = torch.stack([block_inputs[number] for number in self._intermediate_blocks], dim=-1).flatten(1)
+        return split_by_tile(self._projector(torch.cat([real_tokens(), intermediate], dim=1)), counts)
 
     def _embed(self, pixels: Tile, aspect_ratio: int) -> Tensor:
         """The first block's input for one canvas, without its fillers: [max_tiles * tokens_per_tile, width]."""

@@ -1,6 +1,7 @@
 """Builds the decoder's prompt in two steps: the text first, so that a hopeless request costs no encoder."""
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -12,7 +13,7 @@ from triptych_common.media import Modality, Size
 from triptych_common.models.families import Expansion, Grid, MediaProcessor
 from triptych_llm.inputs.budget import Cost, fit, total
 from triptych_llm.inputs.conversation import Conversation
-from triptych_llm.inputs.layout import cross_token_indices, latest_item_views, spatial_positions
+from triptych_llm.inputs.layout import latest_item_views, spatial_positions
 from triptych_llm.inputs.prompt import PlacedMedia, Prompt, PromptLimits
 from triptych_llm.inputs.template import ChatTemplate
 from triptych_llm.request import MediaPart, Request, require
@@ -67,9 +68,7 @@ class PromptBuilder:
         require(max(outline.token_ids) < self._vocab_size, param, f"tokens below {self._vocab_size}")
         if items and self._processor:
             least = items * self._processor.min_embeddings
-            self._room(
-                len(outline.token_ids) - items, *((items, least) if self._processor.cross_attends else (least, 0))
-            )
+            self._room(len(outline.token_ids) - items, Cost(least, items if self._processor.cross_attends else least))
         elif len(outline.token_ids) >= self._limits.max_model_len:
             raise self._too_long(f"{len(outline.token_ids)} tokens", param)
         return outline
@@ -100,14 +99,13 @@ class PromptBuilder:
         ladders = [_sizes(processor, original, part) for original, part in zip(originals, request.media(), strict=True)]
         costs = [[cost(own, size) for size in ladder] for own, ladder in zip(originals, ladders, strict=True)]
         least = total(ladder[-1] for ladder in costs)
-        stored = sum(processor.num_embeddings(ladder[0]) for ladder in ladders)
-        room = self._room(text_tokens, least.sequence_tokens, stored if processor.cross_attends else 0)
-        rungs = fit(costs, self._media_budget(request, least.encoder_tokens), room)
+        max_embeddings, max_sequence_tokens = self._room(text_tokens, least)
+        rungs = fit(costs, min(max_embeddings, self._media_budget(request, least.encoder_tokens)), max_sequence_tokens)
         items = []
         for original, ladder, rung in zip(originals, ladders, rungs, strict=True):
             size = ladder[rung]
-            counts = processor.num_tokens(size), processor.num_embeddings(size)
-            report = MediaReport(size.modality, *counts, processor.canvas(size), downsized=rung > 0)
+            tokens = processor.num_tokens(size)
+            report = MediaReport(size.modality, tokens, tokens, processor.canvas(size), downsized=rung > 0)
             items.append(_Item(size, processor.expansion(original, size), report))
         return items
 
@@ -130,11 +128,11 @@ class PromptBuilder:
 
     def _with_cross_attention(self, token_ids: list[int], items: Sequence[_Item]) -> Prompt:
         """The prompt whose embeddings stay outside its tokens."""
-        num_real = [item.report.tokens for item in items]
-        num_stored = [item.report.num_embeddings for item in items]
+        bounds = itertools.accumulate((item.report.tokens for item in items), initial=0)
+        embeddings = [range(start, end) for start, end in itertools.pairwise(bounds)]
         placeholders = [index for index, token_id in enumerate(token_ids) if token_id in self._placeholder_ids]
-        layout = self._limits.cross_layout(sum(num_stored), latest_item_views(placeholders, num_real, sum(num_stored)))
-        return Prompt(token_ids, _placed(items, cross_token_indices(num_real, num_stored)), layout)
+        layout = self._limits.cross_layout(embeddings[-1].stop, latest_item_views(placeholders, embeddings))
+        return Prompt(token_ids, _placed(items, embeddings), layout)
 
     def _check_media(self, request: Request) -> None:
         counts = Counter[Modality]()
@@ -167,24 +165,30 @@ class PromptBuilder:
             param,
         )
 
-    def _room(self, text_tokens: int, least_media_tokens: int, cross_embeddings: int) -> int:
-        """The tokens that media may take. max_tokens plays no part, so a count holds for any answer length."""
+    def _room(self, text_tokens: int, least: Cost) -> tuple[float, int]:
+        """The most embeddings that media may give, and the most tokens that it may take in the sequence.
+
+        It refuses media whose `least` cost is more. max_tokens plays no part, so a count holds for any answer length.
+        """
         limits = self._limits
         reserved = limits.min_output_tokens
-        if (needed := text_tokens + least_media_tokens + reserved) > limits.max_model_len:
+        if (needed := text_tokens + least.sequence_tokens + reserved) > limits.max_model_len:
             raise self._too_long(
-                f"{text_tokens} tokens of text and at least {least_media_tokens} for media; with {reserved} kept "
+                f"{text_tokens} tokens of text and at least {least.sequence_tokens} for media; with {reserved} kept "
                 f"for the answer (--min-output-tokens) it needs {needed}",
                 "messages",
             )
-        if needed > limits.context(cross_embeddings):
+        max_embeddings = (
+            limits.cross_capacity(needed) if self._processor and self._processor.cross_attends else math.inf
+        )
+        if least.encoder_tokens > max_embeddings:
             raise ContextLengthExceeded(
-                f"The images keep {cross_embeddings} embeddings in the KV cache, at any size. With the text and the "
-                f"answer that is the room of {needed + limits.cross_slots(cross_embeddings)} tokens, but the cache has "
-                f"{limits.kv_tokens} (--kv-cache-memory).",
+                f"At their smallest, the images keep {least.encoder_tokens} embeddings in the KV cache. With the text "
+                f"and the answer that is the room of {needed + limits.cross_slots(least.encoder_tokens)} tokens, but "
+                f"the cache has {limits.kv_tokens} (--kv-cache-memory).",
                 "messages",
             )
-        return limits.context(cross_embeddings) - text_tokens - reserved
+        return max_embeddings, limits.max_model_len - text_tokens - reserved
 
     def _media_budget(self, request: Request, least_tokens: int) -> float:
         budgets = {"max_mm_tokens": request.max_mm_tokens, "the server's --max-mm-tokens": self._limits.max_mm_tokens}

@@ -1,6 +1,5 @@
 """Works out a prompt's Layout: three-axis positions, and what each token cross-attends to."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,26 +26,13 @@ def spatial_positions(length: int, grids: Sequence[tuple[int, Grid]]) -> Positio
     return positions
 
 
-def cross_token_indices(num_real: Sequence[int], num_stored: Sequence[int]) -> list[list[int]]:
-    """Where each item's cross-attention embeddings stand in the sequence.
+def latest_item_views(placeholders: Sequence[int], embeddings: Sequence[range]) -> list[CrossView]:
+    """Views in which a token sees the latest item, and those directly before that.
 
-    All items' real embeddings come first and then their padding, so that whatever a token sees is one range.
+    For each item, `placeholders` has the index of its token and `embeddings` the indices of its embeddings.
     """
-    counts = [*num_real, *(stored - real for real, stored in zip(num_real, num_stored, strict=True))]
-    runs = [range(*bounds) for bounds in itertools.pairwise(itertools.accumulate(counts, initial=0))]
-    return [[*real, *padding] for real, padding in zip(runs[: len(num_real)], runs[len(num_real) :], strict=True)]
-
-
-def latest_item_views(placeholders: Sequence[int], num_real: Sequence[int], total_stored: int) -> list[CrossView]:
-    """Views in which a token sees the latest item, and those directly before that. Text before the first sees all.
-
-    `placeholders` has the index of each item's token.
-    """
-    views = [CrossView(0, range(total_stored), follows_media=False)]
-    first = end = 0
-    for index, count in zip(placeholders, num_real, strict=True):
-        if index != views[-1].start + 1:
-            first = end
-        end += count
-        views.append(CrossView(index, range(first, end)))
+    views: list[CrossView] = []
+    for index, own in zip(placeholders, embeddings, strict=True):
+        is_adjacent = views and index == views[-1].start + 1
+        views.append(CrossView(index, range(views[-1].embeddings.start if is_adjacent else own.start, own.stop)))
     return views

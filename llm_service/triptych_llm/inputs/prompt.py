@@ -1,6 +1,5 @@
 """A prompt that is ready for the engine, and the limits that it must keep."""
 
-import bisect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +42,11 @@ class PromptLimits:
         """The room that this many cross-attention embeddings take in the KV cache, in tokens."""
         return self.cross_layout(num_embeddings).cross_slots
 
+    def cross_capacity(self, num_tokens: int) -> int:
+        """The most cross-attention embeddings that the KV cache holds beside a sequence of this many tokens."""
+        free_blocks = max(0, self.kv_tokens - num_tokens) // self.block_size
+        return free_blocks * self.block_size * self.cross_packing
+
     def context(self, num_cross_embeddings: int) -> int:
         """The most tokens in a sequence. Cross-attention embeddings are not among them, but share the KV cache."""
         return min(self.max_model_len, self.kv_tokens - self.cross_slots(num_cross_embeddings))
@@ -66,11 +70,11 @@ class Prompt:
     layout: Layout = field(default_factory=Layout)
 
     def usage(self, prefix_hit: int = 0, completion_tokens: int = 0) -> Usage:
-        """`prefix_hit` is counted in the engine's sequence, which also has padding that usage leaves out."""
+        """`prefix_hit` is counted in the engine's sequence, where cross-attention embeddings fill whole blocks."""
         media_tokens: Counter[Modality] = Counter()
         for item in self.media:
             media_tokens[item.report.modality] += item.report.tokens
         if not (cross_len := self.layout.cross_len):
             return Usage(len(self.token_ids) - media_tokens.total(), media_tokens, prefix_hit, completion_tokens)
-        cached = sum(min(item.report.tokens, bisect.bisect_left(item.token_indices, prefix_hit)) for item in self.media)
-        return Usage(len(self.token_ids), media_tokens, cached + max(0, prefix_hit - cross_len), completion_tokens)
+        cached = min(prefix_hit, media_tokens.total()) + max(0, prefix_hit - cross_len)
+        return Usage(len(self.token_ids), media_tokens, cached, completion_tokens)

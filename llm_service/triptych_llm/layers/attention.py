@@ -14,5 +14,5 @@ def self_attention(qkv: Tensor, rotation: Tensor, batch: ForwardBatch, cache: La
 
 
 def cross_attention(queries: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
-    """Attends to the stored keys and values of media embeddings. `queries` are those of `batch.cross`."""
+    """Attends to the stored keys and values of media embeddings. `queries` are those of `batch.cross_tokens`."""
     return batch.plans[cache.kind].attend(queries, batch.kv_caches[cache])

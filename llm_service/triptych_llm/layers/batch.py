@@ -16,17 +16,10 @@ class MediaTokens(NamedTuple):
     embeddings: Tensor  # [tokens, hidden size], with any deepstack features beside them.
 
 
-class CrossTokens(NamedTuple):
-    """The tokens of a batch that cross-attend. The plan of CrossAttention covers these, and no others."""
-
-    token_indices: Tensor
-    follows_media: Tensor  # [tokens, 1]: 0 for text before the first media item, and otherwise 1.
-
-
 class ForwardBatch(NamedTuple):
     token_ids: Tensor
     positions: Tensor  # [3, tokens]: time, row and column, which for text are equal.
     plans: Mapping[CacheKind, PagedAttention]
     kv_caches: Mapping[LayerCache, KvCache]
     media: MediaTokens | None = None
-    cross: CrossTokens | None = None
+    cross_tokens: Tensor | None = None  # The indices of those that cross-attend, which that kind's plan covers.

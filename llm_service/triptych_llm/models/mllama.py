@@ -33,7 +33,7 @@ class MllamaCrossAttention:
 
 
 class MllamaCrossAttentionLayer:
-    """Cross-attention and an MLP, each behind a tanh gate. The tokens of a request without an image pass it by."""
+    """Cross-attention and an MLP, each behind a tanh gate. A token with no image at or before it passes by both."""
 
     def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
         self.input_layernorm = RmsNorm(scope / "input_layernorm", config.rms_norm_eps)
@@ -44,12 +44,12 @@ class MllamaCrossAttentionLayer:
         self.mlp_gate = scope.tensor("cross_attn_mlp_gate").float().tanh().item()
 
     def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
-        if not batch.cross:
+        if batch.cross_tokens is None:
             return
-        x = hidden.index_select(0, batch.cross.token_indices)
+        x = hidden.index_select(0, batch.cross_tokens)
         x.add_(self.cross_attn(self.input_layernorm(x), batch), alpha=self.attn_gate)
-        x.addcmul_(self.mlp(self.post_attention_layernorm(x)).mul_(self.mlp_gate), batch.cross.follows_media)
-        hidden.index_copy_(0, batch.cross.token_indices, x)
+        x.add_(self.mlp(self.post_attention_layernorm(x)), alpha=self.mlp_gate)
+        hidden.index_copy_(0, batch.cross_tokens, x)
 
 
 class Mllama(Llama):

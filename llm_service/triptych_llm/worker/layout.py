@@ -1,6 +1,6 @@
 """What the model runner must know of a sequence besides its tokens: their positions, and what they cross-attend to."""
 
-import itertools
+import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,6 @@ class CrossView(NamedTuple):
 
     start: int
     embeddings: range
-    follows_media: bool = True
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Layout:
 
     cross_len: int = 0  # It fills whole blocks.
     cross_packing: int = 1  # How many of those embeddings share one slot of a block.
-    views: Sequence[CrossView] = ()
+    views: Sequence[CrossView] = ()  # By their start. A token before the first does not cross-attend.
     prompt_positions: Positions | None = None  # If they differ from the token indices.
 
     @classmethod
@@ -50,9 +49,11 @@ class Layout:
         later = np.arange(max(start, length), end) + (known[:, -1].max() + 1 - length)
         return np.concatenate([known[:, start:end], later[None].repeat(3, 0)], axis=1)
 
-    def views_within(self, tokens: range) -> Iterator[tuple[range, CrossView]]:
-        """Divides these tokens among their views."""
-        for view, following in itertools.zip_longest(self.views, self.views[1:]):
-            end = min(tokens.stop, following.start) if following else tokens.stop
-            if own := range(max(tokens.start, view.start), end):
-                yield own, view
+    def views_within(self, tokens: range) -> Iterator[tuple[range, range]]:
+        """Divides these tokens among their views, as pairs of tokens and the embeddings that they see."""
+        views = self.views
+        first = bisect.bisect_right(views, tokens.start, key=lambda view: view.start) - 1
+        end = bisect.bisect_left(views, tokens.stop, key=lambda view: view.start)
+        for number in range(max(0, first), end):
+            stop = views[number + 1].start if number + 1 < end else tokens.stop
+            yield range(max(tokens.start, views[number].start), stop), views[number].embeddings

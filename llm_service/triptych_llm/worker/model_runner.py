@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels import PAGE, PagedBatch
-from triptych_llm.layers.batch import CrossTokens, ForwardBatch, MediaTokens
+from triptych_llm.layers.batch import ForwardBatch, MediaTokens
 from triptych_llm.layers.cache_spec import CacheKind, SlidingWindow
 from triptych_llm.models import Decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs
@@ -81,15 +81,15 @@ class ModelRunner:
         ids_and_positions = np.concatenate([[token_ids], positions], dtype=np.int64)
         paged = self._self_attention(inputs)
         media = self._media_tokens(inputs)
-        cross = None
-        if any(each.layout.views for each in inputs):
-            cross, paged[self.decoder.cache_spec.cross_layers[0].kind] = self._cross_attention(inputs)
+        cross_tokens = None
+        if cross := self._cross_attention(inputs):
+            cross_tokens, paged[self.decoder.cache_spec.cross_layers[0].kind] = cross
         if self._graphs and len(token_ids) == len(inputs) and not media and not cross:
             return self._graphs.forward(ids_and_positions, paged)
         uploaded = self._upload_indices(ids_and_positions)
         plans = {kind: self._kernels.plan(batch, kind.heads) for kind, batch in paged.items()}
         return self.decoder.forward(
-            ForwardBatch(uploaded[0], uploaded[1:], plans, self.kv_cache.by_layer, media, cross)
+            ForwardBatch(uploaded[0], uploaded[1:], plans, self.kv_cache.by_layer, media, cross_tokens)
         )
 
     def _self_attention(self, inputs: Sequence[ChunkInput]) -> dict[CacheKind, PagedBatch]:
@@ -112,21 +112,24 @@ class ModelRunner:
                 found.append(media)
         return MediaTokens(self._upload_indices(token_indices), self._upload_embeddings(found)) if found else None
 
-    def _cross_attention(self, inputs: Sequence[ChunkInput]) -> tuple[CrossTokens, PagedBatch]:
+    def _cross_attention(self, inputs: Sequence[ChunkInput]) -> tuple[Tensor, PagedBatch] | None:
+        """The indices of the tokens that cross-attend, and what they see. None if there are no such tokens."""
         views = []
         token_indices: list[int] = []
-        follows_media: list[bool] = []
         for each, offset in _with_offsets(inputs):
-            for tokens, view in each.layout.views_within(each.tokens):
-                views.append((len(tokens), view.embeddings, self._cross_pages(each)))
-                token_indices += (offset + index - each.tokens.start for index in tokens)
-                follows_media += [view.follows_media] * len(tokens)
-        follows = self._kernels.upload(torch.tensor(follows_media, dtype=self._kernels.dtype)[:, None])
-        return CrossTokens(self._upload_indices(token_indices), follows), PagedBatch.of_views(views)
+            if not each.layout.views:
+                continue
+            pages = self._cross_pages(each)
+            shift = offset - each.tokens.start
+            for tokens, embeddings in each.layout.views_within(each.tokens):
+                views.append((len(tokens), embeddings, pages))
+                token_indices += range(tokens.start + shift, tokens.stop + shift)
+        return (self._upload_indices(token_indices), PagedBatch.of_views(views)) if views else None
 
     def _store_cross_kv(self, inputs: Sequence[ChunkInput]) -> None:
         """Projects the chunks' cross-attention embeddings to keys and values, and writes those to the cache."""
-        found = [(media, self._cross_pages(each)) for each in inputs for media in each.own_media()]
+        page_tables = map(self._cross_pages, inputs)
+        found = [(media, pages) for each, pages in zip(inputs, page_tables, strict=True) for media in each.own_media()]
         if not found:
             return
         indices = [(np.array(media.token_indices, np.int32), pages) for media, pages in found]

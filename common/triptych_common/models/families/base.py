@@ -51,10 +51,10 @@ class MediaProcessor(ABC):
 
     @abstractmethod
     def num_tokens(self, size: Size) -> int:
-        """The number of tokens that an item at `size` is billed for: its embeddings, without any padding."""
+        """The number of embeddings that an item at `size` gives. Each is billed as a token."""
 
     def num_embeddings(self, size: Size) -> int:
-        """The number of embeddings that the encoder gives: the billed ones, and any padding that follows them."""
+        """The same as `num_tokens`."""
         return self.num_tokens(size)
 
     def canvas(self, size: Size) -> Size:

@@ -12,8 +12,7 @@ from triptych_common.models.families.base import MediaProcessor, check_overrides
 class MllamaProcessor(MediaProcessor):
     """Fits an image into a canvas of square tiles, whose embeddings the decoder cross-attends to.
 
-    An item's size is that canvas. The tower always encodes `max_tiles` tiles, and the embeddings of those that the
-    canvas does not use are padding.
+    An item's size is that canvas. The tower pads it to `max_tiles` tiles, but only its own give embeddings.
     """
 
     cross_attends = True
@@ -26,7 +25,7 @@ class MllamaProcessor(MediaProcessor):
         self.tile: int = vision.get("image_size", 448)  # A tile's side, in pixels.
         self.max_tiles: int = vision.get("max_num_tiles", 4)
         self.tokens_per_tile: int = (self.tile // vision.get("patch_size", 14)) ** 2 + 1  # With a class token.
-        self.min_embeddings = self.max_tiles * self.tokens_per_tile
+        self.min_embeddings = self.tokens_per_tile
         self.canvases = [  # In the order of the tower's aspect ratio embeddings.
             Size(columns * self.tile, rows * self.tile)
             for rows in range(1, self.max_tiles + 1)
@@ -48,9 +47,6 @@ class MllamaProcessor(MediaProcessor):
 
     def num_tokens(self, size: Size) -> int:
         return self.tiles(size) * self.tokens_per_tile
-
-    def num_embeddings(self, size: Size) -> int:
-        return self.min_embeddings
 
     def fitted(self, original: Size, canvas: Size) -> Size:
         """The size to which an image is scaled within its canvas. A small one grows only until it fills one tile."""

@@ -53,17 +53,17 @@ def fit_workload(workload: Workload, processor: MediaProcessor | None, limits: P
     """Works out the fit. Images shrink to the server's budgets, as they would in a request."""
     cross_attends = bool(processor and processor.cross_attends)
     costs = []
-    cross_embeddings = 0
     for sizes in _ladders(workload, processor):
         assert processor
         costs.append([Cost(count, 0 if cross_attends else count) for count in map(processor.num_tokens, sizes)])
-        cross_embeddings += processor.num_embeddings(sizes[0]) if cross_attends else 0
     least = total(ladder[-1] for ladder in costs)
     budget = limits.max_mm_tokens or math.inf
     room = limits.max_model_len - workload.prompt_tokens - (0 if cross_attends else limits.min_output_tokens)
-    rungs = fit(costs, max(budget, least.encoder_tokens), max(room, least.sequence_tokens))
+    stored = limits.cross_capacity(workload.prompt_tokens + limits.min_output_tokens) if cross_attends else math.inf
+    rungs = fit(costs, max(min(budget, stored), least.encoder_tokens), max(room, least.sequence_tokens))
     media = total(ladder[rung] for ladder, rung in zip(costs, rungs, strict=True))
 
+    cross_embeddings = media.encoder_tokens if cross_attends else 0
     sequence_tokens = workload.prompt_tokens + media.sequence_tokens
     length = sequence_tokens + workload.output_tokens
     blocks = -(-(length + limits.cross_slots(cross_embeddings)) // limits.block_size)
