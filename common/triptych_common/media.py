@@ -25,7 +25,10 @@ class Detail(StrEnum):
 
 @dataclass(frozen=True)
 class Size:
-    """The extent of a media item, as decoded or as it is to be encoded. Fields of other modalities are zero."""
+    """The extent of a media item, as decoded or as it is to be encoded. Fields of other modalities are zero.
+
+    A size to encode at says all that decides the embeddings' layout, so it means the same to both services.
+    """
 
     width: int = 0
     height: int = 0
@@ -33,6 +36,7 @@ class Size:
     duration_s: float = 0.0  # Of a video.
     samples: int = 0
     first_sample: int = 0  # Where an excerpt starts in its recording.
+    split: bool | None = None  # Whether Idefics3 cuts the image into tiles. None leaves that to its settings.
 
     @property
     def sides(self) -> tuple[int, int]:

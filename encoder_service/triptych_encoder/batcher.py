@@ -27,7 +27,7 @@ class TileKey(NamedTuple):
     """A tile's identity. Equal keys have equal embeddings, whoever asks for them."""
 
     model: str  # The checkpoint's fingerprint.
-    sha256: bytes  # Of the media file.
+    file: bytes  # See `MediaFile.key`.
     size: Size
     number: int
 

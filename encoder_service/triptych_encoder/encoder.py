@@ -33,7 +33,7 @@ class MediaFile(Protocol):
     """A caller's file, known by its hash. Its content is fetched only if no cache can answer."""
 
     modality: Modality
-    sha256: bytes
+    key: bytes  # In every cache. It is equal only for equal content under equal cache salts.
 
     async def read(self) -> bytes:
         """Returns the content. The first call fetches it from the caller, and checks it against the hash."""
@@ -93,7 +93,7 @@ class Encoder:
     @contextlib.asynccontextmanager
     async def open(self, file: MediaFile) -> AsyncIterator[Item]:
         """Opens a file for the length of the block, which starts once it is known to decode. Leaving stops decoding."""
-        item = Item(file, self._descriptions.get((file.modality, file.sha256)) or _UNKNOWN)
+        item = Item(file, self._descriptions.get((file.modality, file.key)) or _UNKNOWN)
         try:
             if item.description is _UNKNOWN:
                 await self._describe(item)
@@ -132,7 +132,7 @@ class Encoder:
         """The tiles that overlap [start, end), each with the span of the item's embeddings that it gives."""
         bounds = itertools.pairwise(itertools.accumulate(self._tower.embeddings_per_tile(size), initial=0))
         return {
-            TileKey(self._fingerprint, item.file.sha256, size, number): range(tile_start, tile_end)
+            TileKey(self._fingerprint, item.file.key, size, number): range(tile_start, tile_end)
             for number, (tile_start, tile_end) in enumerate(bounds)
             if tile_start < end and tile_end > start
         }
@@ -144,9 +144,9 @@ class Encoder:
         with self._metrics.stages["decode"].time():
             item.description, source = await self._lanes[file.modality].run(lambda: self._decode(item, data))
         if _description_bytes(item.description) <= self._descriptions.maxsize:
-            self._descriptions[file.modality, file.sha256] = item.description
+            self._descriptions[file.modality, file.key] = item.description
         if file.modality == Modality.IMAGE and _picture_bytes(source) <= self._pictures.maxsize:
-            self._pictures[file.sha256] = source
+            self._pictures[file.key] = source
 
     async def _cut_and_queue(self, item: Item, order: Order, keys: list[TileKey]) -> float:
         """Cuts the tiles and hands them to the batcher. Returns the seconds spent cutting."""
@@ -154,12 +154,12 @@ class Encoder:
         lane = self._lanes[file.modality]
         if file.modality != Modality.IMAGE and item.source is None:
             item.source = FileSource(item.description, await file.read())
-        if item.source is None and self._pictures.get(file.sha256) is None:
+        if item.source is None and self._pictures.get(file.key) is None:
             await file.read()  # Before it takes a turn in the lane, since a caller may be slow to send.
         async with lane.cutting:
             await self._batcher.wait_for_room()
             started = time.perf_counter()
-            source = item.source or self._pictures.get(file.sha256)
+            source = item.source or self._pictures.get(file.key)
             data = b"" if source else await file.read()
 
             def cut() -> list[Tile]:

@@ -41,7 +41,8 @@ class _Caller:
 
     def __init__(self, context: status.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
         self.modality = wire.read_modality(opening.modality)
-        self.sha256 = opening.sha256
+        self.key = hashlib.sha256(opening.sha256 + opening.cache_salt.encode()).digest()
+        self._sha256 = opening.sha256
         self._context = context
         self._hold_bytes = hold_bytes
         self._missing_bytes = opening.size_bytes
@@ -60,7 +61,7 @@ class _Caller:
                     raise InvalidMedia(f"The stream ended {self._missing_bytes} bytes short of size_bytes.")
             data = b"".join(self._pieces)
             self._pieces = []
-            if (await asyncio.to_thread(hashlib.sha256, data)).digest() != self.sha256:
+            if (await asyncio.to_thread(hashlib.sha256, data)).digest() != self._sha256:
                 raise InvalidMedia("The data does not match its sha256.")
             self._data = data
         return self._data

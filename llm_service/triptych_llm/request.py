@@ -14,6 +14,7 @@ _MAX_STOP_CHARS = 1024
 _MAX_CHOICES = 128
 _MAX_TOP_LOGPROBS = 20
 _MAX_TOOLS = 512
+_MAX_SALT_CHARS = 1024
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
@@ -21,6 +22,10 @@ def require(holds: bool, param: str, what: str) -> None:
     """Refuses the request unless `holds`, with the message "`param` must be `what`"."""
     if not holds:
         raise InvalidRequest(f"{param} must be {what}.", param)
+
+
+def _check_salt(cache_salt: str) -> None:
+    require(len(cache_salt) <= _MAX_SALT_CHARS, "cache_salt", f"at most {_MAX_SALT_CHARS} characters")
 
 
 @dataclass(frozen=True)
@@ -165,6 +170,7 @@ class Request:
     def __post_init__(self) -> None:
         require(1 <= self.num_choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
         require((self.top_logprobs or 0) <= _MAX_TOP_LOGPROBS, "top_logprobs", f"from 0 to {_MAX_TOP_LOGPROBS}")
+        _check_salt(self.cache_salt)
         if self.raw_prompt is None:
             require(bool(self.messages), "messages", "a list of at least one message")
         else:
@@ -198,6 +204,8 @@ class SpeechRequest:
     translate: bool = False
     prompt: str = ""
     temperature: float = 0.0
+    cache_salt: str = ""
 
     def __post_init__(self) -> None:
+        _check_salt(self.cache_salt)
         require(0 <= self.temperature <= 2, "temperature", "from 0 to 2")

@@ -109,8 +109,8 @@ async def test_a_prefix_hit_asks_for_no_embeddings(tiny_vlm, monkeypatch):
         other = await llm.generate(request(noise(1), QUESTION))
     replies = (cold, warm, moved, salted, other)
     outcomes = [llm_pb2.CacheOutcome.Name(each.finished.media[0].cache).split("_")[-1] for each in replies]
-    assert outcomes == ["MISS", "KV", "EMBEDDING", "EMBEDDING", "MISS"]
-    assert [each.finished.timings.encode_ms > 0 for each in replies] == [True, False, False, False, True]
+    assert outcomes == ["MISS", "KV", "EMBEDDING", "MISS", "MISS"]
+    assert [each.finished.timings.encode_ms > 0 for each in replies] == [True, False, False, True, True]
     assert cold.tokens == warm.tokens == salted.tokens != other.tokens
     usage = warm.finished.usage
     assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16

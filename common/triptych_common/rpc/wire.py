@@ -39,7 +39,7 @@ def read_detail(number: common_pb2.Detail.ValueType) -> Detail:
 
 
 def read_size(size: common_pb2.MediaSize) -> Size:
-    return Size(size.width, size.height, size.frames, size.duration_s, size.samples, size.first_sample)
+    return Size(**{field.name: value for field, value in size.ListFields()})
 
 
 def write_size(size: Size) -> common_pb2.MediaSize:

@@ -9,7 +9,6 @@ from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
 from triptych_common.cpus import CpuUse
 from triptych_common.errors import ModelMismatch, RequestError
-from triptych_common.media import Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor
 from triptych_common.rpc import wire
@@ -35,19 +34,19 @@ class EncoderClient:
     def __init__(self, settings: LlmSettings, checkpoint: Checkpoint, processor: MediaProcessor | None) -> None:
         self.own_cpu: CpuUse | None = None  # Where the decoder computes, once it is known to be on a CPU.
         self._fingerprint = checkpoint.fingerprint
-        self._processor = processor
         self._seconds_per_token = 0.0
         check = functools.partial(_check_model, checkpoint)
         service = Service(_NAME, PEER, encoder_pb2_grpc.EncoderServiceStub, pb.EncoderServiceInfoRequest(), check)
         self.replicas = Replicas(settings.encoder if processor else (), service, settings)
 
-    def stream(self, part: MediaPart, sha256: bytes, request_id: str) -> MediaStream:
+    def stream(self, part: MediaPart, sha256: bytes, request_id: str, cache_salt: str) -> MediaStream:
         opening = pb.OpenMedia(
             modality=wire.MODALITIES[part.modality],
             sha256=sha256,
             size_bytes=len(part.data),
             model_fingerprint=self._fingerprint,
             request_id=request_id,
+            cache_salt=cache_salt,
         )
         return MediaStream(self.replicas, opening, part)
 
@@ -91,12 +90,11 @@ class EncoderClient:
             raise self.replicas.why_not(self.replicas.all)
         return statistics.fmean(info.seconds_per_token for info in infos)
 
-    def record_speed(self, size: Size, num_embeddings: int, encode_s: float) -> None:
-        """Takes note of a range's time in the encoder, if the range was a whole item."""
-        if self._processor and encode_s and num_embeddings == self._processor.num_embeddings(size):
-            measured = encode_s / self._processor.num_tokens(size)
-            before = self._seconds_per_token or measured
-            self._seconds_per_token = before + (measured - before) / _SPEED_MEMORY
+    def record_speed(self, num_embeddings: int, encode_s: float) -> None:
+        """Takes note of a whole item's time in the encoder."""
+        measured = encode_s / num_embeddings
+        before = self._seconds_per_token or measured
+        self._seconds_per_token = before + (measured - before) / _SPEED_MEMORY
 
     async def close(self) -> None:
         await self.replicas.close()

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Self
 
-from triptych_common.media import Description, Modality, Size
+from triptych_common.media import Description, Modality
 from triptych_common.tasks import in_turns
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.encoder.stream import EmbeddingChunk, MediaStream, RangeCost
@@ -27,17 +27,22 @@ class MediaSession:
     """
 
     def __init__(
-        self, client: EncoderClient, parts: Iterable[MediaPart], request_id: str, stats: RequestStats | None = None
+        self,
+        client: EncoderClient,
+        parts: Iterable[MediaPart],
+        request_id: str,
+        cache_salt: str,
+        stats: RequestStats | None = None,
     ) -> None:
-        self.was_cached: dict[
-            int, bool
-        ] = {}  # For each item that was fetched: whether the encoder had its first range.
+        # For each item that was fetched: whether the encoder had its first range.
+        self.was_cached: dict[int, bool] = {}
         self._client = client
         self._parts = list(parts)
         self._request_id = request_id
+        self._cache_salt = cache_salt
         self._stats = stats
         self._files: list[_FileKey] = []  # Of each item.
-        self._sizes: list[Size] = []
+        self._placed: Sequence[PlacedMedia] = ()
         self._streams: dict[_FileKey, MediaStream] = {}
         self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
 
@@ -55,14 +60,14 @@ class MediaSession:
         self._files = await asyncio.to_thread(lambda: [(p.modality, hashlib.sha256(p.data).digest()) for p in parts])
         for part, file in zip(parts, self._files, strict=True):
             if file not in self._streams:
-                self._streams[file] = self._client.stream(part, file[1], self._request_id)
+                self._streams[file] = self._client.stream(part, file[1], self._request_id, self._cache_salt)
         described = await in_turns((stream.describe for stream in self._streams.values()), _ITEMS_AT_ONCE)
         by_file = dict(zip(self._streams, described, strict=True))
         return [by_file[file] for file in self._files]
 
     def place(self, media: Sequence[PlacedMedia]) -> list[EncoderInput]:
         """Sets the size at which each item will be fetched, and gives the items as the scheduler knows them."""
-        self._sizes = [item.size for item in media]
+        self._placed = media
         return [
             EncoderInput(sha256 + repr(item.size).encode(), item.token_indices)
             for (_, sha256), item in zip(self._files, media, strict=True)
@@ -71,16 +76,19 @@ class MediaSession:
     async def fetch(self, wanted: EmbeddingRange) -> AsyncIterator[EmbeddingChunk]:
         """The range's embeddings as they arrive. Its reader must not wait for anything between them."""
         stream = self._streams[self._files[wanted.item]]
-        size = self._sizes[wanted.item]
-        async with self._turns, contextlib.aclosing(stream.fetch(size, wanted.start, wanted.end)) as replies:
+        item = self._placed[wanted.item]
+        num_embeddings = len(item.token_indices)
+        fetching = stream.fetch(item.size, num_embeddings, wanted.start, wanted.end)
+        async with self._turns, contextlib.aclosing(fetching) as replies:
             async for reply in replies:
                 if isinstance(reply, RangeCost):
-                    self._record(wanted, size, reply)
+                    self._record(wanted, num_embeddings, reply)
                 else:
                     yield reply
 
-    def _record(self, fetched: EmbeddingRange, size: Size, cost: RangeCost) -> None:
+    def _record(self, fetched: EmbeddingRange, num_embeddings: int, cost: RangeCost) -> None:
         self.was_cached.setdefault(fetched.item, cost.cached)
-        self._client.record_speed(size, fetched.end - fetched.start, cost.encode_s)
+        if cost.encode_s and fetched.end - fetched.start == num_embeddings:
+            self._client.record_speed(num_embeddings, cost.encode_s)
         if self._stats:
             self._stats.add_encoder_time(cost.preprocess_s, cost.encode_s)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from triptych.v1 import encoder_pb2 as pb
-from triptych_common.errors import RequestError, Unavailable
+from triptych_common.errors import InvalidRequest, ModelMismatch, RequestError, Unavailable
 from triptych_common.media import Description, Size
 from triptych_common.rpc import channels, wire
 from triptych_common.rpc.replica import Replica
@@ -24,6 +24,7 @@ Info = pb.EncoderServiceInfoResponse
 PEER = "The encoder service"
 
 _WRONG_EMBEDDINGS = f"{PEER} sent other embeddings than were asked for."
+_OTHER_SIZES = f"{PEER} sizes media otherwise than the LLM service. Give both the same --mm-processor-kwargs."
 
 _DATA_TYPES = {
     pb.DATA_TYPE_FLOAT32: torch.float32,
@@ -38,13 +39,17 @@ class EmbeddingChunk(NamedTuple):
     start: int
     embeddings: torch.Tensor
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.embeddings)
+
 
 class RangeCost(NamedTuple):
     """What a range of embeddings cost the encoder."""
 
-    cached: bool = False
-    preprocess_s: float = 0.0
-    encode_s: float = 0.0
+    cached: bool
+    preprocess_s: float
+    encode_s: float
 
 
 class MediaStream:
@@ -73,24 +78,32 @@ class MediaStream:
                     await self._open()
                     return self._description
 
-    async def fetch(self, size: Size, start: int, end: int) -> AsyncGenerator[EmbeddingChunk | RangeCost, None]:
-        """The embeddings [start, end) of the file at `size`, once and in order, and then their cost."""
+    async def fetch(
+        self, size: Size, num_embeddings: int, start: int, end: int
+    ) -> AsyncGenerator[EmbeddingChunk | RangeCost, None]:
+        """The embeddings [start, end) of the `num_embeddings` at `size`, once and in order, with their cost.
+
+        The last chunk is held back until the encoder has confirmed that number. So no answer, and no prefix hit that
+        would spare the encoder, ever rests on an item that the two services lay out differently.
+        """
         async with self._in_use:
             route = self._route()
-            while start < end:
+            while True:
                 async with self._attempt(route):
                     await self._open()
-                    await self._send(
-                        pb.EncodeRequest(rows=pb.RowRange(size=wire.write_size(size), start=start, end=end))
-                    )
-                    while start < end:
-                        chunk = _read_chunk(await self._receive("rows", "done"), start, end)
-                        start += len(chunk.embeddings)
+                    wanted = pb.RowRange(size=wire.write_size(size), start=start, end=end)
+                    await self._send(pb.EncodeRequest(rows=wanted))
+                    chunk = await self._receive_chunk(start, end)
+                    while chunk.end < end:
+                        start = chunk.end
                         yield chunk
+                        chunk = await self._receive_chunk(start, end)
                     done = (await self._receive("done")).done
+                    if done.total_rows != num_embeddings:
+                        raise ModelMismatch(_OTHER_SIZES)
                     yield RangeCost(done.cached, done.preprocess_ms / 1e3, done.encode_ms / 1e3)
+                    yield chunk
                     return
-            yield RangeCost()  # The call broke between its last embeddings and their cost.
 
     def close(self) -> None:
         """Stops the encoder's work on the file, and lets it drop the file."""
@@ -127,6 +140,12 @@ class MediaStream:
     async def _send(self, request: pb.EncodeRequest) -> None:
         with contextlib.suppress(RequestError, asyncio.InvalidStateError):  # The next read tells why.
             await self._replica.reply(self._call.write(request))
+
+    async def _receive_chunk(self, start: int, end: int) -> EmbeddingChunk:
+        try:
+            return _read_chunk(await self._receive("rows", "done"), start, end)
+        except InvalidRequest:  # The size and the range are this service's choice, and no fault of the user's.
+            raise ModelMismatch(_OTHER_SIZES) from None
 
     async def _receive(self, *kinds: str) -> pb.EncodeResponse:
         """The next message of one of these kinds. On the way, it sends the file if asked."""

@@ -65,7 +65,6 @@ class AsyncEngine:
         self._commands.put(partial(self._core.add, sequence))
         try:
             yield _until_finished(request.outputs, len(sequences))
-            await asyncio.gather(*request.fetches)  # The cost of a range comes after its last embeddings.
         finally:
             self._commands.put(partial(self._core.abort, sequence))
             for each in sequences:

@@ -60,7 +60,7 @@ class ChatService:
     async def count(self, request: Request, request_id: str) -> Prompt:
         """The request's prompt. Its media is decoded, but not encoded."""
         outline = await asyncio.to_thread(self._chat.prompts.outline, request)
-        with MediaSession(self._encoders, request.media(), request_id) as media:
+        with MediaSession(self._encoders, request.media(), request_id, request.cache_salt) as media:
             return await self._build_prompt(request, outline, media)
 
     async def generate(
@@ -72,7 +72,7 @@ class ChatService:
         grammars = await self._grammars.logits_processors(request)
         outputs = await self._output_processors(request)
         reasons: dict[int, ChoiceFinishReason] = {}
-        with MediaSession(self._encoders, request.media(), stats.request_id, stats) as media:
+        with MediaSession(self._encoders, request.media(), stats.request_id, request.cache_salt, stats) as media:
             prompt = await self._build_prompt(request, outline, media)
             sequence = self._sequence(request, prompt, media, grammars)
             stats.accept(prompt.usage())

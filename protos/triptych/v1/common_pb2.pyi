@@ -86,6 +86,7 @@ class MediaSize(google.protobuf.message.Message):
     DURATION_S_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
     FIRST_SAMPLE_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
     width: builtins.int
     """In pixels, with the picture upright."""
     height: builtins.int
@@ -98,6 +99,10 @@ class MediaSize(google.protobuf.message.Message):
     """Of audio: its length as mono at 16 kHz."""
     first_sample: builtins.int
     """Of an excerpt of audio: where it starts."""
+    split: builtins.bool
+    """Of an image for Idefics3 or SmolVLM: whether it is split into tiles, or squeezed into one.
+    Unset means as the encoder's own do_image_splitting says.
+    """
     def __init__(
         self,
         *,
@@ -107,8 +112,11 @@ class MediaSize(google.protobuf.message.Message):
         duration_s: builtins.float = ...,
         samples: builtins.int = ...,
         first_sample: builtins.int = ...,
+        split: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["duration_s", b"duration_s", "first_sample", b"first_sample", "frames", b"frames", "height", b"height", "samples", b"samples", "width", b"width"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_split", b"_split", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_split", b"_split", "duration_s", b"duration_s", "first_sample", b"first_sample", "frames", b"frames", "height", b"height", "samples", b"samples", "split", b"split", "width", b"width"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_split", b"_split"]) -> typing.Literal["split"] | None: ...
 
 global___MediaSize = MediaSize
 

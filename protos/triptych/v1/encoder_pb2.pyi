@@ -93,6 +93,7 @@ class OpenMedia(google.protobuf.message.Message):
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """The item's kind. Its file format is recognised from the content."""
     sha256: builtins.bytes
@@ -105,6 +106,8 @@ class OpenMedia(google.protobuf.message.Message):
     """
     request_id: builtins.str
     """The caller's name for the request, for logs."""
+    cache_salt: builtins.str
+    """Streams share cached descriptions, pictures and embeddings only if their salts are equal."""
     def __init__(
         self,
         *,
@@ -113,8 +116,9 @@ class OpenMedia(google.protobuf.message.Message):
         size_bytes: builtins.int = ...,
         model_fingerprint: builtins.str = ...,
         request_id: builtins.str = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["modality", b"modality", "model_fingerprint", b"model_fingerprint", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes"]) -> None: ...
 
 global___OpenMedia = OpenMedia
 
@@ -323,7 +327,7 @@ class RangeDone(google.protobuf.message.Message):
     PREPROCESS_MS_FIELD_NUMBER: builtins.int
     ENCODE_MS_FIELD_NUMBER: builtins.int
     total_rows: builtins.int
-    """How many rows the whole item has at this size, any padding rows at its end included."""
+    """How many rows the whole item has at this size."""
     cached: builtins.bool
     """Whether every row of the range came from the embedding cache."""
     preprocess_ms: builtins.float

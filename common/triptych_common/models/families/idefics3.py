@@ -29,7 +29,9 @@ class Idefics3Processor(MediaProcessor):
         patches_per_side = self.tile // vision.get("patch_size", 32)
         self.tokens_per_tile: int = (patches_per_side // checkpoint.config.get("scale_factor", 2)) ** 2
         self.min_embeddings = self.tokens_per_tile
-        self.splits: bool = self.image_processor.get("do_image_splitting", True)
+        self._split: bool = self.image_processor.get("do_image_splitting", True)
+        if not isinstance(self._split, bool):
+            raise StartupError("the processor's do_image_splitting must be true or false")
         match self.image_processor.get("size", {"longest_edge": 4 * self.tile}):
             case {"longest_edge": int(edge)} if 0 < edge <= _LONGEST_EDGE:
                 self._edge = edge
@@ -38,17 +40,17 @@ class Idefics3Processor(MediaProcessor):
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         first = min(self._edge, self.tile) if detail == Detail.LOW else self._edge
-        sizes = [_scaled(original, first)]
+        sizes = [_scaled(original, first, self._split)]
         for edge in range((first - 1) // self.tile * self.tile, 0, -self.tile):
-            if self.num_tokens(size := _scaled(original, edge)) < self.num_tokens(sizes[-1]):
+            if self.num_tokens(size := _scaled(original, edge, self._split)) < self.num_tokens(sizes[-1]):
                 sizes.append(size)
         return sizes
 
     def allows(self, original: Size, size: Size) -> bool:
-        return size == Size(*size.sides) and all(1 <= side <= _LONGEST_EDGE for side in size.sides)
+        return size == Size(*size.sides, split=size.split) and all(1 <= side <= _LONGEST_EDGE for side in size.sides)
 
     def canvas(self, size: Size) -> Size:
-        if not self.splits:
+        if not (self._split if size.split is None else size.split):
             return Size(self.tile, self.tile)
         long = self._whole_tiles(max(size.sides))
         short = self._whole_tiles(_short_side(size, long))
@@ -82,8 +84,9 @@ def _short_side(size: Size, long: int) -> int:
     return int(long / aspect) if size.width >= size.height else int(long * aspect)
 
 
-def _scaled(original: Size, edge: int) -> Size:
+def _scaled(original: Size, edge: int, split: bool) -> Size:
     """The image scaled so that its long side is `edge`, with its short side rounded up to an even number."""
     short = _short_side(original, edge)
     short = max(1, short + short % 2)
-    return Size(edge, short) if original.width >= original.height else Size(short, edge)
+    sides = (edge, short) if original.width >= original.height else (short, edge)
+    return Size(*sides, split=split)

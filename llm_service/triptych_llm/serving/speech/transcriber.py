@@ -107,7 +107,7 @@ class Transcriber:
         request = dataclasses.replace(request, language=self._vocabulary.language_code(request.language))
         hint = await asyncio.to_thread(self._hint, request.prompt)
         texts = []
-        with MediaSession(self._encoders, [request.audio], stats.request_id, stats) as media:
+        with MediaSession(self._encoders, [request.audio], stats.request_id, request.cache_salt, stats) as media:
             (recording,) = await media.describe()
             stats.accept(Usage(len(hint), {Modality.AUDIO: self._audio_tokens(recording.size)}))
             yield Started(stats.usage, recording.size.samples / SAMPLE_RATE)
