@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import socket
@@ -17,6 +18,7 @@ from triptych_common.rpc import security
 from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry import tracing
 from triptych_gateway.app import create_app
+from triptych_gateway.connection import BoundedConnection
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ async def running(settings: GatewaySettings) -> AsyncIterator[int]:
         stack.enter_context(metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
         config = uvicorn.Config(
             app,
+            http=functools.partial(BoundedConnection, timeout_s=settings.client_timeout),  # type: ignore[arg-type]
+            log_config=None,  # uvicorn's own would write the access log to standard output, among the usage lines.
             log_level=settings.uvicorn_log_level,
             lifespan="off",  # Entered above, so that its errors reach whoever started the gateway.
             ws="none",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 
 from starlette.requests import ClientDisconnect, Request
@@ -11,7 +12,7 @@ from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import RequestError, Stalled, TooLarge
 from triptych_common.rpc.security import check_key
 from triptych_common.settings import GatewaySettings
-from triptych_gateway.middleware import json_bounds
+from triptych_gateway.middleware.json_bounds import JsonBounds
 from triptych_gateway.openai.errors import error_response
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ class RequestGuard:
 
     It gives the route three things on `request.state`: `body`, the whole body; `hold_bytes`, which charges more bytes
     to --max-queued-bytes; and `cleanup`, an ExitStack that is closed when the request ends.
+
+    The body of a request that needs no key is dropped as it arrives, so a caller without one can hold nothing.
     """
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
@@ -41,11 +44,10 @@ class RequestGuard:
         request = Request(scope, receive)
         with self._budget.claim() as request.state.hold_bytes, contextlib.ExitStack() as request.state.cleanup:
             try:
-                if self._keys and scope["path"] not in _OPEN_PATHS:
+                is_open = scope["path"] in _OPEN_PATHS
+                if self._keys and not is_open:
                     check_key(request.headers.get("authorization", ""), self._keys)
-                request.state.body = await self._read_body(request)
-                if len(request.state.body) > json_bounds.SMALL_BYTES and not scope["path"].startswith(_FORM_PATHS):
-                    await asyncio.to_thread(json_bounds.check_structure, request.state.body)
+                request.state.body = b"" if is_open else await self._read_body(request)
                 await self._serve_while_connected(scope, receive, send)
             except RequestError as error:
                 await error_response(error)(scope, receive, send)
@@ -61,20 +63,21 @@ class RequestGuard:
         too_large = TooLarge(f"The body is over {self._max_body_bytes:,} bytes (--max-request-size).")
         if int(request.headers.get("content-length", 0)) > self._max_body_bytes:
             raise too_large
-        pieces = []
-        size_bytes = 0
+        bounds = None if request.scope["path"].startswith(_FORM_PATHS) else JsonBounds()
+        body = io.BytesIO()
         try:
             async with asyncio.timeout(self._timeout_s) as deadline:
                 async for piece in request.stream():
-                    size_bytes += len(piece)
-                    if size_bytes > self._max_body_bytes:
+                    if body.tell() + len(piece) > self._max_body_bytes:
                         raise too_large
                     request.state.hold_bytes(len(piece))
-                    pieces.append(piece)
+                    if bounds:
+                        bounds.feed(piece)
+                    body.write(piece)
                     deadline.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
         except TimeoutError:
             raise Stalled(f"No more of the body came for {self._timeout_s:g} s (--client-timeout).") from None
-        return b"".join(pieces)
+        return body.getvalue()
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the application, and cancels it if the client disconnects first."""
@@ -82,8 +85,12 @@ class RequestGuard:
         async def receive_nothing() -> Message:
             return await asyncio.get_running_loop().create_future()
 
+        async def wait_for_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass  # A piece of a body that nobody reads.
+
         serving = asyncio.ensure_future(self._app(scope, receive_nothing, send))
-        disconnect = asyncio.ensure_future(receive())  # After the body, only the disconnect can come.
+        disconnect = asyncio.ensure_future(wait_for_disconnect())
         try:
             await asyncio.wait([serving, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:

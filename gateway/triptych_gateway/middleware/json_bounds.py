@@ -1,32 +1,47 @@
-"""Limits on the number of values in a JSON body, checked before it is parsed.
+"""Limits on the values in a JSON body, checked as it arrives.
 
-A parsed value takes hundreds of bytes, so a limit on the body's size does not bound the memory that it needs.
+A parsed value takes hundreds of bytes, and a long number takes quadratic time, so a limit on the body's size bounds
+neither the memory nor the time that parsing needs.
 """
-
-import re
 
 from triptych_common.errors import TooLarge
 
 _MAX_VALUES = 500_000
 _MAX_CONTAINERS = 100_000
-_MAX_TOKENS = 3 * _MAX_VALUES + _MAX_CONTAINERS  # A value may bring a key, a string and a comma.
-# The closing quote is optional, or an unclosed string would be scanned again from each escaped quote in it.
-_TOKENS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(,)|([\[{])', re.DOTALL)
-
-SMALL_BYTES = _MAX_CONTAINERS
-"""A body of at most this size cannot exceed the limits, and needs no check."""
+_MAX_QUOTES = 4 * _MAX_VALUES + 2 * _MAX_CONTAINERS  # A string and its key for each value, a key for each container.
+_MAX_DIGITS = 20 * _MAX_VALUES
+_DIGITS = b"0123456789"
 
 
-def check_structure(body: bytes) -> None:
-    """Raises TooLarge if the body has too many values, or too many arrays and objects."""
-    if body.count(b",") < _MAX_VALUES and body.count(b"[") + body.count(b"{") <= _MAX_CONTAINERS:
-        return
-    # The quick count above includes commas and brackets inside strings. This one skips them.
-    values = containers = 0
-    for tokens, match in enumerate(_TOKENS.finditer(body)):
-        values += match.lastindex == 1
-        containers += match.lastindex == 2
-        if values >= _MAX_VALUES or containers > _MAX_CONTAINERS or tokens > _MAX_TOKENS:
+class JsonBounds:
+    """A running count of what one JSON text holds outside its strings. It does not check that the text is valid."""
+
+    def __init__(self) -> None:
+        self._commas = 0
+        self._containers = 0
+        self._quotes = 0
+        self._digits = 0
+        self._open_escape = b""  # A backslash that ended the last piece.
+
+    def feed(self, piece: bytes) -> None:
+        """Counts the next piece of the text, which may be cut anywhere. Raises TooLarge once it is over a limit."""
+        structure = self._outside_strings(piece)
+        self._commas += structure.count(b",")
+        self._containers += structure.count(b"[") + structure.count(b"{")
+        self._digits += len(structure) - len(structure.translate(None, _DIGITS))
+        if self._commas >= _MAX_VALUES or self._containers > _MAX_CONTAINERS or self._quotes > _MAX_QUOTES:
             raise TooLarge(
                 f"The JSON may have at most {_MAX_VALUES:,} values, and {_MAX_CONTAINERS:,} arrays and objects."
             )
+        if self._digits > _MAX_DIGITS:
+            raise TooLarge(f"The JSON may have at most {_MAX_DIGITS:,} digits in all of its numbers.")
+
+    def _outside_strings(self, piece: bytes) -> bytes:
+        text = self._open_escape + piece
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._open_escape = b"\\" if text.endswith(b"\\") else b""
+        runs = text.split(b'"')  # They are inside and outside strings by turns.
+        first_outside = self._quotes % 2
+        self._quotes += len(runs) - 1
+        return b"".join(runs[first_outside::2])
