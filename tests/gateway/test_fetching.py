@@ -5,6 +5,7 @@ import base64
 import contextlib
 import gzip
 import socket
+import tracemalloc
 from urllib.parse import quote
 
 import pytest
@@ -13,11 +14,12 @@ from aiohttp.abc import AbstractResolver
 
 from triptych_common.errors import ForbiddenUrl, InvalidMedia, TooLarge
 from triptych_common.settings import GatewaySettings
-from triptych_gateway.media import url_guard
+from triptych_gateway.media import data_urls, url_guard
 from triptych_gateway.media.fetcher import MediaAllowance, MediaFetcher
 
 DATA = bytes(range(256))
 B64 = base64.b64encode(DATA).decode()
+FRAMES = [b"\xff\xd8" + DATA[:size] for size in range(4)]
 
 
 class FakeResolver(AbstractResolver):
@@ -63,11 +65,11 @@ async def site():
     await runner.cleanup()
 
 
-async def fetch(*urls, allowance=10**8, **settings):
+async def fetch(*urls, allowance=10**8, is_video=False, **settings):
     async with contextlib.AsyncExitStack() as stack:
         fetcher, left = MediaFetcher(GatewaySettings(**settings), FakeResolver()), MediaAllowance(allowance)
         stack.push_async_callback(fetcher.close)
-        return [await fetcher.fetch(url, left) for url in urls]
+        return [await fetcher.fetch(url, left, is_video) for url in urls]
 
 
 ALLOWED = {"allowed_media_domains": ("Media.Test", "missing.test")}
@@ -85,11 +87,61 @@ ALLOWED = {"allowed_media_domains": ("Media.Test", "missing.test")}
         "data:image/png;base64," + base64.urlsafe_b64encode(DATA).decode(),
         "data:image/png;base64," + quote(B64, safe=""),
         "data:image/png," + quote(DATA),
+        "data:image/png;charset=utf-8," + quote(DATA),
+        "data:video/webm;codecs=vp8,opus;base64," + B64,
+        'data:video/mp4; codecs="avc1.42E01E, mp4a.40.2"; base64,' + B64,
+        "data:video/x-matroska;codecs=avc1,opus;rate=8;base64," + B64,
+        "data:image/png;name=İzmir, 2 (1).png;base64," + B64,
+        "data:image/png;base64;name=a," + B64 + "===",
     ],
-    ids=range(9),
+    ids=range(15),
 )
-async def test_data_url_spellings(url):
-    assert await fetch(url) == [DATA]
+@pytest.mark.parametrize("piece_chars", [3, 7, 1000])
+async def test_data_url_spellings(url, piece_chars, monkeypatch):
+    monkeypatch.setattr(data_urls, "_PIECE_CHARS", piece_chars)
+    assert await fetch(url) == await fetch(url, is_video=True) == [DATA]
+
+
+async def test_a_data_url_within_plain_data_is_data():
+    drawing = '<image href="data:image/png;base64,QUJD"/>'
+    assert await fetch("data:image/svg+xml;charset=utf-8," + drawing) == [drawing.encode()]
+
+
+def frame_list(*frames):
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(frame).decode() for frame in frames)
+
+
+async def test_a_list_of_frames_is_one_video(monkeypatch):
+    assert await fetch(frame_list(*FRAMES), is_video=True) == [b"".join(FRAMES)]
+    for url, cause in (
+        (frame_list(FRAMES[0], b"\x89PNG"), "Frame 2 .* not a JPEG"),
+        (frame_list(*FRAMES) + ",", "Frame 5 .* not a JPEG"),
+        (frame_list(*FRAMES) + ",@@@@", "Frame 5 .* not valid base64"),
+    ):
+        with pytest.raises(InvalidMedia, match=cause):
+            await fetch(url, is_video=True)
+    with pytest.raises(InvalidMedia, match="Only a video_url"):
+        await fetch(frame_list(*FRAMES))
+    monkeypatch.setattr(data_urls, "_MAX_FRAMES", 3)
+    with pytest.raises(TooLarge, match="at most 3 frames"):
+        await fetch(frame_list(*FRAMES), is_video=True)
+
+
+@pytest.mark.parametrize("header", ["data:,", "data:;base64,"])
+async def test_escapes_take_little_memory_and_let_others_run(header, monkeypatch):
+    monkeypatch.setattr(data_urls, "_PIECE_CHARS", 600)
+    url = header + "%41" * 40_000
+    fetching = asyncio.ensure_future(fetch(url))
+    turns = 0
+    tracemalloc.start()
+    try:
+        while not fetching.done():
+            turns += 1
+            await asyncio.sleep(0)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(fetching.result()[0]) >= 30_000 and peak_bytes < 10 * len(url) and turns >= 200
 
 
 @pytest.mark.parametrize(
@@ -100,13 +152,15 @@ async def test_data_url_spellings(url):
         ("data:image/png;base64,QUJDR", "not valid base64"),
         ("data:image/png;base64,é", "not valid base64"),
         (f"data:image/png;base64,{B64.encode()}", "decode"),
+        ("data:image/png;base64,QQ==QUJD", "after its padding"),
+        ("data:image/png;base64,data:image/png;base64,QUJD", "only once"),
         (B64 * 100, "data URL"),
         ("", "data URL"),
         ("http://", "data URL"),
         ("http://[", "data URL"),
         ("ftp://media.test/photo", "http"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 async def test_bad_urls(url, cause):
     with pytest.raises(InvalidMedia, match=cause):

@@ -1,7 +1,9 @@
 """The gateway in front of the real services, on a tiny model."""
 
 import asyncio
+import base64
 import json
+import threading
 
 import openai
 import pytest
@@ -9,9 +11,11 @@ from google.protobuf.json_format import MessageToDict
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.calls import eventually, request
-from support.pictures import noise
+from support.pictures import data_url, noise
 from support.rest import CHAT, body, error_of, events, image, running_gateway
 from support.stack import TowerGate, running_encoder, running_llm
+from triptych_gateway.openai.chat.translate import chat_request
+from triptych_gateway.routes import bodies
 from triptych_llm.worker.model_runner import ModelRunner
 
 
@@ -72,6 +76,36 @@ async def test_equivalent_spellings(gateway):
     neutral = {"n": 1, "tools": [], "logprobs": None, "response_format": {"type": "text"}, "user": "u", "stop": ""}
     reply = await gateway.post(CHAT, json=body("a", max_completion_tokens=3, **neutral))
     assert reply.json()["usage"]["completion_tokens"] == 3
+
+
+async def test_a_messages_images_stand_before_its_content(gateway):
+    async def counted(*images, content):
+        return await gateway.post(
+            "/tokenize", json={"messages": [{"role": "user", "content": content, "images": images}]}
+        )
+
+    bare = base64.b64encode(noise(0)).decode()
+    expected = (await gateway.post("/tokenize", json=body(noise(0), noise(1), "a"))).json()
+    assert (await counted(bare, data_url(noise(1)), content="a")).json() == expected
+    for images, content, param in (
+        ([bare, "photo.jpg"], "a", "images[1]"),
+        ([bare, "QUJD"], None, "images[1]"),
+        ([bare], [image(b"no image")], "content[0]"),
+    ):
+        assert error_of(await counted(*images, content=content), 400)["param"] == f"messages[0].{param}"
+
+
+async def test_only_a_large_body_is_translated_off_the_event_loop(gateway, monkeypatch):
+    threads = []
+
+    def noting_thread(*arguments):
+        threads.append(threading.current_thread())
+        return chat_request(*arguments)
+
+    monkeypatch.setattr(bodies, "chat_request", noting_thread)
+    for unknown in (0, [0] * 3000, "a" * 2**20):
+        assert (await gateway.post("/tokenize", json=body("a", unknown=unknown))).status_code == 200
+    assert [thread is threading.current_thread() for thread in threads] == [True, False, False]
 
 
 @pytest.mark.parametrize("stream", [False, True])

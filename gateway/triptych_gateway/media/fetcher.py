@@ -1,8 +1,9 @@
 """Fetching of media URLs, within the limits on size, time and redirects."""
 
 import asyncio
+import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -54,6 +55,16 @@ class MediaAllowance:
         self._hold_bytes(size_bytes)
 
 
+async def _collect(pieces: Iterable[bytes], allowance: MediaAllowance) -> bytes:
+    """Joins the pieces and charges them to `allowance`. Other requests get a turn after each."""
+    data = io.BytesIO()
+    for piece in pieces:
+        allowance.spend(len(piece))
+        data.write(piece)
+        await asyncio.sleep(0)
+    return data.getvalue()
+
+
 class MediaFetcher:
     """A reader of data, file and http(s) URLs, shared by all requests. It keeps no cookies and no DNS cache."""
 
@@ -71,12 +82,10 @@ class MediaFetcher:
         await self._session.close()
         await self._guard.close()
 
-    async def fetch(self, text: str, allowance: MediaAllowance) -> bytes:
+    async def fetch(self, text: str, allowance: MediaAllowance, is_video: bool = False) -> bytes:
         """Returns the bytes that a URL names, and charges them to `allowance`. Failures are RequestErrors."""
         if is_data_url(text):
-            data = await asyncio.to_thread(decode_data_url, text)
-            allowance.spend(len(data))
-            return data
+            return await _collect(decode_data_url(text, is_video), allowance)
         url = _parse(text)
         if url.scheme == "file":
             return await self._read_file(url, allowance)

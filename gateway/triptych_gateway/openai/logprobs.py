@@ -1,5 +1,8 @@
 """Tokens and their log probabilities as JSON."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 from triptych.v1 import llm_pb2 as pb
 from triptych_gateway.openai.types import Json
 
@@ -9,10 +12,19 @@ def token_text(token: pb.Logprob) -> str:
     return token.text.decode(errors="backslashreplace")
 
 
-def logprobs_json(position: pb.TokenLogprobs) -> Json:
-    """One position's entry in the chat format: the chosen token, and the most likely ones."""
+@dataclass(frozen=True)
+class LogprobsArray:
+    """The positions' entries in the chat format: for each, the chosen token and the most likely ones.
 
-    def entry(token: pb.Logprob) -> Json:
-        return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.text)}
+    As dicts they would take many times the memory, so `json_pieces` makes each one only as it writes it.
+    """
 
-    return entry(position.chosen) | {"top_logprobs": list(map(entry, position.top))}
+    positions: list[pb.TokenLogprobs]
+
+    def __iter__(self) -> Iterator[Json]:
+        for position in self.positions:
+            yield _token_json(position.chosen) | {"top_logprobs": list(map(_token_json, position.top))}
+
+
+def _token_json(token: pb.Logprob) -> Json:
+    return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.text)}

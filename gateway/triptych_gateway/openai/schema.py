@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from triptych_common.errors import Unsupported
+from triptych_gateway.openai import spellings
 from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, either
 
 NeutralValues = dict[str, tuple[Any, ...]]
@@ -25,7 +26,7 @@ class StreamOptions(BaseModel):
 class GenerationRequest(BaseModel):
     """The base of every body that asks for generation: the model, sampling and stopping.
 
-    Unknown fields are ignored, except those in `neutral_values`.
+    Unknown fields are ignored, except those in `neutral_values` and those that `spellings` names.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -35,11 +36,16 @@ class GenerationRequest(BaseModel):
         "length_penalty": (1,),
         "skip_special_tokens": (True,),
         **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
-        **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
+        **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"), ({},)),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_token_ids"), (False,)),
-        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "guided_grammar"), ()),
-        "moderation": (),
+        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
+        **dict.fromkeys(("guided_whitespace_pattern", "stop_regex", "moderation"), ()),
     }
+    # How this API spells what others spell differently.
+    format_advice: ClassVar[str]
+    media_advice: ClassVar[str]
+    system_advice: ClassVar[str]
+    length_field: ClassVar[str]
 
     model: str | None = None
     stream: bool | None = None
@@ -67,6 +73,29 @@ class GenerationRequest(BaseModel):
             if name in self.neutral_values and value is not None and value not in self.neutral_values[name]:
                 raise Unsupported(f"This server does not support `{name}`; leave it out.", name)
         return self
+
+    @model_validator(mode="after")
+    def _refuse_other_spellings(self) -> Self:
+        if unknown := self.model_extra:
+            advice = self._advice()
+            spellings.refuse_spellings(unknown, advice)
+            for wrapper in spellings.WRAPPER_FIELDS:
+                spellings.refuse_spellings(unknown.get(wrapper), advice, f"{wrapper}.")
+        return self
+
+    def _advice(self) -> spellings.Advice:
+        """The advice for other servers' fields. Their limits are harmless beside this API's own."""
+        advice = {
+            **dict.fromkeys(spellings.FORMAT_FIELDS, self.format_advice),
+            **dict.fromkeys(spellings.GRAMMAR_FIELDS, f"it takes no grammars, so {self.format_advice}"),
+            **dict.fromkeys(spellings.MEDIA_FIELDS, self.media_advice),
+            "system": self.system_advice,
+        }
+        if self.model_fields_set.isdisjoint(type(self).model_fields.keys() & spellings.LENGTH_FIELDS):
+            advice |= dict.fromkeys(spellings.LENGTH_FIELDS, f"use `{self.length_field}`")
+        if not self.stop:
+            advice |= dict.fromkeys(spellings.STOP_FIELDS, "use `stop`")
+        return advice
 
     def locate(self, param: str) -> str:
         """Maps a path in the GenerateRequest that was built from this body to the path in the body itself."""

@@ -1,20 +1,31 @@
 """Server-sent events, which carry every streamed reply."""
 
-import json
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Iterator
 
 from starlette.responses import StreamingResponse
 
 from triptych_common.errors import RequestError
 from triptych_gateway.openai.errors import error_json
+from triptych_gateway.openai.json_text import in_blocks, json_pieces
+from triptych_gateway.openai.turns import CHARS_PER_TURN, taking_turns
 from triptych_gateway.openai.types import Json
 
 DONE = "data: [DONE]\n\n"
 
 
+def event_blocks(payload: Json, name: str | None = None) -> Iterator[str]:
+    """Yields one event, in several blocks if it is long.
+
+    It is ASCII only, since some clients split lines at characters such as U+2028.
+    """
+    opening = f"event: {name}\ndata: " if name else "data: "
+    return in_blocks(itertools.chain([opening], json_pieces(payload, ascii_only=True), ["\n\n"]))
+
+
 def sse_event(payload: Json) -> str:
-    """Formats one event. It is ASCII only, since some clients split lines at characters such as U+2028."""
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+    """Formats one short event."""
+    return "".join(event_blocks(payload))
 
 
 def error_event(error: RequestError) -> str:
@@ -25,4 +36,6 @@ def error_event(error: RequestError) -> str:
 def event_stream(events: AsyncIterator[str]) -> StreamingResponse:
     """A streaming response, with the headers that stop proxies from buffering it."""
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
+    return StreamingResponse(
+        taking_turns(events, CHARS_PER_TURN, len), headers=unbuffered, media_type="text/event-stream"
+    )

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar, TypeVarTuple
 
 from fastapi import Request
 
@@ -11,12 +12,16 @@ from triptych.v1 import llm_pb2
 from triptych_common.errors import RequestError
 from triptych_gateway.media.fetcher import MediaAllowance
 from triptych_gateway.openai.chat.schema import ChatRequest
-from triptych_gateway.openai.chat.translate import chat_request
+from triptych_gateway.openai.chat.translate import chat_request, fetch_media
 from triptych_gateway.openai.parsing import Body, parse
 from triptych_gateway.openai.schema import GenerationRequest
 from triptych_gateway.routes.backends import backends_of
 
-_INLINE_PARSE_BYTES = 1 << 20
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+_INLINE_BYTES = 1 << 20
+_INLINE_VALUES = 2000
 
 
 def take_body(request: Request) -> bytes:
@@ -26,9 +31,15 @@ def take_body(request: Request) -> bytes:
 
 
 async def parse_body(request: Request, kind: type[Body]) -> Body:
-    """Parses the JSON body as `kind`. A large one is parsed on a thread, off the event loop."""
+    """Parses the JSON body as `kind`, and notes for `computed` whether it is a large one."""
     body = take_body(request)
-    return parse(kind, body) if len(body) < _INLINE_PARSE_BYTES else await asyncio.to_thread(parse, kind, body)
+    request.state.is_large = len(body) > _INLINE_BYTES or body.count(b",") > _INLINE_VALUES
+    return await computed(request, parse, kind, body)
+
+
+async def computed(request: Request, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """The result of work that grows with the parsed body. For a large body it runs on a thread, off the event loop."""
+    return await asyncio.to_thread(work, *arguments) if request.state.is_large else work(*arguments)
 
 
 async def translate_chat(request: Request, chat: ChatRequest) -> llm_pb2.GenerateRequest:
@@ -36,7 +47,8 @@ async def translate_chat(request: Request, chat: ChatRequest) -> llm_pb2.Generat
     started = time.perf_counter()
     backends = backends_of(request)
     allowance = MediaAllowance(backends.settings.max_request_size, request.state.hold_bytes)
-    call = await chat_request(chat, request.state.id, backends.fetcher, allowance)
+    call, sources = await computed(request, chat_request, chat, request.state.id)
+    await fetch_media(sources, backends.fetcher, allowance)
     backends.tracer.stage("fetch", started, time.perf_counter())
     return call
 

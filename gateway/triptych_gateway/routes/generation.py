@@ -4,7 +4,6 @@ import functools
 import time
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from triptych.v1 import llm_pb2
 from triptych_common.tasks import in_turns
@@ -14,6 +13,7 @@ from triptych_gateway.openai.choices.reply import ChoicesReply
 from triptych_gateway.openai.completions.reply import CompletionReply
 from triptych_gateway.openai.completions.schema import CompletionRequest
 from triptych_gateway.openai.completions.translate import completion_requests
+from triptych_gateway.openai.json_text import json_response
 from triptych_gateway.openai.parsing import json_body
 from triptych_gateway.openai.responses.reply import ResponsesReply
 from triptych_gateway.openai.responses.schema import ResponsesRequest
@@ -21,7 +21,7 @@ from triptych_gateway.openai.schema import GenerationRequest
 from triptych_gateway.openai.sse import event_stream
 from triptych_gateway.openai.types import GenerateStream
 from triptych_gateway.routes.backends import backends_of
-from triptych_gateway.routes.bodies import locating_errors, parse_body, translate_chat
+from triptych_gateway.routes.bodies import computed, locating_errors, parse_body, translate_chat
 
 router = APIRouter()
 
@@ -31,7 +31,7 @@ async def _generate(request: Request, body: GenerationRequest, call: llm_pb2.Gen
 
 
 async def _respond(body: GenerationRequest, reply: ChoicesReply | ResponsesReply) -> Response:
-    return event_stream(reply.chunks()) if body.stream else JSONResponse(await reply.whole())
+    return event_stream(reply.chunks()) if body.stream else json_response(await reply.whole())
 
 
 def _ms_since(started: float) -> float:
@@ -56,7 +56,7 @@ async def completions(request: Request) -> Response:
     started = time.perf_counter()
     body = await parse_body(request, CompletionRequest)
     with locating_errors(body):
-        calls = completion_requests(body, request.state.id)
+        calls = await computed(request, completion_requests, body, request.state.id)
         fetch_ms = _ms_since(started)
         streams = await in_turns((functools.partial(_generate, request, body, call) for call in calls), len(calls))
         return await _respond(body, CompletionReply(body, streams, fetch_ms))
@@ -68,7 +68,7 @@ async def responses(request: Request) -> Response:
     started = time.perf_counter()
     body = await parse_body(request, ResponsesRequest)
     with locating_errors(body):
-        call = await translate_chat(request, body.as_chat())
+        call = await translate_chat(request, await computed(request, body.as_chat))
         fetch_ms = _ms_since(started)
         stream = await _generate(request, body, call)
         return await _respond(body, ResponsesReply(body, stream, fetch_ms))

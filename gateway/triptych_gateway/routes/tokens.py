@@ -9,7 +9,7 @@ from triptych_gateway.openai.responses.schema import ResponsesRequest
 from triptych_gateway.openai.tokenization import DetokenizeRequest, TokenizeRequest
 from triptych_gateway.openai.types import Json
 from triptych_gateway.routes.backends import backends_of
-from triptych_gateway.routes.bodies import locating_errors, parse_body, translate_chat
+from triptych_gateway.routes.bodies import computed, locating_errors, parse_body, translate_chat
 
 router = APIRouter()
 
@@ -23,7 +23,8 @@ async def input_tokens(request: Request) -> Json:
     """Counts the input tokens of a Responses body, without running the model."""
     body = await parse_body(request, ResponsesRequest)
     with locating_errors(body):
-        counted = await _count(request, await translate_chat(request, body.as_chat()))
+        call = await translate_chat(request, await computed(request, body.as_chat))
+        counted = await _count(request, call)
     return {"object": "response.input_tokens", "input_tokens": counted.usage.prompt_tokens}
 
 

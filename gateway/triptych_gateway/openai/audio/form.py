@@ -1,5 +1,6 @@
 """The multipart form of a transcription or translation."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Literal
 
@@ -10,7 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_gateway.openai.parsing import first_error
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10
 _MAX_FIELDS = 64
 # Unsupported fields of OpenAI's and vLLM's APIs, each with the values that have no effect and so are accepted.
 _NEUTRAL_VALUES: dict[str, tuple[str, ...]] = {
@@ -39,6 +40,7 @@ async def parse_form(headers: Headers, body: bytes) -> SpeechForm:
     async def pieces() -> AsyncGenerator[bytes, None]:
         for start in range(0, len(body), _PIECE_BYTES):
             yield body[start : start + _PIECE_BYTES]
+            await asyncio.sleep(0)  # The parser itself never lets other requests run.
 
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidRequest("The body must be multipart/form-data, with the audio in the field `file`.")

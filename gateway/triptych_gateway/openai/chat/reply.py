@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from triptych.v1 import llm_pb2 as pb
 from triptych_gateway.openai.chat.schema import ChatRequest
 from triptych_gateway.openai.choices.reply import ChoicesReply
-from triptych_gateway.openai.logprobs import logprobs_json
+from triptych_gateway.openai.logprobs import LogprobsArray
 from triptych_gateway.openai.types import GenerateStream, Json
 
 
@@ -49,5 +49,5 @@ def _call_json(pieces: Sequence[pb.ToolCallDelta]) -> Json:
 
 
 def _chat_logprobs(deltas: Sequence[pb.Delta]) -> Json:
-    content = [logprobs_json(position) for delta in deltas for position in delta.logprobs]
+    content = LogprobsArray([position for delta in deltas for position in delta.logprobs])
     return {"logprobs": {"content": content, "refusal": None}}

@@ -1,16 +1,27 @@
 """The JSON of a chat request."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.rpc.wire import check_part_count
+from triptych_gateway.openai import spellings
 from triptych_gateway.openai.choices.schema import ChoicesRequest
 from triptych_gateway.openai.fields import Count, Many, Positive, either
+from triptych_gateway.openai.spellings import SpellChecked
+
+_MEDIA_ADVICE = (
+    'send media in a message\'s `content`, as parts such as {"type": "image_url", "image_url": {"url": ...}} '
+    "with an http(s) or data URL; `audio_url` and `video_url` have the same form"
+)
+_PEER_PART_TYPES = ("image", "audio", "video", "input_image", "input_video")
 
 
-class MediaUrl(BaseModel):
+class MediaUrl(SpellChecked):
+    advice = spellings.MEDIA_SIZE_ADVICE
+
     url: str = Field(description="A data, http(s) or file URL.")
     detail: Literal["auto", "low", "high", "original"] | None = None
 
@@ -22,8 +33,10 @@ class InputAudio(BaseModel):
     data: str = Field(description="Base64.")
 
 
-class Part(BaseModel):
+class Part(SpellChecked):
     """One part of a message's content. The field that `type` names holds its value."""
+
+    advice = spellings.MEDIA_SIZE_ADVICE | dict.fromkeys(spellings.PART_FIELDS, _MEDIA_ADVICE)
 
     type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url"]
     text: str | None = None
@@ -32,6 +45,21 @@ class Part(BaseModel):
     input_audio: InputAudio | None = None
     audio_url: Url | None = None
     video_url: Url | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_types(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("type") in _PEER_PART_TYPES:
+            raise spellings.misspelled("type", _MEDIA_ADVICE)
+        return fields
+
+    @model_validator(mode="after")
+    def _refuse_a_second_value(self) -> Self:
+        for name in ("text", "image_url", "input_audio", "audio_url", "video_url"):
+            value = getattr(self, name)
+            if name != self.type and (value.url if isinstance(value, MediaUrl) else value):
+                raise spellings.misspelled(name, f"give it a part of its own, of type `{name}`")
+        return self
 
 
 def _as_parts(content: Any) -> Any:
@@ -53,36 +81,53 @@ class ToolCall(BaseModel):
     function: FunctionCall
 
 
-class Message(BaseModel):
+class Message(SpellChecked):
     """One turn of a conversation."""
+
+    advice = dict.fromkeys(set(spellings.MEDIA_FIELDS) - {"images"}, _MEDIA_ADVICE)
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[Many[Part] | None, BeforeValidator(_as_parts, str | Many[Part] | None)] = None
+    images: Annotated[Many[str] | None, either("a list of images, each as base64 or a URL")] = Field(
+        default=None, description="As Ollama takes them. They stand before `content`."
+    )
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
 
 
+def count_parts(message: Any, fields: Iterable[str]) -> int:
+    """How many items are in those of the fields that are lists, in a message that has not been validated yet."""
+    values = map(message.get, fields) if isinstance(message, dict) else ()
+    return sum(len(value) for value in values if isinstance(value, list))
+
+
 def _within_bounds(messages: Any) -> Any:
     """Limits the number of parts before pydantic builds them, since each takes far more memory than its JSON."""
     if isinstance(messages, list):
-        contents = (each.get("content") for each in messages if isinstance(each, dict))
-        check_part_count(len(content) if isinstance(content, list) else 1 for content in contents)
+        check_part_count(count_parts(each, ("content", "images")) for each in messages)
     return messages
 
 
 Messages = Annotated[Many[Message], BeforeValidator(_within_bounds)]
 
 
-class Function(BaseModel):
+class Function(SpellChecked):
+    advice = spellings.TOOL_SCHEMA_ADVICE
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(BaseModel):
+class Tool(SpellChecked):
+    advice = dict.fromkeys(
+        ("parameters", *spellings.TOOL_SCHEMA_ADVICE),
+        'write a tool as {"type": "function", "function": {"name": ..., "parameters": ...}}',
+    )
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -117,6 +162,8 @@ class ChatRequest(ChoicesRequest):
         **dict.fromkeys(("echo", "continue_final_message", "add_special_tokens"), (False,)),
         **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
     }
+    media_advice = _MEDIA_ADVICE
+    system_advice = "send it as a first message with the role `system`"
 
     messages: Messages
     max_completion_tokens: Positive | None = None
@@ -127,4 +174,9 @@ class ChatRequest(ChoicesRequest):
     parallel_tool_calls: bool | None = None
 
     def locate(self, param: str) -> str:
+        part = re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", param)
+        if part and (images := self.messages[int(part[1])].images):
+            index = int(part[2])
+            field = f"images[{index}]" if index < len(images) else f"content[{index - len(images)}]"
+            return f"messages[{part[1]}].{field}"
         return re.sub(r"^(tools\[\d+\])\.", r"\1.function.", super().locate(param))

@@ -1,13 +1,14 @@
 """Translation of a chat request to protobuf."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, RequestError, Unsupported
 from triptych_common.tasks import in_turns
-from triptych_gateway.media.data_urls import is_data_url
+from triptych_gateway.media.data_urls import as_url
 from triptych_gateway.media.fetcher import MediaAllowance, MediaFetcher
 from triptych_gateway.openai.chat.schema import ChatRequest, InputAudio, Message, SomeTools, Tool
 from triptych_gateway.openai.choices.translate import as_text, shared_fields
@@ -29,7 +30,7 @@ _MODALITIES = {
 }
 
 
-class _Source(NamedTuple):
+class MediaSource(NamedTuple):
     """A media part whose bytes are still to be fetched."""
 
     media: pb.Media  # Receives the bytes.
@@ -37,10 +38,8 @@ class _Source(NamedTuple):
     param: str  # The URL's path in the body, for errors.
 
 
-async def chat_request(
-    chat: ChatRequest, request_id: str, fetcher: MediaFetcher, allowance: MediaAllowance
-) -> pb.GenerateRequest:
-    """Builds the GenerateRequest for a chat body, with the bytes of every media URL fetched into it."""
+def chat_request(chat: ChatRequest, request_id: str) -> tuple[pb.GenerateRequest, list[MediaSource]]:
+    """Builds the GenerateRequest for a chat body. It is complete once its sources have been through `fetch_media`."""
     if chat.top_logprobs and not chat.logprobs:
         raise InvalidRequest("top_logprobs needs `logprobs` to be true.", "top_logprobs")
     request = shared_fields(chat, request_id, (chat.top_logprobs or 0) if chat.logprobs else None)
@@ -50,15 +49,19 @@ async def chat_request(
     sources = [
         source for i, message in enumerate(chat.messages) for source in _add_message(request, message, f"messages[{i}]")
     ]
+    return request, sources
+
+
+async def fetch_media(sources: Iterable[MediaSource], fetcher: MediaFetcher, allowance: MediaAllowance) -> None:
+    """Fetches the bytes of each source into its request."""
 
     async def fill(media: pb.Media, url: str, param: str) -> None:
         try:
-            media.data = await fetcher.fetch(url, allowance)
+            media.data = await fetcher.fetch(url, allowance, is_video=media.modality == common_pb2.MODALITY_VIDEO)
         except RequestError as error:
             raise error.at(param) from None
 
     await in_turns((functools.partial(fill, *source) for source in sources), _FETCHES_AT_ONCE)
-    return request
 
 
 def _add_tools(request: pb.GenerateRequest, chat: ChatRequest) -> None:
@@ -84,17 +87,22 @@ def _tool_choice(choice: str | Tool | SomeTools) -> pb.ToolChoice:
     return pb.ToolChoice(mode=_TOOL_MODES[choice.allowed_tools.mode], names=names)
 
 
-def _add_message(request: pb.GenerateRequest, message: Message, param: str) -> list[_Source]:
+def _add_message(request: pb.GenerateRequest, message: Message, param: str) -> list[MediaSource]:
     """Appends a message to the request, and returns its media parts, whose bytes are still to be fetched."""
     if message.role not in _ROLES or message.function_call:
         raise Unsupported("This server does not support the deprecated functions; use tools.", param)
-    if message.content is None and message.role != "assistant":
+    if message.content is None and message.role != "assistant" and not message.images:
         raise InvalidRequest(f"{param} needs `content`.", f"{param}.content")
     added = request.messages.add(role=_ROLES[message.role], name=message.name, tool_call_id=message.tool_call_id)
     for call in message.tool_calls or ():
         added.tool_calls.add(id=call.id, name=call.function.name, arguments=as_text(call.function.arguments))
     content = added.content
     sources = []
+    for i, image in enumerate(message.images or ()):
+        media = content.add().media
+        media.modality = common_pb2.MODALITY_IMAGE
+        media.detail = common_pb2.DETAIL_HIGH
+        sources.append(MediaSource(media, as_url(image), f"{param}.images[{i}]"))
     for i, part in enumerate(message.content or ()):
         where = f"{param}.content[{i}].{part.type}"
         if (value := getattr(part, part.type)) is None:
@@ -105,9 +113,8 @@ def _add_message(request: pb.GenerateRequest, message: Message, param: str) -> l
         media = content.add().media
         media.modality = _MODALITIES[part.type]
         if isinstance(value, InputAudio):
-            url = value.data if is_data_url(value.data) else f"data:;base64,{value.data}"
-            sources.append(_Source(media, url, f"{where}.data"))
+            sources.append(MediaSource(media, as_url(value.data), f"{where}.data"))
         else:
             media.detail = common_pb2.DETAIL_LOW if value.detail == "low" else common_pb2.DETAIL_HIGH
-            sources.append(_Source(media, value.url, f"{where}.url"))
+            sources.append(MediaSource(media, value.url, f"{where}.url"))
     return sources

@@ -9,6 +9,7 @@ from triptych_common.errors import RequestError
 from triptych_gateway.openai.choices.schema import ChoicesRequest
 from triptych_gateway.openai.reports import fields_json, report_json
 from triptych_gateway.openai.sse import DONE, error_event, sse_event
+from triptych_gateway.openai.turns import EVENTS_PER_TURN, taking_turns
 from triptych_gateway.openai.types import GenerateStream, Json
 
 _FINISH_REASONS = {
@@ -55,11 +56,11 @@ class ChoicesReply(ABC):
         """The fields of the chunk for one delta."""
 
     async def whole(self) -> Json:
-        """Reads every event, and returns the unstreamed reply."""
+        """Reads every event, and returns the unstreamed reply for `json_pieces`, which makes one choice at a time."""
         deltas: list[list[pb.Delta]] = [[] for _ in self._choices]
-        async for delta in self._deltas():
+        async for delta in taking_turns(self._deltas(), EVENTS_PER_TURN):
             deltas[delta.index].append(delta)
-        choices = [_choice(i, self._choice_fields(i, each), each[-1].finish_reason) for i, each in enumerate(deltas)]
+        choices = (_choice(i, self._choice_fields(i, each), each[-1].finish_reason) for i, each in enumerate(deltas))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()} | self._report()
 
     async def chunks(self) -> AsyncIterator[str]:

@@ -45,7 +45,7 @@ class CompletionReply(ChoicesReply):
         table = {
             "tokens": [token_text(each.chosen) for each in positions],
             "token_logprobs": [each.chosen.logprob for each in positions],
-            "top_logprobs": [{token_text(t): t.logprob for t in (*each.top, each.chosen)} for each in positions],
+            "top_logprobs": ({token_text(t): t.logprob for t in (*each.top, each.chosen)} for each in positions),
             "text_offset": offsets,
         }
         return {"logprobs": table}

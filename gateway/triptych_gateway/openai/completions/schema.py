@@ -19,6 +19,8 @@ class CompletionRequest(ChoicesRequest):
         "add_special_tokens": (True,),
         "prompt_embeds": (),
     }
+    media_advice = "send media to /v1/chat/completions"
+    system_advice = "put it in `prompt`, or send it to /v1/chat/completions as a message"
 
     prompt: Annotated[str | Many[str] | Many[Count] | Many[Many[Count]], either("text, token ids, or a list of either")]
     max_tokens: Count | None = 16

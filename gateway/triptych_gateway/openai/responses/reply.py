@@ -8,10 +8,11 @@ from collections.abc import AsyncIterator, Iterator
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
 from triptych_gateway.openai.errors import error_json
-from triptych_gateway.openai.logprobs import logprobs_json
+from triptych_gateway.openai.logprobs import LogprobsArray
 from triptych_gateway.openai.reports import fields_json, report_json
 from triptych_gateway.openai.responses.schema import ResponsesRequest
-from triptych_gateway.openai.sse import sse_event
+from triptych_gateway.openai.sse import event_blocks
+from triptych_gateway.openai.turns import EVENTS_PER_TURN, taking_turns
 from triptych_gateway.openai.types import GenerateStream, Json
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "top_logprobs"}
@@ -39,7 +40,7 @@ class ResponsesReply:
         accepted, self._generated = stream
         self._fetch_ms = fetch_ms
         self._output: list[Json] = []
-        self._logprobs: list[Json] = []  # Of tokens whose text has not come yet.
+        self._logprobs: list[pb.TokenLogprobs] = []  # Of tokens whose text has not come yet.
         self._numbers = itertools.count()
         self._response: Json = {
             "id": f"resp_{accepted.request_id}",
@@ -55,43 +56,46 @@ class ResponsesReply:
         }
 
     async def whole(self) -> Json:
-        """Reads every event, and returns the finished Response."""
+        """Reads every event, and returns the finished Response for `json_pieces`."""
         async for _ in self._events():
             pass
         return self._response
 
     async def chunks(self) -> AsyncIterator[str]:
-        """Yields the server-sent events. A failure ends them with `error` and `response.failed`."""
+        """Yields the text of the server-sent events. A failure ends them with `error` and `response.failed`."""
+        async for event in self._events_with_failure():
+            for block in event_blocks(event | {"sequence_number": next(self._numbers)}, event["type"]):
+                yield block
+
+    async def _events_with_failure(self) -> AsyncIterator[Json]:
         try:
             async for event in self._events():
-                yield self._serialize(event)
+                yield event
         except RequestError as error:
             report = error_json(error.http_status, error.message, error.code, error.param)
-            yield self._serialize(report["error"] | report | {"type": "error"})  # The SDK raises on the nested one.
+            yield report["error"] | report | {"type": "error"}  # The SDK raises on the nested one.
             self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
-            yield self._serialize({"type": "response.failed", "response": self._response})
-
-    def _serialize(self, event: Json) -> str:
-        return f"event: {event['type']}\n" + sse_event(event | {"sequence_number": next(self._numbers)})
+            yield {"type": "response.failed", "response": self._response}
 
     async def _events(self) -> AsyncIterator[Json]:
         for stage in ("created", "in_progress"):
             yield {"type": f"response.{stage}", "response": self._response}
-        async for generated in self._generated:
+        async for generated in taking_turns(self._generated, EVENTS_PER_TURN):
             events = self._end(generated.finished) if generated.HasField("finished") else self._add(generated.delta)
             for event in events:
                 yield event
 
     def _add(self, delta: pb.Delta) -> Iterator[Json]:
         """Appends a delta's text and tool calls to the output, and yields the events that say so."""
-        self._logprobs += map(logprobs_json, delta.logprobs)
+        self._logprobs += delta.logprobs
         if delta.text:
             if not self._output or self._output[-1]["type"] != "message":
                 yield from self._open_message()
-            logprobs, self._logprobs = self._logprobs, []
+            logprobs = LogprobsArray(self._logprobs)
+            self._logprobs = []
             part = self._output[-1]["content"][0]
             part["text"] += delta.text
-            part["logprobs"] += logprobs
+            part["logprobs"].positions.extend(logprobs.positions)
             yield self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=logprobs)
         for piece in delta.tool_calls:
             self._logprobs = []
@@ -122,7 +126,7 @@ class ResponsesReply:
 
     def _open_message(self) -> Iterator[Json]:
         yield from self._open("msg", type="message", role="assistant", content=[])
-        part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        part = {"type": "output_text", "text": "", "annotations": [], "logprobs": LogprobsArray([])}
         self._output[-1]["content"].append(part)
         yield self._event("content_part.added", content_index=0, part=part)
 

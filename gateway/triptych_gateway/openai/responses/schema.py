@@ -7,17 +7,25 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_common.rpc.wire import check_part_count
+from triptych_gateway.openai import spellings
 from triptych_gateway.openai.chat import schema as chat
 from triptych_gateway.openai.choices.schema import JsonSchema, ResponseFormat
 from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, Positive
 from triptych_gateway.openai.schema import GenerationRequest
+from triptych_gateway.openai.spellings import SpellChecked
 
 _RENAMED = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 _PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
+_FORMAT_ADVICE = 'set `text.format` to {"type": "json_schema", "schema": ...}'
+_MEDIA_ADVICE = 'send media in an item\'s `content`, as parts such as {"type": "input_image", "image_url": ...}'
 
 
-class InputPart(BaseModel):
+class InputPart(SpellChecked):
     """One part of an item's content: text, an image or audio."""
+
+    advice = spellings.MEDIA_SIZE_ADVICE | dict.fromkeys(
+        (*spellings.PART_FIELDS, "audio_url", "video_url"), _MEDIA_ADVICE
+    )
 
     type: Literal["input_text", "output_text", "refusal", "input_image", "input_audio"]
     text: str | None = None
@@ -25,6 +33,13 @@ class InputPart(BaseModel):
     image_url: str | None = None
     detail: Literal["auto", "low", "high", "original"] | None = None
     input_audio: chat.InputAudio | None = None
+
+    @model_validator(mode="after")
+    def _refuse_a_second_value(self) -> Self:
+        for name in ("text", "image_url", "input_audio"):
+            if name != _PART_FIELDS.get(self.type, self.type) and getattr(self, name):
+                raise spellings.misspelled(name, "give it a part of its own")
+        return self
 
     def as_chat(self, param: str) -> chat.Part:
         field = _PART_FIELDS.get(self.type, self.type)
@@ -41,8 +56,10 @@ def _as_parts(content: Any) -> Any:
 Content = Annotated[Many[InputPart] | None, BeforeValidator(_as_parts, str | Many[InputPart] | None)]
 
 
-class InputItem(BaseModel):
+class InputItem(SpellChecked):
     """One item of the input: a message, a function call or a call's output."""
+
+    advice = dict.fromkeys(spellings.MEDIA_FIELDS, _MEDIA_ADVICE)
 
     type: Literal["message", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -72,11 +89,16 @@ class InputItem(BaseModel):
 
 
 def _as_items(given: Any) -> Any:
+    """Turns text into one item, and limits the number of parts before pydantic builds them."""
+    if isinstance(given, list):
+        check_part_count(chat.count_parts(item, ("content", "output")) for item in given)
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class FunctionTool(BaseModel):
+class FunctionTool(SpellChecked):
     """A function that the model may call."""
+
+    advice = spellings.TOOL_SCHEMA_ADVICE
 
     type: Literal["function"]
     name: str
@@ -96,7 +118,9 @@ class AllowedFunctions(BaseModel):
     tools: Many[FunctionTool]
 
 
-class TextFormat(JsonSchema):
+class TextFormat(JsonSchema, SpellChecked):
+    advice = dict.fromkeys(("json_schema", "value", "grammar", "regex"), _FORMAT_ADVICE)
+
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
     strict: bool | None = None
@@ -117,8 +141,12 @@ class ResponsesRequest(GenerationRequest):
     neutral_values = GenerationRequest.neutral_values | {
         "background": (False,),
         "context_management": ([],),
-        **dict.fromkeys(("prompt", "personality", "structured_outputs", "response_format"), ()),
+        **dict.fromkeys(("prompt", "personality"), ()),
     }
+    format_advice = _FORMAT_ADVICE
+    media_advice = _MEDIA_ADVICE
+    system_advice = "use `instructions`"
+    length_field = "max_output_tokens"
 
     input: Annotated[Many[InputItem], BeforeValidator(_as_items, str | Many[InputItem])]
     instructions: str | None = None
@@ -141,13 +169,12 @@ class ResponsesRequest(GenerationRequest):
 
     def as_chat(self) -> chat.ChatRequest:
         """The chat request that asks for the same answer."""
-        check_part_count(len(item.content or ()) + len(item.output or ()) for item in self.input)
         form = self.text.format if self.text else None
         return chat.ChatRequest(
             **{name: getattr(self, name) for name in GenerationRequest.model_fields},
             messages=[message for message, _ in self._messages()],
             max_completion_tokens=self.max_output_tokens,
-            response_format=ResponseFormat(type=form.type, json_schema=form) if form else None,
+            response_format=ResponseFormat(type=form.type, schema=form.schema_) if form else None,
             logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
             top_logprobs=self.top_logprobs,
             tools=[tool.as_chat() for tool in self.tools or ()],
