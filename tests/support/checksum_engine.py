@@ -45,7 +45,10 @@ class PagedChecksum:
     def __init__(self):
         self.slots = {}
         self.core_sharing = []
-        self.decoder = SimpleNamespace(kernels=SimpleNamespace(share_cores=self.core_sharing.append))
+        kernels = SimpleNamespace(share_cores=self.core_sharing.append)
+        self.decoder = SimpleNamespace(kernels=kernels, cache_spec=SimpleNamespace(cross_layers=()))
+        self.kv_cache = SimpleNamespace(clear=lambda blocks: None)
+        self.block_size = BLOCK
 
     def execute(self, inputs):
         for each in inputs:
@@ -144,7 +147,9 @@ class CheckedScheduler(Scheduler):
         scheduled = super().schedule()
         assert len(scheduled.chunks) <= self.config.max_seqs
         assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= self.config.max_batched_tokens
-        assert {each.id for each in self.running if each.is_decoding} <= {c.sequence_id for c in scheduled.chunks}
+        decoding = {each.id for each in self.running if each.is_decoding and not each.rank}
+        assert decoding <= {chunk.sequence_id for chunk in scheduled.chunks}
+        self.last_step = {chunk.sequence_id: len(chunk.token_ids) for chunk in scheduled.chunks}
         return scheduled
 
 

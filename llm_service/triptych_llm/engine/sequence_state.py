@@ -65,10 +65,6 @@ class SequenceState(Sequence):
     def with_forks(self) -> list["SequenceState"]:
         return [self, *self.forks]
 
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.num_prompt_tokens
-
     def add_output(self, sampled: SampledToken, now: float) -> TokenOutput:
         token_id = sampled.token_id
         self.append(token_id)

@@ -47,6 +47,12 @@ class BlockPool:
             self._by_hash[block_hash] = block
             self._hashes[block] = block_hash
 
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Takes held blocks out of the prefix cache, since their content may be wrong."""
+        for block in blocks:
+            if block in self._hashes:
+                del self._by_hash[self._hashes.pop(block)]
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # A prefix outlives its continuation.
             self.ref_counts[block] -= 1

@@ -30,7 +30,7 @@ class EncoderInputTracker:
     """The state of one sequence's embeddings: each is unrequested, awaited or present."""
 
     def __init__(self, items: Sequence[EncoderInput], num_prompt_tokens: int) -> None:
-        self.items = items
+        self.items = items  # In the order of their tokens.
         self._is_media = bytearray(num_prompt_tokens if items else 0)  # These masks are by token index.
         for item in items:
             for index in item.token_indices:
@@ -43,6 +43,11 @@ class EncoderInputTracker:
         self._absent = self._is_media.copy()
         self.num_awaited = 0
         self.has_any = False
+
+    def items_within(self, start: int, end: int) -> Sequence[EncoderInput]:
+        """The items that begin before the token index `end`, and end at `start` or later."""
+        first = bisect.bisect_left(self.items, start, key=lambda item: item.token_indices[-1])
+        return self.items[first : bisect.bisect_left(self.items, end, first, key=lambda item: item.token_indices[0])]
 
     def first_absent(self, start: int) -> int | None:
         """The first token index, from `start` on, whose embedding is not present."""

@@ -1,6 +1,8 @@
 """Continuous batching with chunked prefill, prefix caching and preemption."""
 
 import bisect
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -8,9 +10,12 @@ from typing import NamedTuple
 from triptych_llm.scheduler.block_pool import BlockPool
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
 from triptych_llm.scheduler.sequence import Sequence
-from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk
+from triptych_llm.scheduler.step_builder import StepBuilder
+from triptych_llm.worker.protocol import SchedulerOutput
 
 _ARRIVAL = attrgetter("id")
+_RANK = attrgetter("rank")
+_PASSING_SHARE = 16  # Those that pass a sequence which waits for blocks may hold the pool divided by this.
 
 
 @dataclass(frozen=True)
@@ -29,35 +34,18 @@ class EncoderRequest(NamedTuple):
     ranges: list[EmbeddingRange]
 
 
-class _StepBuilder:
-    """Collects a step's chunks, within its budgets of tokens and sequences."""
-
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.chunks: list[SequenceChunk] = []
-        self._tokens_left = config.max_batched_tokens
-        self._max_seqs = config.max_seqs
-
-    @property
-    def is_full(self) -> bool:
-        return not self._tokens_left or len(self.chunks) == self._max_seqs
-
-    def offer(self, sequence: Sequence) -> None:
-        """Takes as many of its ready tokens as fit."""
-        if not self.is_full and (count := min(sequence.num_ready_tokens, self._tokens_left)):
-            start = sequence.num_computed_tokens
-            token_ids = sequence.token_ids[start : start + count]
-            needs_logits = start + count == len(sequence.token_ids)
-            self.chunks.append(SequenceChunk(sequence.id, start, token_ids, sequence.block_table.copy(), needs_logits))
-            self._tokens_left -= count
-
-
 class Scheduler:
     """Decides who runs in each step, and in which blocks. The pool must fit any one sequence.
 
-    It is first come, first served, except that a sequence waiting for its encoder is never in another's way. It
-    takes no place in the batch, and gives up its blocks to any sequence that could use them at once. It then waits
-    in the queue until its embeddings have come, and keeps them. A running sequence holds blocks for all its known
-    tokens, which also bounds the embeddings on their way.
+    It is first come, first served, with three exceptions, none of which can starve anybody:
+
+    - A much shorter prompt shares each step with a long one, and may pass one that waits for blocks.
+    - Every request's first sequence comes before any request's second, and so on by rank.
+    - A sequence that waits for its encoder is never in another's way. It takes no place in the batch, and gives up
+      its blocks to any sequence that could use them at once. It then waits in the queue until its embeddings have
+      come, and keeps them.
+
+    A running sequence holds blocks for all its known tokens, which also bounds the embeddings on their way.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -67,9 +55,13 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.num_preemptions = 0
         self._encoder_requests: list[EncoderRequest] = []
+        self._by_request: dict[Hashable, list[Sequence]] = {}  # Each in order of arrival, which is their rank.
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
+        siblings = self._by_request.setdefault(sequence.request_key, [])
+        bisect.insort(siblings, sequence, key=_ARRIVAL)
+        _rank(siblings)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, whether it finished, failed, was cancelled or is being preempted."""
@@ -77,16 +69,22 @@ class Scheduler:
         self.pool.release(sequence.block_table)
         sequence.block_table = []
         sequence.num_computed_tokens = 0
+        siblings = self._by_request[sequence.request_key]
+        siblings.remove(sequence)
+        _rank(siblings)
+        if not siblings:
+            del self._by_request[sequence.request_key]
 
     def schedule(self) -> SchedulerOutput:
-        """The next step: every decoding sequence, then prefills in order of arrival."""
+        """The next step: the decoding sequences, and then prefills."""
         for sequence in list(self.running):
             self._grow(sequence)
-        step = _StepBuilder(self.config)
-        for sequence in sorted(self.running, key=lambda sequence: not sequence.is_decoding):
-            step.offer(sequence)
-        self._admit(step)
-        return SchedulerOutput(step.chunks)
+        step = StepBuilder(self.config.max_batched_tokens, self.config.max_seqs)
+        for sequence in self.running:
+            if sequence.is_decoding:
+                step.offer(sequence)
+        self._prefill(step, [each for each in self.running if not each.is_decoding and each.num_ready_tokens])
+        return step.build()
 
     def take_encoder_requests(self) -> list[EncoderRequest]:
         """Those of the sequences that were admitted since the last call."""
@@ -114,12 +112,12 @@ class Scheduler:
         return sequence.tokens_in(len(hits) * self.config.block_size)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Finds blocks for its newest tokens. If none is free, it preempts a stalled sequence or else the youngest."""
+        """Finds blocks for its newest tokens. If none is free, it preempts one: stalled, high in rank, or young."""
         while 0 < len(sequence.block_table) < self._blocks_for(sequence):
             if self.pool.num_free:
                 sequence.block_table += self.pool.take((), 1)
             else:
-                self._preempt(max(self.running, key=lambda other: (not other.num_ready_tokens, other.id)))
+                self._preempt(max(self.running, key=lambda other: (not other.num_ready_tokens, other.rank, other.id)))
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -127,33 +125,67 @@ class Scheduler:
         sequence.num_preemptions += 1
         self.num_preemptions += 1
 
-    def _admit(self, step: _StepBuilder) -> None:
+    def _prefill(self, step: StepBuilder, prefills: list[Sequence], max_uncomputed: float = math.inf) -> None:
+        """Offers the running `prefills`, and then waiting sequences with at most that many tokens to compute.
+
+        If the oldest would fill the step, those of up to half its length go first, with up to half of the step.
+        """
+        if prefills and (oldest := prefills[0]).num_uncomputed_tokens > step.tokens_left:
+            step.offer(oldest, most_tokens=1)  # That keeps its place.
+            half = oldest.num_uncomputed_tokens / 2
+            with step.holding_back_half():
+                self._prefill(step, [each for each in prefills if each.num_uncomputed_tokens <= half], half)
+        for sequence in prefills:
+            step.offer(sequence)
+        self._admit(step, max_uncomputed)
+
+    def _admit(self, step: StepBuilder, max_uncomputed: float) -> None:
         """Starts waiting sequences, while the step has room and their whole prompts fit."""
         encoder_is_behind = False  # Then later sequences that need it keep their place in the queue.
-        for sequence in list(self.waiting):
-            if step.is_full:
+        spare_blocks = math.inf  # For those that pass a sequence which does not fit.
+        for sequence in sorted(self.waiting, key=_RANK):
+            if not (spare_blocks > 0 and step.has_room_for(sequence)):
                 return
             if sequence.encoder_inputs.num_awaited:
                 encoder_is_behind = True
                 continue
-            hits = self._prefix_hits(sequence)
-            fresh = self._blocks_for(sequence) - len(hits)
-            needs_encoder = sequence.encoder_inputs.first_absent(self._tokens_in(sequence, hits)) is not None
-            if needs_encoder and encoder_is_behind:
+            if (num_blocks := self._blocks_for(sequence)) > spare_blocks:
                 continue
-            if shortfall := self.pool.shortfall(hits, fresh):
-                stalled = [other for other in self.running if not other.num_ready_tokens]
-                if sum(len(other.block_table) for other in stalled) < shortfall:
-                    return  # The blocks are in real use. Nobody passes, so that a long prompt gets its turn.
+            hits = self._prefix_hits(sequence)
+            fresh = num_blocks - len(hits)
+            num_cached = self._tokens_in(sequence, hits)
+            needs_encoder = sequence.encoder_inputs.first_absent(num_cached) is not None
+            if len(sequence.token_ids) - num_cached > max_uncomputed or (needs_encoder and encoder_is_behind):
+                continue
+            if self._stalled_hold(self.pool.shortfall(hits, fresh)):
                 encoder_is_behind = True
                 if needs_encoder:
                     continue
-                while stalled and self.pool.shortfall(hits, fresh):
-                    self._preempt(stalled.pop())
-                if self.pool.shortfall(hits, fresh):  # They shared their blocks with others.
-                    return
+                self._preempt_stalled(hits, fresh)
+            if self.pool.shortfall(hits, fresh):
+                spare_blocks = min(spare_blocks, self._spare_blocks_behind(sequence))
+                continue
+            spare_blocks -= num_blocks
             self._start(sequence, hits, fresh)
             step.offer(sequence)
+
+    def _stalled(self) -> list[Sequence]:
+        return [each for each in self.running if not each.num_ready_tokens]
+
+    def _stalled_hold(self, shortfall: int) -> bool:
+        """Whether blocks are lacking only because sequences that wait for their encoder hold them."""
+        return shortfall > 0 and sum(len(each.block_table) for each in self._stalled()) >= shortfall
+
+    def _preempt_stalled(self, hits: list[int], fresh: int) -> None:
+        """Frees blocks until those fit. They may still not, if the stalled shared their blocks with others."""
+        stalled = self._stalled()
+        while stalled and self.pool.shortfall(hits, fresh):
+            self._preempt(stalled.pop())
+
+    def _spare_blocks_behind(self, blocked: Sequence) -> int:
+        """The blocks that later sequences may still take. `blocked` then fits once the earlier ones have ended."""
+        held = sum(len(each.block_table) for each in self.running if each.id > blocked.id)
+        return min(self.pool.total // _PASSING_SHARE, self.pool.total - self._blocks_for(blocked)) - held
 
     def _prefix_hits(self, sequence: Sequence) -> list[int]:
         """The cached blocks that it can start from. Its last token is always computed, for the logits."""
@@ -170,3 +202,9 @@ class Scheduler:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         if ranges := sequence.encoder_inputs.request(sequence.num_computed_tokens):
             self._encoder_requests.append(EncoderRequest(sequence.id, ranges))
+
+
+def _rank(siblings: list[Sequence]) -> None:
+    for rank, sequence in enumerate(siblings):
+        sequence.rank = rank
+        sequence.has_siblings = len(siblings) > 1

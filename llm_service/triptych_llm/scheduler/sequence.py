@@ -29,6 +29,9 @@ class Sequence:
         cross_packing: int = 1,
     ) -> None:
         self.id = next(_ids)  # It grows with the time of arrival.
+        self.request_key: abc.Hashable = self.id  # Equal for the sequences of one request, such as its choices.
+        self.rank = 0  # How many of those are in the scheduler before it.
+        self.has_siblings = False  # Whether any other of them is.
         self.token_ids = [0] * cross_len + list(prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.encoder_inputs = EncoderInputTracker(media, self.num_prompt_tokens)
@@ -64,6 +67,19 @@ class Sequence:
             self.encoder_inputs.reset()
 
     @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+    @property
+    def num_uncached_tokens(self) -> int:
+        """The prompt's tokens beyond its prefix hit."""
+        return self.num_prompt_tokens - (self.num_cached_tokens or 0)
+
+    @property
     def num_ready_tokens(self) -> int:
         """How many tokens could be computed now: those before the first absent embedding."""
         absent = self.encoder_inputs.first_absent(self.num_computed_tokens)
@@ -87,7 +103,7 @@ class Sequence:
             start = self.tokens_in(block * block_size)
             stop = self.tokens_in((block + 1) * block_size)
             digest = hashlib.sha256(self._hashes[-1] + array("I", self.token_ids[start:stop]).tobytes())
-            for item in self.encoder_inputs.items:
+            for item in self.encoder_inputs.items_within(start, stop):
                 if within := item.embeddings_within(start, stop):
                     ends = item.token_indices[within[0]], item.token_indices[within[-1]]
                     digest.update(b"%d %d %d %d " % (*ends, within.start, len(within)) + item.key)
