@@ -26,7 +26,7 @@ from triptych_kernels.weights import Weights  # noqa: E402
 from triptych_llm.layers.scope import Scope  # noqa: E402
 from triptych_llm.models import Decoder, load_decoder  # noqa: E402
 from triptych_llm.worker.model_runner import ModelRunner  # noqa: E402
-from triptych_llm.worker.profiling import StepShape, trial_inputs  # noqa: E402
+from triptych_llm.worker.trials import StepShape, trial_inputs  # noqa: E402
 
 # Sequences, new tokens of each, cached tokens.
 STEPS = [(1, 1, 128), (1, 1, 400), (1, 1, 4000), (6, 1, 128), (16, 1, 128), (60, 1, 128), (1, 256, 0), (1, 256, 2560)]

@@ -94,6 +94,14 @@ class Unavailable(RequestError, code="unavailable", grpc_code="UNAVAILABLE", htt
     """A service does not answer."""
 
 
+def overflow(network: str, outputs: str) -> RequestError:
+    """The error for a request on which a network's arithmetic left the range of its type."""
+    return RequestError(
+        f"The {network} overflowed on this input: its {outputs} are NaN or infinite. "
+        "If the model runs in float16, serve it with --dtype bfloat16 or float32."
+    )
+
+
 def quoted(text: str, limit: int = 80) -> str:
     """Quotes a user's text for an error message, truncated and with control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "…")

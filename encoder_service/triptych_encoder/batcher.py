@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 from torch import Tensor
 
-from triptych_common.errors import RequestError
+from triptych_common.errors import RequestError, overflow
 from triptych_common.media import Size
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import Abandoned, Tile, Tower
@@ -40,7 +41,7 @@ class _Job:
     tile: Tile | None  # None once the tower has taken it, or nobody waits for it.
     waiters: int = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
-    embeddings: Tensor | None = None  # Still None when done, if the tower failed.
+    result: Tensor | RequestError | None = None  # Still None when done, if the tower failed.
     tower_s: float = 0.0
     queued_at: float = field(default_factory=time.perf_counter)
 
@@ -58,9 +59,9 @@ class Order:
             return self.cached[key], 0.0
         job = self.jobs[key]
         await job.done.wait()
-        if job.embeddings is None:
-            raise RequestError("The encoder failed; its log has the cause.")
-        return job.embeddings, job.tower_s
+        if not isinstance(job.result, Tensor):
+            raise job.result.anew() if job.result else RequestError("The encoder failed; its log has the cause.")
+        return job.result, job.tower_s
 
 
 class TileBatcher:
@@ -126,7 +127,7 @@ class TileBatcher:
         self._has_work.set()
 
     async def run(self) -> None:
-        """Encodes batch after batch, until it is cancelled."""
+        """Encodes batch after batch, until it is cancelled. It raises if the tower can run nothing any more."""
         while True:
             if batch := self._next_batch():
                 for job in batch:
@@ -163,16 +164,16 @@ class TileBatcher:
             return any(job.waiters for job in batch)
 
         started = time.perf_counter()
+        loop = asyncio.get_running_loop()
         failed = False
         try:
-            loop = asyncio.get_running_loop()
-            results = await loop.run_in_executor(self._tower_thread, self._tower.run, [*batch.values()], wanted)
+            results = await loop.run_in_executor(self._tower_thread, self._run_tower, [*batch.values()], wanted)
             batch_s = time.perf_counter() - started
-            for job, embeddings in zip(batch, results, strict=True):
-                job.embeddings = embeddings
+            for job, result in zip(batch, results, strict=True):
+                job.result = result
                 job.tower_s = batch_s / len(batch)
-                if embeddings.nbytes <= self.cache.maxsize:
-                    self.cache[job.key] = embeddings
+                if isinstance(result, Tensor) and result.nbytes <= self.cache.maxsize:
+                    self.cache[job.key] = result
             self._stages["tower"].observe(batch_s)
         except Abandoned:
             pass
@@ -182,9 +183,18 @@ class TileBatcher:
         if failed and len(batch) > 1:  # Outside the handler, whose traceback holds the batch's activations.
             for job, tile in batch.items():
                 await self._encode({job: tile})
+        elif failed:  # If even this fails, the tile was not the cause.
+            await loop.run_in_executor(self._tower_thread, self._tower.warm_up)
         for job in batch:
             self._forget(job)
             job.done.set()
+
+    def _run_tower(self, tiles: Sequence[Tile], wanted: Callable[[], bool]) -> list[Tensor | RequestError]:
+        """On the tower's thread."""
+        return [
+            embeddings if all(map(math.isfinite, embeddings.aminmax())) else overflow("encoder", "embeddings")
+            for embeddings in self._tower.run(tiles, wanted)
+        ]
 
     def _forget(self, job: _Job) -> None:
         self._release_pixels(job)

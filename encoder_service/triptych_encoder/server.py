@@ -20,6 +20,7 @@ from triptych_common.models.families import MediaProcessor, family_of, media_pro
 from triptych_common.rpc import wire
 from triptych_common.rpc.server import Server
 from triptych_common.settings import GIB, MIB, EncoderSettings
+from triptych_common.tasks import exit_if_fails
 from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.encoder import Encoder
@@ -123,7 +124,9 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         tracer = await stack.enter_async_context(tracing.exporting("encoder", settings.otlp_traces_endpoint))
 
         batcher = TileBatcher(tower, thread, _batch_bytes(settings, kernels), settings.embedding_cache_memory, metrics)
-        stack.callback(asyncio.create_task(batcher.run()).cancel)
+        batching = asyncio.create_task(batcher.run())
+        exit_if_fails(batching, "the encoder")
+        stack.callback(batching.cancel)
         encoder = Encoder(identity.fingerprint, tower, batcher, settings, metrics)
         budget = ByteBudget(settings.max_queued_bytes)
         metrics.gauge("encoder_queued_bytes", "Bytes that open streams hold.", lambda: budget.used_bytes)

@@ -25,8 +25,8 @@ from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.profiling import warm_up
 from triptych_llm.worker.sizing import context_length, count_kv_blocks, step_limits
+from triptych_llm.worker.trials import run_smallest_step
 from triptych_llm.worker.worker import Worker
 
 EncoderGpuBytes = Callable[[], Mapping[str, int]]
@@ -77,7 +77,7 @@ def _load_engine(
         total_blocks, settings.block_size, max_seqs, max_tokens, settings.enable_prefix_caching
     )
     runner = ModelRunner(decoder, total_blocks, settings.block_size, cuda_graphs=not settings.enforce_eager)
-    warm_up(runner)
+    run_smallest_step(runner)  # It compiles the kernels.
     return EngineCore(Scheduler(scheduling), Worker(runner))
 
 

@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections import Counter
 from collections.abc import AsyncIterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 from triptych.v1 import llm_pb2, llm_pb2_grpc
 from triptych_common.cpus import CpuUse
@@ -14,6 +13,7 @@ from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import media_processor
 from triptych_common.rpc.server import Server
 from triptych_common.settings import LlmSettings
+from triptych_common.tasks import exit_if_fails
 from triptych_common.telemetry import tracing
 from triptych_llm.api.servicer import LlmServicer
 from triptych_llm.encoder.client import EncoderClient
@@ -53,7 +53,7 @@ async def running(
         engine = AsyncEngine(core, encoders.competes_for_cores)
         step_limits = engine.config.max_seqs, engine.config.max_batched_tokens
         await asyncio.wrap_future(thread.submit(profile, core.worker, *step_limits, model.limits.max_model_len))
-        thread.submit(engine.run).add_done_callback(_exit_if_crashed)
+        exit_if_fails(thread.submit(engine.run), "the engine")
         stack.callback(engine.stop)
 
         tracer = await stack.enter_async_context(tracing.exporting("llm", settings.otlp_traces_endpoint))
@@ -79,10 +79,3 @@ async def _load(
         return encoders.gpu_bytes()
 
     return await loop.run_in_executor(thread, load_model, settings, checkpoint, encoder_gpu_bytes)
-
-
-def _exit_if_crashed(engine: Future[None]) -> None:
-    """Ends the process, since without its engine the service would look healthy and answer nothing."""
-    if error := engine.exception():
-        logger.critical("the engine crashed", exc_info=error)
-        os._exit(1)

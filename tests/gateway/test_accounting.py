@@ -257,7 +257,7 @@ async def test_a_tile_that_runs_out_of_memory_fails_only_its_own_request(tiny_vl
 
         def run(tower, tiles, wanted):
             batches.append(len(tiles))
-            if any(tile.std() == 0 for tile in tiles):
+            if any((tile == ord("a")).all() for tile in tiles):
                 raise MemoryError
             return real_run(tower, tiles, wanted)
 

@@ -13,7 +13,7 @@ from support.rest import CHAT, error_of, image, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
 from triptych_llm.structured_output.call_format import TAGGED
-from triptych_llm.worker.model_runner import ModelRunner
+from triptych_llm.worker import worker
 
 PATH = "/v1/responses"
 PHOTO = {"type": "input_image", "image_url": data_url(noise(0)), "detail": "low"}
@@ -110,7 +110,7 @@ async def test_the_sdk_parses_structured_output(sdk):
 
 
 async def test_a_failure_in_mid_stream(gateway, sdk, monkeypatch):
-    monkeypatch.setattr(ModelRunner, "execute", lambda *_: 1 / 0)
+    monkeypatch.setattr(worker, "sample", lambda *_: 1 / 0)
     assert [event.type for event in await streamed(gateway, {"input": "a"})][-2:] == ["error", "response.failed"]
     with pytest.raises(openai.APIError, match="The decoder failed"):
         async for _ in await sdk.responses.create(model="tiny", input="a", stream=True):

@@ -25,7 +25,7 @@ from triptych_llm.loading import load_model
 from triptych_llm.request import SamplingParams, Stopping
 from triptych_llm.serving.capacity.fit import Workload
 from triptych_llm.serving.capacity.forecast import Forecaster, predict_s
-from triptych_llm.worker import profiling, worker
+from triptych_llm.worker import profiling, trials, worker
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ModelRunner
 from triptych_llm.worker.sampler import SamplerConfig
@@ -47,7 +47,7 @@ def clock(monkeypatch):
         return real_execute(runner, inputs)
 
     monkeypatch.setattr(ModelRunner, "execute", execute)
-    for module in (profiling, worker):
+    for module in (trials, worker):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock
 

@@ -5,7 +5,6 @@ import random
 from collections import Counter
 
 import pytest
-import torch
 
 from support.checksum_engine import VOCAB, Harness
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
@@ -47,7 +46,7 @@ def test_blocks_add_up_and_outputs_equal_solo_outputs():
             seen["embeddings asked again"] += len(client.asked) > len(client.images)
             seen["cut short"] += len(client.got) < len(client.solo)
         assert harness.scheduler.pool.num_free == harness.scheduler.pool.total
-        assert not harness.engine.sequences and not harness.engine.worker._sequences
+        assert not (harness.engine.sequences or harness.engine.worker._sequences or harness.scheduler._by_request)
         seen["preemptions"] += harness.scheduler.num_preemptions
     assert min(seen.values()) > 50, seen  # The runs did reach each case.
 
@@ -88,23 +87,6 @@ def test_short_requests_do_not_starve_a_long_one():
         harness.add([[4] * 8], 6)
         harness.step()
     assert long.got == long.solo
-
-
-def test_running_out_of_memory_ends_only_the_request_that_caused_it(monkeypatch):
-    harness = Harness(10)
-    first, greedy, last = (harness.add([[token] * 5], 3) for token in (2, 3, 4))
-    real_execute = harness.runner.execute
-
-    def execute(inputs):
-        return torch.empty(1 << 60) if any(3 in each.chunk.token_ids for each in inputs) else real_execute(inputs)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(harness.runner, "execute", execute)
-        harness.step()
-    assert "decoder failed" in greedy.error.message and not greedy.got
-    harness.run_until_idle()
-    assert all(client.got == client.solo for client in (first, last))
-    assert harness.scheduler.pool.num_free == 10
 
 
 def test_a_worker_may_be_in_another_process_and_return_several_tokens(monkeypatch):

@@ -79,6 +79,8 @@ class EngineCore:
             sequence = self.sequences[chunk.sequence_id]
             result = results[chunk.sequence_id]
             if isinstance(result, RequestError):
+                if result.code == RequestError.code:  # After an overflow, even earlier tokens' keys may be NaN.
+                    self.scheduler.pool.withdraw(sequence.block_table)
                 self._release(sequence)
                 yield sequence, result
                 continue

@@ -1,6 +1,8 @@
 """Chooses each sequence's next token, in transformers' order: bias, penalties, temperature, top-k, top-p, min-p."""
 
 import functools
+import logging
+import math
 import random
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -11,9 +13,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from triptych_common.errors import RequestError
+from triptych_common.errors import RequestError, overflow
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.protocol import Logprob, SampledToken
+
+logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -28,14 +32,14 @@ class LogitsProcessor(ABC):
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
         """Sets the logits of the tokens ruled out to -inf. It takes all of a step's processors of its class at once.
 
-        `logits` is [processors, vocabulary].
+        `logits` is [processors, vocabulary]. If a step fails, this may be called again for the same token.
         """
 
     @abstractmethod
     def accept(self, token_id: int, logits: Tensor) -> bool:
         """Takes note of the token that was sampled from `logits`, and says whether nothing may follow it.
 
-        A RequestError from here ends only this sequence.
+        An error from here ends only this sequence.
         """
 
 
@@ -57,7 +61,8 @@ class SamplerState:
     def __init__(self, config: SamplerConfig) -> None:
         self.config = config
         self.params = params = config.params
-        self.random = random.Random(None if params.seed is None else params.seed % 2**64)
+        self._random = random.Random(None if params.seed is None else params.seed % 2**64)
+        self.quantile = 1 - self._random.random()  # Of the next token. A step that is tried again draws the same.
         self._seen = set(config.prompt_token_ids) if params.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # Of the sampled tokens.
         self._num_sampled = 0
@@ -76,16 +81,20 @@ class SamplerState:
             logits[_indices(self.config.stop_token_ids, logits)] = -torch.inf
 
     def accept(self, token_id: int, logits: Tensor) -> SampledToken | RequestError:
-        """Takes note of the token that was sampled from `logits`."""
+        """Takes note of the token that was sampled from `logits`. It raises nothing, since it cannot be repeated."""
         self._num_sampled += 1
         self._seen.add(token_id)
         self._counts[token_id] += 1
+        self.quantile = 1 - self._random.random()
         processor = self.config.logits_processor
         try:
             is_final = processor.accept(token_id, logits) if processor else False
+            return SampledToken(token_id, self._take_logprobs(token_id), is_final)
         except RequestError as error:
             return error.anew()
-        return SampledToken(token_id, self._take_logprobs(token_id), is_final)
+        except Exception:
+            logger.exception("sampling failed for one sequence")
+            return RequestError("Sampling failed; the LLM service's log has the cause.")
 
     def _penalize(self, logits: Tensor) -> None:
         params = self.params
@@ -111,13 +120,20 @@ class SamplerState:
 
 
 def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampledToken | RequestError]:
-    """One token for each state. `logits` is [states, vocabulary], and is overwritten."""
+    """One token for each state. `logits` is [states, vocabulary], and is overwritten.
+
+    If it raises, no state has moved on.
+    """
+    peaks = logits.numpy().max(1) if logits.is_cpu else logits.amax(1)  # Read last, so as not to wait for a GPU.
     for index, state in enumerate(states):
         if not state.is_plain:
             state.prepare(logits[index])
     _apply_processors(logits, states)
     token_ids = _choose(logits, states)
-    return [state.accept(token_id, own) for state, token_id, own in zip(states, token_ids, logits, strict=True)]
+    return [
+        state.accept(token_id, own) if math.isfinite(peak) else overflow("decoder", "logits")
+        for state, token_id, own, peak in zip(states, token_ids, logits, peaks.tolist(), strict=True)
+    ]
 
 
 def _indices(token_ids: Collection[int], logits: Tensor) -> Tensor:
@@ -142,7 +158,7 @@ def _choose(logits: Tensor, states: Sequence[SamplerState]) -> list[int]:
     token_ids: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
     if drawn := [index for index, state in enumerate(states) if state.params.temperature >= _GREEDY_BELOW]:
         sums = weights(logits[drawn], [states[index].params for index in drawn]).cumsum(1, dtype=torch.float64)
-        points = sums.new_tensor([[1 - states[index].random.random()] for index in drawn]) * sums[:, -1:]
+        points = sums.new_tensor([[states[index].quantile] for index in drawn]) * sums[:, -1:]
         picks = torch.searchsorted(sums, points).clamp_(max=logits.shape[1] - 1)
         for index, (token_id,) in zip(drawn, picks.tolist(), strict=True):
             token_ids[index] = token_id

@@ -9,7 +9,7 @@ from triptych_common.settings import GIB, MIB, LlmSettings
 from triptych_llm.models import Decoder
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.profiling import StepShape, run_trial, trial_inputs
+from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs
 
 CPU_KV_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = 768 * MIB  # An allowance for what each process takes outside torch's allocator.

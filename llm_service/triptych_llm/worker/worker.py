@@ -13,6 +13,7 @@ from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelR
 from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk, WorkerOutput
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
 from triptych_llm.worker.step_times import StepTimes, StepWork
+from triptych_llm.worker.trials import run_smallest_step
 
 logger = logging.getLogger(__name__)
 
@@ -50,27 +51,29 @@ class Worker:
             self.runner.decoder.kernels.share_cores(sharing)
 
     def execute(self, scheduled: SchedulerOutput) -> WorkerOutput:
-        """Computes the chunks, and samples for those that need it. A failure is returned, never raised."""
+        """Computes the chunks, and samples for those that need it.
+
+        A sequence's failure is returned. It raises only if no step can run any more, as after a fatal device error.
+        """
         return self._execute(scheduled.chunks) if scheduled.chunks else {}
 
     def _execute(self, chunks: Sequence[SequenceChunk]) -> WorkerOutput:
-        """If the model fails, as for lack of memory, each chunk gets a try of its own, so that only the cause ends."""
+        """If a step fails, as for lack of memory, each chunk gets a try of its own, so that only the cause ends."""
         started = time.perf_counter()
         inputs = [self._input(chunk) for chunk in chunks]
-        logits = None
         try:
-            logits = self.runner.execute(inputs)
-            output = self._sample(chunks, logits)
+            output = self._sample(chunks, self.runner.execute(inputs))
         except Exception:
             logger.exception("a step of %d sequences failed", len(chunks))
         else:
             if not self._shares_cores:
                 self.step_times.record(StepWork.of(inputs), time.perf_counter() - started)
             return output
-        if logits is None and len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
+        if len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
             return {chunk.sequence_id: self._execute([chunk])[chunk.sequence_id] for chunk in chunks}
-        message = "The decoder failed; the LLM service's log has the cause."
-        return {chunk.sequence_id: RequestError(message) for chunk in chunks}
+        # If even this fails, the sequence was not the cause. Its last block is its own, and it needs that no more.
+        run_smallest_step(self.runner, chunks[0].block_table[-1])
+        return {chunks[0].sequence_id: RequestError("The decoder failed; the LLM service's log has the cause.")}
 
     def _input(self, chunk: SequenceChunk) -> ChunkInput:
         sequence = self._sequences[chunk.sequence_id]

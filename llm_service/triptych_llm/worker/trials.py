@@ -1,0 +1,69 @@
+"""Trial steps, which belong to no request. They compile the kernels, measure the model and test the device."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from triptych_llm.request import SamplingParams
+from triptych_llm.worker.layout import CrossView, Layout
+from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
+from triptych_llm.worker.protocol import SequenceChunk
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+
+_GREEDY = SamplingParams(temperature=0)
+
+
+class StepShape(NamedTuple):
+    """A step of equal sequences."""
+
+    num_sequences: int
+    num_new_tokens: int
+    num_cached_tokens: int = 0
+    num_new_embeddings: int = 0  # For cross-attention, before a sequence's first token.
+
+
+def run_smallest_step(runner: ModelRunner, block: int = 0) -> None:
+    """Runs the smallest step that meets every kernel. It overwrites that one block."""
+    cross_attends = bool(runner.decoder.cache_spec.cross_layers)
+    run_trial(runner, trial_inputs(runner, StepShape(1, 1, num_new_embeddings=int(cross_attends)), [block]))
+
+
+def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = ()) -> list[ChunkInput]:
+    """Sequences of zeros in blocks that it clears: `blocks`, or else any. Where those are too few, they share them."""
+    layout = _trial_layout(runner, max(1, shape.num_new_embeddings))
+    end = layout.cross_len + shape.num_cached_tokens + shape.num_new_tokens
+    start = 0 if shape.num_new_embeddings else end - shape.num_new_tokens
+    media = []
+    if shape.num_new_embeddings:
+        media.append(
+            MediaEmbeddings(range(layout.cross_len), torch.zeros(layout.cross_len, runner.decoder.hidden_size))
+        )
+    num_blocks = -(-(end - layout.cross_len + layout.cross_slots) // runner.block_size)
+    blocks = (blocks or range(runner.total_blocks))[: shape.num_sequences * num_blocks]
+    runner.kv_cache.clear(blocks)
+    supply = itertools.cycle(blocks)
+    inputs = []
+    for number in range(shape.num_sequences):
+        block_table = list(itertools.islice(supply, num_blocks))
+        inputs.append(ChunkInput(SequenceChunk(number, start, [0] * (end - start), block_table, True), layout, media))
+    return inputs
+
+
+def run_trial(runner: ModelRunner, inputs: list[ChunkInput], params: SamplingParams = _GREEDY) -> float:
+    """Runs one step with its sampling, and gives its seconds."""
+    states = [SamplerState(SamplerConfig(params)) for _ in inputs]
+    started = time.perf_counter()
+    sample(runner.execute(inputs), states)
+    return time.perf_counter() - started
+
+
+def _trial_layout(runner: ModelRunner, num_embeddings: int) -> Layout:
+    """If the model cross-attends, every token sees this many embeddings."""
+    spec = runner.decoder.cache_spec
+    if not spec.cross_layers:
+        return Layout()
+    views = [CrossView(0, range(num_embeddings))]
+    return Layout.for_cross_attention(num_embeddings, runner.block_size, spec.cross_packing, views)
