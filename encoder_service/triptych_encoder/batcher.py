@@ -183,8 +183,9 @@ class TileBatcher:
         if failed and len(batch) > 1:  # Outside the handler, whose traceback holds the batch's activations.
             for job, tile in batch.items():
                 await self._encode({job: tile})
-        elif failed:  # If even this fails, the tile was not the cause.
-            await loop.run_in_executor(self._tower_thread, self._tower.warm_up)
+        elif failed:  # If even a blank tile fails, this one was not the cause.
+            blank = self._tower.blank_tile(largest=False)
+            await loop.run_in_executor(self._tower_thread, self._tower.run, [blank], lambda: True)
         for job in batch:
             self._forget(job)
             job.done.set()

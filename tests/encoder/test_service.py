@@ -169,8 +169,7 @@ async def test_identical_media_in_flight_is_encoded_once_even_if_its_first_calle
 async def test_a_failure_in_the_tower_ends_only_that_call(tiny_vlm, monkeypatch):
     async with encoder_stub(tiny_vlm) as stub:
         with monkeypatch.context() as patch:
-            patch.setattr(Idefics3Tower, "run", lambda *_: torch.empty(1 << 60))
-            patch.setattr(Idefics3Tower, "warm_up", lambda _: None)  # Or the service would take the tower for broken.
+            patch.setattr(Idefics3Tower, "run", lambda _, tiles, wanted: [torch.empty(int(tiles[0].any()) << 60)])
             assert (await refusal(encode(stub, noise(0)))).http_status == 500
         assert len(embeddings(await encode(stub, noise(0)))) == 7 * TOKENS_PER_TILE
 

@@ -274,4 +274,5 @@ async def test_a_tile_that_runs_out_of_memory_fails_only_its_own_request(tiny_vl
             await eventually(all_queued)
         gate.let()
         assert type(await refusal(calls.pop())) is errors.RequestError
-        assert [len((await call).tokens) for call in calls] == [8, 8] and batches == [1, 2, 1, 1]
+        assert [len((await call).tokens) for call in calls] == [8, 8]
+        assert batches == [1, 2, 1, 1, 1]  # The last is a blank tile, which shows that the tower still works.
