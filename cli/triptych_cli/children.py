@@ -17,7 +17,7 @@ from triptych_common.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-_EXIT_S = 8.0  # The time that the children have to exit, on top of the drain.
+_EXIT_S = 20.0  # The time that the children have to flush their logs and exit, on top of the drain.
 _MAX_RESTARTS = 3
 _STEADY_S = 300.0  # A service that lives this long starts its count of restarts again.
 

@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 
-from triptych_common.telemetry.logs import USAGE_LOGGER, name_the_request
+from triptych_common.telemetry import streams
+from triptych_common.telemetry.logs import name_the_request
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 DRAINING = "stopping; open requests have %g s to end, and Ctrl-C ends them now"
 
+_SERVERS = ("serve", "encoder", "llm", "gateway")
 _ENVIRONMENT = {
     # An idle OpenMP thread spins across the gaps within a step, then sleeps, so the other service gets its core.
     "GOMP_SPINCOUNT": "10000",
@@ -26,20 +28,23 @@ def configure_process(role: str, log_level: str) -> None:
     """Sets environment defaults and logging. Call it before importing torch or grpc, which read them once."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if role in _SERVERS:
+        streams.queue_standard_error()
+    if role == "encoder":  # Under `triptych serve` it shares standard output with the usage log.
+        streams.divert_standard_output()
+    if role == "gateway":
+        print_usage_lines()
     handler = logging.StreamHandler()
     handler.addFilter(name_the_request)
     line = f"%(asctime)s {role:7} %(levelname)s %(message)s%(request)s"
-    logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[handler])
+    logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[handler, streams.FlushOnCritical()])
     for package in ("common", "kernels", "encoder", "llm", "gateway", "cli"):
         logging.getLogger(f"triptych_{package}").setLevel(log_level.upper())
 
 
 def print_usage_lines() -> None:
-    """Sends the usage log to standard output as bare JSON lines, whatever the log level."""
-    logger = logging.getLogger(USAGE_LOGGER)
-    logger.addHandler(logging.StreamHandler(sys.stdout))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    """Sends the usage log to standard output as bare JSON lines, and all other output to standard error."""
+    streams.reserve_standard_output()
 
 
 def unwind_on_signals() -> None:

@@ -14,10 +14,13 @@ from starlette.middleware.cors import CORSMiddleware
 from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, RequestError, quoted
 from triptych_common.settings import GatewaySettings
+from triptych_common.telemetry import streams
 from triptych_common.telemetry.metrics import Metrics
 from triptych_common.telemetry.tracing import Tracer
+from triptych_common.telemetry.usage_log import UsageLog
 from triptych_gateway import playground
 from triptych_gateway.middleware.guard import RequestGuard
+from triptych_gateway.middleware.refusals import RefusalRecorder
 from triptych_gateway.middleware.telemetry import RequestTelemetry
 from triptych_gateway.openai.errors import error_json, error_response
 from triptych_gateway.openai.parsing import BODIES
@@ -28,10 +31,11 @@ from triptych_gateway.routes.backends import connected
 def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
     """Builds the application. Its clients exist only within its lifespan, as `app.state.backends`."""
     metrics = Metrics()
+    usage_log = UsageLog(streams.usage_writer, metrics)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with connected(settings, tracer, metrics) as app.state.backends:
+        async with connected(settings, tracer, metrics, usage_log) as app.state.backends:
             yield
 
     app = FastAPI(title="Triptych", version=VERSION, lifespan=lifespan, redoc_url=None)
@@ -47,6 +51,7 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
             allow_credentials=settings.allow_credentials,
             expose_headers=("X-Request-Id", "Retry-After", "X-Usage-Input-Tokens", "X-Usage-Output-Tokens"),
         )
+    app.add_middleware(RefusalRecorder, usage_log)
     app.add_middleware(RequestTelemetry, tracer, metrics)
 
     _add_error_handlers(app)

@@ -16,7 +16,9 @@ from support.calls import eventually, read_reply, request
 from support.cluster import caller_of, close_gates, holder, running_cluster
 from support.pictures import noise
 from support.processes import free_ports
+from support.recordings import sound, wav
 from support.rest import CHAT, body, error_of, events, scrape
+from support.usage import documented_bill
 from triptych_common.rpc import channels
 
 pytestmark = pytest.mark.slow
@@ -144,6 +146,132 @@ async def test_a_lost_llm_service_costs_only_the_answers_that_had_begun(cluster,
     whole = await afresh(cluster, "a", max_tokens=300)
     assert text_of(await unstreamed) == text_of(silent) == text_of(whole)
     assert (await unstreamed).json()["usage"]["completion_tokens"] == 300
+
+
+def post(cluster, path, fields, name, stream=False):
+    """Sends a request whose id is `name`. With `stream` it is done once the response starts."""
+    sent = cluster.http.build_request("POST", path, json=fields, headers={"X-Request-Id": name})
+    return asyncio.ensure_future(cluster.http.send(sent, stream=stream))
+
+
+async def only_line(cluster, name):
+    await eventually(lambda: cluster.usage_lines(name))
+    (line,) = cluster.usage_lines(name)
+    return line
+
+
+async def growth_of(cluster, metric):
+    """Gives a function that says whether the metric has grown by so much since now."""
+    before = (await scrape(cluster.http))(metric)
+
+    async def has_grown(amount):
+        return (await scrape(cluster.http))(metric) - before >= amount
+
+    return has_grown
+
+
+async def read_until_tokens(lines, count):
+    """The usage of the chunk with which a stream reaches that many tokens."""
+    async for line in lines:
+        if line and (usage := json.loads(line[6:])["usage"])["completion_tokens"] == count:
+            return usage
+    raise AssertionError("The stream ended first.")
+
+
+def counted_chat(*parts, **fields):
+    """A stream with a chunk, and the usage so far, for every token."""
+    options = {"stream": True, "stream_options": {"continuous_usage_stats": True}, "logprobs": True}
+    return body(*parts, max_tokens=300, **options, **fields)
+
+
+async def test_the_gateway_bills_exactly_what_a_killed_replica_delivered(cluster):
+    image = new_image()
+    await ask(cluster, image, "?")  # For a hit in the prefix cache.
+    close_gates(cluster.llms, "step", after=20)
+    lines = (await post(cluster, CHAT, counted_chat(image, "?"), "killed", stream=True)).aiter_lines()
+    delivered = await read_until_tokens(lines, 20)
+    (await holder(cluster.llms, "step")).kill()
+    assert (await last_event(lines))["error"]["code"] == "unavailable"
+    line = await only_line(cluster, "killed")
+    assert (line["source"], line["model"], line["outcome"], line["attempt"]) == ("gateway", "tiny", "unavailable", 1)
+    assert line["usage"] == delivered
+    assert all(delivered["prompt_tokens_details"][f"{kind}_tokens"] for kind in ("text", "image", "cached"))
+
+
+async def test_every_route_is_billed_when_the_last_replica_is_killed(cluster):
+    last, other = cluster.llms
+    other.kill()
+    last.gates["step"].close()
+    whole = post(cluster, CHAT, body("a", max_tokens=300), "whole")
+    await eventually(lambda: last.gates["step"].holds)
+    long = {"ignore_eos": True, "temperature": 0, "max_tokens": 300, "stream": True}
+    streams = [
+        await post(cluster, "/v1/responses", long | {"input": "b"}, "responses", stream=True),
+        await post(cluster, "/v1/completions", long | {"prompt": ["c", "d"]}, "list", stream=True),
+    ]
+    generated = await growth_of(cluster, "generation_tokens_total")
+    last.gates["step"].close(after=10)  # The first step is the first request's alone.
+    await eventually(lambda: generated(10 + 3 * 9))
+    last.kill()
+    assert error_of(await whole, 503) and all([b"error" in await stream.aread() for stream in streams])
+    await eventually(lambda: len(cluster.gateway.usage_lines()) >= 4)
+    lines = cluster.gateway.usage_lines()
+    counts = {line["request_id"]: line["usage"]["completion_tokens"] for line in lines}
+    assert counts == {"whole": 10, "responses": 9, "list": 9, "list-1": 0}  # A list is read a prompt at a time.
+    assert len({line["id"] for line in lines}) == 4 and all(line["usage"]["prompt_tokens"] for line in lines)
+
+
+async def test_a_killed_transcription_is_billed_for_its_audio_and_the_segments_sent(tiny, tmp_path):
+    async with running_cluster(tiny("whisper"), tmp_path) as cluster:
+        (llm,) = cluster.llms
+        form = {"data": {"temperature": "0.1", "stream": "true"}, "files": {"file": ("a.wav", wav(sound(0, 299)))}}
+        async with cluster.http.stream("POST", "/v1/audio/transcriptions", **form) as response:
+            lines = response.aiter_lines()
+            assert "transcript.text.delta" in await anext(lines)
+            llm.gates["step"].close()
+            await eventually(lambda: llm.gates["step"].holds)
+            generated = (await scrape(cluster.http))("generation_tokens_total")
+            llm.kill()
+            assert (await last_event(lines))["error"]["code"] == "unavailable"
+        line = await only_line(cluster, response.headers["x-request-id"])
+    assert (line["call"], line["usage"]["prompt_tokens_details"]["audio_tokens"]) == ("Transcribe", 15_000)
+    assert line["usage"]["completion_tokens"] == generated > 0
+
+
+async def test_a_client_that_gives_up_on_a_frozen_replica_is_still_billed(cluster):
+    close_gates(cluster.llms, "step", after=5)
+    response = await post(cluster, CHAT, counted_chat("a"), "impatient", stream=True)
+    delivered = await read_until_tokens(lines := response.aiter_lines(), 5)
+    lost = await holder(cluster.llms, "step")
+    lost.signal(signal.SIGSTOP)
+    await lines.aclose()
+    await response.aclose()
+    line = await only_line(cluster, "impatient")
+    assert (line["source"], line["outcome"], line["usage"]) == ("gateway", "abort", delivered)
+    lost.kill()
+
+
+async def test_a_request_with_several_lines_is_billed_once(cluster):
+    salt = uuid.uuid4().hex  # One conversation, so one replica.
+    close_gates(cluster.llms, "step", after=5)
+    lines = (await post(cluster, CHAT, counted_chat("a", cache_salt=salt), "twice-cut", stream=True)).aiter_lines()
+    delivered = await read_until_tokens(lines, 5)
+    lost = await holder(cluster.llms, "step")
+    accepted = await growth_of(cluster, "prompt_tokens_total")
+    retried = post(cluster, CHAT, body("a", cache_salt=salt), "twice-retried")
+    await eventually(lambda: accepted(delivered["prompt_tokens"]))
+    lost.signal(signal.SIGSTOP)
+    answered = (await retried).json()["usage"]
+    await last_event(lines)
+    lost.resume()  # It now writes lines of its own.
+    await eventually(lambda: len(cluster.usage_lines("twice")) == 4)
+    logged = cluster.usage_lines("twice")
+    assert sorted((line["request_id"], line["attempt"], line["source"]) for line in logged) == [
+        *(("twice-cut", 1, source) for source in ("gateway", "llm")),
+        *(("twice-retried", attempt, "llm") for attempt in (1, 2)),
+    ]
+    totals = {name: delivered[name] + answered[name] for name in ("prompt_tokens", "completion_tokens")}
+    assert documented_bill(logged) == {"requests": 2} | totals
 
 
 async def test_services_start_in_any_order(cluster):

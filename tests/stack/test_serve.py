@@ -1,19 +1,21 @@
 """`triptych serve` and its clients, as real processes."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
 
 from support.pictures import ROOT
-from support.processes import TRIPTYCH, free_ports, is_gone, is_healthy, run, started, wait_for
+from support.processes import TRIPTYCH, free_ports, is_gone, is_healthy, is_listening, run, started, wait_for
 from support.rest import CHAT, body
 from triptych_common import network
 
@@ -23,7 +25,7 @@ CAT = ROOT / "examples" / "cat.jpg"
 def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
     port, llm_port, encoder_port = free_ports(3)
     command = [*TRIPTYCH, "serve", tiny_vlm, "--port", port, "--llm-port", llm_port, "--encoder-port", encoder_port]
-    with started(command, stderr=subprocess.PIPE, text=True) as serve:
+    with started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as serve:
         wait_for(lambda: is_healthy(port), serve)
         children = serve.children(recursive=True)
         assert sorted(child.cmdline()[-1] for child in children) == ["encoder", "gateway", "llm"]
@@ -41,8 +43,11 @@ def test_it_serves_each_client_and_ends_on_ctrl_c(tiny_vlm):
         refused = run([*TRIPTYCH, "chat", "--url", url, "--audio", CAT, question])
         assert refused.stderr == "triptych: This model takes text and image input, not audio.\n"
 
+        assert httpx.post(f"{url}/chat/completions", content="{", trust_env=False).status_code == 400
+
         os.killpg(serve.pid, signal.SIGINT)
-        log = serve.communicate(timeout=60)[1]
+        usage_log, log = serve.communicate(timeout=60)
+    assert [json.loads(line)["source"] for line in usage_log.splitlines()] == [*["llm"] * 4, "gateway"]
     assert serve.returncode == 0 and "Traceback" not in log and "WARNING" not in log and all(map(is_gone, children))
 
 
@@ -87,6 +92,41 @@ def test_a_text_model_has_no_encoder_and_a_dead_service_is_started_again(tiny_ll
     assert "the llm service was killed by SIGKILL; starting it again" in log
     assert log.endswith("triptych: the gateway service was killed by SIGKILL, after 3 restarts in a row\n")
     assert serve.returncode == 1 and is_gone(llm)
+
+
+@pytest.mark.slow
+def test_it_serves_while_nobody_reads_its_output_and_flushes_that_at_the_end(tiny_llama):
+    (port,) = free_ports(1)
+    command = [*TRIPTYCH, "serve", tiny_llama, "--port", port, "--uvicorn-log-level", "info"]
+    with (
+        started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as serve,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http,
+    ):
+        for pipe in (serve.stdout, serve.stderr):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
+        wait_for(lambda: is_healthy(port), serve)
+        with ThreadPoolExecutor(4) as clients:
+            replies = list(clients.map(lambda chat: http.post(CHAT, json=chat), [body("a", max_tokens=1), {}] * 60))
+        assert [reply.status_code for reply in replies] == [200, 400] * 60
+        wait_for(lambda: "usage_log" in (health := http.get("/health").json()) and "usage_log" in health["llm"][0])
+        serve.terminate()
+        wait_for(lambda: not is_listening(port))
+        usage_log, log = serve.communicate(timeout=60)
+    logged = [json.loads(line)["request_id"] for line in usage_log.splitlines()]
+    assert sorted(logged) == sorted(reply.headers["x-request-id"] for reply in replies)
+    assert log.count(f"POST {CHAT}") == len(replies) and "The usage log cannot be written" in log
+
+
+@pytest.mark.slow
+def test_lines_that_a_full_disk_never_took_end_up_on_standard_error():
+    port, absent = free_ports(2)
+    command = [*TRIPTYCH, "gateway", "--port", port, "--llm", f"127.0.0.1:{absent}"]
+    with open("/dev/full", "wb") as full, started(command, stdout=full, stderr=subprocess.PIPE, text=True) as gateway:
+        wait_for(lambda: is_listening(port), gateway)
+        reply = httpx.post(f"http://127.0.0.1:{port}{CHAT}", content="{", trust_env=False)
+        gateway.terminate()
+        *_, notice, line = gateway.communicate(timeout=60)[1].splitlines()
+    assert "the usage log did not take" in notice and json.loads(line)["request_id"] == reply.headers["x-request-id"]
 
 
 def assert_one_line(arguments, cause):

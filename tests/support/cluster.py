@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
@@ -64,6 +65,9 @@ class Service:
         for gate in self.gates.values():
             gate.open()
 
+    def usage_lines(self):
+        return [json.loads(line) for line in self.log.read_text().splitlines() if line.startswith("{")]
+
     async def exit_status(self):
         await eventually(lambda: not self.lives)
         return self.process.exitcode
@@ -113,6 +117,11 @@ class Cluster:
         for service in (*self.encoders, *self.llms):
             await service.until_serving()
         await self.until("ok")
+
+    def usage_lines(self, request_id):
+        """What all services have logged of the requests whose ids start so."""
+        lines = (line for service in self.services for line in service.usage_lines())
+        return [line for line in lines if line["request_id"].startswith(request_id)]
 
     async def is_idle(self):
         """Whether no service holds a request, a KV block or queued bytes."""

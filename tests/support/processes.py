@@ -1,6 +1,7 @@
 """The commands, run as a user runs them."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 import time
@@ -49,6 +50,11 @@ def is_healthy(port):
     with contextlib.suppress(httpx.TransportError):
         return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).json()["status"] == "ok"
     return False
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def is_gone(process):

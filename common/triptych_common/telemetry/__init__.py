@@ -1,1 +1,1 @@
-"""Logs, Prometheus metrics and OpenTelemetry traces."""
+"""Logs, the usage log, Prometheus metrics and OpenTelemetry traces."""

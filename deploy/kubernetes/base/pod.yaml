@@ -15,7 +15,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9090"
     spec:
-      terminationGracePeriodSeconds: 50 # Longer than the drain.
+      terminationGracePeriodSeconds: 60 # Longer than the drain and the flush of the logs.
       automountServiceAccountToken: false
       enableServiceLinks: false # A Service named triptych would set TRIPTYCH_PORT.
       securityContext:

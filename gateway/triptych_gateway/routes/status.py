@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from triptych.v1 import llm_pb2
 from triptych_common import VERSION
 from triptych_common.errors import RequestError
 from triptych_common.telemetry import metrics
@@ -18,30 +19,44 @@ def _service(address: str, problem: str | None) -> Json:
     return {"address": address, "serving": problem is None, "problem": problem}
 
 
+def _usage_log(problem: str) -> Json:
+    return {"usage_log": problem} if problem else {}
+
+
+def _llm(address: str, state: llm_pb2.LlmServiceInfoResponse | RequestError) -> Json:
+    if isinstance(state, RequestError):
+        return _service(address, state.message)
+    log = state.usage_log
+    entry = _service(address, log.problem if log.full else None)
+    return entry | {"models": list(state.served_names)} | _usage_log(log.problem)
+
+
 @router.get("/health")
 async def health(request: Request) -> Response:
     """Reports the state of every service.
 
-    It returns 200 while at least one LLM service answers and the gateway is not draining, and 503 otherwise. The status
-    "degraded" means that some other service does not answer.
+    It returns 200 while the gateway and at least one LLM service take requests, and 503 otherwise. The status
+    "degraded" means that some other service does not, or that a usage log is not being written.
     """
+    backends = backends_of(request)
     llms: list[Json] = []
     encoders: dict[str, Json] = {}
-    for address, state in (await backends_of(request).llm.replica_states()).items():
-        if isinstance(state, RequestError):
-            llms.append(_service(address, state.message))
-            continue
-        llms.append(_service(address, None) | {"models": list(state.served_names)})
-        for each in state.encoders:
+    for address, state in (await backends.llm.replica_states()).items():
+        llms.append(_llm(address, state))
+        for each in () if isinstance(state, RequestError) else state.encoders:
             if encoders.get(each.address, {"serving": True})["serving"]:  # A problem that any LLM service sees wins.
                 encoders[each.address] = _service(each.address, each.problem or None)
-    answering = any(llm["serving"] for llm in llms)
-    all_serving = all(service["serving"] for service in (*llms, *encoders.values()))
-    status = "ok" if all_serving else "degraded" if answering else "unavailable"
+    own_log = backends.usage_log.state()
     if request.app.state.draining:
         status = "draining"
-        answering = False
-    return JSONResponse({"status": status, "llm": llms, "encoder": list(encoders.values())}, 200 if answering else 503)
+    elif own_log.full or not any(llm["serving"] for llm in llms):
+        status = "unavailable"
+    elif own_log.problem or any(each["problem"] or "usage_log" in each for each in (*llms, *encoders.values())):
+        status = "degraded"
+    else:
+        status = "ok"
+    report = {"status": status, "llm": llms, "encoder": list(encoders.values())} | _usage_log(own_log.problem)
+    return JSONResponse(report, 200 if status in ("ok", "degraded") else 503)
 
 
 @router.get("/ping")

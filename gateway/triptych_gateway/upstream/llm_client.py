@@ -14,7 +14,9 @@ from triptych_common.rpc import channels
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
 from triptych_common.settings import GatewaySettings
+from triptych_common.telemetry.usage_log import UsageLog
 from triptych_gateway.upstream import affinity
+from triptych_gateway.upstream.accounts import Account, Accounts
 from triptych_gateway.upstream.catalog import Info, ModelCatalog
 
 _SERVICE = Service[Info](
@@ -30,14 +32,18 @@ class LlmClient:
     """A client of all the LLM replicas, which routes each request by its model and content.
 
     A request goes to another replica if the first one is full, or is lost before the caller has any of the answer.
+    If its last try is lost, the client writes the usage line that the replica could not.
     """
 
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(self, settings: GatewaySettings, usage_log: UsageLog) -> None:
         self.replicas = Replicas(settings.llm, _SERVICE, settings)
         self._catalog = ModelCatalog(self.replicas)
+        self._accounts = Accounts(usage_log)
 
     async def close(self) -> None:
+        await self._accounts.settle()
         await self.replicas.close()
+        await self._accounts.settle()
 
     async def generate(
         self, request: pb.GenerateRequest, cleanup: contextlib.ExitStack, streamed: bool = True
@@ -47,8 +53,14 @@ class LlmClient:
         Closing `cleanup` cancels the call. Unless `streamed`, events are held back until the last has arrived, so that
         a request whose replica is lost can restart at any point.
         """
+
+        def start(replica: Replica[Info], attempt: pb.Attempt) -> Any:
+            request.attempt.CopyFrom(attempt)
+            return replica.call("Generate", request)
+
         route = self._route(request.model, functools.partial(affinity.conversation_key, request))
-        events = _events(route, lambda replica: replica.call("Generate", request), cleanup, streamed)
+        account = cleanup.enter_context(self._accounts.open("Generate", request.request_id, start))
+        events = _events(route, account, cleanup, streamed)
         return (await anext(events)).accepted, events
 
     async def transcribe(
@@ -58,11 +70,16 @@ class LlmClient:
 
         def messages() -> Iterator[pb.TranscribeRequest]:
             yield pb.TranscribeRequest(options=options)
-            for start in range(0, len(data), channels.CHUNK_BYTES):
-                yield pb.TranscribeRequest(data=data[start : start + channels.CHUNK_BYTES])
+            for offset in range(0, len(data), channels.CHUNK_BYTES):
+                yield pb.TranscribeRequest(data=data[offset : offset + channels.CHUNK_BYTES])
+
+        def start(replica: Replica[Info], attempt: pb.Attempt) -> Any:
+            options.attempt.CopyFrom(attempt)
+            return replica.call("Transcribe", messages())
 
         route = self._route(options.model, functools.partial(affinity.file_key, data), speech=True)
-        events = _events(route, lambda replica: replica.call("Transcribe", messages()), cleanup, streamed)
+        account = cleanup.enter_context(self._accounts.open("Transcribe", options.request_id, start))
+        events = _events(route, account, cleanup, streamed)
         return (await anext(events)).accepted, events
 
     async def ask(self, method: str, request: Any) -> Any:
@@ -119,7 +136,7 @@ class LlmClient:
 
 
 async def _events(
-    route: Route[Info], start: Callable[[Replica[Info]], Any], cleanup: contextlib.ExitStack, streamed: bool
+    route: Route[Info], account: Account, cleanup: contextlib.ExitStack, streamed: bool
 ) -> AsyncIterator[Any]:
     """Yields one `accepted` event and then one replica's answer, trying replicas along `route`.
 
@@ -131,11 +148,12 @@ async def _events(
         replica = await route.next()
         attempt = cleanup.enter_context(contextlib.ExitStack())
         attempt.enter_context(replica.busy())
-        call = start(replica)
+        _, call, meter = account.try_on(replica)
         attempt.callback(call.cancel)
         held: list[Any] = []
         try:
             while (event := await replica.reply(call.read())) is not grpc.aio.EOF:
+                meter.count(event)
                 kind = event.WhichOneof("event")
                 if kind == "finished":
                     for each in (*held, event):
@@ -151,8 +169,9 @@ async def _events(
                 else:
                     held.append(event)
             raise Unavailable(f"{_SERVICE.title} ended the answer early.")
-        except RETRIABLE as error:
-            if answering:
+        except RequestError as error:
+            meter.outcome = error.code
+            if answering or not isinstance(error, RETRIABLE):
                 raise
             attempt.close()
             route.failed(replica, error)

@@ -8,6 +8,8 @@ from triptych_common.errors import QueueFull, RequestError
 from triptych_common.rpc import status
 from triptych_common.settings import LlmSettings
 from triptych_common.telemetry.tracing import Tracer
+from triptych_common.telemetry.usage import Attempt
+from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.telemetry.metrics import LlmMetrics
 from triptych_llm.telemetry.request_stats import RequestStats
@@ -19,8 +21,11 @@ HoldBytes = Callable[[int], None]
 class AdmissionController:
     """Every call that carries a prompt passes through here."""
 
-    def __init__(self, settings: LlmSettings, engine: AsyncEngine, metrics: LlmMetrics, tracer: Tracer) -> None:
+    def __init__(
+        self, settings: LlmSettings, engine: AsyncEngine, usage_log: UsageLog, metrics: LlmMetrics, tracer: Tracer
+    ) -> None:
         self._engine = engine
+        self._usage_log = usage_log
         self._metrics = metrics
         self._tracer = tracer
         self._bytes = ByteBudget(settings.max_queued_bytes)
@@ -38,13 +43,14 @@ class AdmissionController:
             yield hold_bytes
 
     @contextlib.contextmanager
-    def admit(self, call: str, context: status.Context, request_id: str) -> Iterator[tuple[RequestStats, HoldBytes]]:
+    def admit(self, attempt: Attempt, context: status.Context) -> Iterator[tuple[RequestStats, HoldBytes]]:
         """For a call that enters the engine: also a place in the queue, and a record that is closed at its end."""
-        with self.open_call(call, context, request_id) as hold_bytes:
-            stats = RequestStats(request_id, call, self._metrics, self._tracer)
+        with self.open_call(attempt.call, context, attempt.request_id) as hold_bytes:
+            stats = RequestStats(attempt, self._usage_log, self._metrics, self._tracer)
             is_full = self._num_waiting() >= self._max_waiting
             self._num_open += 1
             try:
+                self._usage_log.check_room()
                 if is_full:
                     raise QueueFull(f"{self._max_waiting} requests are waiting already (--max-num-queued-reqs).")
                 yield stats, hold_bytes

@@ -10,16 +10,18 @@ from triptych_common.errors import InvalidRequest, ModelNotFound, TooLarge, Unsu
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.rpc import status, wire
 from triptych_common.settings import LlmSettings
+from triptych_common.telemetry import streams
 from triptych_common.telemetry.tracing import Tracer
+from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.api import translate
 from triptych_llm.api.admission import AdmissionController, HoldBytes
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.request import require
 from triptych_llm.serving.capacity.forecast import Forecaster
-from triptych_llm.serving.chat import ChatService
+from triptych_llm.serving.chat import ChatService, Finished
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
-from triptych_llm.serving.speech.transcriber import Transcriber
+from triptych_llm.serving.speech.transcriber import Transcriber, Transcript
 from triptych_llm.telemetry.metrics import LlmMetrics
 
 _METRICS_TIMEOUT_S = 1.0
@@ -44,7 +46,8 @@ class LlmServicer:
         self._identity = wire.write_identity(checkpoint)
         self._names = settings.served_model_name or (checkpoint.name,)
         self.metrics = LlmMetrics(self._names[0])
-        self._admission = AdmissionController(settings, engine, self.metrics, tracer)
+        self._usage_log = UsageLog(streams.usage_writer, self.metrics)
+        self._admission = AdmissionController(settings, engine, self._usage_log, self.metrics, tracer)
         self.metrics.gauge(
             "encoder_replicas_serving", "Encoders that answer.", lambda: len(encoders.replicas.serving())
         )
@@ -57,26 +60,31 @@ class LlmServicer:
 
     async def Generate(self, message: pb.GenerateRequest, context: status.Context) -> None:
         async with status.reporting_errors(context):
-            request_id = translate.read_request_id(message.request_id)
-            with self._admission.admit("Generate", context, request_id) as (stats, hold_bytes):
+            attempt = translate.read_attempt("Generate", message)
+            with self._admission.admit(attempt, context) as (stats, hold_bytes):
                 chat = self._chat(message.model)
                 request = translate.read_request(message, chat.default_sampling)
                 hold_bytes(request.size_bytes)
                 async with contextlib.aclosing(chat.generate(request, stats)) as events:
                     async for event in events:
-                        await context.write(translate.write_event(event, request_id, self._names[0]))
+                        if isinstance(event, Finished):
+                            await self._usage_log.written()
+                        reply = translate.write_event(event, stats.request_id, self._names[0], message.continuous_usage)
+                        await context.write(reply)
 
     async def Transcribe(self, messages: AsyncIterator[pb.TranscribeRequest], context: status.Context) -> None:
         async with status.reporting_errors(context), status.heard_out(messages):
             if not (first := await anext(messages, pb.TranscribeRequest())).HasField("options"):
                 raise InvalidRequest("A stream starts with `options`.")
-            request_id = translate.read_request_id(first.options.request_id)
-            with self._admission.admit("Transcribe", context, request_id) as (stats, hold_bytes):
+            attempt = translate.read_attempt("Transcribe", first.options)
+            with self._admission.admit(attempt, context) as (stats, hold_bytes):
                 transcriber = self._transcriber(first.options.model)
                 request = translate.read_speech_request(first.options, await self._receive_file(messages, hold_bytes))
                 async with contextlib.aclosing(transcriber.transcribe(request, stats)) as events:
                     async for event in events:
-                        await context.write(translate.write_speech_event(event, request_id, self._names[0]))
+                        if isinstance(event, Transcript):
+                            await self._usage_log.written()
+                        await context.write(translate.write_speech_event(event, stats.request_id, self._names[0]))
 
     async def CountTokens(self, message: pb.CountTokensRequest, context: status.Context) -> pb.CountTokensResponse:
         async with status.reporting_errors(context):
@@ -136,6 +144,7 @@ class LlmServicer:
             encoders=[pb.EncoderState(**each._asdict(), serving=not each.problem) for each in encoders],
             version=VERSION,
             transcribes=isinstance(self._service, Transcriber),
+            usage_log=pb.UsageLogState(**self._usage_log.state()._asdict()),
         )
 
     async def _receive_file(self, messages: AsyncIterator[pb.TranscribeRequest], hold_bytes: HoldBytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -10,6 +11,7 @@ from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.rpc import wire
+from triptych_common.telemetry.usage import Attempt
 from triptych_llm.request import (
     MediaPart,
     Message,
@@ -50,11 +52,21 @@ _CACHE_OUTCOMES = {
     "kv": pb.CACHE_OUTCOME_KV,
 }
 _MAX_REQUEST_ID_CHARS = 256
+_USAGE_ID = re.compile("[0-9a-f]{32}")
 
 
 def read_request_id(text: str) -> str:
     require(len(text) <= _MAX_REQUEST_ID_CHARS, "request_id", f"at most {_MAX_REQUEST_ID_CHARS} characters")
     return text or uuid.uuid4().hex
+
+
+def read_attempt(call: str, request: pb.GenerateRequest | pb.TranscribeOptions) -> Attempt:
+    request_id = read_request_id(request.request_id)
+    if not request.HasField("attempt"):
+        return Attempt(call, request_id)
+    require(bool(_USAGE_ID.fullmatch(request.attempt.id)), "attempt.id", "32 lower-case hexadecimal digits")
+    require(request.attempt.number >= 1, "attempt.number", "at least 1")
+    return Attempt(call, request_id, request.attempt.id, request.attempt.number)
 
 
 def read_speech_request(options: pb.TranscribeOptions, data: bytes) -> SpeechRequest:
@@ -84,7 +96,7 @@ def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams) 
         top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
         response_format=_read_response_format(request.response_format),
         tools=_read_tools(request.tools, request.tool_choice),
-        continuous_usage=request.continuous_usage,
+        continuous_usage=True,  # Every Delta needs `cached_tokens`.
     )
 
 
@@ -147,7 +159,7 @@ def write_media(report: MediaReport) -> pb.MediaReport:
     )
 
 
-def _write_delta(delta: Delta) -> pb.GenerateResponse:
+def _write_delta(delta: Delta, with_usage: bool) -> pb.GenerateResponse:
     event = pb.GenerateResponse(delta=pb.Delta(index=delta.index, text=delta.text, token_ids=delta.token_ids))
     for call in delta.calls:
         event.delta.tool_calls.add(**call._asdict())
@@ -156,13 +168,17 @@ def _write_delta(delta: Delta) -> pb.GenerateResponse:
     if delta.finish_reason:
         event.delta.finish_reason = _FINISH_REASONS[delta.finish_reason]
     if delta.usage:
-        event.delta.usage.CopyFrom(write_usage(delta.usage))
+        event.delta.cached_tokens = delta.usage.cached_tokens
+        if with_usage:
+            event.delta.usage.CopyFrom(write_usage(delta.usage))
     return event
 
 
-def write_event(event: Accepted | Delta | Finished, request_id: str, model: str) -> pb.GenerateResponse:
+def write_event(
+    event: Accepted | Delta | Finished, request_id: str, model: str, continuous_usage: bool
+) -> pb.GenerateResponse:
     if isinstance(event, Delta):
-        return _write_delta(event)
+        return _write_delta(event, continuous_usage)
     usage = write_usage(event.usage)
     if isinstance(event, Accepted):
         return pb.GenerateResponse(accepted=pb.Accepted(request_id=request_id, model=model, usage=usage))

@@ -1,1 +1,1 @@
-"""Request statistics, the usage log and metrics. They are given plain records, never the engine's objects."""
+"""Request statistics and metrics. They are given plain records, never the engine's objects."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from opentelemetry import trace
 
 from triptych_common.telemetry.tracing import Tracer
+from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
+from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.telemetry.metrics import LlmMetrics
-from triptych_llm.telemetry.usage_log import log_usage
-from triptych_llm.usage import Timings, Usage
 
 
 @dataclass
@@ -40,10 +40,11 @@ class SequenceTimes:
 class RequestStats:
     """A request's usage and timings. It keeps the metrics up to date, and at its end writes the log and the span."""
 
-    def __init__(self, request_id: str, call: str, metrics: LlmMetrics, tracer: Tracer) -> None:
-        self.request_id = request_id
+    def __init__(self, attempt: Attempt, usage_log: UsageLog, metrics: LlmMetrics, tracer: Tracer) -> None:
+        self.request_id = attempt.request_id
         self.usage = Usage()
-        self._call = call
+        self._attempt = attempt
+        self._usage_log = usage_log
         self._metrics = metrics
         self._tracer = tracer
         self._num_choices = 1
@@ -104,7 +105,8 @@ class RequestStats:
             self._is_closed = True
             self._metrics.end(outcome, self.usage, timings, self._num_choices)
             self._annotate_span(outcome)
-            log_usage(self.request_id, self._metrics.model_name, self._call, outcome, self.usage, timings)
+            model = self._metrics.model_name
+            self._usage_log.write(UsageRecord(self._attempt, "llm", model, outcome, self.usage, timings))
         return timings
 
     def _timings(self) -> Timings:

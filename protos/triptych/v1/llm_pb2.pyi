@@ -156,6 +156,7 @@ class GenerateRequest(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
     CONTINUOUS_USAGE_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means whichever model is served."""
     max_mm_tokens: builtins.int
@@ -200,6 +201,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def tool_choice(self) -> global___ToolChoice:
         """Whether it must call them, and which."""
 
+    @property
+    def attempt(self) -> global___Attempt:
+        """Set by a caller that retries, such as the gateway. Unset means a request that is tried once."""
+
     def __init__(
         self,
         *,
@@ -217,9 +222,10 @@ class GenerateRequest(google.protobuf.message.Message):
         tools: collections.abc.Iterable[global___Tool] | None = ...,
         tool_choice: global___ToolChoice | None = ...,
         continuous_usage: builtins.bool = ...,
+        attempt: global___Attempt | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prompt", b"prompt", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "continuous_usage", b"continuous_usage", "max_mm_tokens", b"max_mm_tokens", "messages", b"messages", "model", b"model", "n", b"n", "prompt", b"prompt", "request_id", b"request_id", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prompt", b"prompt", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "attempt", b"attempt", "cache_salt", b"cache_salt", "continuous_usage", b"continuous_usage", "max_mm_tokens", b"max_mm_tokens", "messages", b"messages", "model", b"model", "n", b"n", "prompt", b"prompt", "request_id", b"request_id", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_mm_tokens", b"_max_mm_tokens"]) -> typing.Literal["max_mm_tokens"] | None: ...
     @typing.overload
@@ -228,6 +234,30 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_top_logprobs", b"_top_logprobs"]) -> typing.Literal["top_logprobs"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Attempt(google.protobuf.message.Message):
+    """One try of a request. It lets the usage log bill a request once, however often it was tried."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The usage log's `id`: 32 random lower-case hexadecimal digits, the same for each try of one
+    request and for no other request.
+    """
+    number: builtins.int
+    """Which try this is, from 1."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "number", b"number"]) -> None: ...
+
+global___Attempt = Attempt
 
 @typing.final
 class ResponseFormat(google.protobuf.message.Message):
@@ -707,12 +737,17 @@ class Delta(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Which choice it continues, from 0."""
     text: builtins.str
     """Whole characters only. May be empty while a character or a possible stop string is held back."""
     finish_reason: global___FinishReason.ValueType
     """Set on the last delta of this choice."""
+    cached_tokens: builtins.int
+    """The request's PromptUsage.cached_tokens. With Accepted.usage and a count of token_ids, it gives
+    the usage of an answer that breaks off.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens generated since the last delta of this choice."""
@@ -739,9 +774,10 @@ class Delta(google.protobuf.message.Message):
         logprobs: collections.abc.Iterable[global___TokenLogprobs] | None = ...,
         finish_reason: global___FinishReason.ValueType = ...,
         usage: global___Usage | None = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___Delta = Delta
 
@@ -1143,6 +1179,7 @@ class TranscribeOptions(google.protobuf.message.Message):
     PROMPT_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As GenerateRequest.model."""
     language: builtins.str
@@ -1159,6 +1196,10 @@ class TranscribeOptions(google.protobuf.message.Message):
     """
     request_id: builtins.str
     """As GenerateRequest.request_id."""
+    @property
+    def attempt(self) -> global___Attempt:
+        """As GenerateRequest.attempt."""
+
     def __init__(
         self,
         *,
@@ -1168,8 +1209,10 @@ class TranscribeOptions(google.protobuf.message.Message):
         prompt: builtins.str = ...,
         temperature: builtins.float = ...,
         request_id: builtins.str = ...,
+        attempt: global___Attempt | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["language", b"language", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "temperature", b"temperature", "translate", b"translate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "language", b"language", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "temperature", b"temperature", "translate", b"translate"]) -> None: ...
 
 global___TranscribeOptions = TranscribeOptions
 
@@ -1360,6 +1403,7 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
     ENCODERS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     TRANSCRIBES_FIELD_NUMBER: builtins.int
+    USAGE_LOG_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
     """The context length: prompt and answer together."""
     max_request_bytes: builtins.int
@@ -1392,6 +1436,10 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
     def encoders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EncoderState]:
         """The encoders that it calls."""
 
+    @property
+    def usage_log(self) -> global___UsageLogState:
+        """Whether its usage lines are being written."""
+
     def __init__(
         self,
         *,
@@ -1406,11 +1454,38 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
         encoders: collections.abc.Iterable[global___EncoderState] | None = ...,
         version: builtins.str = ...,
         transcribes: builtins.bool = ...,
+        usage_log: global___UsageLogState | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kv_cache", b"kv_cache", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["encoders", b"encoders", "kv_cache", b"kv_cache", "max_model_len", b"max_model_len", "max_request_bytes", b"max_request_bytes", "modalities", b"modalities", "model", b"model", "running_requests", b"running_requests", "served_names", b"served_names", "transcribes", b"transcribes", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["kv_cache", b"kv_cache", "model", b"model", "usage_log", b"usage_log"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["encoders", b"encoders", "kv_cache", b"kv_cache", "max_model_len", b"max_model_len", "max_request_bytes", b"max_request_bytes", "modalities", b"modalities", "model", b"model", "running_requests", b"running_requests", "served_names", b"served_names", "transcribes", b"transcribes", "usage_log", b"usage_log", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___LlmServiceInfoResponse = LlmServiceInfoResponse
+
+@typing.final
+class UsageLogState(google.protobuf.message.Message):
+    """The state of a service's usage log."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: builtins.int
+    WAITING_LINES_FIELD_NUMBER: builtins.int
+    FULL_FIELD_NUMBER: builtins.int
+    problem: builtins.str
+    """Why lines are not being written. Empty if they are."""
+    waiting_lines: builtins.int
+    """Lines that wait in memory."""
+    full: builtins.bool
+    """Whether so many wait that Generate and Transcribe are refused with UNAVAILABLE."""
+    def __init__(
+        self,
+        *,
+        problem: builtins.str = ...,
+        waiting_lines: builtins.int = ...,
+        full: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["full", b"full", "problem", b"problem", "waiting_lines", b"waiting_lines"]) -> None: ...
+
+global___UsageLogState = UsageLogState
 
 @typing.final
 class KvCacheState(google.protobuf.message.Message):

@@ -1,0 +1,102 @@
+"""A request's tokens and timings, and its line in the usage log."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from triptych_common.media import Modality
+from triptych_common.telemetry import tracing
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A request's token counts."""
+
+    text_tokens: int = 0
+    media_tokens: Mapping[Modality, int] = field(default_factory=dict)
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def encoder_tokens(self) -> int:
+        return sum(self.media_tokens.values())
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.text_tokens + self.encoder_tokens
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def with_more(self, completion_tokens: int) -> "Usage":
+        return replace(self, completion_tokens=self.completion_tokens + completion_tokens)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The counts, in the shape that every path shows."""
+        media = {f"{modality}_tokens": self.media_tokens.get(modality, 0) for modality in Modality}
+        totals = {"encoder_tokens": self.encoder_tokens, "cached_tokens": self.cached_tokens}
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.total_tokens,
+            "prompt_tokens_details": {"text_tokens": self.text_tokens} | media | totals,
+        }
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Where a request's time went."""
+
+    preprocess_s: float = 0.0
+    encode_s: float = 0.0
+    queue_s: float = 0.0
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    first_token_s: float = 0.0
+    total_s: float = 0.0
+
+    def as_ms(self) -> dict[str, float]:
+        return {name.removesuffix("_s") + "_ms": seconds * 1e3 for name, seconds in asdict(self).items()}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try of a request, as the usage log names it."""
+
+    call: str  # "Generate" or "Transcribe".
+    request_id: str  # The caller may have chosen it, so it need not be unique.
+    usage_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # Shared only by the tries of one request.
+    number: int = 1
+
+
+@dataclass(frozen=True)
+class UsageRecord:
+    """How one try of a request ended, and what it used."""
+
+    attempt: Attempt
+    source: Literal["llm", "gateway"]
+    model: str  # Empty if the request reached none.
+    outcome: str
+    usage: Usage
+    timings: Timings
+
+    def as_line(self) -> str:
+        """Its JSON, with the current time and trace. Users store these lines, so no field ever changes or goes."""
+        fields = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": self.attempt.request_id,
+            "trace_id": tracing.trace_id(),
+            "model": self.model,
+            "call": self.attempt.call,
+            "outcome": self.outcome,
+            "usage": self.usage.as_dict(),
+            "timings": {name: round(ms, 3) for name, ms in self.timings.as_ms().items()},
+            "id": self.attempt.usage_id,
+            "attempt": self.attempt.number,
+            "source": self.source,
+        }
+        return json.dumps(fields)

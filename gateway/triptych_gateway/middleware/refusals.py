@@ -1,0 +1,58 @@
+"""The middleware that writes the usage line of a request that never reaches an LLM service."""
+
+import json
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from triptych_common.errors import RequestError
+from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
+from triptych_common.telemetry.usage_log import UsageLog
+from triptych_gateway.upstream.accounts import watching_handover
+
+CALLS = {
+    "/v1/chat/completions": "Generate",
+    "/v1/completions": "Generate",
+    "/v1/responses": "Generate",
+    "/v1/audio/transcriptions": "Transcribe",
+    "/v1/audio/translations": "Transcribe",
+}
+"""The routes that generate, each with the call that it makes."""
+
+
+class RefusalRecorder:
+    """ASGI middleware that gives one usage line to each generating request that ends before a replica is called.
+
+    The line's outcome is the code of the error sent, or `abort` if the client left first. It needs RequestTelemetry
+    outside it, and everything that can refuse a request inside.
+    """
+
+    def __init__(self, app: ASGIApp, usage_log: UsageLog) -> None:
+        self._app = app
+        self._usage_log = usage_log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] not in CALLS:
+            await self._app(scope, receive, send)
+            return
+        started = time.perf_counter()
+        outcome = "abort"
+
+        async def send_noting_error(message: Message) -> None:
+            nonlocal outcome
+            if not handover.happened and message.get("body"):  # With no replica's answer, it can only be an error.
+                outcome = json.loads(message["body"])["error"]["code"]
+            await send(message)
+
+        with watching_handover() as handover:
+            try:
+                await self._app(scope, receive, send_noting_error)
+            except Exception:
+                outcome = RequestError.code
+                raise
+            finally:
+                if not handover.happened:
+                    total_s = time.perf_counter() - started
+                    timings = Timings(preprocess_s=total_s, first_token_s=total_s, total_s=total_s)
+                    attempt = Attempt(CALLS[scope["path"]], scope["state"]["id"])
+                    self._usage_log.write(UsageRecord(attempt, "gateway", "", outcome, Usage(), timings))

@@ -1,0 +1,61 @@
+"""The gateway's own count of what one try of a request has used."""
+
+import time
+from typing import Any
+
+from triptych.v1 import llm_pb2 as pb
+from triptych_common.media import Modality
+from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
+
+
+class Meter:
+    """Counts the tokens in the events of one Generate or Transcribe call, which is all that a lost replica leaves.
+
+    Times are by time.perf_counter, and zero means not yet.
+    """
+
+    def __init__(self, attempt: Attempt, model: str) -> None:
+        self.outcome = "abort"  # Until the call fails.
+        self.is_finished = False
+        self._attempt = attempt
+        self._model = model
+        self._prompt = pb.PromptUsage()
+        self._cached_tokens = 0
+        self._completion_tokens = 0
+        self._started_at = time.perf_counter()
+        self._accepted_at = 0.0
+        self._first_token_at = 0.0
+        self._last_token_at = 0.0
+
+    def count(self, event: Any) -> None:
+        """Takes a GenerateResponse or a TranscribeResponse."""
+        match event.WhichOneof("event"):
+            case "delta":
+                delta = event.delta
+                self._cached_tokens = delta.cached_tokens
+                self._add_tokens(len(delta.token_ids))
+            case "segment":
+                self._add_tokens(len(event.segment.token_ids))
+            case "accepted":
+                self._prompt = event.accepted.usage.prompt_tokens_details
+                self._accepted_at = time.perf_counter()
+            case "finished":
+                self.is_finished = True
+
+    def record(self) -> UsageRecord:
+        """The usage so far. Stages that cannot be seen from outside the replica have a time of zero."""
+        now = time.perf_counter()
+        media_tokens = {modality: getattr(self._prompt, f"{modality}_tokens") for modality in Modality}
+        usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens, self._completion_tokens)
+        timings = Timings(
+            preprocess_s=(self._accepted_at or now) - self._started_at,
+            decode_s=self._last_token_at - self._first_token_at,
+            first_token_s=(self._first_token_at or now) - self._started_at,
+            total_s=now - self._started_at,
+        )
+        return UsageRecord(self._attempt, "gateway", self._model, self.outcome, usage, timings)
+
+    def _add_tokens(self, count: int) -> None:
+        self._completion_tokens += count
+        self._last_token_at = time.perf_counter()
+        self._first_token_at = self._first_token_at or self._last_token_at

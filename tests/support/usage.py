@@ -1,0 +1,58 @@
+"""Usage logs whose destination a test controls, and the bill that the docs derive from their lines."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from support.pictures import ROOT
+from triptych_common.telemetry.line_writer import LineWriter
+from triptych_common.telemetry.shared_file import SharedFile
+
+PIPE_BYTES = 4096
+
+
+class Outlet:
+    """A LineWriter on a descriptor that can be pointed elsewhere, as when a disk fills and is cleared again."""
+
+    def __init__(self, file):
+        self._file = file
+        self._descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self.writer = LineWriter(SharedFile(self._descriptor))
+
+    def fill_disk(self):
+        self._point_at("/dev/full")
+
+    def mend(self):
+        self._point_at(self._file)
+
+    def lines(self):
+        assert not self.writer.flush(60)
+        return [json.loads(line) for line in self._file.read_text().splitlines()]
+
+    def _point_at(self, path):
+        with open(path, "ab") as file:
+            os.dup2(file.fileno(), self._descriptor)
+
+
+@contextlib.contextmanager
+def small_pipe():
+    """Gives the reading end as a file and the writing end as a descriptor."""
+    reading, writing = os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    with open(reading, "rb") as reader, open(writing, "wb"):
+        yield reader, writing
+
+
+def documented_bill(lines):
+    """The totals by the command in docs/usage.md."""
+    if not shutil.which("jq"):
+        pytest.skip("no jq")
+    (program,) = re.findall(r"jq -s '(.+?)'", (ROOT / "docs" / "usage.md").read_text(), re.DOTALL)
+    log = "".join(json.dumps(line) + "\n" for line in lines)
+    return json.loads(subprocess.check_output(["jq", "-s", program], input=log, text=True))
