@@ -1,0 +1,73 @@
+"""The steps from an image file to its pixels."""
+
+import contextlib
+import io
+
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
+
+from triptych_encoder.images import jpeg, samples
+from triptych_encoder.images.levels import to_eight_bits
+from triptych_encoder.images.opening import open_image, refusing
+from triptych_encoder.images.transparency import flatten
+
+_SRGB = ImageCms.createProfile("sRGB")
+
+
+def decode_image(data: bytes, max_pixels: int) -> Image.Image:
+    """Decodes the first frame at its full size. Raises InvalidMedia, or TooLarge before it spends the memory."""
+    with refusing(data, max_pixels):
+        # Each step's result takes the one name, so that no more than two full images exist at a time.
+        image = _load_eight_bits(data, max_pixels)
+        profile = image.info.get("icc_profile")
+        if not image.has_transparency_data:
+            return _to_srgb(image, profile)
+        if image.mode not in ("LA", "RGBA"):
+            image = image.convert("LA" if image.mode in ("1", "L", "La") else "RGBA")
+        alpha = image.getchannel("A")
+        image = image.convert(image.mode[:-1])
+        image = _to_srgb(image, profile)
+        return flatten(image, alpha)
+
+
+def _load_eight_bits(data: bytes, max_pixels: int) -> Image.Image:
+    """The upright picture, in the file's own colours and with its profile."""
+    if data.startswith(jpeg.SIGNATURE):
+        return _load_jpeg(data, max_pixels)
+    file = open_image(data, max_pixels)
+    if (depth := samples.prepare(file)) is None:
+        return _load(file)
+    image = to_eight_bits(_load(file), depth, lambda: samples.load_low_bytes(open_image(data, max_pixels), _load))
+    image.info["icc_profile"] = file.info.get("icc_profile")
+    return image
+
+
+def _load_jpeg(data: bytes, max_pixels: int) -> Image.Image:
+    try:
+        return _load(open_image(data, max_pixels))
+    except UnidentifiedImageError:
+        raise
+    except OSError as error:
+        cause = str(error)  # Its traceback holds the pixels.
+    if whole := jpeg.with_end_marker(data):
+        return _load(open_image(whole, max_pixels))
+    raise OSError(cause)
+
+
+def _load(file: ImageFile) -> Image.Image:
+    """Decodes the pixels, and turns them upright."""
+    file.load()
+    with contextlib.suppress(Exception):  # Broken EXIF is common, and viewers show the picture anyway.
+        ImageOps.exif_transpose(file, in_place=True)
+    return file._new(file.im)  # The same pixels without the file, whose decoder may hold twice as much.
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "L", "CMYK", "LAB"):
+        image = image.convert("RGB")
+    if profile:
+        with contextlib.suppress(ImageCms.PyCMSError, OSError):  # Viewers ignore a broken or misfit profile.
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if not (source.profile.profile_description or "").startswith("sRGB"):
+                return ImageCms.profileToProfile(image, source, _SRGB, outputMode="RGB") or image
+    return image if image.mode == "RGB" else image.convert("RGB")
