@@ -1,60 +1,93 @@
-"""Decodes an audio file to 16 kHz mono, a little at a time."""
+"""Decodes an audio file to 16 kHz mono, a little at a time, with every sound at the time when a player plays it."""
 
 import contextlib
 import functools
 import itertools
-import re
-import struct
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
-from numpy.typing import NDArray
 
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
-from triptych_encoder.containers import Wanted, always, opened, packets
+from triptych_common.models.silence import is_steady_noise
+from triptych_encoder.channels import Samples, mix_down
+from triptych_encoder.containers import (
+    Wanted,
+    always,
+    check_wanted,
+    demuxer_of,
+    is_stamped,
+    longest_gap_s,
+    opened,
+    packets,
+    tracks,
+)
+from triptych_encoder.gaps import with_gaps
+from triptych_encoder.headers import declared_bytes, declared_seconds
+from triptych_encoder.joins import split_files
 from triptych_encoder.loudness import measure_loudness
-
-Samples = NDArray[np.float32]
+from triptych_encoder.survey import survey
 
 _RATES = range(1_000, 768_001)  # Beyond these, the resampler's memory has no bound.
-_BLOCK = 1 << 16  # Values converted at once: a frame at a time costs more than decoding does.
-_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-_SLACK_S = 0.25  # What a healthy file may lack of its declared length.
-_UNKNOWN_SIZE = 0x7F00_0000  # Programs that write to a pipe declare this many bytes or more.
-_MP3_FRAMES = rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f]|VBRI.{10})(.{4})"  # Odd flags: a count.
-_SEGMENT_SIZE = rb"\x18\x53\x80\x67\x01(\0.{6})"  # A live recording has all ones.
-_ASF_SIZE = rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}\x02"  # File properties, flagged as no broadcast.
+_SLACK_S = 0.25  # By which a healthy file may differ from its declared length.
+_MOST_TRACKS = 16
+_IDLE_TRACK_DB = -40
 _NOTHING: Samples = np.empty(0, np.float32)
+_SILENCE: Samples = np.zeros(40 * LOUDNESS_SAMPLES, np.float32)
 
 
-def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Description:
-    """A recording's length and loudness. It decodes the whole file, because headers may be wrong or say nothing."""
-    count = 0
-    loudness = bytearray()
-    rest = _NOTHING  # Samples whose loudness is not yet measured.
-    with contextlib.closing(_blocks(data, wanted)) as blocks:
-        for block in blocks:
-            count += len(block)
-            if count > max_seconds * SAMPLE_RATE:
-                raise TooLarge(f"The audio is longer than {max_seconds:g} seconds (--max-media-duration).")
-            rest = np.concatenate([rest, block])
-            whole, rest = np.split(rest, [len(rest) - len(rest) % LOUDNESS_SAMPLES])
-            loudness += measure_loudness(whole)
-    return Description(Size(samples=count), bytes(loudness) + measure_loudness(rest))
+class Track(NamedTuple):
+    """One of a file's sound tracks."""
+
+    number: int = 0  # The default track is the first.
+    lead_s: float = 0.0  # Of silence before it, while the file's other streams play.
+
+
+_MAIN_TRACK = Track()
+
+
+@dataclass(frozen=True)
+class Recording(Description):
+    """The description of one track."""
+
+    track: Track = _MAIN_TRACK
+
+
+def measure_audio(data: bytes, max_seconds: float, wanted: Wanted) -> Recording:
+    """The length and loudness of the first track that is not silent, or else of the first.
+
+    It decodes the whole track, because headers may be wrong or say nothing.
+    """
+    silent = None
+    for number in range(_MOST_TRACKS):
+        lead_s, track_count = _check_packets(data, number, max_seconds, wanted)
+        recording = _measure_track(data, Track(number, lead_s), max_seconds, wanted)
+        if not is_steady_noise(recording.loudness, _IDLE_TRACK_DB):
+            return recording
+        if recording.size.samples:
+            silent = silent or recording
+        if number + 1 >= track_count:
+            break
+    else:
+        raise TooLarge(f"The audio's first {_MOST_TRACKS} tracks are silent, and no more are read.")
+    if not silent:
+        raise InvalidMedia("The audio has no samples: it is empty, damaged or truncated.")
+    return silent
 
 
 class AudioReader:
-    """Reads stretches of the samples that `measure_audio` counted.
+    """Reads stretches of the samples that `measure_audio` counted, given the `track` that it chose.
 
     It never seeks, since lossy codecs would then give other values.
     """
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, track: Track = _MAIN_TRACK) -> None:
         self._data = data
+        self._track = track
         self._wanted: Wanted = always
         self._blocks: Generator[Samples, None, None] | None = None
         self._held = _NOTHING  # The samples from the last read's start to `_end`.
@@ -84,7 +117,7 @@ class AudioReader:
 
     def _advance(self, first: int, end: int) -> None:
         """Decodes at least up to sample `end`, and holds what lies from `first` on."""
-        self._blocks = self._blocks or _blocks(self._data, lambda: self._wanted())
+        self._blocks = self._blocks or _blocks(self._data, self._track, lambda: self._wanted())
         parts = [_tail(self._held, self._end - first)]
         while self._end < end and (block := next(self._blocks, None)) is not None:
             self._end += len(block)
@@ -97,25 +130,105 @@ def _tail(samples: Samples, count: int) -> Samples:
     return samples[-count:] if count > 0 else _NOTHING
 
 
-def _blocks(data: bytes, wanted: Wanted) -> Generator[Samples, None, None]:
-    """Yields a file's sound as blocks of 16 kHz mono. At the end, raises InvalidMedia if some of it was missing."""
-    with opened(data, "audio", codec_whitelist=_audio_decoders()) as (file, stream):
-        count = 0
-        lost_ticks = 0  # The length of the packets that did not decode, in the stream's time base.
+def _check_packets(data: bytes, number: int, max_seconds: float, wanted: Wanted) -> tuple[float, int]:
+    """Refuses a track that is too long or incomplete, without decoding. Returns its lead and the count of tracks."""
+    lead_s = None
+    total_s = 0.0
+    track_count = 0
 
-        def frames() -> Iterator[av.AudioFrame]:
-            nonlocal lost_ticks
-            for packet in itertools.chain(packets(file, stream, wanted), [None]):
-                try:
-                    yield from stream.decode(packet)
-                except av.FFmpegError:  # Players skip a bad packet. It is often a tag.
-                    lost_ticks += (packet and packet.duration) or 0
+    def check(_: int, seconds: float) -> None:
+        _check_length(total_s + seconds - _SLACK_S, max_seconds)
 
-        for rate, run in itertools.groupby(frames(), lambda frame: frame.sample_rate):
-            for block in _resampled(_mono(run), rate):
-                count += len(block)
-                yield block
-        _check_whole(data, file, stream, count / SAMPLE_RATE, float(lost_ticks * stream.time_base))
+    for part in split_files(data, wanted):
+        with opened(part, "audio", number, codec_whitelist=_audio_decoders()) as (file, stream):
+            track_count = max(track_count, len(tracks(file, "audio")))
+            _checked_rate(stream.rate or SAMPLE_RATE)  # A wrong one would look like a wrong length.
+            length_s = _header_seconds(part, file, stream)
+            if is_stamped(file) or not length_s:
+                found = survey(part, file, stream, wanted, check)
+                _check_whole(found.present_s, found.missing_s)
+                length_s = found.length_s
+                lead_s = found.lead_s if lead_s is None else lead_s
+            total_s += length_s
+            check(0, lead_s or 0.0)
+    return lead_s or 0.0, track_count
+
+
+def _measure_track(data: bytes, track: Track, max_seconds: float, wanted: Wanted) -> Recording:
+    count = 0
+    loudness = bytearray()
+    rest = _NOTHING  # Samples whose loudness is not yet measured.
+    with contextlib.closing(_blocks(data, track, wanted)) as blocks:
+        for block in blocks:
+            count += len(block)
+            _check_length(count / SAMPLE_RATE, max_seconds)
+            rest = np.concatenate([rest, block])
+            whole, rest = np.split(rest, [len(rest) - len(rest) % LOUDNESS_SAMPLES])
+            loudness += measure_loudness(whole)
+    return Recording(Size(samples=count), bytes(loudness) + measure_loudness(rest), track)
+
+
+def _blocks(data: bytes, track: Track, wanted: Wanted) -> Generator[Samples, None, None]:
+    """Yields a track as blocks of 16 kHz mono. At the end of a file, raises InvalidMedia if some of it was missing."""
+    yield from _silence(track.lead_s, wanted)
+    for part in split_files(data, wanted):
+        with opened(part, "audio", track.number, codec_whitelist=_audio_decoders()) as (file, stream):
+            frames = _with_total_gaps(with_gaps(_decoded(part, file, stream, wanted), longest_gap_s(file, stream)))
+            filled_s = 0.0
+            for (gaps_s, rate), run in itertools.groupby(frames, lambda each: (each[0], each[1].sample_rate)):
+                yield from _silence(gaps_s - filled_s, wanted)
+                filled_s = gaps_s
+                yield from _resampled(mix_down(frame for _, frame in run), rate)
+
+
+def _with_total_gaps(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[tuple[float, av.AudioFrame]]:
+    """Each frame with the seconds of all gaps so far, given it with those of the gap before it."""
+    gaps_s = 0.0
+    for gap_s, frame in frames:
+        gaps_s += gap_s
+        yield gaps_s, frame
+
+
+def _silence(seconds: float, wanted: Wanted) -> Iterator[Samples]:
+    for left in range(round(seconds * SAMPLE_RATE), 0, -len(_SILENCE)):
+        check_wanted(wanted)
+        yield _SILENCE[:left]
+
+
+def _decoded(
+    data: bytes, file: InputContainer, stream: av.AudioStream, wanted: Wanted
+) -> Iterator[tuple[av.AudioFrame, float | None, float]]:
+    """Yields each frame with its time stamp and its length. At the end, raises InvalidMedia if some were missing."""
+    tick_s = float(stream.time_base or 0)
+    stamped = is_stamped(file)
+    heard_s = lost_s = 0.0
+    for packet in itertools.chain(packets(file, stream, wanted), [None]):
+        try:
+            frames = stream.decode(packet)
+        except av.FFmpegError:  # Players skip a bad packet. It is often a tag.
+            lost_s += ((packet and packet.duration) or 0) * tick_s
+            continue
+        for frame in frames:
+            length_s = frame.samples / _checked_rate(frame.sample_rate)
+            heard_s += length_s
+            yield frame, frame.pts * tick_s if stamped and frame.pts is not None else None, length_s
+    if not declared_bytes(data) and demuxer_of(file) != "matroska":  # Junk after the sound has come as packets too.
+        lost_s = 0
+    _check_whole(heard_s, lost_s + (0 if stamped else _shortfall_s(data, file, stream, heard_s)))
+
+
+def _header_seconds(data: bytes, file: InputContainer, stream: av.AudioStream) -> float:
+    """The length of a file without time stamps, if that takes no reading. Otherwise 0."""
+    if (stream.codec_context.name or "").startswith("pcm_") and 0 < declared_bytes(data) <= len(data):
+        return float((stream.duration or 0) * (stream.time_base or 0))
+    return declared_seconds(data, demuxer_of(file), stream)
+
+
+def _shortfall_s(data: bytes, file: InputContainer, stream: av.AudioStream, heard_s: float) -> float:
+    """The seconds that a file without time stamps lacks of its declared length."""
+    if declared_s := declared_seconds(data, demuxer_of(file), stream):
+        return max(declared_s - heard_s, 0)
+    return heard_s * max(declared_bytes(data) / len(data) - 1, 0)
 
 
 @functools.cache
@@ -129,43 +242,7 @@ def _audio_decoders() -> str:
     return ",".join(names)
 
 
-def _mono(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
-    """Mixes frames of any sample format and layout down to blocks of mono."""
-    for (name, channels), run in itertools.groupby(frames, lambda each: (each.format.name, each.layout.nb_channels)):
-        dtype = np.dtype(_TYPES[name.removesuffix("p")])  # A final "p" means one plane for each channel.
-        parts = []
-        size = 0
-        for frame in run:
-            planes: Any = frame.planes  # `to_ndarray` knows no 64-bit integers.
-            if name.endswith("p"):
-                parts.append(np.array([np.frombuffer(plane, dtype, frame.samples) for plane in planes]))
-            else:
-                parts.append(np.frombuffer(planes[0], dtype, frame.samples * channels).reshape(-1, channels).T)
-            if (size := size + parts[-1].size) >= _BLOCK:
-                yield _mean(np.concatenate(parts, axis=1))
-                parts = []
-                size = 0
-        if size:
-            yield _mean(np.concatenate(parts, axis=1))
-
-
-def _mean(channels: NDArray[np.number]) -> Samples:
-    """The mean of [channels, samples], as floats from -1 to 1.
-
-    FFmpeg's own mix changes the level, drops a channel of 5.1 and refuses layouts that it does not know.
-    """
-    if channels.dtype.kind == "f":
-        levels = np.nan_to_num(channels).clip(-1, 1)
-    elif channels.dtype.kind == "u":
-        levels = channels.astype(np.float32) / 128 - 1
-    else:
-        levels = channels.astype(np.float32) / 2.0 ** (8 * channels.itemsize - 1)
-    return np.ascontiguousarray(levels, np.float32).mean(axis=0)
-
-
 def _resampled(blocks: Iterable[Samples], rate: int) -> Iterator[Samples]:
-    if rate not in _RATES:
-        raise InvalidMedia(f"The audio's sample rate is {rate:,} Hz; it may be {_RATES[0]:,} to {_RATES[-1]:,}.")
     resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, threads=1)
     for frame in itertools.chain((_frame(block, rate) for block in blocks), [None]):
         for out in resampler.resample(frame):
@@ -178,72 +255,20 @@ def _frame(samples: Samples, rate: int) -> av.AudioFrame:
     return frame
 
 
-def _check_whole(data: bytes, file: InputContainer, stream: av.AudioStream, heard_s: float, lost_s: float) -> None:
-    """Refuses a recording of which less decoded than its header declares.
+def _checked_rate(rate: int) -> int:
+    if rate not in _RATES:
+        raise InvalidMedia(f"The audio's sample rate is {rate:,} Hz; it may be {_RATES[0]:,} to {_RATES[-1]:,}.")
+    return rate
 
-    Nobody could tell otherwise, since a transcript of half a recording looks like a transcript of all of it.
-    """
-    demuxer = file.format.name.partition(",")[0]
-    if declared_s := _declared_seconds(data, demuxer, stream):
-        missing_s = declared_s - heard_s
-    else:
-        missing_s = heard_s * max(_declared_bytes(data, demuxer, stream) / len(data) - 1, 0)
-    if demuxer in ("mov", "matroska"):  # Elsewhere, junk after the sound comes as packets too.
-        missing_s += lost_s
+
+def _check_length(seconds: float, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise TooLarge(f"The audio is longer than {max_seconds:g} seconds (--max-media-duration).")
+
+
+def _check_whole(present_s: float, missing_s: float) -> None:
+    """Refuses a part of a recording, since its transcript would look like a transcript of all of it."""
     if missing_s > _SLACK_S:
         raise InvalidMedia(
-            f"The audio is truncated or damaged: {heard_s:.1f} seconds of about {heard_s + missing_s:.1f} decode."
+            f"The audio is truncated or damaged: {present_s:.1f} seconds of about {present_s + missing_s:.1f} decode."
         )
-    if not heard_s:
-        raise InvalidMedia("The audio has no samples: it is empty, damaged or truncated.")
-
-
-def _declared_seconds(data: bytes, demuxer: str, stream: av.AudioStream) -> float:
-    """The length that the header declares, or 0 if the file does not count its samples.
-
-    FFmpeg's duration will not do for other files, since it does not say when that is a guess.
-    """
-    if demuxer in ("flac", "wv"):
-        return float((stream.duration or 0) * (stream.time_base or 0))
-    if demuxer != "mp3" or not stream.rate:
-        return 0
-    start = 0
-    while data.startswith(b"ID3", start):
-        start += 10 + functools.reduce(lambda size, byte: size << 7 | byte, data[start + 6 : start + 10], 0)
-    header = re.search(_MP3_FRAMES, data[start : start + 64], re.S)
-    frames = int.from_bytes(header[1]) - 4 if header else 0  # The first and last are padding.
-    return max(frames, 0) * (1152 if stream.rate >= 32_000 else 576) / stream.rate
-
-
-def _declared_bytes(data: bytes, demuxer: str, stream: av.AudioStream) -> int:
-    """The offset at which the header says that the sound ends, or 0 if it does not say."""
-    match demuxer:
-        case "wav" if data.startswith(b"RF64"):
-            return size if (size := int.from_bytes(data[28:36], "little")) < 1 << 62 else 0
-        case "wav":
-            return _chunk_end(data, b"data", "<4sI" if data.startswith(b"RIFF") else ">4sI")
-        case "aiff":
-            return _chunk_end(data, b"SSND", ">4sI")
-        case "caf":
-            return _chunk_end(data, b"data", ">4sQ", at=8, align=1)
-        case "avi":
-            return size if (size := int.from_bytes(data[4:8], "little")) < _UNKNOWN_SIZE else 0
-        case "mov" if len(stream.index_entries):
-            return stream.index_entries[-1].pos
-        case "matroska" if segment := re.search(_SEGMENT_SIZE, data[:128], re.S):
-            return int.from_bytes(segment[1])
-        case "asf" if properties := re.search(_ASF_SIZE, data[:65536], re.S):
-            return int.from_bytes(properties[1], "little")
-    return 0
-
-
-def _chunk_end(data: bytes, name: bytes, header: str, at: int = 12, align: int = 2) -> int:
-    """The declared end of the chunk called `name`, or 0. `header` is the struct format of a chunk's name and size."""
-    for _ in range(100):
-        if (body := at + struct.calcsize(header)) > len(data):
-            break
-        found, size = struct.unpack_from(header, data, at)
-        if found == name:
-            return body + size if size < _UNKNOWN_SIZE else 0
-        at = body + size + size % align
-    return 0

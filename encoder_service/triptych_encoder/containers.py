@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import math
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -19,6 +20,9 @@ Wanted = Callable[[], bool]
 
 # A whitelist, because FFmpeg would also follow playlists and scripts to other files, and guess at headerless data.
 _DEMUXERS = "wav,w64,aiff,caf,au,flac,wv,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,asf,avi,flv,mpegts,mpeg,gif,apng"
+_STAMPED = ("ogg", "mov", "matroska", "asf", "avi", "flv", "mpegts", "mpeg", "gif", "apng")
+_SPLICED = ("mpegts", "mpeg")
+_LONGEST_SPLICED_GAP_S = {"audio": 60, "video": 10}
 _TAKEN = {
     "audio": "Audio may be WAV, MP3, FLAC, Ogg, M4A, AAC, WebM, AIFF, CAF, AMR, WMA or the sound of a video.",
     "video": "Video may be MP4, MOV, WebM, MKV, AVI, MPEG-TS, MPEG, FLV, WMV or GIF.",
@@ -39,28 +43,76 @@ def always() -> bool:
     return True
 
 
+def check_wanted(wanted: Wanted) -> None:
+    """Raises CancelledError if `wanted` returns false. Every long loop calls this at each step."""
+    if not wanted():
+        raise CancelledError
+
+
 @contextlib.contextmanager
-def opened(data: bytes, kind: Kind, **options: str) -> Iterator[tuple[InputContainer, Any]]:
-    """Yields the file and its main stream of that kind. Within the block, FFmpeg's errors become `InvalidMedia`."""
+def opened(data: bytes, kind: Kind, track: int = 0, **options: str) -> Iterator[tuple[InputContainer, Any]]:
+    """Yields the file and one of its `tracks`, or the last if it has too few. FFmpeg discards the other streams.
+
+    Within the block, FFmpeg's errors become `InvalidMedia`.
+    """
     file = _open(data, kind, options)
     try:
         with file:
-            yield file, _main_stream(file, kind)
+            chosen = tracks(file, kind)[: track + 1][-1]
+            for stream in file.streams:
+                stream.discard = Discard.default if stream is chosen else Discard.all
+            yield file, chosen
     except av.error.PatchWelcomeError:
-        raise InvalidMedia(f"The {kind} changes format midway, or uses a feature that cannot be decoded.") from None
+        raise InvalidMedia(
+            f"The {kind} is truncated, changes format midway, or uses a feature that cannot be decoded."
+        ) from None
     except av.FFmpegError as error:
         raise InvalidMedia(f"The {kind} is damaged or cannot be decoded: {error.strerror}.") from None
 
 
-def packets(file: InputContainer, stream: Stream, wanted: Wanted) -> Iterator[Any]:
-    """Yields the stream's packets that hold data, up to the end of the file or to where it can no longer be parsed.
+def tracks(file: InputContainer, kind: Kind) -> list[Stream]:
+    """The streams of that kind that can be decoded, the default one first. Raises InvalidMedia if there is none."""
+    streams = played_streams(file)
+    if not (fitting := [each for each in streams if each.type == kind]):
+        raise InvalidMedia(_why_no_stream(file.format.name, kind, {each.type for each in streams}))
+    if not (decodable := [each for each in fitting if each.codec_context is not None]):
+        raise InvalidMedia(f"The {kind} is in a codec that this server cannot decode.")
+    return sorted(decodable, key=lambda each: not each.disposition & Disposition.default)
+
+
+def played_streams(file: InputContainer) -> list[Stream]:
+    """The streams of sound and of moving pictures."""
+    streams = [each for each in file.streams if each.type in ("audio", "video")]
+    return [each for each in streams if not each.disposition & Disposition.attached_pic]
+
+
+def demuxer_of(file: InputContainer) -> str:
+    return file.format.name.partition(",")[0]
+
+
+def is_stamped(file: InputContainer) -> bool:
+    """Whether the file stores time stamps. For any other, FFmpeg makes them up."""
+    return demuxer_of(file) in _STAMPED
+
+
+def is_spliced(file: InputContainer) -> bool:
+    """Whether the format is made for broadcast, in which packets get lost and the clock may jump."""
+    return demuxer_of(file) in _SPLICED
+
+
+def longest_gap_s(file: InputContainer, stream: Stream) -> float:
+    """The longest step of the stream's clock that is time passing, and no jump."""
+    return _LONGEST_SPLICED_GAP_S[stream.type] if is_spliced(file) else math.inf
+
+
+def packets(file: InputContainer, stream: Stream | None, wanted: Wanted) -> Iterator[Any]:
+    """Yields the packets with data of one stream or of all, up to the file's end or to where it cannot be parsed.
 
     Raises CancelledError once `wanted` returns false.
     """
     try:
-        for packet in file.demux(stream):
-            if not wanted():
-                raise CancelledError
+        for packet in file.demux(stream) if stream else file.demux():
+            check_wanted(wanted)
             if packet.size:  # An empty one would end the decoder.
                 yield packet
     except IndexError:  # PyAV's, at the end of a file in which a stream began late.
@@ -84,19 +136,6 @@ def _open(data: bytes, kind: Kind, options: dict[str, str]) -> InputContainer:
         raise InvalidMedia(f"The {kind} is damaged or truncated: its header or index cannot be read.")
     cause = f"{what}, not {kind}" if what else f"not {kind}, or its header is damaged"
     raise InvalidMedia(f"The data is {cause}. {_TAKEN[kind]}")
-
-
-def _main_stream(file: InputContainer, kind: Kind) -> Stream:
-    """Picks the default stream of that kind, or else the first, and has FFmpeg discard the others."""
-    streams = [each for each in file.streams if not each.disposition & Disposition.attached_pic]
-    if not (fitting := [each for each in streams if each.type == kind]):
-        raise InvalidMedia(_why_no_stream(file.format.name, kind, {each.type for each in streams}))
-    if not (decodable := [each for each in fitting if each.codec_context is not None]):
-        raise InvalidMedia(f"The {kind} is in a codec that this server cannot decode.")
-    main = max(decodable, key=lambda each: bool(each.disposition & Disposition.default))
-    for stream in file.streams:
-        stream.discard = Discard.default if stream is main else Discard.all
-    return main
 
 
 def _why_no_stream(demuxer: str, kind: Kind, present: set[str]) -> str:

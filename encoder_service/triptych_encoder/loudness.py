@@ -16,6 +16,7 @@ _QUIETEST_POWER = 1e-25  # -250 dB, which still fits in a byte.
 def measure_loudness(samples: NDArray[np.float32]) -> bytes:
     """One byte for each LOUDNESS_SAMPLES: the decibels by which their RMS is below full scale.
 
+    The RMS is taken about their mean, since a constant offset makes no sound.
     Samples left over at the end get a byte of their own.
     """
     whole, rest = np.split(samples, [len(samples) - len(samples) % LOUDNESS_SAMPLES])
@@ -56,6 +57,8 @@ def _deferred(numba_decorator: Callable[..., Any]) -> Callable[..., Any]:
 def _decibels(samples: NDArray[np.float32], frame_length: int) -> bytes:
     if not len(samples):
         return b""
-    (rms,) = import_rms()(y=samples, frame_length=frame_length, hop_length=frame_length, center=False)
+    frames = samples.reshape(-1, frame_length)
+    centred = (frames - frames.mean(axis=1, dtype=np.float64, keepdims=True).astype(np.float32)).ravel()
+    (rms,) = import_rms()(y=centred, frame_length=frame_length, hop_length=frame_length, center=False)
     power = np.square(rms).clip(_QUIETEST_POWER, 1)
     return bytes((-10 * np.log10(power)).round().astype(np.uint8))

@@ -9,9 +9,10 @@ from PIL import Image
 
 from triptych_common.media import Description, Modality, Size
 from triptych_common.settings import EncoderSettings
-from triptych_encoder.audio import AudioReader, measure_audio
+from triptych_encoder.audio import AudioReader, Recording, measure_audio
+from triptych_encoder.frame_lists import FrameList, FrameListReader, is_frame_list, measure_frame_list
 from triptych_encoder.images import decode_image
-from triptych_encoder.video import VideoReader, measure_video
+from triptych_encoder.video import VideoLimits, VideoReader, measure_video
 
 
 class FileSource:
@@ -19,9 +20,10 @@ class FileSource:
 
     def __init__(self, description: Description, content: bytes | Image.Image) -> None:
         self.original = description.size
+        self._description = description
         self._content = content
         self._audio: AudioReader | None = None
-        self._video: VideoReader | None = None
+        self._video: VideoReader | FrameListReader | None = None
         self._open = True
         self._reading = threading.Lock()
 
@@ -29,13 +31,13 @@ class FileSource:
         if isinstance(self._content, Image.Image):
             return self._content
         with self._reading:
-            self._video = self._video or VideoReader(self._content, self.original)
+            self._video = self._video or _video_reader(self._content, self._description)
             return self._video.frame(frame, lambda: self._open)
 
     def samples(self, window: range) -> NDArray[np.float32]:
-        assert isinstance(self._content, bytes)
+        assert isinstance(self._content, bytes) and isinstance(self._description, Recording)
         with self._reading:
-            self._audio = self._audio or AudioReader(self._content)
+            self._audio = self._audio or AudioReader(self._content, self._description.track)
             return self._audio.read(window.start, len(window), lambda: self._open)
 
     def close(self) -> None:
@@ -60,7 +62,19 @@ def decode(
         return description, FileSource(description, picture)
     if modality == Modality.AUDIO:
         description = measure_audio(data, limits.max_media_duration, wanted)
-        return description, FileSource(description, data)
-    size = measure_video(data, limits.max_media_duration, limits.max_image_pixels, limits.max_video_pixels, wanted)
-    description = Description(size)
+    else:
+        description = _describe_video(data, limits, wanted)
     return description, FileSource(description, data)
+
+
+def _describe_video(data: bytes, settings: EncoderSettings, wanted: Callable[[], bool]) -> Description:
+    limits = VideoLimits(settings.max_media_duration, settings.max_image_pixels, settings.max_video_pixels)
+    if is_frame_list(data):
+        return measure_frame_list(data, limits, wanted)
+    return Description(measure_video(data, limits, wanted))
+
+
+def _video_reader(data: bytes, description: Description) -> VideoReader | FrameListReader:
+    if isinstance(description, FrameList):
+        return FrameListReader(data, description)
+    return VideoReader(data, description.size)

@@ -5,6 +5,7 @@ import errno
 import math
 import struct
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ from PIL import Image
 
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import Size
-from triptych_encoder.containers import Wanted, always, opened, packets
+from triptych_encoder.containers import Wanted, always, is_spliced, longest_gap_s, opened, packets
+from triptych_encoder.headers import declared_frames
+from triptych_encoder.joins import first_file_end
+from triptych_encoder.survey import survey
 
 _THREADS = 4  # Each holds a frame.
-_SPLICED = ("mpegts", "mpeg")  # Their clocks may jump.
-_LONGEST_STEP_S = 10  # In those, a longer one is a jump.
+_SLACK_S = 1.0  # A video may lack this much, as after a glitch, if that is no more than this share of it.
+_SLACK_SHARE = 0.1
 _TURNS = {  # By the signs of the display matrix's a, b, c and d.
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
@@ -41,7 +45,7 @@ class _Shown(NamedTuple):
     length_s: float
 
 
-class _Limits(NamedTuple):
+class VideoLimits(NamedTuple):
     """The most that a video may have. `check` raises TooLarge for any given value that is over its limit."""
 
     seconds: float
@@ -59,18 +63,16 @@ class _Limits(NamedTuple):
             raise TooLarge(f"The video's frames have more than {self.total_pixels:,} pixels (--max-video-pixels).")
 
 
-def measure_video(
-    data: bytes, max_seconds: float, max_frame_pixels: int, max_total_pixels: int, wanted: Wanted
-) -> Size:
+def measure_video(data: bytes, limits: VideoLimits, wanted: Wanted) -> Size:
     """A video's sides as shown, frames and duration. It decodes them all, as headers may be wrong or say nothing."""
-    limits = _Limits(max_seconds, max_frame_pixels, max_total_pixels)
-    _check_packets(data, limits, wanted)
+    surveyed_s = _check_packets(data, limits, wanted)
     # The decoder's own guard counts its padding, so it gets room, and the exact check comes after.
-    guard = {"max_pixels": str(min(2 * max_frame_pixels + (1 << 16), 2**31 - 1))}
-    with opened(data, "video", **guard) as (file, stream):
+    guard = {"max_pixels": str(min(2 * limits.frame_pixels + (1 << 16), 2**31 - 1))}
+    with opened(data, "video", track=0, **guard) as (file, stream):
         stream.codec_context.options = guard
         count = pixels = width = height = 0
-        for last in _timed(file, stream, _decoded(file, stream, wanted, limits)):
+        tally = _Tally()
+        for last in _timed(file, stream, _decoded(file, stream, wanted, tally, limits)):
             if not count:
                 width, height = _display_sides(stream, last.frame)
                 limits.check(width, height)
@@ -80,6 +82,10 @@ def measure_video(
         if not count:
             raise InvalidMedia("The video has no frames: it is empty, damaged or truncated.")
         duration_s = _duration(stream, count, last)
+        if not is_spliced(file):
+            lost_share = max(tally.lost_share, 1 - count / max(declared_frames(data), count))
+            whole_s = max(surveyed_s, duration_s / count)
+            _check_whole((1 - lost_share) * whole_s, lost_share * whole_s)
     limits.check(seconds=duration_s)
     return Size(width, height, count, duration_s)
 
@@ -130,7 +136,7 @@ class VideoReader:
         """Yields each frame with the time at which the next replaces it."""
         previous = None
         with opened(self._data, "video") as (file, stream):
-            for shown in _timed(file, stream, _decoded(file, stream, lambda: self._wanted())):
+            for shown in _timed(file, stream, _decoded(file, stream, lambda: self._wanted(), _Tally())):
                 if previous is None:
                     self._turn = _turn(shown.frame)
                 else:
@@ -148,42 +154,70 @@ class VideoReader:
         return image if self._turn is None else image.transpose(self._turn)
 
 
-def _check_packets(data: bytes, limits: _Limits, wanted: Wanted) -> None:
-    """Refuses what is plainly too large before any of it is decoded."""
+def _check_packets(data: bytes, limits: VideoLimits, wanted: Wanted) -> float:
+    """Refuses what is plainly too large or incomplete before any of it is decoded. Returns its rough seconds."""
     with opened(data, "video", codec_whitelist="none") as (file, stream):
         width, height = stream.codec_context.width, stream.codec_context.height
         limits.check(width, height)
-        first_pts = None
-        seconds = 0.0
-        for count, packet in enumerate(each for each in packets(file, stream, wanted) if not each.is_discard):
-            if packet.pts is not None and file.format.name not in _SPLICED:
-                first_pts = packet.pts if first_pts is None else first_pts
-                seconds = float((packet.pts - first_pts) * stream.time_base)
-            limits.check(total_pixels=count // 2 * width * height, seconds=seconds)  # A frame may be two fields.
+
+        def check(number: int, seconds: float) -> None:
+            limits.check(total_pixels=number // 2 * width * height, seconds=seconds)  # A frame may be two fields.
+
+        found = survey(data, file, stream, wanted, check)
+    if found.last_offset < first_file_end(memoryview(data)) < len(data):
+        raise InvalidMedia("The video is several files joined byte for byte. Send each as a video of its own.")
+    _check_whole(found.present_s, found.missing_s)
+    return found.length_s
+
+
+def _check_whole(present_s: float, missing_s: float) -> None:
+    """Refuses a part of a video, since an answer about it would look like an answer about all of it."""
+    if missing_s > min(_SLACK_S, _SLACK_SHARE * (present_s + missing_s)):
+        raise InvalidMedia(
+            f"The video is truncated or damaged: {present_s:.1f} seconds of about {present_s + missing_s:.1f} decode."
+        )
+
+
+@dataclass
+class _Tally:
+    """How the decoding of a stream went, from its first key frame on."""
+
+    packets: int = 0
+    intact_frames: int = 0
+    has_failed: bool = False
+
+    @property
+    def lost_share(self) -> float:
+        """The share of the packets that gave no intact frame. Some never give one, so they count only after a fault."""
+        return max(1 - self.intact_frames / self.packets, 0) if self.has_failed and self.packets else 0
 
 
 def _decoded(
-    file: InputContainer, stream: av.VideoStream, wanted: Wanted, limits: _Limits | None = None
+    file: InputContainer, stream: av.VideoStream, wanted: Wanted, tally: _Tally, limits: VideoLimits | None = None
 ) -> Iterator[av.VideoFrame]:
     """Yields every frame that decodes, also from a file that is cut off in the middle of a packet."""
     decoder = stream.codec_context
     decoder.thread_type = "AUTO"
     decoder.thread_count = _THREADS
+    spliced = is_spliced(file)
     cut = False
     for packet in packets(file, stream, wanted):
+        tally.packets += bool(tally.packets or packet.is_keyframe) and not packet.is_discard
         # Half a packet's error would cost the frames that the decoder still holds.
-        if not (cut := packet.is_corrupt and file.format.name not in _SPLICED):
-            yield from _decode(decoder, packet, limits)
-    for frame in _decode(decoder, None, limits):
+        if not (cut := packet.is_corrupt and not spliced):
+            yield from _decode(decoder, packet, tally, limits)
+    for frame in _decode(decoder, None, tally, limits):
         if cut:  # Frames are stored out of order, so the last ones have gaps that are no change of rate.
             frame.pts = None
         yield frame
 
 
-def _decode(decoder: av.VideoCodecContext, packet: Any, limits: _Limits | None) -> list[av.VideoFrame]:
+def _decode(
+    decoder: av.VideoCodecContext, packet: Any, tally: _Tally, limits: VideoLimits | None
+) -> list[av.VideoFrame]:
     """Decodes a packet. A bad one is skipped, as players do, unless the decoder refused it for its frame's size."""
     try:
-        return decoder.decode(packet)
+        frames = decoder.decode(packet)
     except av.FFmpegError as error:
         if limits:
             limits.check(decoder.width, decoder.height)
@@ -191,25 +225,33 @@ def _decode(decoder: av.VideoCodecContext, packet: Any, limits: _Limits | None) 
                 raise TooLarge(
                     f"A frame of the video has more than {limits.frame_pixels:,} pixels (--max-image-pixels)."
                 ) from None
+        tally.has_failed = True
         return []
+    intact = sum(not frame.is_corrupt for frame in frames)
+    tally.intact_frames += intact
+    tally.has_failed |= intact < len(frames)
+    return frames
 
 
 def _timed(file: InputContainer, stream: av.VideoStream, frames: Iterator[av.VideoFrame]) -> Iterator[_Shown]:
     """Gives the frames times that start at 0 and always rise, whatever the file's time stamps do."""
     tick = stream.time_base or Fraction(1)
-    longest = _LONGEST_STEP_S if file.format.name in _SPLICED else math.inf
+    longest = longest_gap_s(file, stream)
     clock = "dts" if file.format.name in ("avi", "asf") else "pts"  # Those two store no other.
     start = Fraction(0)
     length = 1 / (stream.guessed_rate or Fraction(25))
-    previous = None
+    previous = latest = None
     for frame in frames:
         if previous is not None:
             before, now = getattr(previous, clock), getattr(frame, clock)
             if before is not None and now is not None:
+                latest = before if latest is None else max(latest, before)
+                before = latest if now > latest else before  # After damage, an old frame may come out late.
                 if 0 < (step := (now - before) * tick) <= longest:
                     length = step
                 elif -1 < step < 0:  # Stamped in the order of decoding.
                     clock = "dts"
+                    latest = None
             start += length
         if frame.duration > 0:
             length = frame.duration * tick

@@ -13,10 +13,23 @@ import psutil
 import pytest
 from PIL import Image
 
-from support.recordings import audio_track, clip, clip_frames, encoded, index_first, sound, video_track, wav
+from support.recordings import (
+    audio_track,
+    clip,
+    clip_frames,
+    damaged,
+    encoded,
+    index_first,
+    restamped,
+    sound,
+    video_track,
+    wav,
+)
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Size
+from triptych_encoder import audio, joins
 from triptych_encoder.audio import AudioReader, measure_audio
+from triptych_encoder.gaps import with_gaps
 from triptych_encoder.loudness import import_rms
 
 SOUND = sound(0, 3)
@@ -84,7 +97,8 @@ def measure(data, max_seconds=7200):
 
 
 def decode(data):
-    count, reader = measure(data).samples, AudioReader(data)
+    recording = measure_audio(data, 7200, lambda: True)
+    count, reader = recording.size.samples, AudioReader(data, recording.track)
     samples = reader.read(0, count + 100)
     reader.close()
     assert (samples.dtype, samples.shape) == (np.float32, (count,))
@@ -124,17 +138,22 @@ def test_16_khz_mono_comes_out_sample_for_sample(count):
     np.testing.assert_array_equal(decode(wav(samples)), samples)
 
 
-@pytest.mark.parametrize("count", [1, LOUDNESS_SAMPLES, 200_001])
+@pytest.mark.parametrize("count", [2, LOUDNESS_SAMPLES, 200_010])
 def test_loudness_is_the_decibels_below_full_scale_of_each_tenth_of_a_second(count):
     samples = sound(1, 13)[:count] * np.logspace(0, -7, count, dtype=np.float32)
     tenths = np.split(samples.astype(np.float64), range(LOUDNESS_SAMPLES, count, LOUDNESS_SAMPLES))
-    expected = bytes(round(-10 * np.log10(np.square(tenth).mean())) for tenth in tenths)
+    expected = bytes(round(-10 * np.log10(tenth.var())) for tenth in tenths)
     assert measure_audio(wav(samples), 60, lambda: True).loudness == expected
 
 
 def test_loudness_runs_from_full_scale_to_silence():
-    samples = np.repeat([1, 0.1, 0], LOUDNESS_SAMPLES)
+    samples = np.repeat([1, 0.1, 0], LOUDNESS_SAMPLES) * np.resize([1, -1], 3 * LOUDNESS_SAMPLES)
     assert list(measure_audio(wav(samples), 60, lambda: True).loudness) == [0, 20, 250]
+
+
+@pytest.mark.parametrize("rate", [16000, 44100])
+def test_a_constant_offset_is_not_loud(rate):
+    assert min(measure_audio(wav(np.full(rate, 0.3), rate), 60, lambda: True).loudness) > 80
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 44100, 47999, 192000])
@@ -150,6 +169,173 @@ def test_the_mix_is_the_mean_of_the_channels(count):
     channels = np.zeros((count, 8000), np.float32)
     channels[count // 2] = SOUND[:8000]  # Of six, the one that a downmix drops.
     np.testing.assert_allclose(decode(wav(channels)), SOUND[:8000] / count, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "gains", [(1, -1), (-0.9, 1), (1, -1, 0, 0, 0, 0), (0.5, -0.5, 1, 0, 0.2, -0.2)], ids=lambda gains: str(gains)
+)
+def test_an_inverted_channel_adds_to_the_others(gains):
+    samples = decode(wav(np.outer(gains, SOUND)))
+    expected = SOUND * np.abs(gains).mean()
+    np.testing.assert_allclose(samples * np.sign(samples @ expected), expected, atol=1e-6)
+
+
+def test_a_channel_may_be_inverted_for_a_while_and_amid_noise():
+    left = np.concatenate([SOUND, SOUND, np.zeros_like(SOUND), SOUND, SOUND, SOUND])
+    right = left * np.repeat([1, -1, -1, -1, 1, 1], len(SOUND))
+    noise = np.random.default_rng(0).normal(0.1, 0.01, (2, len(left)))
+    stretches = decode(wav(0.5 * np.stack([left, right]) + noise)).reshape(6, -1)
+    assert all(abs(np.corrcoef(stretches[number], SOUND)[0, 1]) > 0.99 for number in (0, 3, 5))
+
+
+@pytest.mark.parametrize("shared", [1, 0.5, 0, -0.5])
+def test_ordinary_stereo_is_exactly_the_mean(shared):
+    channels = np.stack([SOUND, shared * SOUND + (1 - abs(shared)) * sound(1, 3)], dtype=np.float32)
+    np.testing.assert_array_equal(decode(wav(channels)), channels.mean(axis=0))
+
+
+def test_an_inverted_channel_survives_a_lossy_codec():
+    def track(file):
+        frame = av.AudioFrame.from_ndarray(np.stack([SOUND, -SOUND]), format="fltp", layout="stereo")
+        frame.sample_rate = SAMPLE_RATE
+        return file.add_stream("libmp3lame", rate=44100, layout="stereo"), [frame]
+
+    assert_holds(decode(encoded("mp3", track)))
+
+
+STAMPED = {"matroska": "aac", "webm": "libopus", "mp4": "aac", "mpegts": "aac", "flv": "aac", "asf": "libmp3lame"}
+
+
+@functools.cache
+def filmed_with_sound(container):
+    """Three seconds of sound, and eight of pictures."""
+    video = {"webm": "libvpx", "flv": "flv", "asf": "wmv2"}.get(container, "mpeg4")
+    tracks = video_track(clip_frames(0, frames=32), video), audio_track(SOUND, STAMPED[container])
+    return encoded(container if container in ("flv", "asf") else "matroska", *tracks)
+
+
+@pytest.mark.parametrize("container", STAMPED)
+def test_sound_that_starts_late_or_has_a_gap_keeps_its_time(container):
+    samples = decode(restamped(filmed_with_sound(container), lambda t: t + (2 if t < 1.5 else 5), container))
+    loud = np.flatnonzero(np.abs(samples) > 0.05) / SAMPLE_RATE
+    (pause,) = np.flatnonzero(np.diff(loud) > 0.1)
+    assert [loud[0], loud[pause], loud[pause + 1], loud[-1]] == pytest.approx([2, 3.5, 6.5, 8], abs=0.15)
+
+
+@pytest.mark.parametrize("container", ["matroska", "mp4", "mpegts", "flv"])
+def test_a_clock_that_starts_at_an_offset_adds_no_silence(container):
+    alone = encoded("matroska", audio_track(SOUND, "aac"))
+    for data in (alone, filmed_with_sound(container)):
+        assert_holds(decode(restamped(data, lambda t: t + 20_000, container)))
+
+
+@pytest.mark.parametrize("start_s", [0, 3600])
+def test_a_clock_that_jumps_between_spliced_streams_adds_and_loses_nothing(start_s):
+    first = recorded("mpeg-ts")
+    samples = decode(first + restamped(first, lambda t: t + start_s, "mpegts"))
+    assert_holds(samples[: len(samples) // 2])
+    assert_holds(samples[len(samples) // 2 :])
+
+
+@pytest.mark.parametrize(
+    ("lateness", "expected"),
+    [
+        (lambda n: 9e4, {}),
+        (lambda n: random.Random(n).uniform(-0.3, 0.3) * bool(n), {}),
+        (lambda n: -n % 20 * 0.02, {}),
+        (lambda n: 500 * (n == 50) - 500 * (n == 150), {}),
+        (lambda n: 2 * (n >= 100) + 3 * (n >= 105), {100: 2, 105: 3}),
+        (lambda n: 2 * (n >= 150) - 70 * (n >= 50), {150: 2}),
+        (lambda n: 2 * (n >= 150) + 70 * (n >= 50), {150: 2}),
+        (lambda n: n * 0.0009, {112: 0.1008}),
+    ],
+    ids=["offset", "jitter", "bursts", "wild stamps", "gaps", "jump back", "jump ahead", "drift"],
+)
+def test_only_a_lasting_step_of_the_clock_is_a_gap(lateness, expected):
+    found = list(with_gaps(((n, 0.02 * n + lateness(n), 0.02) for n in range(200)), 60))
+    assert [n for _, n in found] == list(range(200))
+    assert {n: gap_s for gap_s, n in found if gap_s} == pytest.approx(expected)
+
+
+def test_a_gap_counts_toward_the_limit_and_takes_no_memory():
+    data = restamped(recorded("webm"), lambda t: t + 600 * (t > 1.5), "webm")
+    with pytest.raises(TooLarge, match="--max-media-duration"):
+        measure(data, 600)
+    tracemalloc.start()
+    try:
+        assert measure(data).samples == pytest.approx(603 * SAMPLE_RATE, abs=1600)  # 39 MB as floats.
+        assert AudioReader(data).read(602 * SAMPLE_RATE, 1600).any()
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+IDLE = {"zeros": 0 * SOUND, "hiss": np.random.default_rng(0).normal(0, 1e-3, len(SOUND)), "offset": 0 * SOUND + 0.2}
+
+
+@pytest.mark.parametrize(("container", "idle"), [("mov", "zeros"), *(("matroska", name) for name in IDLE)])
+def test_a_silent_track_hides_no_other(container, idle):
+    tracks = [audio_track(samples, "pcm_f32le") for samples in (IDLE[idle], IDLE["zeros"], SOUND, sound(1, 3))]
+    np.testing.assert_array_equal(decode(encoded(container, *tracks)), SOUND)
+    np.testing.assert_array_equal(decode(encoded(container, *tracks[:2])), IDLE[idle].astype(np.float32))
+
+
+def test_a_quiet_voice_in_the_first_track_is_not_silence():
+    whisper = SOUND * np.resize(np.repeat(np.float32([1e-2, 1e-3]), 8000), len(SOUND))
+    tracks = [audio_track(samples, "pcm_f32le") for samples in (whisper, SOUND)]
+    np.testing.assert_array_equal(decode(encoded("matroska", *tracks)), whisper)
+
+
+def test_only_so_many_silent_tracks_and_joined_files_are_read(monkeypatch):
+    with pytest.raises(TooLarge, match="16 tracks"):
+        measure(encoded("matroska", *[audio_track(np.zeros(100), "pcm_s16le")] * 17))
+    monkeypatch.setattr(joins, "_MOST_FILES", 3)
+    assert measure(wav(SOUND[:10]) * 3).samples == 30
+    with pytest.raises(TooLarge, match="3 files"):
+        measure(wav(SOUND[:10]) * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["wav s24le", "rf64", "w64", "aiff", "caf", "au", "flac", "wavpack", "m4a", "wma", "browser webm"]
+)
+def test_joined_files_play_one_after_another(name):
+    np.testing.assert_array_equal(decode(recorded(name) * 2), np.tile(decode(recorded(name)), 2))
+
+
+def test_joined_files_may_differ_and_have_tags_or_no_length():
+    tagged = wav(SOUND) + b"LIST\5\0\0\0INFO\0\0"
+    streamed = wav(SOUND)[:40] + b"\xff" * 4 + wav(SOUND)[44:]
+    files = [tagged, wav([]), streamed, recorded("wav 96k stereo"), recorded("aiff"), recorded("mp3")]
+    expected = np.concatenate([SOUND, *(decode(each) for each in files[2:])])
+    np.testing.assert_array_equal(decode(b"".join(files)), expected)
+    with pytest.raises(InvalidMedia, match="truncated"):
+        measure(wav(SOUND) + wav(SOUND)[:50_000])
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("wav", "pcm_s24le", {"rf64": "always"}),
+        ("wav", "pcm_u8", {}),
+        ("w64", "pcm_s16le", {}),
+        ("aiff", "pcm_s16be", {}),
+        ("caf", "pcm_s16le", {}),
+    ],
+)
+def test_sound_beyond_a_stale_header_is_heard(container, codec, options):
+    early, whole = (encoded(container, audio_track(each, codec), **options) for each in (SOUND[:8000], SOUND))
+    np.testing.assert_array_equal(decode(early + whole[len(early) :]), decode(whole))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [b"id3 \x88\x13\0\0" + b"x" * 5000, id3(b"APIC", b"x" * 5000), b"APETAGEX" + b"x" * 5000, bytes(5000)],
+    ids=["chunk", "ID3", "APE", "padding"],
+)
+def test_tags_after_a_wav_are_not_sound(tail):
+    np.testing.assert_array_equal(decode(wav(SOUND) + tail), SOUND)
 
 
 @pytest.mark.parametrize(("container", "codec"), [("mp3", "libmp3lame"), ("adts", "aac")])
@@ -219,9 +405,16 @@ def test_a_file_cut_short_is_refused(name, kept):
 def test_an_m4a_with_its_index_first_but_not_all_its_sound_is_refused():
     data = index_first(recorded("m4a"))
     assert_holds(decode(data))
-    for damaged in (data[:-8000], data[:-8000] + bytes(8000)):
+    for broken in (data[:-8000], data[:-8000] + bytes(8000)):
         with pytest.raises(InvalidMedia, match=r"truncated or damaged: [12]\.\d seconds of about [23]\.\d"):
-            measure(damaged)
+            measure(broken)
+
+
+@pytest.mark.parametrize("how", ["zeros", "noise", "spliced out"])
+@pytest.mark.parametrize("name", ["mp3", "flac", "m4a", "fragmented mp4", "caf alac", "wma", "webm"])
+def test_a_file_that_is_damaged_in_the_middle_is_refused(name, how):
+    with pytest.raises(InvalidMedia, match="damaged"):
+        measure(damaged(recorded(name), how))
 
 
 @pytest.mark.parametrize("name", ["browser webm", "mp3 bare", "adts", "ogg opus"])
@@ -284,6 +477,14 @@ def test_the_limit_stops_the_decoding():
     assert refused.count < whole.count / 10
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_what_is_too_long_is_not_decoded(name, monkeypatch):
+    data = recorded(name)
+    monkeypatch.delattr(audio, "_decoded")
+    with pytest.raises(TooLarge, match="--max-media-duration"):
+        measure(data, 2)
+
+
 def test_unwanted_work_stops_and_leaves_the_reader_usable():
     data = recorded("mp3")
     with pytest.raises(CancelledError):
@@ -311,7 +512,7 @@ def test_overlapping_reads_decode_nothing_twice():
     reader = AudioReader(wav(samples))
     for first in range(0, len(samples), 70_001):
         np.testing.assert_array_equal(reader.read(first, 200_000, reads), samples[first : first + 200_000])
-    assert reads.count == once.count
+    assert reads.count <= once.count
 
 
 @pytest.mark.slow
@@ -336,13 +537,13 @@ def test_a_damaged_file_decodes_or_is_refused_quietly(capfd):
     rng, outcomes, files = random.Random(0), set(), [recorded(name) for name in FORMS]
     capfd.readouterr()
     for data in files * 4:
-        damaged = bytearray(data[: rng.choice((len(data), rng.randrange(1, len(data))))])
+        broken = bytearray(data[: rng.choice((len(data), rng.randrange(1, len(data))))])
         for _ in range(4):
-            damaged[rng.randrange(min(len(damaged), rng.choice((100, 10**6))))] = rng.randrange(256)
+            broken[rng.randrange(min(len(broken), rng.choice((100, 10**6))))] = rng.randrange(256)
         try:
-            assert np.abs(decode(bytes(damaged))).max() <= 1
+            assert np.abs(decode(bytes(broken))).max() <= 1
             outcomes.add(200)
         except RequestError as error:
             outcomes.add(error.http_status)
-    assert outcomes == {200, 400}
+    assert {200, 400} <= outcomes <= {200, 400, 413}
     assert capfd.readouterr() == ("", "")

@@ -13,11 +13,11 @@ import psutil
 import pytest
 from PIL import Image
 
-from support.recordings import audio_track, clip, clip_frames, encoded, index_first, sound, video_track, wav
+from support.recordings import audio_track, clip, clip_frames, damaged, encoded, index_first, sound, video_track, wav
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import Size
 from triptych_encoder import video
-from triptych_encoder.video import VideoReader, measure_video
+from triptych_encoder.video import VideoLimits, VideoReader, measure_video
 
 FRAMES = clip_frames(0, frames=20)
 OPTIONS = {
@@ -73,7 +73,7 @@ def joined(container, *files):
 
 
 def measure(data, seconds=7200, frame_pixels=10**7, total_pixels=10**12, wanted=lambda: True):
-    return measure_video(data, seconds, frame_pixels, total_pixels, wanted)
+    return measure_video(data, VideoLimits(seconds, frame_pixels, total_pixels), wanted)
 
 
 def play(data):
@@ -185,23 +185,93 @@ def test_colour_matrix_and_range(matrix, red, blue, full):
     np.testing.assert_allclose(play(encoded("mp4", track))[0, 8, 8], colour, atol=2)
 
 
-@pytest.mark.parametrize(("container", "codec"), [("matroska", "ffv1"), ("avi", "mjpeg"), ("webm", "libvpx")])
-def test_a_video_cut_short_gives_the_frames_that_are_there(container, codec):
-    data = sample(container, codec)[: len(sample(container, codec)) * 2 // 3]
-    size = measure(data, seconds=0.7)  # Less than the header declares.
+LONG = clip_frames(0, frames=100)
+DECLARING = [
+    *[(container, "libx264") for container in ("mp4", "matroska", "avi", "flv")],
+    ("webm", "libvpx"),
+    ("asf", "wmv2"),
+    ("apng", "apng"),
+]
+
+
+@functools.cache
+def four_seconds(container, codec):
+    data = filmed(container, codec, LONG, g="25")
+    return index_first(data) if container == "mp4" else data
+
+
+@pytest.mark.parametrize("how", ["cut", "zeros at the end", "zeros", "noise", "spliced out"])
+@pytest.mark.parametrize(("container", "codec"), DECLARING)
+def test_half_a_video_is_refused(container, codec, how):
+    with pytest.raises(InvalidMedia, match="truncated"):
+        measure(damaged(four_seconds(container, codec), how))
+
+
+def test_fragments_after_a_damaged_one_are_missed():
+    data = encoded("mp4", video_track(LONG, "mpeg4", 25, g="10"), movflags="empty_moov+frag_keyframe")
+    assert measure(data).frames == 100
+    with pytest.raises(InvalidMedia, match="damaged"):
+        measure(damaged(data, "zeros"))
+
+
+@pytest.mark.parametrize(("container", "codec"), DECLARING[:-1])
+def test_junk_a_glitch_or_a_lost_index_is_no_damage(container, codec):
+    data = four_seconds(container, codec)
+    assert measure(data + random.Random(0).randbytes(5000)).frames == 100
+    assert measure(data[:-20]).frames >= 97
+    assert measure(data[:-2500] + bytes(4) + data[-2496:]).frames >= 90
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "pixels"),
+    [("webm", "libvpx-vp9", "yuva420p"), ("asf", "wmv2", "yuv420p"), ("flv", "flv", "yuv420p")],
+)
+def test_a_still_picture_is_no_damage(container, codec, pixels):
+    def track(file):
+        stream = file.add_stream(codec, 25, width=64, height=48, pix_fmt=pixels)
+        pictures = np.random.default_rng(0).integers(0, 256, (6, 48, 64, 4), np.uint8)
+        frames = [av.VideoFrame.from_ndarray(each, format="rgba") for each in pictures]
+        for frame, number in zip(frames, (0, 1, 100, 101, 300, 500), strict=True):
+            frame.pts = number
+        return stream, frames
+
+    assert measure(encoded(container, track)).frames == 6
+
+
+def test_sound_that_outlasts_the_pictures_is_no_damage():
+    assert measure(encoded("matroska", video_track(FRAMES, "mpeg4", 25), audio_track(sound(0, 4), "aac"))).frames == 20
+
+
+def test_a_video_that_declares_no_length_gives_the_frames_that_are_there():
+    data = encoded("webm", video_track(FRAMES, "libvpx", 25), live="1")
+    data = data[: len(data) * 2 // 3]
+    size = measure(data)
     assert 5 < size.frames < 16
     assert size.duration_s == size.frames / 25
     assert which(play(data)) == list(range(size.frames))
 
 
-@pytest.mark.parametrize("kept", [0.5, 0.6, 0.7, 0.8])
-def test_a_cut_among_reordered_frames_keeps_the_rate(kept):
-    data = index_first(sample("mp4", "libx264"))
-    data = data[: int(len(data) * kept)]
-    size, shown = measure(data), which(play(data))
+def test_a_broadcast_that_lost_packets_keeps_its_duration():
+    assert measure(damaged(four_seconds("mpegts", "libx264"), "noise")).duration_s == pytest.approx(4, abs=0.2)
+
+
+@pytest.mark.parametrize("lost_bytes", [50, 150, 300])
+def test_a_cut_among_reordered_frames_keeps_the_rate(lost_bytes):
+    data = four_seconds("mp4", "libx264")[:-lost_bytes]
+    size, shown = measure(data), which(play(data)[-8:], LONG)
     assert size.duration_s == size.frames / 25
-    assert shown[:-1] == list(range(size.frames - 1))
+    assert shown[:-1] == list(range(size.frames - 8, size.frames - 1))
     assert shown[-1] > shown[-2]
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp4", "libx264"), ("flv", "libx264"), ("asf", "wmv2")])
+def test_joined_videos_are_not_cut_off_at_the_join(container, codec):
+    with pytest.raises(InvalidMedia, match="several files"):
+        measure(sample(container, codec) * 2)
+
+
+def test_joined_webm_plays_on():
+    assert which(play(sample("webm", "libvpx") * 2)) == list(range(20)) * 2
 
 
 def growing(container, codec, side):
@@ -241,7 +311,7 @@ def test_limits(container, limit, exact, flag, monkeypatch):
     assert measure(data, **{limit: exact}).frames == 20
     with pytest.raises(TooLarge, match=flag):
         measure(data, **{limit: type(exact)(exact * 0.999)})
-    if container == "mp4":  # What is far over costs no decoding.
+    if container == "mp4" or limit == "seconds":  # What is far over costs no decoding.
         monkeypatch.delattr(video, "_decoded")
         with pytest.raises(TooLarge, match=flag):
             measure(data, **{limit: type(exact)(exact / 3)})
@@ -330,12 +400,12 @@ def test_a_damaged_file_decodes_or_is_refused_quietly(capfd):
     rng, outcomes, files = random.Random(0), set(), [sample(*form) for form in FORMS]
     capfd.readouterr()
     for data in files * 6:
-        damaged = bytearray(data[: rng.choice((len(data), rng.randrange(1, len(data))))])
+        broken = bytearray(data[: rng.choice((len(data), rng.randrange(1, len(data))))])
         for _ in range(4):
-            damaged[rng.randrange(min(len(damaged), rng.choice((600, 10**6))))] = rng.randrange(256)
+            broken[rng.randrange(min(len(broken), rng.choice((600, 10**6))))] = rng.randrange(256)
         try:
-            assert measure(bytes(damaged), frame_pixels=10**5).duration_s > 0
-            play(bytes(damaged))
+            assert measure(bytes(broken), frame_pixels=10**5).duration_s > 0
+            play(bytes(broken))
             outcomes.add(200)
         except RequestError as error:
             outcomes.add(error.http_status)

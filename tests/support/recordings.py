@@ -52,6 +52,31 @@ def encoded(container, *tracks, **options):
     return buffer.getvalue()
 
 
+def restamped(data, clock, container):
+    """The same packets in `container`, with each of the sound's moved from its second `t` to `clock(t)`."""
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(data)) as file, av.open(buffer, "w", format=container) as out:
+        streams = [out.add_stream_from_template(stream, opaque=True) for stream in file.streams]
+        for packet in filter(lambda packet: packet.size, file.demux()):
+            if packet.stream.type == "audio":
+                packet.pts = packet.dts = round(clock(float(packet.pts * packet.time_base)) / packet.time_base)
+            packet.stream = streams[packet.stream_index]
+            out.mux(packet)
+    return buffer.getvalue()
+
+
+def damaged(data, how):
+    """A file as a failed transfer leaves it, with about half of it lost."""
+    start, end = len(data) * 3 // 10, len(data) * 7 // 10
+    return {
+        "cut": data[: len(data) // 2],
+        "zeros at the end": data[: len(data) // 2].ljust(len(data), b"\0"),
+        "zeros": data[:start] + bytes(end - start) + data[end:],
+        "noise": data[:start] + np.random.default_rng(0).bytes(end - start) + data[end:],
+        "spliced out": data[:start] + data[end:],
+    }[how]
+
+
 def index_first(data):
     """An MP4 as it is served for streaming."""
     mdat, moov = data.index(b"mdat") - 4, data.rindex(b"moov") - 4
