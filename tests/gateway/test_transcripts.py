@@ -101,10 +101,22 @@ async def test_a_long_recording_loses_and_repeats_nothing(http, pauses_s):
 
 
 @real
-@pytest.mark.parametrize("level", [0, 1e-3])
-async def test_silence_and_hiss_are_empty(http, level):
-    reply = (await post(http, wav(np.random.default_rng(0).normal(0, level, 80_000)))).json()
+@pytest.mark.parametrize(("offset", "level"), [(0, 0), (0, 1.5e-4), (0.2, 0), (0.2, 1.5e-4), (0, 1e-3)])
+async def test_silence_and_hiss_are_empty(http, offset, level):
+    reply = (await post(http, wav(np.random.default_rng(0).normal(offset, level, 32_000)))).json()
     assert (reply["text"], reply["usage"]["output_tokens"]) == ("", 0)
+
+
+@real
+@pytest.mark.slow
+async def test_an_idle_microphone_is_empty_but_faint_speech_is_heard(http):
+    hiss = np.random.default_rng(0).normal(0, 1, 48_000)
+    hum = np.sin(np.arange(48_000) * (2 * np.pi * 50 / 16_000))
+    click = np.where(np.arange(48_000) // 30 == 30, 0.3, 1.5e-4) * hiss
+    for samples in (3e-3 * hiss, 3e-2 * hiss, 1e-2 * hum + 1e-4 * hiss, click):
+        assert (await post(http, wav(samples))).json()["text"] == ""
+    for samples in (3e-3 * SPEECH, 0.1 * SPEECH + 0.3):
+        assert "for your country" in words((await post(http, wav(samples))).json()["text"])
 
 
 @real

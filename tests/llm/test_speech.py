@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from support import oracle
 from support.calls import eventually, request, speech_messages
@@ -18,6 +19,7 @@ from triptych_common.media import SAMPLE_RATE, Description, Size
 from triptych_encoder.towers.whisper import WhisperTower
 from triptych_llm.serving.speech import transcriber
 from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
+from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 from triptych_llm.serving.speech.windows import Timeline
 
 
@@ -187,5 +189,57 @@ def test_only_real_pauses_are_skipped():
 
     assert first_second((5, 250)) is first_second((5, 90)) is None
     assert first_second((40, 60), (5, 20)) == 39.7
-    assert first_second((0.5, 250), (5, 20)) == first_second((5, 65)) == 0
+    assert first_second((0.5, 250), (5, 20)) == first_second((5, 55)) == 0
     assert first_second((10, 50), (3, 70), (1, 3)) == 0  # A quiet voice, a pause and a bang.
+    assert first_second((2, 76)) is first_second((1, 250), (2, 68), (2, 63)) is None  # A muted microphone.
+    assert first_second((0.5, 78), (1, 64)) == first_second((0.5, 76), (0.2, 30), (1, 76)) == 0  # Faint, and brief.
+
+
+def test_steady_noise_is_told_from_a_voice():
+    def is_noise(*stretches):
+        return timeline((30, 10), *stretches).is_noise(range(30 * SAMPLE_RATE, 60 * SAMPLE_RATE))
+
+    assert is_noise((5, 40)) and is_noise((5, 250), (5, 30), (5, 35)) and is_noise((1, 70), (0.1, 20), (1, 70))
+    assert not is_noise((20, 40), (0.4, 25), (9, 40)) and not is_noise((30, 12))  # One word, and loud music.
+
+
+def language_code(text, known=LANGUAGES):
+    return SpeechVocabulary(0, 0, 0, 0, 0, 0, dict.fromkeys(known, 0), (), None).language_code(text)
+
+
+@pytest.mark.parametrize(
+    ("code", "spellings"),
+    {
+        "": ["", " ", "auto", "AUTO", "und"],
+        "en": ["EN", "en-US", "en_GB.UTF-8", " English ", "English (US)"],
+        "zh": ["zh-Hant-TW", "Mandarin", "Chinese (Simplified)"],
+        "no": ["nb", "nb-NO", "no_NO"],
+        "nn": ["nn-NO", "Nynorsk"],
+        "he": ["iw", "iw-IL"],
+        "id": ["in"],
+        "jw": ["jv", "jw"],
+        "tl": ["fil-PH", "tl", "Filipino"],
+        "ht": ["Haitian Creole"],
+        "yue": ["yue-HK", "Cantonese"],
+    }.items(),
+)
+def test_a_language_has_many_spellings(code, spellings):
+    assert {language_code(each) for each in spellings} == {code}
+
+
+def test_each_of_whispers_codes_and_names_stands_for_itself():
+    assert all(language_code(code) == language_code(name) == code for code, name in LANGUAGES.items())
+
+
+@pytest.mark.parametrize(
+    "text", ["klingon", "zu", "xx-US", "12", "en,de", "日本語", "-de", "a" * 5000], ids=lambda t: t[:8]
+)
+def test_an_unknown_language_is_refused(text):
+    with pytest.raises(errors.InvalidRequest, match="use auto or one of en zh"):
+        language_code(text)
+
+
+def test_an_english_model_takes_only_english():
+    assert {language_code(text, ()) for text in ("", "auto", "en-GB", "English")} == {"en"}
+    with pytest.raises(errors.Unsupported, match="only English"):
+        language_code("de", ())

@@ -49,9 +49,9 @@ class Attempt:
     no_speech_prob: float
     pace: float  # Of its fastest segment, in tokens a second.
 
-    @property
-    def is_silence(self) -> bool:
-        return self.no_speech_prob > _NO_SPEECH_PROB and self.avg_logprob < _UNLIKELY_LOGPROB
+    def is_silence(self, is_noise: bool) -> bool:
+        """Whether nobody speaks. In steady noise the model invents likely words, so there they prove nothing."""
+        return self.no_speech_prob > _NO_SPEECH_PROB and (is_noise or self.avg_logprob < _UNLIKELY_LOGPROB)
 
     @property
     def is_loop(self) -> bool:
@@ -114,8 +114,9 @@ class Transcriber:
             timeline = Timeline(recording)
             position = 0
             while window := timeline.window(position):
-                attempt = await self._best_attempt(request, self._prompt(hint, window), media, stats)
-                heard = () if attempt.is_silence else attempt.tokens
+                is_noise = timeline.is_noise(window)
+                attempt = await self._best_attempt(request, self._prompt(hint, window), is_noise, media, stats)
+                heard = () if attempt.is_silence(is_noise) else attempt.tokens
                 spans, position = timeline.settle(window, heard, self._vocabulary.first_timestamp)
                 for start, end, tokens in spans:
                     if (text := self._tokenizer.decode(tokens)).strip():
@@ -149,7 +150,7 @@ class Transcriber:
         return Prompt(tokens, [PlacedMedia(size, embeddings, report)], layout)
 
     async def _best_attempt(
-        self, request: SpeechRequest, prompt: Prompt, media: MediaSession, stats: RequestStats
+        self, request: SpeechRequest, prompt: Prompt, is_noise: bool, media: MediaSession, stats: RequestStats
     ) -> Attempt:
         """The first good attempt, or else the best. Later ones find the window's embeddings in the prefix cache."""
         if request.temperature:
@@ -158,7 +159,7 @@ class Transcriber:
         for seed, temperature in enumerate(_FALLBACK_TEMPERATURES):
             sampling = SamplingParams(temperature, min_p=_FALLBACK_MIN_P, seed=seed)
             attempts.append(attempt := await self._attempt(request, prompt, sampling, media, stats))
-            if attempt.is_silence or (attempt.avg_logprob >= _UNLIKELY_LOGPROB and not attempt.is_loop):
+            if attempt.is_silence(is_noise) or (attempt.avg_logprob >= _UNLIKELY_LOGPROB and not attempt.is_loop):
                 return attempt
         return max(attempts, key=lambda each: (not each.is_loop, each.avg_logprob))
 

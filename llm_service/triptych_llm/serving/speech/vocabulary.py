@@ -1,5 +1,6 @@
-"""Whisper's control tokens."""
+"""Whisper's control tokens, and the ways in which callers name its languages."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ from triptych_common.errors import InvalidRequest, StartupError, Unsupported, qu
 from triptych_common.models.checkpoint import Checkpoint
 
 _MULTILINGUAL_SIZE = 51_865
+_DETECT = ("", "auto", "und")
+_NAMES = TO_LANGUAGE_CODE | {"farsi": "fa", "filipino": "tl", "slovene": "sl", "bangla": "bn", "bokmål": "no"}
+_WHISPER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "in": "id", "ji": "yi", "mo": "ro"}
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,23 @@ class SpeechVocabulary:
         return self.no_timestamps + 1
 
     def language_code(self, text: str) -> str:
-        """The code for a code, a locale such as pt-BR, or an English name. Empty if it is to be detected."""
-        name = text.strip().lower()
-        code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+        """Whisper's code for a code, a tag such as pt-BR, or an English name. Empty if it is to be detected."""
+        name = re.split(r"(?<=.)[-_.@(]", text.strip().lower(), maxsplit=1)[0].strip()  # Without region or script.
+        if name in _DETECT:
+            return "" if self.languages else "en"
+        for code in _codes(name):
+            if code in (self.languages or ["en"]):
+                return code
         if not self.languages:
-            if code not in ("", "en"):
-                raise Unsupported("This model knows only English.", "language")
-            return "en"
-        if name and code not in self.languages:
-            raise InvalidRequest(f"Unknown language {quoted(text)}; use one of {' '.join(self.languages)}.", "language")
-        return code
+            raise Unsupported("This model knows only English.", "language")
+        known = " ".join(self.languages)
+        raise InvalidRequest(f"Unknown language {quoted(text)}; use auto or one of {known}.", "language")
+
+
+def _codes(name: str) -> list[str]:
+    """The codes that Whisper may have for a language, the closest first."""
+    code = _NAMES.get(name, name)
+    return [_WHISPER_CODES.get(code, code)]
 
 
 def language_name(code: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
 from triptych_common.models.families.audio import WINDOW_SAMPLES
+from triptych_common.models.silence import is_steady_noise
 
 _TICK_SAMPLES = SAMPLE_RATE // 50  # From one timestamp to the next.
 _EDGE_SAMPLES = SAMPLE_RATE  # A segment that ends this near a join may have a word cut in two.
@@ -15,6 +16,8 @@ _OVERLAP_SAMPLES = 5 * SAMPLE_RATE  # The model overlooks speech that starts at 
 _PAUSE_FRAMES = 10  # Of loudness.
 _LEAD_FRAMES = 3
 _SILENT_DB = -80
+_MUTED_DB = -60
+_NOISE_DB = -20  # Music may be as steady as noise, but is louder.
 _BELOW_PEAK_DB = 30
 _ABOVE_FLOOR_DB = 6
 
@@ -31,10 +34,13 @@ class Timeline:
     """Where a recording has sound, and so where its windows go."""
 
     def __init__(self, recording: Description) -> None:
-        """Silence is either absolute, or both near the recording's floor and far below its peak."""
+        """Silence is absolute, or near the recording's floor and far below its peak, or a muted microphone's hiss."""
         self._samples = recording.size.samples
+        self._loudness = recording.loudness
         levels = -np.frombuffer(recording.loudness, np.uint8).astype(np.int32)
         quiet = min(np.percentile(levels, 10) + _ABOVE_FLOOR_DB, levels.max() - _BELOW_PEAK_DB)
+        if levels.max() <= _MUTED_DB and is_steady_noise(recording.loudness, _MUTED_DB):
+            quiet = _MUTED_DB
         self._sounds = np.flatnonzero(levels > max(_SILENT_DB, quiet))
 
     def window(self, start: int) -> range:
@@ -45,6 +51,11 @@ class Timeline:
         if self._sounds[index] - frame >= _PAUSE_FRAMES:
             start = int(self._sounds[index] - _LEAD_FRAMES) * LOUDNESS_SAMPLES
         return range(start, min(start + WINDOW_SAMPLES, self._samples))
+
+    def is_noise(self, window: range) -> bool:
+        """Whether the window's loudness shows no sign of a voice. One may still be buried in the noise."""
+        frames = slice(window.start // LOUDNESS_SAMPLES, -(-window.stop // LOUDNESS_SAMPLES))
+        return is_steady_noise(self._loudness[frames], _NOISE_DB)
 
     def settle(self, window: range, tokens: Sequence[int], first_timestamp: int) -> tuple[list[Span], int]:
         """The segments that stand, and where to go on. What a join may have cut is left to the next window."""
