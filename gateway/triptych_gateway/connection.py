@@ -100,6 +100,7 @@ class BoundedConnection(HttpToolsProtocol):
         client might never see its reply.
         """
         self._linger_bytes = _LINGER_BYTES
+        self._in_head = False
         if self._owes_a_reply:
             self.cycle.keep_alive = False
         elif not self.transport.is_closing() and self.transport.can_write_eof():
@@ -131,7 +132,6 @@ class BoundedConnection(HttpToolsProtocol):
         """Answers an unfinished head with an error, if there is one and no other reply is under way."""
         if not self._in_head or self._owes_a_reply or self.transport.is_closing():
             return
-        self._in_head = False
         reply = JSONResponse(error_json(status, message, code), headers={"Connection": "close"})
         headers = (b"%b: %b" % header for header in (*self.server_state.default_headers, *reply.raw_headers))
         self.transport.write(b"\r\n".join([f"HTTP/1.1 {status:d} {status.phrase}".encode(), *headers, b"", reply.body]))

@@ -18,6 +18,7 @@ from triptych_llm.worker import worker
 PATH = "/v1/responses"
 PHOTO = {"type": "input_image", "image_url": data_url(noise(0)), "detail": "low"}
 TOOL = {"type": "function", "name": "look", "parameters": {"type": "object"}}
+CALL = {"type": "function_call", "name": "look"}
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
@@ -109,6 +110,11 @@ async def test_the_sdk_parses_structured_output(sdk):
     assert reply.output_parsed == Tag(**json.loads(reply.output_text)) and reply.text.format.name == "Tag"
 
 
+async def test_what_a_reply_repeats_is_limited(gateway):
+    response = await gateway.post(PATH, json={"input": "a", "metadata": {"a": "b" * 2**23}})
+    assert error_of(response, 413)["param"] == "metadata"
+
+
 async def test_a_failure_in_mid_stream(gateway, sdk, monkeypatch):
     monkeypatch.setattr(worker, "sample", lambda *_: 1 / 0)
     assert [event.type for event in await streamed(gateway, {"input": "a"})][-2:] == ["error", "response.failed"]
@@ -143,6 +149,10 @@ async def test_a_failure_in_mid_stream(gateway, sdk, monkeypatch):
         (
             {"input": [{"type": "function_call_output", "output": [PHOTO | {"image_url": "data:,a"}]}]},
             "input[0].output[0]",
+        ),
+        (
+            {"input": [CALL, CALL, {"role": "user", "content": [PHOTO | {"image_url": "a"}]}], "instructions": "b"},
+            "input[2].content[0].image_url",
         ),
     ],
 )

@@ -51,7 +51,7 @@ def refusal(translate, *arguments):
         ({"response_format": {"type": "json_object", "json_schema": {"schema": SCHEMA}}}, SHAPED),
         ({"response_format": {"type": "json_object", "schema": {}}}, ANY_OBJECT),
         ({"json_schema": SCHEMA}, SHAPED),
-        ({"json_schema": json.dumps(SCHEMA)}, SHAPED),
+        ({"json_schema": json.dumps(SCHEMA, separators=(",", ":"))}, SHAPED),
         ({"format": SCHEMA}, SHAPED),
         ({"format": SCHEMA} | SHAPED, SHAPED),
         ({"format": "json"}, ANY_OBJECT),
@@ -160,6 +160,7 @@ def test_a_lone_surrogate_is_named_and_located(text, indent):
         (json.dumps(said("café"), ensure_ascii=False).encode("cp1252"), "messages[0].content", "UTF-8"),
         (b'{"stop": ["a", "\xed\xa0\xbd"]}', "stop[1]", "UTF-8"),
         (rb'{"model": "a", "\ud83d": 1}', None, "lone surrogate"),
+        (rb'{"stop": ["\uffff"], "\ud83d": 1}', None, "lone surrogate"),
         (b'{"model": ', None, "Invalid JSON"),
     ],
 )

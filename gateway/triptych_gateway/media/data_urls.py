@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 from triptych_common.errors import InvalidMedia, TooLarge
 
 _PIECE_CHARS = 32 << 10
+_ESCAPED_PIECE_CHARS = 4 << 10  # Percent escapes take far longer than base64.
 _MAX_HEADER_CHARS = 4096
 _MAX_FRAMES = 16_384
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -110,8 +111,11 @@ def _unescape(url: str, start: int, stop: int) -> Iterator[bytes]:
     """Yields a span with its percent escapes decoded. No cut falls within an escape."""
     while start < stop:
         cut = min(start + _PIECE_CHARS, stop)
-        if cut < stop and (escape := url.rfind("%", cut - 2, cut)) >= 0:
-            cut = escape
-        text = url[start:cut]
-        yield unquote_to_bytes(text) if "%" in text else text.encode()
+        if url.find("%", start, cut) < 0:
+            yield url[start:cut].encode()
+        else:
+            cut = min(start + _ESCAPED_PIECE_CHARS, cut)
+            if cut < stop and (escape := url.rfind("%", cut - 2, cut)) >= 0:
+                cut = escape
+            yield unquote_to_bytes(url[start:cut])
         start = cut

@@ -1,6 +1,7 @@
 """Errors for a body that is not JSON. They explain and locate the faults in a string, which its sender cannot see."""
 
 import re
+import secrets
 from typing import Any
 
 import pydantic_core
@@ -15,7 +16,7 @@ _CAUSES = {  # By how the parser's message starts.
     "invalid unicode code point": "The text is not valid UTF-8, which JSON must be",
 }
 _POSITION = re.compile(r"at line (\d+) column (\d+)$")
-_MARK = "\uffff"
+_MARK = secrets.token_hex(16)
 
 
 def explain(body: bytes, complaint: str) -> tuple[tuple[int | str, ...], str]:

@@ -1,7 +1,8 @@
 """Translation to protobuf of the fields that chat and text completions share."""
 
-import json
 from typing import Any
+
+import pydantic_core
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest
@@ -32,7 +33,7 @@ def shared_fields(body: ChoicesRequest, request_id: str, top_logprobs: int | Non
 
 def as_text(value: Any) -> str:
     """A string as it is, None as the empty string, and anything else as JSON."""
-    return (value or "") if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+    return (value or "") if isinstance(value, str | None) else pydantic_core.to_json(value).decode()
 
 
 def _response_format(body: ChoicesRequest) -> pb.ResponseFormat | None:

@@ -3,9 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from triptych_common.errors import InvalidRequest, Unsupported
+from triptych_common.errors import InvalidRequest, TooLarge, Unsupported
 from triptych_common.rpc.wire import check_part_count
 from triptych_gateway.openai import spellings
 from triptych_gateway.openai.chat import schema as chat
@@ -14,6 +15,7 @@ from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, Positive
 from triptych_gateway.openai.schema import GenerationRequest
 from triptych_gateway.openai.spellings import SpellChecked
 
+_MAX_ECHOED_BYTES = 8 << 20
 _RENAMED = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 _PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
 _FORMAT_ADVICE = 'set `text.format` to {"type": "json_schema", "schema": ...}'
@@ -72,6 +74,10 @@ class InputItem(SpellChecked):
     @property
     def content_field(self) -> str:
         return "content" if self.type == "message" else "output"
+
+    @property
+    def is_assistants(self) -> bool:
+        return self.type == "function_call" or (self.type == "message" and self.role == "assistant")
 
     def as_chat(self, param: str) -> chat.Message:
         def needed(field: str) -> Any:
@@ -167,12 +173,20 @@ class ResponsesRequest(GenerationRequest):
                 raise Unsupported(f"This server stores nothing, so it has no `{name}`; send it all in `input`.", name)
         return self
 
+    @model_validator(mode="after")
+    def _limit_the_echo(self) -> Self:
+        """A reply repeats these fields, and a stream does so three times."""
+        for name in ("metadata", "text", "tools", "tool_choice"):
+            if (value := getattr(self, name)) and len(pydantic_core.to_json(value)) > _MAX_ECHOED_BYTES:
+                raise TooLarge(f"`{name}` is over {_MAX_ECHOED_BYTES >> 20} MiB.", name)
+        return self
+
     def as_chat(self) -> chat.ChatRequest:
         """The chat request that asks for the same answer."""
         form = self.text.format if self.text else None
         return chat.ChatRequest(
             **{name: getattr(self, name) for name in GenerationRequest.model_fields},
-            messages=[message for message, _ in self._messages()],
+            messages=self._messages(),
             max_completion_tokens=self.max_output_tokens,
             response_format=ResponseFormat(type=form.type, schema=form.schema_) if form else None,
             logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
@@ -187,28 +201,35 @@ class ResponsesRequest(GenerationRequest):
         if not match:
             return _RENAMED.get(param, param)
         message_index, in_content, rest, _ = match.groups()
-        _, item_index = self._messages()[int(message_index)]
+        item_index = self._first_items()[int(message_index)]
         if item_index is None:
             return "instructions"
         field = f".{self.input[item_index].content_field}" if in_content else ""
         return f"input[{item_index}]{field}{rest}"
 
-    def _messages(self) -> list[tuple[chat.Message, int | None]]:
-        """The chat messages, each with the index of the input item that it starts at, or None for `instructions`.
+    def _first_items(self) -> list[int | None]:
+        """For each chat message, the index of the input item that it starts at, or None for `instructions`.
 
         A function call is merged into the assistant message before it, if there is one.
         """
-        messages: list[tuple[chat.Message, int | None]] = []
+        indexes: list[int | None] = [None] if self.instructions else []
+        for index, item in enumerate(self.input):
+            if not (item.type == "function_call" and index and self.input[index - 1].is_assistants):
+                indexes.append(index)
+        return indexes
+
+    def _messages(self) -> list[chat.Message]:
+        messages = []
         if self.instructions:
-            system = chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)])
-            messages.append((system, None))
-        for number, item in enumerate(self.input):
-            message = item.as_chat(f"input[{number}]")
-            if message.tool_calls and messages and (before := messages[-1][0]).role == "assistant":
-                before.tool_calls = before.tool_calls or []
-                before.tool_calls += message.tool_calls
+            messages.append(chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)]))
+        first_items = set(self._first_items())
+        for index, item in enumerate(self.input):
+            message = item.as_chat(f"input[{index}]")
+            if index in first_items:
+                messages.append(message)
             else:
-                messages.append((message, number))
+                messages[-1].tool_calls = messages[-1].tool_calls or []
+                messages[-1].tool_calls += message.tool_calls or []
         return messages
 
     def _chat_tool_choice(self) -> chat.ToolMode | chat.Tool | chat.SomeTools | None:
