@@ -38,5 +38,7 @@ def select_kernels(
         return ReferenceKernels(gpu, dtype, int8)
 
     from triptych_kernels.cuda.backend import TritonKernels
+    from triptych_kernels.cuda.disk_cache import ensure_writable_cache
 
+    ensure_writable_cache()
     return TritonKernels(gpu, dtype, int8)

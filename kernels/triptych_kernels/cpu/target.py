@@ -1,16 +1,15 @@
 """The CPU that kernels are compiled for, and how they are compiled."""
 
-import contextlib
 import functools
-import hashlib
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.ccallback import CFunc
 from numba.core.codegen import get_host_cpu_features
 
+from triptych_kernels.cpu.disk_cache import CacheFolder
 from triptych_kernels.interface import PAGE
 from triptych_kernels.quantization import GROUP
 
@@ -28,17 +27,7 @@ STRIP = 32 if _WIDE else 16  # Outputs whose weights lie side by side: in bfloat
 # x86 without F16C would call a runtime library for each float16, and the JIT has none.
 READS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES or "+fp-armv8" in _FEATURES
 
-
-def _cache_folder() -> str:
-    """numba notices edits only to a function's own file, so the folder is named after all of them."""
-    digest = hashlib.sha256(f"{_WIDE},{GROUP},{PAGE}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return str(Path(numba.config.CACHE_DIR or home / "triptych" / "kernels") / digest.hexdigest()[:16])
-
-
-_CACHE_FOLDER = _cache_folder()
+_CACHE = CacheFolder(f"{_WIDE},{GROUP},{PAGE}")
 HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
@@ -49,8 +38,9 @@ def helper(function: Function) -> Function:
 
 def kernel(function: Function) -> Function:
     """Compiles an entry point on first use and keeps it on disk. It runs threaded, without the GIL."""
-    with _our_cache():
-        return cast(Function, numba.njit(parallel=True, nogil=True, cache=True, error_model="numpy")(function))
+    dispatcher = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
+    dispatcher._cache = _CACHE.cache_of(function)
+    return cast(Function, dispatcher)
 
 
 @functools.cache
@@ -59,14 +49,8 @@ def native(function: Callable[..., None], *argument_types: Any) -> Any:
 
     A helper is compiled again into every kernel that uses it, which for a large one takes many seconds each time.
     """
-    with _our_cache():
-        return numba.cfunc(numba.void(*argument_types), cache=True, error_model="numpy", _nrt=False)(function)
-
-
-@contextlib.contextmanager
-def _our_cache() -> Iterator[None]:
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
-    try:
-        yield
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    options = {"error_model": "numpy", "_nrt": False}
+    callback: Any = CFunc(function, (argument_types, numba.void), locals={}, options=options)
+    callback._cache = _CACHE.cache_of(function)
+    callback.compile()
+    return callback
