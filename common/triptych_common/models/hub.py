@@ -1,17 +1,21 @@
 """Turns the MODEL of a command line into a folder, downloading what is missing."""
 
 import contextlib
-from collections.abc import Iterator
+import errno
+import logging
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import family_of
 
+logger = logging.getLogger(__name__)
+
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_DISK_ERRORS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST}
 
 
 def open_checkpoint(model: str, revision: str | None = None, weights: bool = True) -> Checkpoint:
@@ -26,33 +30,85 @@ def open_checkpoint(model: str, revision: str | None = None, weights: bool = Tru
         return checkpoint
     if model.startswith(("/", ".", "~")) or folder.exists():
         raise StartupError(f"{model} is not a folder")
-    with _explaining_failures(model, revision), disable_progress_bars():
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
-    checkpoint = Checkpoint(model, folder)
+    try:
+        return _download(model, revision, weights)
+    except StartupError:
+        raise
+    except Exception as error:  # The hub's client passes on its HTTP library's errors, and the disk's.
+        cause = _cause(error, model, revision)
+        if _is_from_disk(error):
+            with contextlib.suppress(OSError, StartupError):
+                checkpoint = _download(model, revision, weights, cached_only=True)
+                logger.warning("using the cached copy of %s: %s", model, cause)
+                return checkpoint
+        raise StartupError(f"cannot load {model}: {cause}") from None
+
+
+def _download(model: str, revision: str | None, weights: bool, cached_only: bool = False) -> Checkpoint:
+    with disable_progress_bars():
+        snapshot = snapshot_download(
+            model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=cached_only
+        )
+    checkpoint = Checkpoint(model, Path(snapshot))
     family_of(checkpoint)
     for name in checkpoint.weight_file_names() if weights else ():
         # On this thread, so that Ctrl-C stops it and removes the partial file. The folder's name is its commit.
-        with _explaining_failures(model, revision):
-            hf_hub_download(model, name, revision=folder.name)
+        hf_hub_download(model, name, revision=Path(snapshot).name, local_files_only=cached_only)
     return checkpoint
 
 
-@contextlib.contextmanager
-def _explaining_failures(model: str, revision: str | None) -> Iterator[None]:
-    """Turns an error of the hub's client into a StartupError with a one-line cause."""
-    try:
-        yield
-        return
-    except errors.GatedRepoError:
-        cause = "it is gated; accept its licence on the hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "no folder or hub model has that name (a private model needs HF_TOKEN)"
-    except errors.LocalEntryNotFoundError:
-        cause = "it is not a folder or in the local cache, and the hub did not provide it; check the name and network"
-    except errors.EntryNotFoundError:
-        cause = "it has no safetensors weights"
-    except Exception as error:  # The hub's client passes on its HTTP library's errors, and the disk's.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    raise StartupError(f"cannot load {model}: {cause}")
+def _is_from_disk(error: BaseException) -> bool:
+    if not isinstance(error, OSError):
+        return False
+    return error.errno in _DISK_ERRORS or error.filename is not None
+
+
+def _cause(error: BaseException, model: str, revision: str | None) -> str:
+    """One line on why the hub's client failed, and on what would help."""
+    if isinstance(error, errors.LocalEntryNotFoundError):  # It stands for any failure after which it tried the cache.
+        error = error.__cause__ or error
+        if not isinstance(error, errors.HfHubHTTPError):
+            return _why_unreachable(error)
+    if isinstance(error, errors.HfHubHTTPError):
+        return _why_refused(error, model, revision)
+    if isinstance(error, errors.HFValidationError):
+        return "no folder or hub model has that name"
+    if isinstance(error, OSError) and _is_from_disk(error):
+        folder = constants.HF_HUB_CACHE
+        return f"cannot write the model cache ({folder}: {error.strerror}); set HF_HUB_CACHE to a writable folder"
+    return _first_line(error)
+
+
+def _why_unreachable(error: BaseException) -> str:
+    absent = "it is not a folder or in the local cache"
+    if constants.HF_HUB_OFFLINE:
+        return f"{absent}, and HF_HUB_OFFLINE is set"
+    return f"{absent}, and the hub at {constants.ENDPOINT} cannot be reached ({_first_line(error)}); check the network"
+
+
+def _why_refused(error: errors.HfHubHTTPError, model: str, revision: str | None) -> str:
+    status = error.response.status_code
+    has_token = "authorization" in error.response.request.headers
+    said = " ".join((error.server_message or "").split())[:200].rstrip(".")
+    page = f"{constants.ENDPOINT}/{model}"
+    if status == 401 and has_token:
+        return "the hub rejects the token; set HF_TOKEN to a valid one, or run `hf auth login`"
+    if isinstance(error, errors.GatedRepoError):
+        if has_token:
+            return f"it is gated, and the token's account has no access yet; ask for it at {page}"
+        return f"it is gated; accept its licence at {page} and set HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no revision {revision or 'main'}"
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 401:  # It hides private models from strangers.
+        return "no folder or hub model has that name (a private model needs HF_TOKEN, of an account that may read it)"
+    if isinstance(error, errors.EntryNotFoundError):
+        return "it has no safetensors weights"
+    answer = f"{status}: {said}" if said else str(status)
+    if status == 403:
+        return f"the hub denies access ({answer}); if it is gated or private, HF_TOKEN must be allowed to read it"
+    advice = "try again later" if status == 429 or status >= 500 else "check HF_ENDPOINT"
+    return f"the hub at {constants.ENDPOINT} answers with an error ({answer}); {advice}"
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
