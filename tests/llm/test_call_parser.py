@@ -44,6 +44,17 @@ def parsed(form, pieces):
         (BARE, '{"name": "f", "born": 1815}', None, []),
         (BARE, f"Write {BARE.write('f', '{}')}", None, []),
         (BARE, " \n", None, []),
+        *(
+            (TAGGED, f'<tool_call>{{"name": "g", "arguments": {none}}}</tool_call>', "", [("g", "{}")])
+            for none in ("null", '""', "[]")
+        ),
+        (TAGGED, f"{G}</tool_", "", [("g", "{}")]),
+        (TAGGED, f"{G}</b> <{G}", "</b> <", [("g", "{}"), ("g", "{}")]),
+        (TAGGED, f'<tool_call>{{"name": "f", {G}', '<tool_call>{"name": "f",', [("g", "{}")]),
+        (TAGGED, f'<tool_call>{{"name": "f", "arguments": {{}}, "id": 1{G}', "", [("f", "{}"), ("g", "{}")]),
+        (TAGGED, f'<tool_call>{{"name": "f", "arguments": {{}}{{}}\n{G}', "", [("f", "{}"), ("g", "{}")]),
+        (TAGGED, '<tool_call>{"arguments": {"a": 1e999}, "name": "f"}', None, []),
+        pytest.param(TAGGED, f"<tool_call>{' ' * 300}a{G}", f"<tool_call>{' ' * 300}a", [("g", "{}")], id="spaces"),
     ],
 )
 def test_any_cut_of_an_answer_parses_alike(form, answer, text, calls):
@@ -59,3 +70,34 @@ def test_text_and_arguments_are_not_held_back():
     assert CallParser(BARE, {"f"}).add('{"city": "Os', False) == ('{"city": "Os', [])
     _, (delta,) = CallParser(BARE, {"f"}).add('{"name": "f", "parameters": {"ci', False)
     assert (delta.name, delta.arguments) == ("f", '{"ci')
+
+
+@pytest.mark.parametrize("form", [TAGGED, BARE], ids=["tagged", "bare"])
+def test_any_cut_of_random_markup_parses_alike_and_loses_no_text(form):
+    words = ["<tool_call>", "</tool_call>", form.head("f"), form.write("g", "{}"), '{"name": "f"', *'{}"\\<, \n;a']
+    rng = random.Random(0)
+    for _ in range(300):
+        answer = "".join(rng.choices(words, k=10))
+        text, calls = parsed(form, [answer])
+        assert parsed(form, [*answer, ""]) == (text, calls)
+        assert calls or text == answer
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [
+        ("", " "),
+        ("<tool_call>", " "),
+        ('<tool_call>{"name": "', "a"),
+        ("", '<tool_call>{"name": '),
+        ("", '<tool_call>{"name""'),
+        ("", '<tool_call>{"name"\\"'),
+        ("", G),
+    ],
+)
+def test_no_character_is_read_more_than_a_few_times(monkeypatch, start, repeated):
+    reads, real_next = [], CallParser._next
+    monkeypatch.setattr(CallParser, "_next", lambda parser: reads.append(None) or real_next(parser))
+    answer = start + repeated * 200 + "}" * 200
+    parsed(TAGGED, list(answer))
+    assert len(answer) <= len(reads) <= 5 * len(answer)
