@@ -12,7 +12,7 @@ from support.pictures import noise
 from support.rest import CHAT, body, error_of, events, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
-from triptych_llm.structured_output import compiler
+from triptych_llm.structured_output import lark
 
 SCHEMA = {
     "type": "object",
@@ -99,6 +99,7 @@ async def test_vllms_spellings(gateway):
         ),
         ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
         (shaped({"items": [{"pattern": "a?" * 5000}]}), "response_format", "8192"),
+        ({"guided_regex": ".?" * 4000}, "guided_regex", "1000 optional parts"),
         ({"guided_json": "[" * 100_000}, "guided_json", "64 deep"),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look"),
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs", "grammar"),
@@ -109,6 +110,7 @@ async def test_vllms_spellings(gateway):
 async def test_what_cannot_be_compiled_is_refused_before_any_stream(gateway, fields, param, cause):
     error = error_of(await gateway.post(CHAT, json=body("a", stream=True, **fields)), 400)
     assert error["param"] == param and cause in error["message"]
+    assert len(error["message"]) < 200 and "start:" not in error["message"]
 
 
 async def test_the_deepest_schema_compiles(gateway):
@@ -116,12 +118,16 @@ async def test_the_deepest_schema_compiles(gateway):
 
 
 async def test_a_grammar_that_fails_midway_ends_only_its_own_request(llm, gateway, monkeypatch):
-    monkeypatch.setattr(compiler, "_LIMITS", LLParserLimits(max_items_in_row=40, verbose_errors=False))
+    monkeypatch.setattr(lark, "_LIMITS", LLParserLimits(max_items_in_row=40, verbose_errors=False))
     wide = {"type": "object", "properties": {f"key{i}": {"type": "null"} for i in range(100)}}
     schema = {"type": "array", "prefixItems": [{"type": "boolean"}, wide], "minItems": 2}
     failed, free = await asyncio.gather(
         gateway.post(CHAT, json=body("a", max_tokens=200, stream=True, **shaped(schema))),
         gateway.post(CHAT, json=body("b", max_tokens=100)),
     )
-    assert events(failed)[-1]["error"]["param"] == "response_format"
+    error = events(failed)[-1]["error"]
+    assert error["param"] == "response_format"
+    assert re.fullmatch(
+        r"The format is too complex to follow, after .*`properties` at #/prefixItems/1\.", error["message"]
+    )
     assert free.json()["usage"]["completion_tokens"] == 100 and await llm.is_idle()

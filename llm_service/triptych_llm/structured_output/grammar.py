@@ -1,21 +1,19 @@
 """What a request lets its answer be, as llguidance's grammars."""
 
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import llguidance
-
-from triptych_llm.request import Request, ResponseFormat, Tool, Tools, require
+from triptych_llm.request import Request, Tool, Tools, require
 from triptych_llm.structured_output.call_format import CallFormat
-from triptych_llm.structured_output.json_text import MAX_CHARS, read_parameters, read_schema
+from triptych_llm.structured_output.constraint import Constraint, Rule, Suspect
+from triptych_llm.structured_output.json_text import MAX_CHARS, check_schema_size
+from triptych_llm.structured_output.lark import ON_ONE_LINE, json_rule
 from triptych_llm.tokenizer import Tokenizer
 
-# White space is bounded, or a model that wants to say something else would fill the answer with it.
-_INDENTED = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
-_ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_FORMAT_PARAM = "response_format"
 _ANY_TEXT = "/(?s:.*)/"
-_MAX_PATTERN_CHARS = 8192
+_ANY_ARGUMENTS = Rule(json_rule({"type": "object"}, ON_ONE_LINE))
 
 
 class Grammar(NamedTuple):
@@ -23,7 +21,7 @@ class Grammar(NamedTuple):
 
     source: str
     param: str
-    parts: tuple["Grammar", ...] = ()  # All that the caller wrote, if that is not the whole.
+    suspects: tuple[Suspect, ...]
 
 
 def needs_grammar(request: Request) -> bool:
@@ -33,67 +31,59 @@ def needs_grammar(request: Request) -> bool:
     return request.response_format is not None or any(enforced or tool.strict for tool in tools.allowed)
 
 
-def grammars(request: Request, form: CallFormat, tokenizer: Tokenizer) -> list[Grammar]:
-    """The grammars of which the answer must match one. A single lexer could not tell an object from a bare call."""
+def constraints(request: Request) -> tuple[Constraint, ...]:
+    """All that the caller wrote and the answer must keep to. Each has a `param` of its own."""
     tools = request.tools
-    output = request.response_format
-    result = [_output(output)] if output and tools.mode != "required" else []
+    is_required = tools.mode == "required"
+    enforced = [tool for tool in tools.allowed if tool.strict or is_required]
+    result = [Constraint("arguments", (tool.parameters or "{}",), _param(tool)) for tool in enforced]
+    if (output := request.response_format) and not is_required:
+        result.append(Constraint(output.kind, output.texts, _FORMAT_PARAM))
+    for each in result:
+        if each.kind == "one_of":
+            require(0 < each.characters <= MAX_CHARS, each.param, "one or more texts of at most 1 MiB in all")
+        elif each.kind == "regex":
+            require(each.characters <= MAX_CHARS, each.param, "a pattern of at most 8192 characters")
+        else:
+            check_schema_size(each.texts[0], each.param)
+    return tuple(result)
+
+
+def grammars(tools: Tools, rules: Mapping[str, Rule], form: CallFormat, tokenizer: Tokenizer) -> list[Grammar]:
+    """The grammars of which the answer must match one. A single lexer could not tell an object from a bare call.
+
+    `rules` are those of the request's constraints, by their `param`.
+    """
+    output = rules.get(_FORMAT_PARAM)
+    result = [Grammar(f"start: {output.body}", _FORMAT_PARAM, output.suspects)] if output else []
     if tools.allowed:
-        result.append(_calls(tools, form, tokenizer, or_text=tools.mode == "auto" and not output))
+        arguments = {tool.name: rules.get(_param(tool), _ANY_ARGUMENTS) for tool in tools.allowed}
+        source = _calls(arguments, form, tokenizer, tools.single_call, or_text=tools.mode == "auto" and not output)
+        suspects = (
+            each._replace(keys=(name, *each.keys)) for name, rule in arguments.items() for each in rule.suspects
+        )
+        result.append(Grammar(source, "tools", tuple(suspects)))
     return result
 
 
-def _output(output: ResponseFormat) -> Grammar:
-    param = "response_format"
-    texts = output.texts
-    if output.kind == "json_schema":
-        body = _json(read_schema(texts[0], param), _INDENTED, param)
-    elif output.kind == "regex":
-        _check_patterns(texts, param)
-        body = f"/{llguidance.regex_to_lark(texts[0], use_ascii='dw')}/"
-    else:
-        require(0 < len(texts) + sum(map(len, texts)) <= MAX_CHARS, param, "one or more texts of at most 1 MiB in all")
-        body = "ANY\nANY: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
-    return Grammar(f"start: {body}", param)
+def _param(tool: Tool) -> str:
+    return f"{tool.param}.parameters"
 
 
-def _json(schema: dict[str, Any], options: dict[str, Any], param: str) -> str:
-    _check_patterns(_patterns(schema), param)
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
-
-
-def _patterns(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from [pattern] if isinstance(pattern := value.get("pattern"), str) else ()
-        yield from keyed if isinstance(keyed := value.get("patternProperties"), dict) else ()
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _patterns(inner)
-
-
-def _check_patterns(patterns: Iterable[str], param: str) -> None:
-    """Refuses long patterns. One is expanded within a step, when the answer reaches it, in quadratic time."""
-    short = all(len(pattern) <= _MAX_PATTERN_CHARS for pattern in patterns)
-    require(short, param, f"free of patterns over {_MAX_PATTERN_CHARS} characters")
-
-
-def _arguments(tool: Tool, enforced: bool) -> str:
-    schema = read_parameters(tool) if enforced else {}
-    return _json(schema | {"type": "object"}, _ON_ONE_LINE, f"{tool.param}.parameters")
-
-
-def _calls(tools: Tools, form: CallFormat, tokenizer: Tokenizer, or_text: bool) -> Grammar:
+def _calls(
+    arguments: Mapping[str, Rule], form: CallFormat, tokenizer: Tokenizer, single_call: bool, or_text: bool
+) -> str:
     def tag(text: str) -> str:
         token = tokenizer.control_id(text)
         return f"<[{token}]>" if token is not None else json.dumps(text) if text else ""
 
-    arguments = {tool: _arguments(tool, tool.strict or tools.mode == "required") for tool in tools.allowed}
     opener = tag(form.opener)
     spelled = json.dumps(form.opener)
-    more = "" if tools.single_call else f"({json.dumps(form.separator)} {opener} call)*"
+    more = "" if single_call else f"({json.dumps(form.separator)} {opener} call)*"
     rules = [
         f"calls: call {more}",
         f"call: ({' | '.join(f'tool{i}' for i in range(len(arguments)))}) {tag('}' + form.gap)} {tag(form.closer)}",
-        *(f"tool{i}: {tag(form.head(tool.name))} {schema}" for i, (tool, schema) in enumerate(arguments.items())),
+        *(f"tool{i}: {tag(form.head(name))} {rule.body}" for i, (name, rule) in enumerate(arguments.items())),
     ]
     if not form.opener:
         lead = "" if tokenizer.control_id("<|python_tag|>") is None else tag("<|python_tag|>") + "?"
@@ -104,5 +94,4 @@ def _calls(tools: Tools, form: CallFormat, tokenizer: Tokenizer, or_text: bool) 
         rules += ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", f"TEXT: {_ANY_TEXT}"]
     else:
         rules += [f"start: TEXT ({opener} calls)?", f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {spelled} {_ANY_TEXT})"]
-    parts = (Grammar(f"start: {schema}", f"{tool.param}.parameters") for tool, schema in arguments.items())
-    return Grammar("\n".join(rules), "tools", tuple(parts))
+    return "\n".join(rules)

@@ -9,6 +9,7 @@ from triptych_llm.request import Tool, require
 MAX_CHARS = 1 << 20
 MAX_DEPTH = 64
 
+_SCHEMA = f"a JSON object of at most 1 MiB that nests at most {MAX_DEPTH} deep"
 _NO_PARAMETERS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
 
@@ -21,9 +22,14 @@ def read_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) and _depth(value) <= MAX_DEPTH else None
 
 
+def check_schema_size(text: str, param: str) -> None:
+    require(len(text) <= MAX_CHARS, param, _SCHEMA)
+
+
 def read_schema(text: str, param: str) -> dict[str, Any]:
-    schema = read_object(text) if len(text) <= MAX_CHARS else None
-    require(schema is not None, param, f"a JSON object of at most 1 MiB that nests at most {MAX_DEPTH} deep")
+    check_schema_size(text, param)
+    schema = read_object(text)
+    require(schema is not None, param, _SCHEMA)
     return schema or {}
 
 

@@ -1,41 +1,37 @@
 """Holds an output to its grammars, token by token."""
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance import LLTokenizer
 from torch import Tensor
 
 from triptych_common.errors import InvalidRequest
+from triptych_llm.structured_output.constraint import likeliest
+from triptych_llm.structured_output.grammar import Grammar
+from triptych_llm.structured_output.masks import MaskThreads, Position
 from triptych_llm.worker.sampler import LogitsProcessor
 
-
-def problem_of(matcher: LLMatcher) -> str:
-    """A matcher's error, shortened in the middle. llguidance may quote the whole pattern, with the reason last."""
-    problem = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
-    return problem if len(problem) <= 300 else f"{problem[:150]} … {problem[-150:]}"
+_QUOTED_CHARS = 40
 
 
 @dataclass(frozen=True)
-class MaskFiller:
-    """Computes the token masks of many matchers of one vocabulary at once, on llguidance's threads."""
+class Vocabulary:
+    """A model's tokens as llguidance knows them, and the threads that compute masks of them."""
 
-    executor: LLExecutor
-    mask_size: int  # The vocabulary as llguidance knows it.
+    index: LLTokenizer
     num_real_tokens: int  # No token from this one on is ever allowed.
+    threads: MaskThreads
 
-    def allowed(self, groups: Sequence[Sequence[LLMatcher]], vocab_size: int) -> Tensor:
-        """Boolean [groups, vocab_size]: the tokens that any matcher of each group allows."""
-        matchers = [(matcher, index) for index, matcher in enumerate(itertools.chain(*groups))]
-        bitmask = allocate_token_bitmask(len(matchers), self.mask_size)
-        fill_next_token_bitmask_par(self.executor, matchers, bitmask)
-        starts = [0, *itertools.accumulate(map(len, groups[:-1]))]
-        bits = np.bitwise_or.reduceat(bitmask, starts).view(np.uint8)
+    def allowed(self, positions: Sequence[Position], vocab_size: int) -> Tensor:
+        """Boolean [positions, vocab_size]. An output whose budget is spent may take any token, and then fails."""
+        self.threads.fill(positions)
+        size_bytes = -(-vocab_size // 8)
+        masks = [(each.mask or b"\xff" * size_bytes)[:size_bytes] for each in positions]
+        bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(positions), -1)
         allowed = np.unpackbits(bits, axis=1, count=vocab_size, bitorder="little")
         allowed[:, self.num_real_tokens :] = 0
         return torch.from_numpy(allowed.view(bool))
@@ -45,25 +41,48 @@ class MaskFiller:
 class GrammarLogitsProcessor(LogitsProcessor):
     """Allows a token if any of the grammars that the output still matches allows it."""
 
-    matchers: Sequence[LLMatcher]
-    param: str  # Where the grammars came from.
-    masks: MaskFiller
+    position: Position
+    grammars: Sequence[Grammar]
+    vocabulary: Vocabulary
+    token_ids: list[int] = field(default_factory=list)  # The output so far.
 
     def copy(self) -> Self:
-        return replace(self, matchers=[matcher.deep_copy() for matcher in self.matchers])
+        """Another choice of the same request, which draws on the same budget."""
+        matchers = [matcher.deep_copy() for matcher in self.position.matchers]
+        return replace(self, position=replace(self.position, matchers=matchers), token_ids=list(self.token_ids))
 
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
-        groups = [processor.matchers for processor in processors]
-        allowed = processors[0].masks.allowed(groups, logits.shape[1]).to(logits.device)
+        positions = [processor.position for processor in processors]
+        allowed = processors[0].vocabulary.allowed(positions, logits.shape[1]).to(logits.device)
         logits.masked_fill_(~allowed, -torch.inf)
         if (is_stuck := logits.amax(1, keepdim=True) == -torch.inf).any():  # The grammar outranks min_tokens.
             logits.masked_fill_(allowed & is_stuck, 0)
 
     def accept(self, token_id: int, logits: Tensor) -> bool:
-        matching = [each for each in self.matchers if not each.is_error() and each.try_consume_tokens([token_id])]
+        self.check()
+        matching = [each for each in self.position.matchers if each.try_consume_tokens([token_id])]
         if not matching:
-            problem = next(filter(None, map(problem_of, self.matchers)), "no token can continue the answer")
-            raise InvalidRequest(f"The grammar could not be followed: {problem}", self.param)
-        self.matchers = matching
+            raise self._failure("cannot be continued")
+        self.token_ids.append(token_id)
+        self.position = Position(matching, self.position.budget)
         return all(matcher.is_stopped() and not matcher.is_error() for matcher in matching)
+
+    def check(self) -> None:
+        """Raises an InvalidRequest if the last mask could not be computed."""
+        if self.position.budget.is_spent:
+            raise self._failure("is too complex: following it takes too much time")
+        for matcher in self.position.matchers:
+            if matcher.is_error():
+                is_dead_end = "NoExtension" in matcher.get_error()
+                raise self._failure("cannot be continued" if is_dead_end else "is too complex to follow")
+
+    def _failure(self, problem: str) -> InvalidRequest:
+        """Says where the answer stands, and what the caller wrote for that place. llguidance's own words stay out."""
+        answer = self.vocabulary.index.decode_str(self.token_ids)
+        where = f"after {answer[-_QUOTED_CHARS:]!r}" if answer else "at the answer's start"
+        message = f"The format {problem}, {where}."
+        suspect = likeliest([each for grammar in self.grammars for each in grammar.suspects], answer)
+        if not suspect:
+            return InvalidRequest(message, self.grammars[0].param)
+        return InvalidRequest(f"{message} The likely cause is {suspect.description}.", suspect.param)

@@ -1,55 +1,93 @@
-"""Compiles grammars in a process of their own, before the service does.
+"""Has constraints turned into rules and compiled in a process of their own, before the service compiles them.
 
 llguidance follows `$ref` by recursion and intersects patterns without a deadline, so a schema can overflow its stack
-or occupy it without end. This file is also the program that makes the attempt.
+or occupy it without end. Only a process can be stopped in the middle of that.
 """
 
-import contextlib
-import hashlib
-import json
-import resource
+import pickle
+import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Sequence
+from typing import NamedTuple
 
-import llguidance
+from cachetools import LRUCache
 
-_LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: 5, resource.RLIMIT_DATA: 1 << 30}
-_STACK_BYTES = 2 << 20  # A quarter of what the service's threads have.
-_REMEMBERED = 4096
+from triptych_common.errors import InvalidRequest
+from triptych_llm.structured_output.constraint import Constraint, Rule
+from triptych_llm.structured_output.lane import Lane
+
+_PROGRAM = [sys.executable, "-P", "-m", "triptych_llm.structured_output.trial_program"]
+_QUICK_CPU_S = 0.2
+_MAX_CPU_S = 5.0
+_REMEMBERED_CHARACTERS = 32 << 20
+_CHARACTERS_PER_ENTRY = 4096  # Stands for the objects around the text.
+
+
+class Verdict(NamedTuple):
+    rules: list[Rule]  # One for each constraint.
+    is_quick: bool  # Whether they compiled in a moment.
+
+
+class _Entry(NamedTuple):
+    outcome: Verdict | InvalidRequest
+    characters: int
 
 
 class Trials:
-    """Runs the trials, and remembers the grammars that passed. Safe on any thread."""
+    """Runs the trials, and remembers how they ended. For use on one event loop.
+
+    Every trial begins in the quick lane. One that proves slow is stopped, and begins again in a lane of its own.
+    """
 
     def __init__(self) -> None:
-        self._passed: set[bytes] = set()
+        self._quick = Lane(2, "trial")
+        self._slow = Lane(1, "slow-trial")
+        self._known: LRUCache[tuple[Constraint, ...], _Entry] = LRUCache(
+            _REMEMBERED_CHARACTERS, lambda entry: min(entry.characters + _CHARACTERS_PER_ENTRY, _REMEMBERED_CHARACTERS)
+        )
 
-    def passes(self, grammars: Sequence[str]) -> bool:
-        """Whether compiling them ends within the limits, be it with an error. They may name no token. Blocks."""
-        message = json.dumps(grammars).encode()
-        if (digest := hashlib.sha256(message).digest()) in self._passed:
-            return True
-        done = subprocess.run([sys.executable, "-P", __file__], input=message, capture_output=True)
-        if done.returncode > 0:
-            raise RuntimeError(f"the trial of a grammar could not run: {done.stderr.decode(errors='replace')}")
-        if done.returncode:  # A signal ended it.
-            return False
-        if len(self._passed) >= _REMEMBERED:
-            self._passed.clear()
-        self._passed.add(digest)
-        return True
+    async def verdict(self, constraints: tuple[Constraint, ...]) -> Verdict:
+        """Raises an InvalidRequest if one cannot be compiled. Cancelling it kills the process."""
+        outcome = await self._outcome(constraints, is_quick=True) or await self._outcome(constraints, is_quick=False)
+        if isinstance(outcome, Verdict):
+            return outcome
+        raise (outcome or _too_complex(constraints)).anew()
+
+    async def _outcome(self, constraints: tuple[Constraint, ...], is_quick: bool) -> Verdict | InvalidRequest | None:
+        """None if the lane's time was not enough."""
+        if known := self._known.get(constraints):
+            return known.outcome
+        lane, cpu_s = (self._quick, _QUICK_CPU_S) if is_quick else (self._slow, _MAX_CPU_S)
+        characters = sum(each.characters for each in constraints)
+        async with lane.turn(characters):
+            if known := self._known.get(constraints):  # Another request has brought the same meanwhile.
+                return known.outcome
+            result = await _run(lane, constraints, cpu_s)
+            if result is None:
+                return None
+            outcome = Verdict(result, is_quick) if isinstance(result, list) else result
+            self._known[constraints] = _Entry(outcome, 2 * characters)  # The rules are about as long again.
+            return outcome
 
 
-def _attempt(grammars: Sequence[str]) -> None:
-    for grammar in grammars:
-        llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+async def _run(lane: Lane, constraints: tuple[Constraint, ...], cpu_s: float) -> list[Rule] | InvalidRequest | None:
+    pipe = subprocess.PIPE
+    # Not the event loop's own subprocesses: uvloop forks, which copies the page tables of the whole model.
+    process = subprocess.Popen([*_PROGRAM, str(cpu_s)], stdin=pipe, stdout=pipe, stderr=pipe)
+    try:
+        output, log = await lane.run(lambda: process.communicate(pickle.dumps(constraints)))
+    finally:
+        process.kill()
+    if process.returncode == -signal.SIGPROF:
+        return None
+    if process.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):  # Its stack or its memory ran out.
+        return _too_complex(constraints)
+    if process.returncode:
+        raise RuntimeError(f"the trial of a grammar ended with {process.returncode}: {log.decode(errors='replace')}")
+    return pickle.loads(output)
 
 
-if __name__ == "__main__":
-    for kind, most in _LIMITS.items():
-        with contextlib.suppress(ValueError):  # It is lower already, or the system has no such limit.
-            resource.setrlimit(kind, (most, most))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_attempt, args=[json.load(sys.stdin)]).start()
+def _too_complex(constraints: tuple[Constraint, ...]) -> InvalidRequest:
+    largest = max(constraints, key=lambda each: each.characters)
+    name = {"regex": "pattern", "one_of": "list of choices"}.get(largest.kind, "schema")
+    return InvalidRequest(f"The {name} is too complex to compile.", largest.param)

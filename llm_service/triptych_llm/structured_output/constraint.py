@@ -1,0 +1,38 @@
+"""What goes to the trial's process, and what comes back."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+
+class Constraint(NamedTuple):
+    """A response format or a tool's parameters, as the caller wrote them."""
+
+    kind: Literal["json_schema", "regex", "one_of", "arguments"]
+    texts: tuple[str, ...]
+    param: str
+
+    @property
+    def characters(self) -> int:
+        return len(self.texts) + sum(map(len, self.texts))
+
+
+class Suspect(NamedTuple):
+    """A part of a constraint that could prove too costly once an answer reaches it."""
+
+    description: str  # In the caller's terms.
+    keys: tuple[str, ...]  # An answer that has reached it holds these names.
+    param: str
+
+
+class Rule(NamedTuple):
+    """A constraint as the body of a rule in llguidance's Lark syntax. It is known to compile."""
+
+    body: str
+    suspects: tuple[Suspect, ...] = ()  # The largest first.
+
+
+def likeliest(suspects: Sequence[Suspect], answer: str) -> Suspect | None:
+    """The suspect that the answer has reached last."""
+    places = [[answer.rfind(f'"{key}"') for key in suspect.keys] for suspect in suspects]
+    reached = [(max(own, default=0), -index) for index, own in enumerate(places) if -1 not in own]
+    return suspects[-max(reached)[1]] if reached else None
