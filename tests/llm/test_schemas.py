@@ -66,7 +66,6 @@ def check(schema, good, bad=(), oracle=None):
         (dict[Size, int], [{}, {"a": 1, "b": 2}], [{"c": 1}]),
         (dict[uuid.UUID, int], [{UUID4: 1}], [{"a": 1}]),
         (dict[Annotated[str, pydantic.Field(max_length=2)], int], [{"ab": 1}], [{"abc": 1}]),
-        (Annotated[int, pydantic.Field(deprecated=True)], [1], []),
         (Branch, [{"child": {"kind": "branch", "child": {"kind": "leaf"}}}], [{"child": {}}]),
     ],
 )

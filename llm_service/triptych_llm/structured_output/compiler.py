@@ -59,9 +59,8 @@ class GrammarCompiler:
                     index = LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None)
                 except ValueError as error:
                     raise Unsupported(f"This model's tokenizer allows no grammar and no logprobs: {error}") from None
-                self._indexed = Vocabulary(
-                    index, self._tokenizer.size, MaskThreads(max_threads() or os.cpu_count() or 1)
-                )
+                threads = MaskThreads(max_threads() or os.cpu_count() or 1)
+                self._indexed = Vocabulary(index, self._tokenizer.size, threads)
             return self._indexed
 
     def _compile(self, request: Request, rules: Mapping[str, Rule]) -> list[GrammarLogitsProcessor]:

@@ -63,13 +63,14 @@ class GrammarLogitsProcessor(LogitsProcessor):
         self.check()
         matching = [each for each in self.position.matchers if each.try_consume_tokens([token_id])]
         if not matching:
+            self.check()
             raise self._failure("cannot be continued")
         self.token_ids.append(token_id)
         self.position = Position(matching, self.position.budget)
         return all(matcher.is_stopped() and not matcher.is_error() for matcher in matching)
 
     def check(self) -> None:
-        """Raises an InvalidRequest if the last mask could not be computed."""
+        """Raises an InvalidRequest if the grammars could not be followed this far."""
         if self.position.budget.is_spent:
             raise self._failure("is too complex: following it takes too much time")
         for matcher in self.position.matchers:

@@ -16,6 +16,7 @@ Check = Callable[[Json], str]  # llguidance's error for a schema, or nothing.
 _MAX_ATTEMPTS = 32  # Of those that compile the definitions too.
 _UNSATISFIABLE = re.compile(r"Unsatisfiable schema: (.*)")
 _REQUIRED = re.compile(r"required property '(.*)' is unsatisfiable")
+_IN_DEFINITION = re.compile(r"while processing \S*#/\$defs/(\d+)")
 _SYNTAX = re.compile(r"^error: (.*)", re.MULTILINE)
 _WITH_OPTIONAL = "cannot be enforced on an object with optional properties"
 
@@ -68,7 +69,9 @@ def _parts_with(schema: WrittenSchema, keywords: tuple[str, ...]) -> Iterator[tu
 def _unsatisfiable(schema: WrittenSchema, error: str, check: Check) -> SchemaError:
     """Follows required properties down to the one that nothing matches."""
     places = {id(part.keywords): part.place for part in schema.parts}
-    keywords = schema.root
+    definition = _IN_DEFINITION.search(error)
+    start = schema.definitions.get(definition[1]) if definition else None
+    keywords = start if isinstance(start, dict) else schema.root
     for _ in range(_MAX_ATTEMPTS):
         required = _REQUIRED.search(error)
         if required and required[1] in keywords.get("properties", ()):
