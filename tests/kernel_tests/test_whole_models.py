@@ -165,6 +165,41 @@ def test_text_before_mllamas_first_image_is_computed_as_if_there_were_none(tiny)
     assert_close(alone[0], oracle.logits(folder, oracle.inputs(folder, parts))[len(before) - 1], kernels.dtype, slack=5)
 
 
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "reference-float16",
+        pytest.param("interpreted-float16", marks=pytest.mark.slow),
+        pytest.param("gpu-float16", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    ("family", "mlp", "up_proj", "down_proj"),
+    [
+        ("qwen2.5-vl", "visual.blocks.3.mlp.", ("gate_proj", "up_proj"), "down_proj"),
+        ("qwen2-audio", "audio_tower.layers.0.", ("fc1",), "fc2"),
+        ("whisper", "model.encoder.layers.0.", ("fc1",), "fc2"),
+    ],
+    ids=["qwen2.5-vl", "qwen2-audio", "whisper"],
+)
+def test_a_block_that_overflows_float16_is_clamped(tiny, tmp_path, backend, family, mlp, up_proj, down_proj):
+    """Two channels pass 65,504, one in each direction. They dwarf the rest, so after a norm their size is no matter."""
+
+    def edit(name, value):
+        if name in (f"{mlp}{module}.bias" for module in up_proj):
+            value[0] = 100
+        if name == f"{mlp}{down_proj}.weight":
+            value[:, 0] = 0
+            value[:2, 0] = torch.tensor([4000, -4000])
+
+    folder = edited(tiny(family), tmp_path / "edited", edit)
+    source = Source(MEDIA.get(family, [SOUND])[0])
+    size = media_processor(open_folder(folder)[0]).sizes(source.original, Detail.HIGH)[0]
+    (expected,) = encode(folder, make_kernels("reference-float32"), [source], [size])
+    (actual,) = encode(folder, make_kernels(backend), [source], [size])
+    assert_close(actual, expected, torch.float16, slack=5)
+
+
 @pytest.mark.parametrize("options", [{}, WINDOW], ids=["full", "window"])
 @pytest.mark.parametrize(
     "backend",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from triptych_encoder.towers.base import Abandoned
@@ -12,6 +13,7 @@ from triptych_kernels.layers import LayerNorm, Norm, gated
 from triptych_kernels.weights import Weights
 
 _MLP_CHUNK_TOKENS = 4096  # The MLP's wide middle would otherwise be most of a large image's memory.
+_FLOAT16_BOUND = torch.finfo(torch.float16).max - 1000  # The one that transformers and vLLM clamp to.
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
 
 
@@ -70,6 +72,12 @@ class Block:
         self._o_proj(attend(self._qkv_proj(self._attention_norm(x)), rotation), add_to=x)
         for chunk in x.chunk(math.ceil(len(x) / _MLP_CHUNK_TOKENS)):
             self._down_proj(self._up_proj(self._mlp_norm(chunk)), add_to=chunk)
+
+
+def clamp_overflow(x: Tensor) -> None:
+    """Makes float16's infinities finite, in place, before a norm turns them into NaN. Other types are left alone."""
+    if x.dtype == torch.float16:
+        x.clamp_(-_FLOAT16_BOUND, _FLOAT16_BOUND)
 
 
 def while_wanted(blocks: Sequence[Block], wanted: Callable[[], bool]) -> Iterator[Block]:

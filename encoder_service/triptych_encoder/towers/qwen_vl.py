@@ -17,7 +17,15 @@ from torch.nn import functional
 from triptych_common.media import Size
 from triptych_common.models.families.qwen_vl import PAIR, Qwen2VlProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
-from triptych_encoder.towers.blocks import Block, BlockSpec, activation_of, split_by_tile, while_wanted, working_bytes
+from triptych_encoder.towers.blocks import (
+    Block,
+    BlockSpec,
+    activation_of,
+    clamp_overflow,
+    split_by_tile,
+    while_wanted,
+    working_bytes,
+)
 from triptych_encoder.towers.pixels import Normalizer, fold
 from triptych_kernels import CannotLoad, DenseAttention, Heads, Kernels, Run
 from triptych_kernels.layers import LayerNorm, Norm, RmsNorm
@@ -195,6 +203,7 @@ class Qwen25VlTower(Qwen2VlTower):
         windowed = self._kernels.plan_dense([Run(len(cells) * patches_per_cell) for cells in windows], self._heads)
         for number, block in enumerate(blocks):
             block(x, full if number in self._full_attention_blocks else windowed, rotation)
+        clamp_overflow(x)  # The last block of the 3B model overflows float16 on some images.
         return self._merger(x)[window_order.argsort()]
 
     def _windows(self, grids: list[_PatchGrid]) -> list[Tensor]:

@@ -12,7 +12,14 @@ from transformers.audio_utils import mel_filter_bank
 from triptych_common.media import SAMPLE_RATE, Size
 from triptych_common.models.families.audio import HOP_SAMPLES, WINDOW_POSITIONS, WINDOW_SAMPLES, AudioProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
-from triptych_encoder.towers.blocks import BlockSpec, activation_of, split_by_tile, while_wanted, working_bytes
+from triptych_encoder.towers.blocks import (
+    BlockSpec,
+    activation_of,
+    clamp_overflow,
+    split_by_tile,
+    while_wanted,
+    working_bytes,
+)
 from triptych_kernels import CannotLoad, Heads, Kernels, Run
 from triptych_kernels.layers import LayerNorm
 from triptych_kernels.weights import Weights
@@ -110,6 +117,7 @@ class WhisperTower(Tower):
         attend = self._kernels.plan_dense([Run(length) for length in lengths], self._heads)
         for block in while_wanted(self._blocks, wanted):
             block(x, attend)
+            clamp_overflow(x)
         embeddings = self._to_embeddings(x, lengths)
         return split_by_tile(embeddings, [self._processor.window_tokens(len(tile)) for tile in tiles])
 
