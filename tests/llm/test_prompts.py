@@ -100,7 +100,7 @@ async def test_other_chat_templates(tiny_vlm):
     image = pictures.noise(0)
     async with running_llm(tiny_vlm, chat_template=checkpoints.STRING_TEMPLATE) as llm:
         assert list((await llm.count(request("a", image, low=True))).token_ids).count(IMAGE) == TOKENS_PER_TILE
-    picky = "{{ raise_exception('one turn only') if messages | length > 1 else 'Hello' }}"
+    picky = "{{ raise_exception('one turn only') if messages | length > 1 else messages | replace('<image>', '') }}"
     async with running_llm(tiny_vlm, chat_template=picky) as llm:
         assert "placed 0 of the 1" in (await refusal(llm.count(request(image)))).message
         twice = request("a")

@@ -5,8 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -14,25 +13,27 @@ from triptych_common.errors import InvalidRequest, StartupError, Unsupported
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor
 from triptych_llm.inputs.conversation import Conversation, Turn
+from triptych_llm.inputs.template_files import default_template, read_template_flag
 from triptych_llm.structured_output.call_format import BARE, TAGGED, CallFormat
 
 _REFUSALS = (jinja2.TemplateError, TypeError)
 
 
-def find_template(checkpoint: Checkpoint, override: str | None, tokenizers_own: Any) -> str | None:
-    """The template's source: --chat-template, else the processor's, which knows media, else the tokenizer's."""
-    if override is None:
-        own = tokenizers_own.get("default") if isinstance(tokenizers_own, dict) else tokenizers_own
-        stored = (
-            None if (checkpoint.folder / "chat_template.jinja").exists() else checkpoint.read_json("chat_template.json")
-        )
-        return (stored or {}).get("chat_template") or own or None
-    if "{{" in override or "{%" in override:
-        return override
-    try:
-        return Path(override).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read --chat-template: {error}") from None
+class TemplateSource(NamedTuple):
+    """A chat template's Jinja, and where it is from."""
+
+    jinja: str
+    is_flag: bool  # Whether it is from --chat-template, and not the model's own.
+
+
+def find_template(checkpoint: Checkpoint, override: str | None, tokenizers_own: Any) -> TemplateSource | None:
+    """--chat-template, else the processor's template, which knows media, else the tokenizer's."""
+    if override is not None:
+        return TemplateSource(read_template_flag(override), is_flag=True)
+    has_jinja_file = (checkpoint.folder / "chat_template.jinja").exists()  # The tokenizer has read that one.
+    processors_own = None if has_jinja_file else checkpoint.read_json("chat_template.json")
+    jinja = default_template(processors_own) or default_template(tokenizers_own)
+    return TemplateSource(jinja, is_flag=False) if jinja else None
 
 
 class ChatTemplate:
@@ -42,17 +43,24 @@ class ChatTemplate:
     Tools go to the template if it writes calls in a format that can be parsed. Otherwise they are put into words.
     """
 
-    def __init__(self, source: str | None, apply: Callable[..., Any], processor: MediaProcessor | None) -> None:
-        """`apply` is a transformers tokenizer's apply_chat_template, which runs Jinja in a sandbox."""
-        self._source = source
+    def __init__(
+        self, source: TemplateSource | None, apply: Callable[..., Any], processor: MediaProcessor | None
+    ) -> None:
+        """`apply` is a transformers tokenizer's apply_chat_template, which runs Jinja in a sandbox.
+
+        A faulty --chat-template stops the start. With a faulty template of its own, a model still continues text.
+        """
+        self._source = source.jinja if source else None
         self._apply = apply
         self._processor = processor
         text = [{"type": "text", "text": "?"}]
-        self._probe(user="?")
         self._takes_parts = processor is not None and any(
             placeholder in self._probe(user=[_media(modality), *text])
             for modality, placeholder in processor.placeholders.items()
         )
+        self._fault = self._find_fault() if source else "This model has no chat template"
+        if self._fault and source and source.is_flag:
+            raise StartupError(f"--chat-template: {self._fault}")
         self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
         self._shows_system = "ORDERS" in self._attempt(Conversation([Turn("system", ["ORDERS"]), Turn("user", ["?"])]))
         own_format = self._own_call_format()
@@ -61,8 +69,8 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> str:
         """The prompt up to the start of the answer, with one placeholder for each media item."""
-        if self._source is None:
-            raise Unsupported("This model has no chat template; start it with --chat-template.", "messages")
+        if self._fault:
+            raise Unsupported(f"{self._fault}; start it with --chat-template.", "messages")
         if not conversation.has_tools:
             return self._render_with_media(conversation)
         if self._knows_tools:
@@ -108,6 +116,16 @@ class ChatTemplate:
         if (processor := self._processor) is None:
             return "\n".join(part for part in parts if isinstance(part, str))
         return "".join(p if isinstance(p, str) else processor.marker(p.modality, next(numbers)) for p in parts)
+
+    def _find_fault(self) -> str | None:
+        """Why the template would make a wrong prompt of any conversation, if it would."""
+        question = [{"type": "text", "text": "QUESTION"}] if self._takes_parts else "QUESTION"
+        prompt = self._probe(user=question) or self._probe(system="?", user=question)
+        if "QUESTION" not in prompt.upper():
+            return "The chat template does not write the text of a user's message"
+        if "\\n" in prompt and "\n" not in str(self._source).strip():
+            return "The chat template writes \\n as two characters, as if it were copied out of a JSON file"
+        return None
 
     def _own_call_format(self) -> CallFormat | None:
         call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": {"a": 1}}}
