@@ -5,28 +5,53 @@ token that a user typed, before rendering; afterwards, the unmarked ones become 
 removed. Only aliases are recognised. The string is then tokenized once, so the ids are the model's own.
 """
 
+import itertools
+import os
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 _TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+_PIECE_CHARS = 1 << 15
+_SPARE_TOKENS_PER_CUT = 64  # For a cut through a mark, and for the merges that change around a cut.
+
+
+def _any_of(spellings: Iterable[str]) -> str:
+    """A regex for the longest of these that is there.
+
+    It is their trie. A flat list of hundreds would be tried whole at each `<`, for seconds and with the GIL held.
+    """
+    ordered = sorted(set(spellings), reverse=True)  # So that the empty one is tried last.
+    if not ordered:
+        return "(?!)"
+    shared = os.path.commonprefix(ordered)  # noqa: RUF071  # They are not paths.
+    if len(ordered) == 1:
+        return re.escape(shared)
+    branches = itertools.groupby((text.removeprefix(shared) for text in ordered), lambda rest: rest[:1])
+    return f"{re.escape(shared)}(?:{'|'.join(_any_of(branch) for _, branch in branches)})"
 
 
 class _Escape:
     """Marks these spellings in a text, and a beginning of one at its end, which the next part could complete."""
 
-    def __init__(self, spellings: Iterable[str], mark: str) -> None:
-        ordered = sorted(spellings, key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
-        self._starts = {text[:end] for text in ordered for end in range(1, len(text))}
-        self._longest = len(ordered[0]) if ordered else 0
+    def __init__(self, spellings: Collection[str], mark: str) -> None:
+        self._initials = {text[0] for text in spellings}
+        initials_of_spellings = (
+            f"{re.escape(initial)}(?={_any_of(text[1:] for text in spellings if text[0] == initial)})"
+            for initial in self._initials
+        )
+        self._pattern = re.compile("|".join(initials_of_spellings) or "(?!)")
+        self._starts = {text[:end] for text in spellings for end in range(1, len(text))}
+        self._longest = max(map(len, spellings), default=0)
         self._mark = mark
 
     def __call__(self, text: str) -> str:
-        text = self.pattern.sub(lambda typed: self._mark.join(typed[0]), text)
+        if not any(initial in text for initial in self._initials):
+            return text
+        text = self._pattern.sub(lambda initial: initial[0] + self._mark, text)
         end = len(text.rstrip())  # Templates may trim.
         for start in range(max(0, end - self._longest), end):
             if text[start:end] in self._starts:
@@ -67,7 +92,8 @@ class Tokenizer:
         self._real_ids = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
         self.escape = _Escape(self._aliases.keys() - _TOOL_TAGS, self._mark)
         self.escape_data = _Escape(self._aliases, self._mark)
-        self._control = self.escape_data.pattern
+        self._control = re.compile(_any_of(self._aliases))
+        self._absorbs_space = any(token.lstrip or token.rstrip for token in backend.get_added_tokens_decoder().values())
 
     def control_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling) if spelling in self._aliases else None
@@ -83,6 +109,20 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([aliased], add_special_tokens=add_special_tokens)
         return [self._real_ids.get(token, token) for token in encoding.ids]
 
+    def surely_exceeds(self, text: str, num_tokens: int) -> bool:
+        """Whether a text has more tokens than this, found by tokenizing only about that many, piece by piece.
+
+        It is never true of a text that has no more. It may be false of one that has a little more.
+        """
+        added_by_cut = self.longest_token + _SPARE_TOKENS_PER_CUT  # A token that is cut may be spelled out.
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = text[start : start + _PIECE_CHARS]
+            at_least += max(0, len(self.encode(piece.strip() if self._absorbs_space else piece)) - added_by_cut)
+            if at_least > num_tokens:
+                return True
+        return False
+
     def has_text(self, token: int) -> bool:
         """False for control tokens other than tool tags, and for the unused ids that pad a model's vocabulary."""
         return token < self.size and token not in self._silent_ids
@@ -92,4 +132,5 @@ class Tokenizer:
 
     def spell(self, tokens: Sequence[int]) -> str:
         """Like `decode`, but with the control tokens."""
-        return str(self._backend.decode([token for token in tokens if token < self.size], skip_special_tokens=False))
+        known = [token for token in tokens if token < self.size]
+        return str(self._backend.decode_batch([known], skip_special_tokens=False)[0])  # Without the GIL.

@@ -1,4 +1,4 @@
-"""Finding a chat template, and refusing what is none."""
+"""Chat templates: finding one, refusing what is none, and what one is given."""
 
 import json
 
@@ -7,9 +7,12 @@ from transformers import PreTrainedTokenizerFast
 
 from support.checkpoints import byte_tokenizer
 from triptych_common.errors import StartupError, Unsupported
+from triptych_common.media import Detail, Modality
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_llm.inputs.conversation import Conversation, Turn
 from triptych_llm.inputs.template import ChatTemplate, find_template
+from triptych_llm.request import MediaPart
+from triptych_llm.structured_output.call_format import TAGGED
 
 JINJA = '{% for m in messages %}{{ m["role"] }}: {{ m.content }}\n{% endfor %}'
 UNQUOTED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"  # As JSON, it is still valid Jinja.
@@ -92,6 +95,19 @@ def test_a_file_without_jinja_stops_the_start(load, tmp_path, text):
 def test_a_mistyped_path_is_not_a_template(load, flag):
     with pytest.raises(StartupError, match="neither Jinja nor a file"):
         load(flag)
+
+
+def test_tool_results_in_words_join_the_texts_that_meet():
+    image = MediaPart(Modality.IMAGE, b"", Detail.HIGH, "")
+    results = [Turn("tool", ["a", "b"]), Turn("tool", [image, image]), Turn("tool", [""])]
+    (turn,) = Conversation(results).in_words(TAGGED, has_system=True).turns
+    assert turn.parts == [
+        "<tool_response>\na",
+        "b\n</tool_response>\n<tool_response>\n",
+        image,
+        image,
+        "\n</tool_response>\n<tool_response>\n</tool_response>",
+    ]
 
 
 def test_unusual_templates_are_taken(load):

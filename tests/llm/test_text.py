@@ -59,6 +59,22 @@ def test_no_typed_text_becomes_a_control_token(tokenizer):
         assert tokenizer.encode(rendered) == [0, *plain.encode(typed).ids, 1]
 
 
+def test_controls_that_begin_alike_or_overlap_are_told_apart_and_escaped():
+    controls = ["<a>", "<a>b", "<<a>>", "b<", "[a.]", "[a]"]
+
+    def make():
+        backend = byte_tokenizer()
+        backend.add_special_tokens(controls)
+        return backend
+
+    tokenizer, own, plain, rng = Tokenizer(make()), make(), make(), random.Random(0)
+    plain.encode_special_tokens = True
+    for _ in range(500):
+        text = "".join(rng.choices([*controls, *"<>ab[]."], k=rng.randint(1, 6)))
+        assert tokenizer.encode(text) == own.encode(text).ids
+        assert tokenizer.encode(tokenizer.escape(text)) == plain.encode(text).ids
+
+
 def test_trimming_cannot_join_a_control_token(tokenizer):
     rendered = "".join(tokenizer.escape(part).strip() for part in ("<ima  ", " ge>"))
     assert tokenizer.decode(tokenizer.encode(rendered)) == "<image>"

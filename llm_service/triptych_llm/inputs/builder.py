@@ -21,6 +21,9 @@ from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.usage import MediaReport
 from triptych_llm.worker.layout import Layout
 
+_TYPICAL_CHARS_PER_TOKEN = 4
+_COUNTED_CONTEXTS = 1.25  # A prompt up to this many times the context is refused with its exact count.
+
 
 class Outline(NamedTuple):
     """The prompt with a single placeholder for each media item."""
@@ -150,13 +153,21 @@ class PromptBuilder:
     def _tokenize(self, request: Request, param: str) -> Outline:
         if isinstance(request.raw_prompt, tuple):
             return Outline("", list(request.raw_prompt))
-        # Tokenizing takes far more memory than the text does, so refuse what cannot possibly fit.
-        if max(request.characters // self._tokenizer.longest_token, len(request.messages)) > self._limits.max_model_len:
-            raise self._too_long(f"more than {self._limits.max_model_len} tokens", param)
+        most = self._limits.max_model_len
+        if max(request.characters // self._tokenizer.longest_token, len(request.messages)) > most:
+            raise self._too_long(f"more than {most} tokens", param)
         if request.raw_prompt is not None:
-            return Outline("", self._tokenizer.encode(request.raw_prompt, add_special_tokens=True))
+            return Outline("", self._encode(request.raw_prompt, param, add_special_tokens=True))
         text = self._template.render(Conversation.of(request, self._tokenizer))
-        return Outline(text, self._tokenizer.encode(text))
+        return Outline(text, self._encode(text, param))
+
+    def _encode(self, text: str, param: str, add_special_tokens: bool = False) -> list[int]:
+        """Tokenizing takes far more time and memory than the text, so text far over the context is refused first."""
+        most = self._limits.max_model_len
+        is_long = len(text) > most * _TYPICAL_CHARS_PER_TOKEN
+        if is_long and self._tokenizer.surely_exceeds(text, int(most * _COUNTED_CONTEXTS)):
+            raise self._too_long(f"more than {most} tokens", param)
+        return self._tokenizer.encode(text, add_special_tokens)
 
     def _too_long(self, length: str, param: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(

@@ -136,12 +136,14 @@ def _written(turn: Turn, form: CallFormat) -> list[str]:
 
 def _joined(separator: str, *groups: Parts) -> Parts:
     """Joins groups of parts. Texts that meet become one, since templates differ in what they put between parts."""
-    result: list[str | MediaPart] = []
+    result: list[list[str] | MediaPart] = []  # A text is kept as its pieces, so that it is copied only once.
     for group in filter(any, groups):
-        parts = list(group)
         if result:
-            before = result.pop() if isinstance(result[-1], str) else ""
-            after = parts.pop(0) if isinstance(parts[0], str) else ""
-            result.append(f"{before}{separator}{after}")
-        result += parts
-    return result
+            if not isinstance(text := result[-1], list):
+                result.append(text := [])
+            text.append(separator)
+            if isinstance(group[0], str):
+                text.append(group[0])
+                group = group[1:]
+        result += ([part] if isinstance(part, str) else part for part in group)
+    return ["".join(part) if isinstance(part, list) else part for part in result]

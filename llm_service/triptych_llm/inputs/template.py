@@ -17,6 +17,7 @@ from triptych_llm.inputs.template_files import default_template, read_template_f
 from triptych_llm.structured_output.call_format import BARE, TAGGED, CallFormat
 
 _REFUSALS = (jinja2.TemplateError, TypeError)
+_WORD = re.compile(r"\w+")
 
 
 class TemplateSource(NamedTuple):
@@ -76,7 +77,7 @@ class ChatTemplate:
         if self._knows_tools:
             with contextlib.suppress(InvalidRequest):
                 prompt = self._render_with_media(conversation.split() if self.call_format is BARE else conversation)
-                if _words(" ".join(conversation.tool_names())) <= _words(prompt):  # It left out no tool or call.
+                if _has_words_of(prompt, " ".join(conversation.tool_names())):  # It left out no tool or call.
                     return prompt
         return self._render_with_media(conversation.in_words(self.call_format, self._shows_system))
 
@@ -159,8 +160,15 @@ class ChatTemplate:
         return str(self._apply(turns, tools=tools or None, **options))
 
 
-def _words(text: str) -> Counter[str]:
-    return Counter(re.findall(r"\w+", text))
+def _has_words_of(prompt: str, text: str) -> bool:
+    """Whether the prompt has each word at least as often as the text has. It reads no further than it must."""
+    missing = Counter(_WORD.findall(text))
+    for match in _WORD.finditer(prompt):
+        if not missing:
+            break
+        if (count := missing.pop(match[0], 0)) > 1:
+            missing[match[0]] = count - 1
+    return not missing
 
 
 def _media(modality: str) -> dict[str, str]:

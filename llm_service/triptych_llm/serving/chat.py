@@ -1,6 +1,5 @@
 """A Generate request's path through the service, from validated input to its last event."""
 
-import asyncio
 import dataclasses
 import secrets
 from collections import defaultdict
@@ -14,6 +13,7 @@ from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
 from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.inputs.builder import Outline
+from triptych_llm.inputs.lanes import PromptLanes
 from triptych_llm.inputs.prompt import Prompt
 from triptych_llm.request import Request, SamplingParams, require
 from triptych_llm.serving.output_processor import ChoiceFinishReason, Delta, OutputProcessor
@@ -55,11 +55,12 @@ class ChatService:
         self._chat = chat
         self._engine = engine
         self._encoders = encoders
+        self._lanes = PromptLanes()
         self._grammars = GrammarCompiler(model.tokenizer, chat.vocab_size, chat.eos_token_ids, chat.call_format)
 
     async def count(self, request: Request, request_id: str) -> Prompt:
         """The request's prompt. Its media is decoded, but not encoded."""
-        outline = await asyncio.to_thread(self._chat.prompts.outline, request)
+        outline = await self._outline(request)
         with MediaSession(self._encoders, request.media(), request_id, request.cache_salt) as media:
             return await self._build_prompt(request, outline, media)
 
@@ -68,7 +69,7 @@ class ChatService:
     ) -> AsyncGenerator[Accepted | Delta | Finished, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""
         self._check_token_ids(stop_token_ids=request.stopping.token_ids, logit_bias=request.sampling.logit_bias)
-        outline = await asyncio.to_thread(self._chat.prompts.outline, request)
+        outline = await self._outline(request)
         grammars = await self._grammars.logits_processors(request)
         outputs = await self._output_processors(request)
         reasons: dict[int, ChoiceFinishReason] = {}
@@ -99,9 +100,12 @@ class ChatService:
             known = len(token_ids) <= _MAX_LISTED_TOKENS and all(token_id < size for token_id in token_ids)
             require(known, param, f"at most {_MAX_LISTED_TOKENS} tokens below {size}")
 
+    async def _outline(self, request: Request) -> Outline:
+        return await self._lanes.run(request, lambda: self._chat.prompts.outline(request))
+
     async def _build_prompt(self, request: Request, outline: Outline, media: MediaSession) -> Prompt:
         if originals := [description.size for description in await media.describe()]:
-            return await asyncio.to_thread(self._chat.prompts.build, request, outline, originals)
+            return await self._lanes.run(request, lambda: self._chat.prompts.build(request, outline, originals))
         return Prompt(outline.token_ids)
 
     async def _output_processors(self, request: Request) -> list[OutputProcessor]:
