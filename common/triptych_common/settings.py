@@ -16,6 +16,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MIB = 1 << 20
 GIB = 1 << 30
 
+_ENDLESS = 1 << 60  # More bytes or pixels than there will ever be, yet within the 64 bits of protobuf and the system.
+_INT32_MAX = (1 << 31) - 1
+_LEAST_REQUEST_BYTES = 64  # A health check has to fit.
+
 Parser = Callable[[str], Any]
 
 
@@ -34,7 +38,13 @@ def byte_size(text: str) -> int:
     if not match:
         raise ValueError("expected a size such as 512MiB or 2GiB")
     number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    return int(min(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "), _ENDLESS))
+
+
+def request_size(text: str) -> int:
+    if byte_size(text) < _LEAST_REQUEST_BYTES:
+        raise ValueError("no request is that small; expected a size such as 512MiB or 2GiB")
+    return byte_size(text)
 
 
 def token_count(text: str) -> int:
@@ -52,6 +62,11 @@ def whole(least: int, most: int | None = None) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def capped(parse: Callable[[str], int], most: int) -> Callable[[str], int]:
+    """A parser of a limit that may be set as high as anyone likes, though all values from `most` up mean the same."""
+    return lambda text: min(parse(text), most)
 
 
 def positive(most: float) -> Callable[[str], float]:
@@ -165,7 +180,7 @@ class ServerSettings:
 
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
     api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
-    max_request_size: int = setting(128 * MIB, byte_size, "SIZE", "Largest request, media included.")
+    max_request_size: int = setting(128 * MIB, request_size, "SIZE", "Largest request, media included.")
     log_level: str = setting("info", one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
     max_queued_bytes: int = setting(
         GIB, byte_size, "SIZE", "Most data that open requests may hold in all. Further requests get a 429."
@@ -217,7 +232,10 @@ class EncoderSettings(ModelSettings):
     """The settings of `triptych encoder`."""
 
     port: int = port(50051)
-    max_image_pixels: int = setting(150_000_000, whole(1), "N", "Largest image or frame to decode.")
+    max_image_pixels: int = setting(150_000_000, capped(whole(1), _ENDLESS), "N", "Largest image or frame to decode.")
+    max_request_pixels: int = setting(
+        10**9, capped(whole(1), _ENDLESS), "N", "Most pixels in all of a request's images."
+    )
     max_media_duration: float = setting(7200.0, positive(86_400), "SECONDS", "Longest recording or video to decode.")
     max_video_pixels: int = setting(10**11, whole(1), "N", "Largest video to decode, as frames × pixels.")
     embedding_cache_memory: int = setting(512 * MIB, byte_size, "SIZE", "Memory for cached embeddings.")
@@ -231,16 +249,23 @@ class LlmSettings(ModelSettings, CallerSettings):
     """The settings of `triptych llm`."""
 
     port: int = port(50052)
+    max_request_size: int = setting(  # A request is one gRPC message, whose length is a 32-bit integer.
+        128 * MIB, capped(request_size, _INT32_MAX), "SIZE", "Largest request, media included, up to 2GiB."
+    )
     encoder: tuple[str, ...] = setting(("127.0.0.1:50051",), addresses, "HOST:PORT[,…]", "The encoder services.")
     chat_template: str | None = setting(None, str, "FILE", "A Jinja chat template, as a file or as text.")
     max_model_len: int | None = setting(
         None, token_count, "N", "Context length. Default: the model's, or what the KV cache holds if that is less."
     )
-    max_num_seqs: int | None = setting(None, whole(1), "N", "Requests in one step. Default: 64 on a CPU, 256 on a GPU.")
+    max_num_seqs: int | None = setting(
+        None, capped(whole(1), 1 << 16), "N", "Requests in one step. Default: 64 on a CPU, 256 on a GPU."
+    )
     max_num_batched_tokens: int | None = setting(
         None, token_count, "N", "Tokens in one step. Default: 256 on a CPU, 4096 on a GPU."
     )
-    max_num_queued_reqs: int = setting(256, whole(1), "N", "Requests that may wait. More get a 429.")
+    max_num_queued_reqs: int = setting(
+        256, capped(whole(1), _INT32_MAX), "N", "Requests that may wait. More get a 429."
+    )
     block_size: int = setting(16, block_size, "N", "Tokens in a KV block, a multiple of 16.")
     kv_cache_memory: int | None = setting(
         None, byte_size, "SIZE", "Size of the KV cache. Default: 2GiB on a CPU, what is left of a GPU's share."
@@ -266,7 +291,9 @@ class GatewaySettings(CallerSettings):
     llm: tuple[str, ...] = setting(("127.0.0.1:50052",), addresses, "HOST:PORT[,…]", "The LLM services.")
     ssl_certfile: str | None = setting(None, str, "FILE", "A PEM certificate, to serve HTTPS.")
     ssl_keyfile: str | None = setting(None, str, "FILE", "The private key, unless --ssl-certfile holds it.")
-    drain_delay: int = setting(0, whole(0), "SECONDS", "After SIGTERM, fail /health but take requests for this long.")
+    drain_delay: int = setting(
+        0, capped(whole(0), _INT32_MAX), "SECONDS", "After SIGTERM, fail /health but take requests for this long."
+    )
     client_timeout: float = setting(60.0, positive(86_400), "SECONDS", "Drop a client that stalls for this long.")
     allowed_origins: tuple[str, ...] = setting((), json_names, "ORIGIN…", "Sites whose pages may call the API, or *.")
     allowed_methods: tuple[str, ...] = setting(("*",), json_names, "METHOD…", "Methods that CORS requests may use.")

@@ -1,14 +1,17 @@
 """How flags and environment variables become settings."""
 
+import itertools
 import re
 import shlex
 
 import pytest
 
-from support.pictures import ROOT
+from support.pictures import ROOT, noise
+from support.rest import CHAT, body, running_gateway
+from support.stack import running_llm
 from triptych_cli import flags, main
 from triptych_common.errors import StartupError
-from triptych_common.settings import GatewaySettings, LlmSettings
+from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings
 
 
 def settings(line, kind=LlmSettings):
@@ -81,6 +84,43 @@ def test_a_flag_beats_its_variable(monkeypatch):
 def test_a_bad_value_names_its_flag(option):
     with pytest.raises(StartupError, match=option.split()[0]):
         settings(f"llm {option}")
+
+
+NUMERIC_FLAGS = [
+    (kind, field.name)
+    for kind in (EncoderSettings, LlmSettings, GatewaySettings)
+    for field in flags.fields_of(kind)
+    if field.metadata["metavar"] in ("N", "SIZE", "SECONDS", "SHARE", "PORT")
+]
+
+
+def test_a_number_that_is_negative_or_not_finite_names_its_flag():
+    for (kind, name), text in itertools.product(NUMERIC_FLAGS, ["-1", "-1k", "nan", "nank", "inf", "infK", "1e999"]):
+        with pytest.raises(StartupError, match=flags.flag(name)):
+            flags.build(kind, {name: text})
+
+
+def test_only_a_request_size_that_nothing_fits_is_refused():
+    with pytest.raises(StartupError, match="--max-request-size '0'"):
+        settings("llm --max-request-size 0")
+    assert settings("gateway --max-request-size 4GiB", GatewaySettings).max_request_size == 4 << 30
+    assert settings("encoder --embedding-cache-memory 0", EncoderSettings).embedding_cache_memory == 0
+
+
+async def test_limits_may_be_as_high_as_anyone_likes(tiny_vlm):
+    limits = """max_request_size max_queued_bytes max_image_pixels max_request_pixels max_video_pixels max_mm_tokens
+        embedding_cache_memory encoder_batch_memory max_num_queued_reqs max_num_seqs max_media_fetch_size"""
+    texts = dict.fromkeys(limits.split(), "9" * 30)
+
+    def chosen(kind):
+        return {name: value for name, value in vars(flags.build(kind, texts)).items() if name in texts}
+
+    async with (
+        running_llm(tiny_vlm, chosen(EncoderSettings), **chosen(LlmSettings)) as llm,
+        running_gateway(llm.address, **chosen(GatewaySettings)) as http,
+    ):
+        assert (await http.post(CHAT, json=body(noise(0), noise(1)))).status_code == 200
+        assert (await http.get("/v1/capacity?prompt_tokens=8&output_tokens=8")).status_code == 200
 
 
 def test_an_empty_api_key_does_not_open_the_server():
