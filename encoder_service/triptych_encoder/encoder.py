@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from cachetools import LRUCache
 from torch import Tensor
@@ -15,17 +14,17 @@ from torch import Tensor
 from triptych_common.media import Description, Modality, Size
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.batcher import Order, TileBatcher, TileKey
+from triptych_encoder.footprints import read_footprint
+from triptych_encoder.images import RGB_BYTES, Header
+from triptych_encoder.lanes import Lane, Lanes
 from triptych_encoder.metrics import EncoderMetrics
+from triptych_encoder.pausing import PausingSource
 from triptych_encoder.sources import FileSource, decode
 from triptych_encoder.towers import Tile, Tower
 
-Result = TypeVar("Result")
-
-_LANE_THREADS = 2  # This is what bounds the memory of files being decoded.
 _PICTURE_CACHE_BYTES = 256 << 20
 _DESCRIPTION_CACHE_BYTES = 16 << 20
 _DESCRIPTION_ENTRY_BYTES = 256  # Without its loudness.
-_UNKNOWN = Description(Size())
 _EMBEDDINGS_PER_GROUP = 8192  # A long recording or video is cut this much at a time.
 
 
@@ -53,24 +52,13 @@ class Item:
     """A file that a caller has open."""
 
     file: MediaFile
-    description: Description = _UNKNOWN
+    description: Description | None = None  # Once the whole file is known to decode.
+    header: Header | None = None  # Once it has been read.
     source: FileSource | None = None  # Of audio or video, which keeps its place from one cut to the next.
-    wanted: bool = True  # Decoding threads stop when this turns false.
-
-
-class _Lane:
-    """The threads that decode and cut one modality, so that an image never waits for an hour of video."""
-
-    def __init__(self, modality: Modality) -> None:
-        self.cutting = asyncio.Semaphore(_LANE_THREADS)
-        self._threads = ThreadPoolExecutor(_LANE_THREADS, modality)
-
-    async def run(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 
 class Encoder:
-    """Turns media files into embeddings. A caller opens a file, and then asks for ranges of its embeddings.
+    """Turns media files into embeddings. A caller opens a file, has it described, and asks for ranges of embeddings.
 
     It is called on the event loop. Files are decoded and cut on a lane's threads, and the batcher runs the tower.
     """
@@ -81,26 +69,50 @@ class Encoder:
         self._fingerprint = fingerprint
         self._tower = tower
         self._batcher = batcher
-        self._limits = limits
+        self.limits = limits
         self._metrics = metrics
-        self._lanes = {modality: _Lane(modality) for modality in Modality}
+        self._lanes = Lanes()
         self._descriptions: LRUCache[tuple[Modality, bytes], Description] = LRUCache(
             _DESCRIPTION_CACHE_BYTES, _description_bytes
         )
-        # Images that `open` decoded, kept so that cutting them does not decode them again.
+        # Images that `describe` decoded, kept so that cutting them does not decode them again.
         self._pictures: LRUCache[bytes, FileSource] = LRUCache(_PICTURE_CACHE_BYTES, _picture_bytes)
 
-    @contextlib.asynccontextmanager
-    async def open(self, file: MediaFile) -> AsyncIterator[Item]:
-        """Opens a file for the length of the block, which starts once it is known to decode. Leaving stops decoding."""
-        item = Item(file, self._descriptions.get((file.modality, file.key)) or _UNKNOWN)
+    @contextlib.contextmanager
+    def open(self, file: MediaFile) -> Iterator[Item]:
+        """Opens a file for the length of the block. The item has its description already if that was cached."""
+        item = Item(file, self._descriptions.get((file.modality, file.key)))
         try:
-            if item.description is _UNKNOWN:
-                await self._describe(item)
             yield item
         finally:
-            item.wanted = False
             _drop_source(item)
+
+    async def count_pixels(self, item: Item) -> int:
+        """The pixels of an image, without decoding it."""
+        if item.description:
+            return item.description.size.width * item.description.size.height
+        return (await self._read_header(item)).pixels
+
+    async def describe(self, item: Item) -> Description:
+        """Decodes the whole file, unless that has been done before, and caches what it found."""
+        if item.description:
+            return item.description
+        file = item.file
+        data = await file.read()
+
+        def describe(wanted: Callable[[], bool]) -> tuple[Description, FileSource | None]:
+            description, source = decode(file.modality, data, self.limits, wanted)
+            is_kept = file.modality == Modality.IMAGE and _picture_bytes(source) <= self._pictures.maxsize
+            return description, source if is_kept else None  # A large picture goes while its memory still counts.
+
+        with self._metrics.stages["decode"].time():
+            size_bytes = (await self._read_header(item)).decoding_bytes
+            item.description, picture = await self._lanes.of(file.modality, size_bytes).run(size_bytes, describe)
+        if _description_bytes(item.description) <= self._descriptions.maxsize:
+            self._descriptions[file.modality, file.key] = item.description
+        if picture:
+            self._pictures[file.key] = picture
+        return item.description
 
     async def embeddings(
         self, item: Item, size: Size, start: int, end: int, cost: RangeCost
@@ -137,42 +149,48 @@ class Encoder:
             if tile_start < end and tile_end > start
         }
 
-    async def _describe(self, item: Item) -> None:
-        """Decodes the whole file to fill in `item.description`, and caches what it found."""
-        file = item.file
-        data = await file.read()
-        with self._metrics.stages["decode"].time():
-            item.description, source = await self._lanes[file.modality].run(lambda: self._decode(item, data))
-        if _description_bytes(item.description) <= self._descriptions.maxsize:
-            self._descriptions[file.modality, file.key] = item.description
-        if file.modality == Modality.IMAGE and _picture_bytes(source) <= self._pictures.maxsize:
-            self._pictures[file.key] = source
+    async def _read_header(self, item: Item) -> Header:
+        if item.header is None:
+            modality = item.file.modality
+            data = await item.file.read()
+            lane = self._lanes.of(modality, len(data))
+            item.header = await lane.run(len(data), lambda _: read_footprint(modality, data, self.limits))
+        return item.header
 
     async def _cut_and_queue(self, item: Item, order: Order, keys: list[TileKey]) -> float:
         """Cuts the tiles and hands them to the batcher. Returns the seconds spent cutting."""
-        file = item.file
-        lane = self._lanes[file.modality]
-        if file.modality != Modality.IMAGE and item.source is None:
-            item.source = FileSource(item.description, await file.read())
-        if item.source is None and self._pictures.get(file.key) is None:
-            await file.read()  # Before it takes a turn in the lane, since a caller may be slow to send.
+        # This reads the file, if it is needed, before it takes a place in the lane: a caller may be slow to send.
+        lane = self._lanes.of(item.file.modality, await self._cutting_bytes(item))
         async with lane.cutting:
             await self._batcher.wait_for_room()
             started = time.perf_counter()
-            source = item.source or self._pictures.get(file.key)
-            data = b"" if source else await file.read()
-
-            def cut() -> list[Tile]:
-                numbers = [key.number for key in keys]
-                return self._tower.cut(source or self._decode(item, data)[1], keys[0].size, numbers)
-
-            self._batcher.add(order, dict(zip(keys, await lane.run(cut), strict=True)))
+            tiles = await self._cut(item, lane, keys[0].size, [key.number for key in keys])
+            self._batcher.add(order, dict(zip(keys, tiles, strict=True)))
             cut_s = time.perf_counter() - started
             self._metrics.stages["cut"].observe(cut_s)
             return cut_s
 
-    def _decode(self, item: Item, data: bytes) -> tuple[Description, FileSource]:
-        return decode(item.file.modality, data, self._limits, lambda: item.wanted)
+    async def _cutting_bytes(self, item: Item) -> int:
+        if item.file.modality == Modality.IMAGE and (picture := self._pictures.get(item.file.key)):
+            return _picture_bytes(picture)
+        return (await self._read_header(item)).decoding_bytes
+
+    async def _cut(self, item: Item, lane: Lane, size: Size, numbers: list[int]) -> list[Tile]:
+        """Cuts tiles from the decoded picture, or else from the file."""
+        file = item.file
+        if file.modality == Modality.IMAGE and (picture := self._pictures.get(file.key)):
+            return await lane.run(_picture_bytes(picture), lambda _: self._tower.cut(picture, size, numbers))
+        size_bytes = (await self._read_header(item)).decoding_bytes
+        data = await file.read()
+        if file.modality != Modality.IMAGE and item.source is None:
+            item.source = FileSource(await self.describe(item), data)
+        stream = item.source
+
+        def cut(wanted: Callable[[], bool]) -> list[Tile]:
+            source = PausingSource(stream, wanted) if stream else decode(file.modality, data, self.limits, wanted)[1]
+            return self._tower.cut(source, size, numbers)
+
+        return await lane.run(size_bytes, cut)
 
 
 def _description_bytes(description: Description) -> int:
@@ -180,7 +198,7 @@ def _description_bytes(description: Description) -> int:
 
 
 def _picture_bytes(source: FileSource) -> int:
-    return 4 * source.original.width * source.original.height  # Pillow pads RGB to four bytes.
+    return RGB_BYTES * source.original.width * source.original.height
 
 
 def _drop_source(item: Item) -> None:

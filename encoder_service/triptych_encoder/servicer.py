@@ -16,6 +16,7 @@ import torch
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported
+from triptych_common.media import Modality, Size
 from triptych_common.models.families import MediaProcessor
 from triptych_common.rpc import channels, status, wire
 from triptych_common.telemetry.tracing import Tracer
@@ -50,6 +51,7 @@ class _Caller:
         self._pieces: list[bytes] = []
         self._data: bytes | None = None
         self._ranges: deque[pb.RowRange] = deque()
+        self._may_decode = False
 
     async def read(self) -> bytes:
         if self._data is None:
@@ -65,6 +67,13 @@ class _Caller:
                 raise InvalidMedia("The data does not match its sha256.")
             self._data = data
         return self._data
+
+    async def may_decode(self) -> bool:
+        """Waits until the caller says to decode the file, or asks for a range. False if it closes its side first."""
+        while not (self._may_decode or self._ranges):
+            if not await self._receive():
+                return False
+        return True
 
     async def next_range(self) -> pb.RowRange | None:
         """The next range of embeddings that the caller asks for, or None once it has closed its side."""
@@ -97,8 +106,10 @@ class _Caller:
                 self._ranges.append(request.rows)
             case "rows":
                 raise InvalidRequest(f"More than {_MAX_WAITING_RANGES} ranges came before the data.")
+            case "decode":
+                self._may_decode = True
             case _:
-                raise InvalidRequest("After `open`, a stream takes only `data` and `rows`.")
+                raise InvalidRequest("After `open`, a stream takes only `data`, `decode` and `rows`.")
         return True
 
 
@@ -133,14 +144,18 @@ class EncoderServicer:
                 self._budget.claim() as hold_bytes,
             ):
                 caller = _Caller(context, opening, hold_bytes)
-                async with self._encoder.open(caller) as item:
+                with self._encoder.open(caller) as item:
+                    if opening.header_first:
+                        await context.write(pb.EncodeResponse(header=await self._header(item)))
+                        if not item.description and not await caller.may_decode():
+                            return
+                    described = await self._encoder.describe(item)
                     self._tracer.stage("decode media", started, time.perf_counter(), {"modality": str(caller.modality)})
                     logger.debug("opened %s of %d bytes", caller.modality, opening.size_bytes)
-                    size = wire.write_size(item.description.size)
-                    description = pb.MediaDescription(size=size, loudness=item.description.loudness)
+                    description = pb.MediaDescription(size=wire.write_size(described.size), loudness=described.loudness)
                     await context.write(pb.EncodeResponse(description=description))
                     while (wanted := await caller.next_range()) is not None:
-                        await self._send_range(context, item, wanted)
+                        await self._send_range(context, item, described.size, wanted)
 
     def _check_opening(self, first: Any) -> pb.OpenMedia:
         if first is grpc.aio.EOF or not first.HasField("open"):
@@ -159,11 +174,15 @@ class EncoderServicer:
             raise TooLarge(f"The file is over {self._info.max_media_bytes:,} bytes (--max-request-size).")
         return opening
 
-    async def _send_range(self, context: status.Context, item: Item, wanted: pb.RowRange) -> None:
+    async def _header(self, item: Item) -> pb.MediaHeader:
+        pixels = await self._encoder.count_pixels(item) if item.file.modality == Modality.IMAGE else 0
+        return pb.MediaHeader(pixels=pixels, max_request_pixels=self._encoder.limits.max_request_pixels)
+
+    async def _send_range(self, context: status.Context, item: Item, original: Size, wanted: pb.RowRange) -> None:
         """Streams one range of the item's embeddings in chunks, and then what the range cost."""
         if not wanted.HasField("size"):
-            size = self._processor.sizes(item.description.size, wire.read_detail(wanted.detail))[0]
-        elif not self._processor.allows(item.description.size, size := wire.read_size(wanted.size)):
+            size = self._processor.sizes(original, wire.read_detail(wanted.detail))[0]
+        elif not self._processor.allows(original, size := wire.read_size(wanted.size)):
             raise InvalidRequest(f"This model cannot take this {item.file.modality} at that size.", "rows.size")
         total = self._processor.num_embeddings(size)
         start = wanted.start

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from support.pictures import CAT, lettered, png_chunk, raw_png, raw_tiff, saved
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
-from triptych_encoder.images import decode_image, read_header
+from triptych_encoder.images import child, decode_image, read_header
 
 WHITE, BLACK, RED, BLUE = (255, 255, 255), (0, 0, 0), (200, 30, 30), (30, 30, 200)
 
@@ -183,6 +183,20 @@ TRANSPARENT = {
 def test_the_background_is_white_unless_that_hides_something(name):
     data, background = TRANSPARENT[name]
     np.testing.assert_allclose(pixels(data), on(background, data), atol=1)
+
+
+@pytest.mark.parametrize("kind", ["JPEG2000", "WEBP", "AVIF"])
+def test_a_child_process_gives_the_same_picture_or_refusal(kind, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = saved(halves("RGBA", (*RED, 128), BLUE), kind, exif=exif.tobytes(), icc_profile=profile("Swap", True))
+    expected = pixels(data)
+    monkeypatch.setitem(child._LEAST_PIXELS, kind, 1)
+    monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", None)
+    np.testing.assert_array_equal(pixels(data), expected)
+    if kind == "JPEG2000":
+        with pytest.raises(InvalidMedia, match="broken data stream"):
+            pixels(data[:-40])
 
 
 PHOTO = Image.open(io.BytesIO(CAT)).resize((120, 90))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,8 +15,9 @@ from PIL import Image
 from support import oracle
 from support.calls import eventually
 from support.checkpoints import TOKENS_PER_TILE
-from support.pictures import noise, saved
-from support.stack import TowerGate, refusal, running_encoder
+from support.pictures import noise, raw_png, saved
+from support.rest import CHAT, body, error_of, running_gateway
+from support.stack import TowerGate, refusal, running_encoder, running_llm
 from triptych.v1 import common_pb2, encoder_pb2_grpc
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import errors
@@ -102,6 +104,71 @@ async def test_it_asks_for_the_file_late_if_it_has_dropped_it(tiny_vlm, monkeypa
         first = await encode(stub, noise(0), **LOW)
         again = await exchange(stub, opening(noise(0)), rows(**LOW), piece(noise(0)))
     assert kinds(again) == ["description", "data_needed", "rows", "done"] and again[2] == first[2]
+
+
+DECODE = pb.EncodeRequest(decode=pb.StartDecoding())
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """A list that gains each file that the encoder decodes."""
+    files, real_decode = [], encoder.decode
+    monkeypatch.setattr(encoder, "decode", lambda *arguments: files.append(arguments[1]) or real_decode(*arguments))
+    return files
+
+
+async def test_a_caller_may_have_the_header_before_anything_is_decoded(tiny_vlm, decoded):
+    first = opening(noise(0), header_first=True)
+    async with encoder_stub(tiny_vlm, max_request_pixels=6000) as stub:
+        replies = await exchange(stub, first, piece(noise(0)))
+        assert kinds(replies) == ["data_needed", "header"] and not decoded
+        assert replies[1].header == pb.MediaHeader(pixels=90 * 60, max_request_pixels=6000)
+        assert kinds(await exchange(stub, first, DECODE, piece(noise(0)))) == ["data_needed", "header", "description"]
+        known = await exchange(stub, first)
+        assert kinds(known) == ["header", "description"] and known[0] == replies[1]
+        ranged = await exchange(stub, opening(noise(1), header_first=True), piece(noise(1)), rows(**LOW))
+        assert kinds(ranged) == ["data_needed", "header", "description", "rows", "done"]
+
+
+async def test_a_request_with_too_many_pixels_is_refused_before_any_is_decoded(tiny_vlm, decoded):
+    async with (
+        running_llm(tiny_vlm, {"max_request_pixels": 3 * 90 * 60}) as llm,
+        running_gateway(llm.address) as http,
+    ):
+        for images, at in [
+            ([noise(seed) for seed in range(5)], 3),
+            ([noise(0)] * 4, 3),
+            ([noise(0, 200, 100)], 0),
+        ]:
+            error = error_of(await http.post(CHAT, json=body(*images)), 413)
+            assert "--max-request-pixels" in error["message"] and error["param"] == f"messages[0].content[{at}]"
+        assert not decoded
+        assert (await http.post(CHAT, json=body(noise(0), noise(1), noise(2)))).status_code == 200
+        assert len(decoded) == 3
+        error_of(await http.post(CHAT, json=body(noise(0), noise(1), noise(2), noise(3))), 413)
+
+
+async def test_large_images_are_decoded_one_at_a_time_and_a_small_one_passes_them(tiny_vlm, monkeypatch):
+    """Their headers say 150 megapixels, and their decoders hang."""
+    started, release, real_decode = [], threading.Event(), encoder.decode
+
+    def decode(modality, data, *rest):
+        if data != noise(0):
+            started.append(data)
+            release.wait()
+        return real_decode(modality, noise(0), *rest)
+
+    monkeypatch.setattr(encoder, "decode", decode)
+    large = [raw_png((12_000, 12_500), 16, 0, [bytes([number])]) for number in range(4)]
+    async with encoder_stub(tiny_vlm) as stub:
+        try:
+            calls = [asyncio.create_task(exchange(stub, opening(data), piece(data))) for data in large]
+            await eventually(lambda: started)
+            assert kinds(await encode(stub, noise(0), **LOW))[-1] == "done"
+            assert len(started) == 1
+        finally:
+            release.set()
+        assert all(kinds(replies)[-1] == "description" for replies in await asyncio.gather(*calls))
 
 
 async def test_the_cache_evicts_the_least_recently_used_by_bytes():

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import json
+import platform
 import resource
 import socket
-import struct
 import sys
-import zlib
 
 import av
 import numpy as np
@@ -17,9 +16,9 @@ import pytest
 from support import media, recordings
 from support.calls import File, eventually
 from support.cluster import running_cluster
-from support.pictures import noise
+from support.pictures import noise, raw_png
 from support.processes import free_ports
-from support.rest import CHAT, body, error_of, running_gateway
+from support.rest import CHAT, body, error_of, image, running_gateway
 from triptych_common.settings import MIB
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")]
@@ -45,20 +44,32 @@ async def vision(tiny, tmp_path_factory):
 
 
 def black_png(side):
-    def chunk(kind, data):
-        return struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    packer = zlib.compressobj()
-    row = bytes(1 + side // 8)
-    pixels = b"".join([*(packer.compress(row) for _ in range(side)), packer.flush()])
-    header = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+    return raw_png((side, side), 1, 0, [bytes(side // 8)] * side)
 
 
 @pytest.mark.parametrize("side", [12_256, 30_000])
 async def test_pixels(vision, side):
     error = error_of(await vision.http.post(CHAT, json=body(black_png(side))), 413)
     assert "--max-image-pixels" in error["message"] and error["param"] == "messages[0].content[0]"
+
+
+async def test_pixels_of_a_whole_request(vision):
+    error = error_of(await vision.http.post(CHAT, json=body(*[black_png(12_000)] * 8)), 413)
+    assert "--max-request-pixels" in error["message"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs malloc_trim")
+async def test_deep_images_take_memory_one_at_a_time_and_give_it_back(tiny, tmp_path):
+    side = 12_000
+    images = [raw_png((side, side), 16, 0, [bytes([level]) * 2 * side] * side) for level in (1, 2)]
+    async with running_cluster(tiny("qwen2-vl"), tmp_path) as cluster:
+        assert (await cluster.http.post(CHAT, json=body(noise(0)))).status_code == 200
+        process = psutil.Process(cluster.encoders[0].process.pid)
+        before = process.memory_info()
+        process.rlimit(resource.RLIMIT_DATA, (before.data + 1000 * MIB,) * 2)
+        response = await cluster.http.post(CHAT, json=body(*(image(data, "low") for data in images)))
+        assert response.status_code == 200
+        assert process.memory_info().rss < before.rss + 150 * MIB
 
 
 async def test_a_declared_length_is_refused_before_the_body(vision):

@@ -6,7 +6,7 @@ import io
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
-from triptych_encoder.images import jpeg, samples
+from triptych_encoder.images import child, jpeg, samples
 from triptych_encoder.images.levels import to_eight_bits
 from triptych_encoder.images.opening import open_image, refusing
 from triptych_encoder.images.transparency import flatten
@@ -37,8 +37,10 @@ def _load_eight_bits(data: bytes, max_pixels: int) -> Image.Image:
     file = open_image(data, max_pixels)
     if (depth := samples.prepare(file)) is None:
         return _load(file)
-    image = to_eight_bits(_load(file), depth, lambda: samples.load_low_bytes(open_image(data, max_pixels), _load))
-    image.info["icc_profile"] = file.info.get("icc_profile")
+    image = _load(file)
+    profile = image.info.get("icc_profile")
+    image = to_eight_bits(image, depth, lambda: samples.load_low_bytes(open_image(data, max_pixels), _load))
+    image.info["icc_profile"] = profile
     return image
 
 
@@ -56,10 +58,11 @@ def _load_jpeg(data: bytes, max_pixels: int) -> Image.Image:
 
 def _load(file: ImageFile) -> Image.Image:
     """Decodes the pixels, and turns them upright."""
-    file.load()
+    image = child.load(file) if child.is_needed(file) else file
+    image.load()
     with contextlib.suppress(Exception):  # Broken EXIF is common, and viewers show the picture anyway.
-        ImageOps.exif_transpose(file, in_place=True)
-    return file._new(file.im)  # The same pixels without the file, whose decoder may hold twice as much.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image._new(image.im)  # The same pixels without the file, whose decoder may hold twice as much.
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

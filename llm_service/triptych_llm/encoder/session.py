@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Self
 
+from triptych_common.errors import TooLarge
 from triptych_common.media import Description, Modality
 from triptych_common.tasks import in_turns
 from triptych_llm.encoder.client import EncoderClient
@@ -61,9 +62,26 @@ class MediaSession:
         for part, file in zip(parts, self._files, strict=True):
             if file not in self._streams:
                 self._streams[file] = self._client.stream(part, file[1], self._request_id, self._cache_salt)
+        await self._check_pixels()
         described = await in_turns((stream.describe for stream in self._streams.values()), _ITEMS_AT_ONCE)
         by_file = dict(zip(self._streams, described, strict=True))
         return [by_file[file] for file in self._files]
+
+    async def _check_pixels(self) -> None:
+        """Raises TooLarge if the images have too many pixels together, before any of them is decoded."""
+        items = zip(self._parts, self._files, strict=True)
+        images = [(part, file) for part, file in items if part.modality == Modality.IMAGE]
+        if len(images) < 2:  # The encoder checks each one itself.
+            return
+        files = list(dict.fromkeys(file for _, file in images))
+        read = await in_turns((self._streams[file].read_header for file in files), _ITEMS_AT_ONCE)
+        headers = dict(zip(files, read, strict=True))
+        pixels = 0
+        for part, file in images:
+            pixels += headers[file].pixels
+            if 0 < (most := headers[file].max_request_pixels) < pixels:
+                message = f"With this one, the request's images have more than {most:,} pixels (--max-request-pixels)."
+                raise TooLarge(message, part.param)
 
     def place(self, media: Sequence[PlacedMedia]) -> list[EncoderInput]:
         """Sets the size at which each item will be fetched, and gives the items as the scheduler knows them."""

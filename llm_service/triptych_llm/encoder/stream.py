@@ -66,8 +66,24 @@ class MediaStream:
         self._part = part
         self._call: Any = None
         self._trace = onward_metadata()
-        self._description = Description(Size())
+        self._description: Description | None = None  # Once the call has given it.
+        self._awaits_decode = False  # Whether the call has stopped after the header.
         self._in_use = asyncio.Lock()  # A request may hold one file several times.
+
+    async def read_header(self) -> pb.MediaHeader:
+        """What the file's header says. Call it first, if at all. The encoder decodes nothing until `describe`."""
+        opening = pb.OpenMedia(header_first=True)
+        opening.MergeFrom(self._opening)
+        async with self._in_use:
+            route = self._route()
+            while True:
+                async with self._attempt(route):
+                    await self._start(opening)
+                    reply = await self._receive("header", "description")
+                    self._awaits_decode = reply.HasField("header")
+                    if not self._awaits_decode:  # An older encoder, which has no limit either.
+                        self._description = _read_description(reply)
+                    return reply.header
 
     async def describe(self) -> Description:
         """What the encoder found when it decoded the file."""
@@ -75,8 +91,7 @@ class MediaStream:
             route = self._route()
             while True:
                 async with self._attempt(route):
-                    await self._open()
-                    return self._description
+                    return await self._open()
 
     async def fetch(
         self, size: Size, num_embeddings: int, start: int, end: int
@@ -129,13 +144,22 @@ class MediaStream:
         except RequestError as error:
             raise error.at(self._part.param) from None
 
-    async def _open(self) -> None:
-        """Starts a call, unless there is one."""
+    async def _open(self) -> Description:
+        """Starts a call, unless there is one, and takes it as far as the description."""
         if self._call is None:
-            self._call = self._replica.call("Encode", trace=self._trace)
-            await self._send(pb.EncodeRequest(open=self._opening))
-            description = (await self._receive("description")).description
-            self._description = Description(wire.read_size(description.size), description.loudness)
+            await self._start(self._opening)
+        if self._awaits_decode:
+            self._awaits_decode = False
+            await self._send(pb.EncodeRequest(decode=pb.StartDecoding()))
+        if self._description is None:
+            self._description = _read_description(await self._receive("description"))
+        return self._description
+
+    async def _start(self, opening: pb.OpenMedia) -> None:
+        self._call = self._replica.call("Encode", trace=self._trace)
+        self._description = None
+        self._awaits_decode = False
+        await self._send(pb.EncodeRequest(open=opening))
 
     async def _send(self, request: pb.EncodeRequest) -> None:
         with contextlib.suppress(RequestError, asyncio.InvalidStateError):  # The next read tells why.
@@ -161,6 +185,10 @@ class MediaStream:
                 for at in range(0, len(self._part.data), channels.CHUNK_BYTES):
                     piece = self._part.data[at : at + channels.CHUNK_BYTES]
                     await self._send(pb.EncodeRequest(data=pb.MediaData(data=piece)))
+
+
+def _read_description(reply: pb.EncodeResponse) -> Description:
+    return Description(wire.read_size(reply.description.size), reply.description.loudness)
 
 
 def _read_chunk(reply: pb.EncodeResponse, start: int, end: int) -> EmbeddingChunk:

@@ -57,6 +57,7 @@ class EncodeRequest(google.protobuf.message.Message):
     OPEN_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
+    DECODE_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___OpenMedia:
         """First, and only once."""
@@ -69,16 +70,21 @@ class EncodeRequest(google.protobuf.message.Message):
     def rows(self) -> global___RowRange:
         """A request for rows."""
 
+    @property
+    def decode(self) -> global___StartDecoding:
+        """The answer to MediaHeader."""
+
     def __init__(
         self,
         *,
         open: global___OpenMedia | None = ...,
         data: global___MediaData | None = ...,
         rows: global___RowRange | None = ...,
+        decode: global___StartDecoding | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "message", b"message", "open", b"open", "rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "message", b"message", "open", b"open", "rows", b"rows"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["open", "data", "rows"] | None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "decode", b"decode", "message", b"message", "open", b"open", "rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "decode", b"decode", "message", b"message", "open", b"open", "rows", b"rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["open", "data", "rows", "decode"] | None: ...
 
 global___EncodeRequest = EncodeRequest
 
@@ -94,6 +100,7 @@ class OpenMedia(google.protobuf.message.Message):
     MODEL_FINGERPRINT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    HEADER_FIRST_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """The item's kind. Its file format is recognised from the content."""
     sha256: builtins.bytes
@@ -108,6 +115,8 @@ class OpenMedia(google.protobuf.message.Message):
     """The caller's name for the request, for logs."""
     cache_salt: builtins.str
     """Streams share cached descriptions, pictures and embeddings only if their salts are equal."""
+    header_first: builtins.bool
+    """Asks for MediaHeader, so that the caller can refuse a request before any of it is decoded."""
     def __init__(
         self,
         *,
@@ -117,10 +126,23 @@ class OpenMedia(google.protobuf.message.Message):
         model_fingerprint: builtins.str = ...,
         request_id: builtins.str = ...,
         cache_salt: builtins.str = ...,
+        header_first: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "header_first", b"header_first", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes"]) -> None: ...
 
 global___OpenMedia = OpenMedia
+
+@typing.final
+class StartDecoding(google.protobuf.message.Message):
+    """Lets the encoder go on after MediaHeader."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___StartDecoding = StartDecoding
 
 @typing.final
 class MediaData(google.protobuf.message.Message):
@@ -187,6 +209,7 @@ class EncodeResponse(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
     @property
     def data_needed(self) -> global___DataNeeded:
         """Send the file."""
@@ -203,6 +226,10 @@ class EncodeResponse(google.protobuf.message.Message):
     def done(self) -> global___RangeDone:
         """The current range is complete."""
 
+    @property
+    def header(self) -> global___MediaHeader:
+        """What the file's header says. Sent only if OpenMedia.header_first is set."""
+
     def __init__(
         self,
         *,
@@ -210,10 +237,11 @@ class EncodeResponse(google.protobuf.message.Message):
         description: global___MediaDescription | None = ...,
         rows: global___RowChunk | None = ...,
         done: global___RangeDone | None = ...,
+        header: global___MediaHeader | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data_needed", b"data_needed", "description", b"description", "done", b"done", "message", b"message", "rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data_needed", b"data_needed", "description", b"description", "done", b"done", "message", b"message", "rows", b"rows"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["data_needed", "description", "rows", "done"] | None: ...
+    def HasField(self, field_name: typing.Literal["data_needed", b"data_needed", "description", b"description", "done", b"done", "header", b"header", "message", b"message", "rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data_needed", b"data_needed", "description", b"description", "done", b"done", "header", b"header", "message", b"message", "rows", b"rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["data_needed", "description", "rows", "done", "header"] | None: ...
 
 global___EncodeResponse = EncodeResponse
 
@@ -228,6 +256,30 @@ class DataNeeded(google.protobuf.message.Message):
     ) -> None: ...
 
 global___DataNeeded = DataNeeded
+
+@typing.final
+class MediaHeader(google.protobuf.message.Message):
+    """The work that an item would be. The rest of its file may yet prove damaged."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PIXELS_FIELD_NUMBER: builtins.int
+    MAX_REQUEST_PIXELS_FIELD_NUMBER: builtins.int
+    pixels: builtins.int
+    """The pixels of an image. Zero for audio and video."""
+    max_request_pixels: builtins.int
+    """The most pixels that the images of one request should have together. Only the caller knows
+    which streams belong to one request, so it keeps to this.
+    """
+    def __init__(
+        self,
+        *,
+        pixels: builtins.int = ...,
+        max_request_pixels: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_request_pixels", b"max_request_pixels", "pixels", b"pixels"]) -> None: ...
+
+global___MediaHeader = MediaHeader
 
 @typing.final
 class MediaDescription(google.protobuf.message.Message):

@@ -73,6 +73,9 @@ class EncoderServiceServicer(object):
         unasked, straight after OpenMedia, and ignore DataNeeded. Ranges are served in order and may
         be repeated. Cancelling the call stops all work that no other call is waiting for.
 
+        With OpenMedia.header_first, the encoder sends MediaHeader before it decodes anything, and
+        waits for StartDecoding or a RowRange. If it knows the item already, it does not wait.
+
         A message may be up to 4 MiB, gRPC's default, in either direction.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

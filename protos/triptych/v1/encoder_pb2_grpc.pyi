@@ -41,6 +41,9 @@ class EncoderServiceStub:
     unasked, straight after OpenMedia, and ignore DataNeeded. Ranges are served in order and may
     be repeated. Cancelling the call stops all work that no other call is waiting for.
 
+    With OpenMedia.header_first, the encoder sends MediaHeader before it decodes anything, and
+    waits for StartDecoding or a RowRange. If it knows the item already, it does not wait.
+
     A message may be up to 4 MiB, gRPC's default, in either direction.
     """
 
@@ -78,6 +81,9 @@ class EncoderServiceAsyncStub:
     but no longer holds what the range needs. A caller that prefers not to wait may send the data
     unasked, straight after OpenMedia, and ignore DataNeeded. Ranges are served in order and may
     be repeated. Cancelling the call stops all work that no other call is waiting for.
+
+    With OpenMedia.header_first, the encoder sends MediaHeader before it decodes anything, and
+    waits for StartDecoding or a RowRange. If it knows the item already, it does not wait.
 
     A message may be up to 4 MiB, gRPC's default, in either direction.
     """
@@ -118,6 +124,9 @@ class EncoderServiceServicer(metaclass=abc.ABCMeta):
         but no longer holds what the range needs. A caller that prefers not to wait may send the data
         unasked, straight after OpenMedia, and ignore DataNeeded. Ranges are served in order and may
         be repeated. Cancelling the call stops all work that no other call is waiting for.
+
+        With OpenMedia.header_first, the encoder sends MediaHeader before it decodes anything, and
+        waits for StartDecoding or a RowRange. If it knows the item already, it does not wait.
 
         A message may be up to 4 MiB, gRPC's default, in either direction.
         """
