@@ -17,7 +17,7 @@ class MediaReport:
 
     modality: Modality
     tokens: int  # Those that are billed.
-    num_embeddings: int  # Those, and any padding that is stored with them.
+    num_embeddings: int  # Those that the KV cache holds.
     canvas: Size  # What the encoder saw.
     downsized: bool
     cache: CacheOutcome | None = None

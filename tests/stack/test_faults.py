@@ -204,11 +204,12 @@ async def test_every_route_is_billed_when_the_last_replica_is_killed(cluster):
     last.gates["step"].close()
     whole = post(cluster, CHAT, body("a", max_tokens=300), "whole")
     await eventually(lambda: last.gates["step"].holds)
-    long = {"ignore_eos": True, "temperature": 0, "max_tokens": 300, "stream": True}
+    long = {"ignore_eos": True, "temperature": 0, "stream": True}
     streams = [
         await post(cluster, "/v1/responses", long | {"input": "b"}, "responses", stream=True),
-        await post(cluster, "/v1/completions", long | {"prompt": ["c", "d"]}, "list", stream=True),
+        await post(cluster, "/v1/completions", long | {"prompt": ["c", "d"], "max_tokens": 300}, "list", stream=True),
     ]
+    assert [stream.status_code for stream in streams] == [200, 200]
     generated = await growth_of(cluster, "generation_tokens_total")
     last.gates["step"].close(after=10)  # The first step is the first request's alone.
     await eventually(lambda: generated(10 + 3 * 9))

@@ -1013,9 +1013,7 @@ class MediaReport(google.protobuf.message.Message):
     tokens: builtins.int
     """The encoder tokens that it is billed for."""
     stored_rows: builtins.int
-    """The embeddings that it keeps in the KV cache. More than `tokens` only for a model that
-    keeps padding.
-    """
+    """The embeddings that it keeps in the KV cache. Equal to `tokens`."""
     downsized: builtins.bool
     """Whether a budget or the context made it smaller than its `detail` asked for."""
     cache: global___CacheOutcome.ValueType
