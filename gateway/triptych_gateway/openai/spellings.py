@@ -67,7 +67,7 @@ def misspelled(field: str, advice: str) -> PydanticCustomError:
 
 def refuse_spellings(fields: Any, advice: Advice, prefix: str = "") -> None:
     """Within a validator, refuses an object that sets a field which `advice` names. Other values pass."""
-    if isinstance(fields, dict):
+    if isinstance(fields, dict) and not advice.keys().isdisjoint(fields.keys()):
         for name in sorted(advice.keys() & fields.keys()):
             if has_effect(fields[name]):
                 raise misspelled(prefix + name, advice[name])

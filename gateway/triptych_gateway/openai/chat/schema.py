@@ -55,9 +55,9 @@ class Part(SpellChecked):
 
     @model_validator(mode="after")
     def _refuse_a_second_value(self) -> Self:
-        for name in ("text", "image_url", "input_audio", "audio_url", "video_url"):
+        for name in sorted(self.model_fields_set - {"type", "refusal", self.type}):
             value = getattr(self, name)
-            if name != self.type and (value.url if isinstance(value, MediaUrl) else value):
+            if value.url if isinstance(value, MediaUrl) else value:
                 raise spellings.misspelled(name, f"give it a part of its own, of type `{name}`")
         return self
 
@@ -99,8 +99,9 @@ class Message(SpellChecked):
 
 def count_parts(message: Any, fields: Iterable[str]) -> int:
     """How many items are in those of the fields that are lists, in a message that has not been validated yet."""
-    values = map(message.get, fields) if isinstance(message, dict) else ()
-    return sum(len(value) for value in values if isinstance(value, list))
+    if not isinstance(message, dict):
+        return 0
+    return sum(len(items) for items in map(message.get, fields) if isinstance(items, list))
 
 
 def _within_bounds(messages: Any) -> Any:
