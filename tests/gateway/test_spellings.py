@@ -62,6 +62,17 @@ def test_a_format_is_obeyed(translate, theirs, ours):
     assert translate(theirs) == translate(ours) != translate({})
 
 
+@pytest.mark.parametrize("translate", [chat, completion, response])
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
+def test_each_api_obeys_the_length_of_the_others(translate, name):
+    assert translate({name: 5}).stopping.max_tokens == 5
+
+
+def test_an_apis_own_length_wins():
+    both = {"max_tokens": 5, "max_output_tokens": 7}
+    assert [translate(both).stopping.max_tokens for translate in (chat, completion, response)] == [5, 5, 7]
+
+
 def test_a_schema_beside_json_object_is_obeyed_in_responses():
     assert response({"text": {"format": {"type": "json_object", "schema": SCHEMA}}}) == chat(SHAPED)
 
@@ -129,9 +140,7 @@ def test_every_api_refuses_with_advice(translate, fields, param, advice):
             said([{"type": "video_url", "video_url": {"url": URL, "fps": 1}}]),
             "messages[0].content[0].video_url.fps",
         ),
-        (completion, {"max_completion_tokens": 5}, "max_completion_tokens"),
         (response, {"guided_choice": ["a"]}, "guided_choice"),
-        (response, {"max_tokens": 5}, "max_tokens"),
         (response, {"text": {"format": {"type": "json_object", "json_schema": SCHEMA}}}, "text.format.json_schema"),
         (response, {"tools": [{"type": "function", "name": "a", "input_schema": SCHEMA}]}, "tools[0].input_schema"),
         (response, {"input": [{"role": "user", "content": "a", "images": ["QUJD"]}]}, "input[0].images"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported, quoted
 from triptych_gateway.openai.fields import Count, Many, Positive, either
@@ -90,7 +90,7 @@ class ChoicesRequest(GenerationRequest):
 
     stream_options: StreamOptions | None = None
     n: Positive | None = None
-    max_tokens: Count | None = None
+    max_tokens: Count | None = Field(default=None, validation_alias=AliasChoices("max_tokens", "max_output_tokens"))
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: SchemaOrText = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_gateway.openai.choices.schema import ChoicesRequest
@@ -23,7 +23,9 @@ class CompletionRequest(ChoicesRequest):
     system_advice = "put it in `prompt`, or send it to /v1/chat/completions as a message"
 
     prompt: Annotated[str | Many[str] | Many[Count] | Many[Many[Count]], either("text, token ids, or a list of either")]
-    max_tokens: Count | None = 16
+    max_tokens: Count | None = Field(
+        default=16, validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "max_output_tokens")
+    )
     logprobs: Count | None = None
     echo: bool | None = None
     best_of: Positive | None = None

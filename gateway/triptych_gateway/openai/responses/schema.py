@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, TooLarge, Unsupported
 from triptych_common.rpc.wire import check_part_count
@@ -156,7 +156,9 @@ class ResponsesRequest(GenerationRequest):
 
     input: Annotated[Many[InputItem], BeforeValidator(_as_items, str | Many[InputItem])]
     instructions: str | None = None
-    max_output_tokens: Positive | None = None
+    max_output_tokens: Positive | None = Field(
+        default=None, validation_alias=AliasChoices("max_output_tokens", "max_tokens", "max_completion_tokens")
+    )
     text: TextOptions | None = None
     tools: Many[FunctionTool] | None = None
     tool_choice: Annotated[chat.ToolMode | FunctionTool | AllowedFunctions | None, chat.TOOL_CHOICE] = None
