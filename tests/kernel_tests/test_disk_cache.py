@@ -70,6 +70,7 @@ def test_a_damaged_file_is_replaced(start, tmp_path, suffix):
     assert [start(), start()] == [False, True]
 
 
+@pytest.mark.slow
 def test_triton_gets_a_temporary_folder_or_the_start_stops(tmp_path, monkeypatch, caplog):
     knobs = pytest.importorskip("triton").knobs
     from triptych_kernels.cuda.disk_cache import ensure_writable_cache

@@ -93,7 +93,7 @@ def test_a_budget_forgives_a_slow_mask_but_not_a_slow_habit():
     assert budget.is_spent
 
 
-async def test_in_a_lane_small_jobs_pass_and_abandoned_ones_never_run():
+async def test_in_a_lane_small_jobs_pass_none_starves_and_abandoned_ones_never_run():
     lane, order = Lane(1, "test"), []
 
     async def job(name, characters):
@@ -101,24 +101,26 @@ async def test_in_a_lane_small_jobs_pass_and_abandoned_ones_never_run():
             order.append(name)
 
     async with lane.turn(0):
-        jobs = [asyncio.create_task(job(*each)) for each in (("large", 9000), ("abandoned", 0), ("small", 10))]
+        sizes = {"large": 9000, "abandoned": 0, "small": 10, "newer": 500, "large too": 9000}
+        jobs = [asyncio.create_task(job(*each)) for each in sizes.items()]
         await asyncio.sleep(0)
         jobs[1].cancel()
     await asyncio.wait(jobs)
     await job("later", 0)
-    assert order == ["small", "large", "later"]
+    assert order == ["newer", "large", "small", "large too", "later"]
 
 
 @pytest.mark.slow
 async def test_slow_trials_hold_up_no_quick_one_and_end_when_abandoned(compiler, monkeypatch):
     started, real_popen = [], subprocess.Popen
 
-    def popen(*arguments, **options):
-        started.append(real_popen(*arguments, **options))
+    def popen(command, **options):
+        started.append(real_popen(command, **options))
+        if float(command[-1]) == trial._MAX_CPU_S:  # The slow lane's never ends by itself.
+            started[-1].send_signal(signal.SIGSTOP)
         return started[-1]
 
     monkeypatch.setattr(subprocess, "Popen", popen)
-    monkeypatch.setattr(trial, "_MAX_CPU_S", 600)
     slow = [asyncio.create_task(compiler.logits_processors(request_for("json_schema", wide(n)))) for n in range(3)]
     while len(started) < 4:  # Each has tried the quick lane, and one is in the slow lane.
         await asyncio.sleep(0.01)
@@ -131,7 +133,7 @@ async def test_slow_trials_hold_up_no_quick_one_and_end_when_abandoned(compiler,
 
 
 def wide(number):
-    """A schema that takes many seconds to compile."""
+    """A schema that is too much for the quick lane."""
     return json.dumps({"properties": {f"key{number}-{i}": {"type": "null"} for i in range(9000)}})
 
 

@@ -84,6 +84,7 @@ def test_a_file_in_the_place_of_the_cache(hub, tmp_path):
     assert "cannot write the model cache" in failure()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC, errno.EACCES])
 def test_an_unwritable_cache_serves_what_it_has(hub, monkeypatch, caplog, code):
     def refuse(path, *arguments, **options):

@@ -1,43 +1,40 @@
-"""A few threads for one kind of work, where small jobs pass large ones."""
+"""A few threads for one kind of work, where a small job need not wait for a backlog."""
 
 import asyncio
 import contextlib
-import heapq
 import itertools
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Result = TypeVar("Result")
 
-_YIELD_S_PER_CHARACTER = 1e-3
-_MAX_YIELD_S = 10
+_SIZE_CLASS_CHARACTERS = 1024
 
 
 class Lane:
     """Lets `width` jobs run at once. For use on one event loop.
 
-    A job lets pass those that arrive within a time that grows with its size, and no others, so none starves. One that
-    is cancelled while it waits never runs.
+    Turns go alternately to the newest of the smallest jobs, and to the oldest job, so that none starves. One that is
+    cancelled while it waits never runs.
     """
 
     def __init__(self, width: int, name: str) -> None:
         self._free = width
         self._threads = ThreadPoolExecutor(width, name)
-        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
-        self._arrivals = itertools.count()
+        self._waiting: dict[asyncio.Future[None], int] = {}  # With their size classes, in order of arrival.
+        self._favours_small = itertools.cycle((False, True))
 
     @contextlib.asynccontextmanager
     async def turn(self, characters: int) -> AsyncIterator[None]:
-        due = time.monotonic() + min(characters * _YIELD_S_PER_CHARACTER, _MAX_YIELD_S)
         granted = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (due, next(self._arrivals), granted))
+        self._waiting[granted] = characters // _SIZE_CLASS_CHARACTERS
         self._grant()
         try:
             await granted
             yield
         finally:
+            self._waiting.pop(granted, None)
             if not granted.cancelled():
                 self._free += 1
                 self._grant()
@@ -47,8 +44,8 @@ class Lane:
         return await asyncio.wrap_future(self._threads.submit(function))
 
     def _grant(self) -> None:
-        while self._free and self._waiting:
-            _, _, granted = heapq.heappop(self._waiting)
-            if not granted.cancelled():
-                self._free -= 1
-                granted.set_result(None)
+        while self._free and (waiting := [each for each in self._waiting if not each.cancelled()]):
+            granted = min(reversed(waiting), key=self._waiting.__getitem__) if next(self._favours_small) else waiting[0]
+            del self._waiting[granted]
+            self._free -= 1
+            granted.set_result(None)

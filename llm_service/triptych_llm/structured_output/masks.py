@@ -16,7 +16,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 _MAX_CREDIT_S = 0.5
-_EARNED_PER_MASK_S = 0.02  # Ten times what a mask costs for which every token must be tried.
+_EARNED_PER_MASK_S = 0.02  # Trying every token of a large vocabulary takes a few milliseconds.
 _POLL_S = 0.02
 _CHOICES_PER_THREAD = 8
 _SPARE_THREADS = 32  # For masks that were given up and have not ended yet.
