@@ -27,7 +27,7 @@ from triptych_encoder.containers import (
     tracks,
 )
 from triptych_encoder.gaps import with_gaps
-from triptych_encoder.headers import declared_bytes, declared_seconds
+from triptych_encoder.headers import declared_bytes, declared_seconds, sound_chunk
 from triptych_encoder.joins import split_files
 from triptych_encoder.loudness import measure_loudness
 from triptych_encoder.survey import survey
@@ -140,7 +140,10 @@ def _check_packets(data: bytes, number: int, max_seconds: float, wanted: Wanted)
         _check_length(total_s + seconds - _SLACK_S, max_seconds)
 
     for part in split_files(data, wanted):
-        with opened(part, "audio", number, codec_whitelist=_audio_decoders()) as (file, stream):
+        options = {"codec_whitelist": _audio_decoders()}
+        if sound_chunk(part):  # FFmpeg's long search for AC-3 or DTS among the samples would change no length.
+            options["max_probe_packets"] = "1"
+        with opened(part, "audio", number, **options) as (file, stream):
             track_count = max(track_count, len(tracks(file, "audio")))
             _checked_rate(stream.rate or SAMPLE_RATE)  # A wrong one would look like a wrong length.
             length_s = _header_seconds(part, file, stream)

@@ -13,6 +13,7 @@ Samples = NDArray[np.float32]
 _BLOCK = 1 << 16  # Values converted at once: a frame at a time costs more than decoding does.
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 _FEWEST_SAMPLES = 2048  # Fewer may be correlated by chance.
+_STRIDE = 7  # One sample in so many is enough for a correlation.
 _OPPOSED = -0.8  # Correlations. Between the two, a channel keeps its sign, so that a pause changes nothing.
 _ALIGNED = 0.3
 
@@ -27,7 +28,7 @@ def mix_down(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
         for block in _blocks(run, name, count):
             channels = _levels(block)
             if count > 1 and channels.shape[1] >= _FEWEST_SAMPLES:
-                signs = _signs(channels, signs)
+                signs = _signs(channels[:, ::_STRIDE], signs)
             yield (channels if signs.min() > 0 else channels * signs[:, None]).mean(axis=0)
 
 

@@ -44,8 +44,11 @@ def split_files(data: bytes, wanted: Wanted) -> Iterator[bytes]:
     for _ in range(_MOST_FILES):
         check_wanted(wanted)
         end = first_file_end(rest)
-        yield _refreshed(data if end == len(data) else bytes(rest[:end]))
-        if not (rest := rest[end:]):
+        file = data if end == len(data) else bytes(rest[:end])
+        rest = rest[end:]
+        if not rest or not _is_bare_header(file):
+            yield _refreshed(file)
+        if not rest:
             return
     raise TooLarge(f"The data is more than {_MOST_FILES:,} files joined together.")
 
@@ -56,7 +59,7 @@ def first_file_end(data: memoryview) -> int:
     end = declared_bytes(data)
     if not own or end >= len(data):
         return len(data)
-    if chunk := sound_chunk(data):
+    if (chunk := sound_chunk(data)) and not _is_file(data[end:]):  # Some signatures look like a chunk.
         end = after_chunks(data, chunk)
     if end and _is_file(data[end:]):
         return end
@@ -68,6 +71,13 @@ def _is_file(data: memoryview) -> bool:
     if tags_end := after_tags(data, 0):  # They begin an MP3 if a frame follows them.
         return bool(re.match(rb"\xff[\xe0-\xff]|fLaC", data[tags_end:]))
     return bytes(data[:4]) == b"OggS" or any(signature.match(data) for signature in _SIGNATURES)
+
+
+def _is_bare_header(data: bytes) -> bool:
+    """Whether it is a WebM or MP4 with nothing to play. Web pages put one before each piece of a recording."""
+    if data.startswith(b"\x1aE\xdf\xa3"):
+        return b"\x1fC\xb6u" not in data  # A cluster.
+    return data.startswith(b"ftyp", 4) and b"mdat" not in data
 
 
 def _refreshed(data: bytes) -> bytes:

@@ -184,12 +184,25 @@ class _Tally:
 
     packets: int = 0
     intact_frames: int = 0
-    has_failed: bool = False
+    faults: int = 0
+    group_packets: int = 0  # Since the last key frame.
+    longest_group: int = 0
+
+    def add(self, packet: Any) -> None:
+        if packet.is_discard or not (self.packets or packet.is_keyframe):
+            return
+        self.packets += 1
+        self.group_packets = 1 if packet.is_keyframe else self.group_packets + 1
+        self.longest_group = max(self.longest_group, self.group_packets)
 
     @property
     def lost_share(self) -> float:
-        """The share of the packets that gave no intact frame. Some never give one, so they count only after a fault."""
-        return max(1 - self.intact_frames / self.packets, 0) if self.has_failed and self.packets else 0
+        """The share of the packets that a fault kept from giving an intact frame.
+
+        Healthy packets may give no frame either, so a fault is blamed for no more than a key frame's group.
+        """
+        lost = min(self.packets - self.intact_frames, self.faults * self.longest_group)
+        return max(lost, 0) / max(self.packets, 1)
 
 
 def _decoded(
@@ -202,7 +215,7 @@ def _decoded(
     spliced = is_spliced(file)
     cut = False
     for packet in packets(file, stream, wanted):
-        tally.packets += bool(tally.packets or packet.is_keyframe) and not packet.is_discard
+        tally.add(packet)
         # Half a packet's error would cost the frames that the decoder still holds.
         if not (cut := packet.is_corrupt and not spliced):
             yield from _decode(decoder, packet, tally, limits)
@@ -225,11 +238,11 @@ def _decode(
                 raise TooLarge(
                     f"A frame of the video has more than {limits.frame_pixels:,} pixels (--max-image-pixels)."
                 ) from None
-        tally.has_failed = True
+        tally.faults += 1
         return []
     intact = sum(not frame.is_corrupt for frame in frames)
     tally.intact_frames += intact
-    tally.has_failed |= intact < len(frames)
+    tally.faults += len(frames) - intact
     return frames
 
 

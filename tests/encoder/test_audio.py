@@ -303,12 +303,20 @@ def test_joined_files_play_one_after_another(name):
     np.testing.assert_array_equal(decode(recorded(name) * 2), np.tile(decode(recorded(name)), 2))
 
 
+@pytest.mark.parametrize(("name", "body"), [("browser webm", b"\x1fC\xb6u"), ("fragmented mp4", b"moof")])
+def test_a_header_may_come_twice(name, body):
+    data = recorded(name)
+    header = data[: data.index(body) - 4 * (body == b"moof")]
+    np.testing.assert_array_equal(decode(header + data), decode(data))
+
+
 def test_joined_files_may_differ_and_have_tags_or_no_length():
     tagged = wav(SOUND) + b"LIST\5\0\0\0INFO\0\0"
     streamed = wav(SOUND)[:40] + b"\xff" * 4 + wav(SOUND)[44:]
     files = [tagged, wav([]), streamed, recorded("wav 96k stereo"), recorded("aiff"), recorded("mp3")]
     expected = np.concatenate([SOUND, *(decode(each) for each in files[2:])])
     np.testing.assert_array_equal(decode(b"".join(files)), expected)
+    assert_holds(decode(wav(SOUND) + recorded("ogg opus"))[len(SOUND) :])
     with pytest.raises(InvalidMedia, match="truncated"):
         measure(wav(SOUND) + wav(SOUND)[:50_000])
 
