@@ -24,7 +24,9 @@ _MP3_FRAMES = rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f]|VBRI.{
 _ASF_PROPERTIES = rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}\x02.{7}(.{4})"  # Flagged as no broadcast.
 _APNG_FRAMES = rb"\0\0\0\x08acTL(.{4})"
 _FLV_SIZE = rb"\0\x08filesize\0(.{8})"
-_SEGMENT = rb"\x18\x53\x80\x67([^\0].{7})"
+_SEGMENT = re.compile(rb"\x18\x53\x80\x67")
+_ELEMENT_ID = re.compile(rb"[\x10-\x1f]...|[\xbf\xec]", re.DOTALL)  # Of a segment's child.
+CLUSTER_ID = b"\x1fC\xb6u"
 _BOX_TYPE = re.compile(rb"[\w \xa9]{4}")
 
 
@@ -123,6 +125,20 @@ def padded_packet_bytes(data: bytes) -> int:
     return int.from_bytes(properties[2], "little") if properties else 0
 
 
+def lacks_first_cluster(data: bytes) -> bool:
+    """Whether a Matroska file's header leads to something else than its first packets."""
+    if not _starts(data, rb"\x1aE\xdf\xa3") or not (segment := _SEGMENT.search(data, 0, 256)):
+        return False
+    at, _ = _element_body(data, segment.end())
+    for _ in range(_MOST_CHUNKS):
+        if not (name := _ELEMENT_ID.match(data, at)):
+            return True
+        if name[0] == CLUSTER_ID:
+            break
+        at = sum(_element_body(data, name.end()))
+    return False
+
+
 def sound_chunk(data: Data) -> Chunk | None:
     """The chunk that holds the samples of a WAV, AIFF or CAF file, if its size is declared."""
     if not (chunking := _chunking(data)):
@@ -187,10 +203,16 @@ def _boxes_end(data: Data) -> int:
 
 
 def _segment_end(data: Data) -> int:
-    """The end of a Matroska file. The first set bit of its size gives that field's width."""
-    if not (segment := _field(data[:256], _SEGMENT)):
+    """The end of a Matroska file."""
+    if not (segment := _SEGMENT.search(data, 0, 256)):
         return 0
-    width = 9 - segment[1][0].bit_length()
+    start, size = _element_body(data, segment.end())
+    return start + size if size else 0
+
+
+def _element_body(data: Data, size_at: int) -> tuple[int, int]:
+    """A Matroska element's start and size, which is 0 if unknown. The size's first set bit gives its own width."""
+    width = 9 - int.from_bytes(data[size_at : size_at + 1]).bit_length()
     unknown = (1 << 7 * width) - 1  # As a live recording has it.
-    size = int.from_bytes(segment[1][:width]) & unknown
-    return segment.start(1) + width + size if 0 < size < unknown else 0
+    size = int.from_bytes(data[size_at : size_at + width]) & unknown
+    return size_at + width, size if width <= 8 and size < unknown else 0

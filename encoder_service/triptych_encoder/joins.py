@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from triptych_common.errors import TooLarge
 from triptych_encoder.containers import Wanted, check_wanted
-from triptych_encoder.headers import Chunk, after_chunks, after_tags, declared_bytes, sound_chunk
+from triptych_encoder.headers import CLUSTER_ID, Chunk, after_chunks, after_tags, declared_bytes, sound_chunk
 
 _MOST_FILES = 16_384
 _JUNK_BYTES = 2000  # No more than this is a tag or padding. It would be a quarter second of a telephone call.
@@ -76,13 +76,14 @@ def _is_file(data: memoryview) -> bool:
 def _is_bare_header(data: bytes) -> bool:
     """Whether it is a WebM or MP4 with nothing to play. Web pages put one before each piece of a recording."""
     if data.startswith(b"\x1aE\xdf\xa3"):
-        return b"\x1fC\xb6u" not in data  # A cluster.
+        return CLUSTER_ID not in data
     return data.startswith(b"ftyp", 4) and b"mdat" not in data
 
 
 def _refreshed(data: bytes) -> bytes:
     """The file with any samples after its sound chunk moved into it, as a recorder that was killed leaves them."""
-    if not (chunk := sound_chunk(data)):
+    chunk = sound_chunk(data)
+    if not chunk or (not chunk.size and data.startswith(b"RIFF")):  # FFmpeg reads such a WAV to its end.
         return data
     start = after_tags(data, after_chunks(data, chunk))
     if start > chunk.end and data.startswith(b"caff"):  # Its table of packets follows the sound, and ends it.

@@ -11,7 +11,7 @@ from av.stream import Discard, Stream
 
 from triptych_encoder.containers import Wanted, demuxer_of, is_stamped, longest_gap_s, packets, played_streams
 from triptych_encoder.gaps import SHORTEST_GAP_S, with_gaps
-from triptych_encoder.headers import declared_bytes, declared_seconds, padded_packet_bytes
+from triptych_encoder.headers import declared_bytes, declared_seconds, lacks_first_cluster, padded_packet_bytes
 
 _FRAMING_BYTES = 300  # The most that a container puts between two packets, unless it pads them.
 _OWN_CLOCK_S = 60  # A stream that starts this long after the others have ended is not late: it has another clock.
@@ -23,7 +23,7 @@ class Survey(NamedTuple):
     lead_s: float  # By which it starts after the file does.
     length_s: float  # From its first packet to its last, with its gaps.
     skipped_s: float  # Of that length, where the file is damaged.
-    cut_s: float  # That the file declares beyond that length.
+    cut_s: float  # That the file declares outside that length.
     last_offset: int  # In the file, of the last packet of any stream.
 
     @property
@@ -106,6 +106,10 @@ class _Coverage:
         self.end_s = max(self.end_s, start_s + length_s)
         return start_s, length_s
 
+    @property
+    def start_s(self) -> float:
+        return min(self._starts_s.values(), default=0.0)
+
     def lead_s(self, stream: Stream) -> float:
         """The seconds for which other streams play before this one."""
         own_s = self._starts_s.get(stream.index, -math.inf)
@@ -131,7 +135,7 @@ class _Coverage:
         """The seconds that a byte plays, on average."""
         if not self._starts_s:
             return 0.0
-        played_s = self.end_s - min(self._starts_s.values()) - sum(each.pause_s for each in self._breaks)
+        played_s = self.end_s - self.start_s - sum(each.pause_s for each in self._breaks)
         return max(played_s, 0) / self._read_bytes
 
     def _add_bytes(self, packet: Any) -> None:
@@ -175,6 +179,8 @@ def _losses_s(data: bytes, file: InputContainer, stream: Stream, coverage: _Cove
         shortfall_s = math.inf
     if demuxer != "mov":
         cut_s = min(shortfall_s, coverage.unread_s(end_offset))
+        if lacks_first_cluster(data):  # Otherwise a late first packet only means that the clock has an offset.
+            cut_s += max(coverage.start_s, 0)
         return coverage.skipped_s(max(absent_bytes * coverage.byte_s() - cut_s, 0)), cut_s
     # Its index gives a packet for any bytes that are there, damaged or not.
     if coverage.last_offset < end_offset and data.find(b"moof\0\0\0\x10mfhd", end_offset) >= 0:

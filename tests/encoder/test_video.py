@@ -207,6 +207,14 @@ def test_half_a_video_is_refused(container, codec, how):
         measure(damaged(four_seconds(container, codec), how))
 
 
+def test_a_lost_start_is_told_from_a_clock_with_an_offset():
+    data = four_seconds("webm", "libvpx")
+    start = data.index(b"\x1fC\xb6u")
+    with pytest.raises(InvalidMedia, match="damaged"):
+        measure(data[:start] + bytes(100) + data[start + 100 :])
+    assert measure(filmed("webm", "libvpx", times_ms=range(9000, 9800, 40))).frames == 20
+
+
 def test_fragments_after_a_damaged_one_are_missed():
     data = encoded("mp4", video_track(LONG, "mpeg4", 25, g="10"), movflags="empty_moov+frag_keyframe")
     assert measure(data).frames == 100
