@@ -55,13 +55,39 @@ class FairSemaphore:
                 self._changed.notify_all()
 
 
+class _Turns:
+    """The turns of one modality's long jobs. Two run at a time, or one while there is a short job."""
+
+    def __init__(self) -> None:
+        self._places = FairSemaphore(_LONG_JOBS_AT_ONCE)
+        self._short_jobs: set[object] = set()
+
+    @contextlib.contextmanager
+    def job(self) -> Iterator[Callable[[], None]]:
+        """Yields a function that the job calls often. Once the job has proved long, it blocks between its turns."""
+        job = object()
+        pause_at = time.monotonic() + _SHORT_JOB_S
+
+        def pause() -> None:
+            nonlocal pause_at
+            if time.monotonic() >= pause_at:
+                place.close()
+                place.enter_context(self._places.holding(_LONG_JOBS_AT_ONCE if self._short_jobs else 1))
+                pause_at = time.monotonic() + _TURN_S
+
+        with contextlib.ExitStack() as place:  # Among the short jobs at first, and then each turn's.
+            self._short_jobs.add(job)
+            place.callback(self._short_jobs.remove, job)
+            yield pause
+
+
 class Lane:
     """The threads for one modality's jobs of about one size.
 
     Those that have started hold at most _LANE_BYTES together, and a job that needs more runs alone.
     """
 
-    def __init__(self, modality: Modality, turns: FairSemaphore) -> None:
+    def __init__(self, modality: Modality, turns: _Turns) -> None:
         num_threads = _IMAGE_THREADS if modality == Modality.IMAGE else _STREAM_THREADS
         self.cutting = asyncio.Semaphore(num_threads)  # For callers, to bound the tiles that are cut but not queued.
         self._threads = ThreadPoolExecutor(num_threads, modality)
@@ -77,17 +103,13 @@ class Lane:
             abandoned.set()
 
     def _run(self, size_bytes: int, work: Work[Result], abandoned: threading.Event) -> Result:
-        with self._memory.holding(min(size_bytes, _LANE_BYTES)), contextlib.ExitStack() as turn:
+        with self._memory.holding(min(size_bytes, _LANE_BYTES)), self._turns.job() as pause:
             if abandoned.is_set():
                 raise CancelledError
-            pause_at = time.monotonic() + _SHORT_JOB_S
+            started = time.monotonic()
 
             def wanted() -> bool:
-                nonlocal pause_at
-                if time.monotonic() >= pause_at:
-                    turn.close()
-                    turn.enter_context(self._turns.holding(1))
-                    pause_at = time.monotonic() + _TURN_S
+                pause()
                 return not abandoned.is_set()
 
             try:
@@ -95,7 +117,8 @@ class Lane:
             except RequestError as error:
                 refusal = error.anew()  # Without the traceback, which holds what was decoded.
             finally:
-                if size_bytes > _SIZE_CLASS_BYTES[-1] and _malloc_trim:  # The allocator would keep what was freed.
+                is_heavy = size_bytes > _SIZE_CLASS_BYTES[-1] or time.monotonic() - started > _SHORT_JOB_S
+                if is_heavy and _malloc_trim:  # The allocator would keep what was freed.
                     _malloc_trim(0)
             raise refusal
 
@@ -110,7 +133,7 @@ class Lanes:
     def __init__(self) -> None:
         self._lanes: dict[Modality, list[Lane]] = {}
         for modality in Modality:
-            turns = FairSemaphore(_LONG_JOBS_AT_ONCE)
+            turns = _Turns()
             self._lanes[modality] = [Lane(modality, turns) for _ in range(len(_SIZE_CLASS_BYTES) + 1)]
 
     def of(self, modality: Modality, size_bytes: int) -> Lane:

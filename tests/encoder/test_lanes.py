@@ -73,7 +73,7 @@ async def test_a_cancelled_job_holds_its_memory_until_it_stops_and_one_that_wait
     assert jobs.started == ["running", "last"]
 
 
-async def test_long_jobs_take_turns_two_at_a_time_and_a_short_one_waits_for_none(monkeypatch):
+async def test_long_jobs_take_turns_two_at_a_time_or_singly_beside_a_short_one(monkeypatch):
     monkeypatch.setattr(lanes, "_SHORT_JOB_S", 0)
     monkeypatch.setattr(lanes, "_TURN_S", 0)
     lane, running, steps, most = Lanes().of(Modality.VIDEO, MIB), set(), [0] * 6, [0]
@@ -86,11 +86,19 @@ async def test_long_jobs_take_turns_two_at_a_time_and_a_short_one_waits_for_none
             steps[number] += 1
             running.remove(number)
 
+    def short(wanted):
+        """The most long jobs that ran beside it, once they had all noticed it."""
+        for _ in range(2):
+            most[0], enough = 0, max(steps) + 3
+            while min(steps) < enough:
+                time.sleep(0.001)
+        return most[0]
+
     tasks = [asyncio.create_task(lane.run(MIB, lambda wanted, n=n: endless(n, wanted))) for n in range(6)]
     try:
         await eventually(lambda: min(steps) > 10)
-        assert await lane.run(MIB, lambda wanted: "short") == "short"
         assert most[0] <= 2
+        assert await lane.run(MIB, short) == 1
     finally:
         for task in tasks:
             task.cancel()

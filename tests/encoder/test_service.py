@@ -21,7 +21,7 @@ from support.stack import TowerGate, refusal, running_encoder, running_llm
 from triptych.v1 import common_pb2, encoder_pb2_grpc
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import errors
-from triptych_encoder import encoder
+from triptych_encoder import encoder, servicer
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers.idefics3 import Idefics3Tower
@@ -146,6 +146,24 @@ async def test_a_request_with_too_many_pixels_is_refused_before_any_is_decoded(t
         assert (await http.post(CHAT, json=body(noise(0), noise(1), noise(2)))).status_code == 200
         assert len(decoded) == 3
         error_of(await http.post(CHAT, json=body(noise(0), noise(1), noise(2), noise(3))), 413)
+
+
+async def test_an_encoder_that_knows_no_header_first_still_serves(tiny_vlm, monkeypatch):
+    real_check, real_receive = servicer.EncoderServicer._check_opening, servicer._Caller._receive
+
+    def check_opening(instance, first):
+        first.open.ClearField("header_first")
+        return real_check(instance, first)
+
+    async def receive(caller):
+        received = await real_receive(caller)
+        assert not caller._may_decode
+        return received
+
+    monkeypatch.setattr(servicer.EncoderServicer, "_check_opening", check_opening)
+    monkeypatch.setattr(servicer._Caller, "_receive", receive)
+    async with running_llm(tiny_vlm) as llm, running_gateway(llm.address) as http:
+        assert (await http.post(CHAT, json=body(noise(0), noise(1)))).status_code == 200
 
 
 async def test_large_images_are_decoded_one_at_a_time_and_a_small_one_passes_them(tiny_vlm, monkeypatch):

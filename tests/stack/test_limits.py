@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import platform
+import re
 import resource
 import socket
 import sys
+from pathlib import Path
 
 import av
 import numpy as np
@@ -65,11 +67,12 @@ async def test_deep_images_take_memory_one_at_a_time_and_give_it_back(tiny, tmp_
     async with running_cluster(tiny("qwen2-vl"), tmp_path) as cluster:
         assert (await cluster.http.post(CHAT, json=body(noise(0)))).status_code == 200
         process = psutil.Process(cluster.encoders[0].process.pid)
-        before = process.memory_info()
-        process.rlimit(resource.RLIMIT_DATA, (before.data + 1000 * MIB,) * 2)
+        before_bytes = process.memory_info().rss
         response = await cluster.http.post(CHAT, json=body(*(image(data, "low") for data in images)))
         assert response.status_code == 200
-        assert process.memory_info().rss < before.rss + 150 * MIB
+        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+        assert int(peak_kib) * 1024 < before_bytes + 900 * MIB
+        assert process.memory_info().rss < before_bytes + 150 * MIB
 
 
 async def test_a_declared_length_is_refused_before_the_body(vision):
