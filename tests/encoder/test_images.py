@@ -185,6 +185,7 @@ def test_the_background_is_white_unless_that_hides_something(name):
     np.testing.assert_allclose(pixels(data), on(background, data), atol=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["JPEG2000", "WEBP", "AVIF"])
 def test_a_child_process_gives_the_same_picture_or_refusal(kind, monkeypatch):
     exif = Image.Exif()

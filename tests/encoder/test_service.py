@@ -148,6 +148,7 @@ async def test_a_request_with_too_many_pixels_is_refused_before_any_is_decoded(t
         error_of(await http.post(CHAT, json=body(noise(0), noise(1), noise(2), noise(3))), 413)
 
 
+@pytest.mark.slow
 async def test_an_encoder_that_knows_no_header_first_still_serves(tiny_vlm, monkeypatch):
     real_check, real_receive = servicer.EncoderServicer._check_opening, servicer._Caller._receive
 
