@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,16 @@ def max_threads() -> int | None:
     """The most compute threads worth starting. With more than its quota, a process is paused in mid-step."""
     quota = cpu_quota()
     return quota.cores if quota else None
+
+
+def uncontended_clock(threads: int, root: Path = _ROOT) -> float:
+    """Seconds, less the mean time that this process's `threads` computing threads have waited for a core.
+
+    It times work as if no other process ran. Only Linux tells of that waiting.
+    """
+    stats = (_read(path).split() for path in (root / "proc/self/task").glob("*/schedstat"))
+    waited_ns = sum(int(fields[1]) for fields in stats if fields)
+    return time.perf_counter() - waited_ns / 1e9 / threads
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

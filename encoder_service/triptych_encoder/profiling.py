@@ -30,7 +30,7 @@ def _time_whole_run(tower: Tower, tile: Tile, clock: Clock) -> float:
 def _estimate_from_first_blocks(tower: Tower, tile: Tile, clock: Clock) -> float:
     """Runs as many blocks as fit in the budget, and extrapolates to the rest.
 
-    Every block counts as the fastest one, because other services often load on the same cores meanwhile.
+    Every block counts as the fastest one, since the first touch new memory, and others may be disturbed.
     """
     started = clock()
     block_starts: list[float] = []

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from transformers import AutoConfig
 from triptych.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
 from triptych_common import VERSION
 from triptych_common.byte_budget import ByteBudget
-from triptych_common.cpus import CpuUse, max_threads
+from triptych_common.cpus import CpuUse, max_threads, uncontended_clock
 from triptych_common.errors import StartupError
 from triptych_common.media import Modality
 from triptych_common.models.checkpoint import Checkpoint
@@ -116,7 +118,9 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         thread = stack.enter_context(ThreadPoolExecutor(1, "tower"))
         tower, kernels = await asyncio.wrap_future(thread.submit(prepare_tower, settings, checkpoint, processor))
         on_cpu = kernels.device.type == "cpu"
-        seconds_per_token = await asyncio.wrap_future(thread.submit(measure_seconds_per_token, tower, on_cpu))
+        # Other services often load on the same cores meanwhile.
+        clock = functools.partial(uncontended_clock, kernels.threads) if on_cpu else time.perf_counter
+        seconds_per_token = await asyncio.wrap_future(thread.submit(measure_seconds_per_token, tower, on_cpu, clock))
         info = _info(settings, identity, processor, tower, kernels, seconds_per_token)
 
         metrics = EncoderMetrics((*settings.served_model_name, checkpoint.name)[0])

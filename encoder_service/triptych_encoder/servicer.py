@@ -184,7 +184,7 @@ class EncoderServicer:
             size = self._processor.sizes(original, wire.read_detail(wanted.detail))[0]
         elif not self._processor.allows(original, size := wire.read_size(wanted.size)):
             raise InvalidRequest(f"This model cannot take this {item.file.modality} at that size.", "rows.size")
-        total = self._processor.num_embeddings(size)
+        total = self._processor.num_tokens(size)
         start = wanted.start
         end = wanted.end if wanted.HasField("end") else total
         if not start < end <= total:

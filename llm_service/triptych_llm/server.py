@@ -48,6 +48,7 @@ async def running(
         kernels = core.worker.runner.decoder.kernels
         if kernels.device.type == "cpu":
             encoders.own_cpu = CpuUse.of_this_process(kernels.threads)
+            encoders.recent_items.shared_steps_s = lambda: core.worker.shared_step_times.total_s
         if starts_with_encoder:
             await encoders.until_loaded(_ENCODER_WAIT_S)
         engine = AsyncEngine(core, encoders.competes_for_cores)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from support.stack import running_encoder
 from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
+from triptych_common import cpus
 from triptych_common.cpus import CpuUse
 from triptych_common.errors import StartupError
 from triptych_common.models.families import media_processor
@@ -146,3 +147,12 @@ def test_a_tower_tensor_that_nobody_reads_is_refused(tiny_vlm, tmp_path):
     save_file(load_file(tiny_vlm / file.name) | {name: torch.ones(4)}, file)
     with pytest.raises(StartupError, match=f"does not use: {name}$"):
         prepared_tower(folder)
+
+
+def test_time_spent_waiting_for_a_core_is_not_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpus.time, "perf_counter", lambda: 10.0)
+    assert cpus.uncontended_clock(2, tmp_path) == 10
+    for thread, stats in enumerate(["900 3000000000 7\n", "800 1000000000 5\n", ""]):
+        (folder := tmp_path / f"proc/self/task/{thread}").mkdir(parents=True)
+        (folder / "schedstat").write_text(stats)
+    assert cpus.uncontended_clock(2, tmp_path) == 8

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from statistics import median
+from collections import deque
+from statistics import fmean
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -24,7 +25,9 @@ from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.loading import load_model
 from triptych_llm.request import SamplingParams, Stopping
 from triptych_llm.serving.capacity.fit import Workload
-from triptych_llm.serving.capacity.forecast import Forecaster, predict_s
+from triptych_llm.serving.capacity.forecast import Forecaster
+from triptych_llm.serving.capacity.simulation import SEND_S
+from triptych_llm.serving.capacity.step_model import StepModel
 from triptych_llm.worker import profiling, trials, worker
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ModelRunner
@@ -53,11 +56,16 @@ def clock(monkeypatch):
 
 
 def steady_load(core, clock, workload, callers):
-    """The median tokens a second and first token's time, when each caller sends again as soon as it is answered."""
+    """The mean tokens a second and first token's time, when each caller sends again as soon as it is answered."""
     salts = map(str, itertools.count())
     times = {}  # Of each request: its arrival, and then its tokens.
 
+    sending = deque()  # When each request that is on its way will arrive.
+
     def send():
+        sending.append(max(clock.now, *sending, 0) + SEND_S)
+
+    def arrive():
         sequence = SequenceState(
             [40] * workload.prompt_tokens,
             [],
@@ -67,7 +75,7 @@ def steady_load(core, clock, workload, callers):
             StopChecker(Stopping(), frozenset(), workload.output_tokens),
             next(salts),
         )
-        times[sequence] = [clock.now]
+        times[sequence] = [sending.popleft()]
         core.add(sequence)
 
     def receive(outputs):
@@ -76,15 +84,16 @@ def steady_load(core, clock, workload, callers):
             if token.finish_reason:
                 send()
 
-    for _ in range(callers):  # They start at even intervals.
+    for _ in range(callers):
         send()
-        for _ in range(workload.output_tokens // callers):
-            core.step(receive)
-    while len(times) < 3 * callers:
-        core.step(receive)
-    steady = list(times.values())[callers : 2 * callers]
-    rate = median((workload.output_tokens - 1) / (each[-1] - each[1]) for each in steady)
-    return rate, median(each[1] - each[0] for each in steady)
+    while len(done := [each for each in times.values() if len(each) > workload.output_tokens]) < 3 * callers:
+        while sending and sending[0] <= clock.now:
+            arrive()
+        if not core.step(receive):
+            clock.now = sending[0]
+    steady = done[2 * callers :]
+    rate = (workload.output_tokens - 1) / fmean(each[-1] - each[1] for each in steady)
+    return rate, fmean(each[1] - each[0] for each in steady)
 
 
 @pytest.mark.parametrize(("prompt_tokens", "output_tokens", "callers"), [(40, 60, 1), (700, 60, 3), (100, 96, 12)])
@@ -139,4 +148,4 @@ def test_step_times_extend_to_shapes_that_never_ran():
         work = StepWork(1, count * new, count, count * context, count * new * context)
         times.record(work, seconds(work) * rng.uniform(0.98, 1.02))
     for work in map(StepWork._make, [(1, 8, 8, 42e3, 42e3, 0), (1, 64, 64, 20e3, 20e3, 0), (1, 256, 0, 3e3, 750e3, 0)]):
-        assert predict_s(times.averages(), [work]) == pytest.approx(seconds(work), rel=0.15)
+        assert StepModel(times.averages()).predict_s(work) == pytest.approx(seconds(work), rel=0.15)

@@ -56,8 +56,7 @@ class Idefics3Tower(Tower):
         self._modality_projection = kernels.linear(*weights.stacked("model.connector.modality_projection.proj"))
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
-        per_tile = self._processor.tokens_per_tile
-        return [per_tile] * (self._processor.num_tokens(size) // per_tile)
+        return [self._processor.tokens_per_tile] * self._processor.num_tiles(size)
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         """Returns [side, side, 3] each. It resamples wherever transformers does, so that the pixels are the same."""

@@ -107,8 +107,7 @@ class Qwen2VlTower(Tower):
         self._merger = _Merger(self._kernels, weights, norm, f"{root}.merger.mlp.0", f"{root}.merger.mlp.2")
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
-        cells = self._processor.cells(size)
-        return [cells] * (self._processor.num_tokens(size) // cells)
+        return [self._processor.cells(size)] * self._processor.num_tiles(size)
 
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         """Returns [frames, height, width, 3] each, where an image has one frame."""

@@ -9,17 +9,18 @@ from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
 from triptych_common.cpus import CpuUse
 from triptych_common.errors import ModelMismatch, RequestError
+from triptych_common.media import Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor
 from triptych_common.rpc import wire
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import Replicas
 from triptych_common.settings import LlmSettings
-from triptych_llm.encoder.stream import PEER, Info, MediaStream
+from triptych_llm.encoder.speed import EncoderSpeed, RecentItems
+from triptych_llm.encoder.stream import PEER, Info, MediaStream, RangeCost
 from triptych_llm.request import MediaPart
 
 _NAME = pb.DESCRIPTOR.services_by_name["EncoderService"].full_name
-_SPEED_MEMORY = 8  # Items that the moving average remembers.
 
 
 class EncoderStatus(NamedTuple):
@@ -34,7 +35,8 @@ class EncoderClient:
     def __init__(self, settings: LlmSettings, checkpoint: Checkpoint, processor: MediaProcessor | None) -> None:
         self.own_cpu: CpuUse | None = None  # Where the decoder computes, once it is known to be on a CPU.
         self._fingerprint = checkpoint.fingerprint
-        self._seconds_per_token = 0.0
+        self._processor = processor
+        self.recent_items = RecentItems()
         check = functools.partial(_check_model, checkpoint)
         service = Service(_NAME, PEER, encoder_pb2_grpc.EncoderServiceStub, pb.EncoderServiceInfoRequest(), check)
         self.replicas = Replicas(settings.encoder if processor else (), service, settings)
@@ -81,20 +83,19 @@ class EncoderClient:
         replies = (await self.replicas.ask_each(self.replicas.all, "Metrics", request, timeout_s)).items()
         return {replica.address: reply.text for replica, reply in replies if not isinstance(reply, RequestError)}
 
-    async def seconds_per_token(self) -> float:
+    async def speed(self) -> EncoderSpeed:
         """The encoders' speed on recent requests or, before the first, as they measured it at their start."""
-        if self._seconds_per_token:
-            return self._seconds_per_token
+        if recent := self.recent_items.speed():
+            return recent
         await self.replicas.settled()
         if not (infos := [each.info for each in self.replicas.serving() if each.info]):
             raise self.replicas.why_not(self.replicas.all)
-        return statistics.fmean(info.seconds_per_token for info in infos)
+        return EncoderSpeed(statistics.fmean(info.seconds_per_token for info in infos))
 
-    def record_speed(self, num_embeddings: int, encode_s: float) -> None:
-        """Takes note of a whole item's time in the encoder."""
-        measured = encode_s / num_embeddings
-        before = self._seconds_per_token or measured
-        self._seconds_per_token = before + (measured - before) / _SPEED_MEMORY
+    def record_speed(self, size: Size, cost: RangeCost) -> None:
+        """Takes note of what a whole item cost the encoder."""
+        assert self._processor
+        self.recent_items.record(self._processor.num_encoded_tokens(size), cost.encode_s, cost.preprocess_s)
 
     async def close(self) -> None:
         await self.replicas.close()

@@ -95,18 +95,17 @@ class MediaSession:
         """The range's embeddings as they arrive. Its reader must not wait for anything between them."""
         stream = self._streams[self._files[wanted.item]]
         item = self._placed[wanted.item]
-        num_embeddings = len(item.token_indices)
-        fetching = stream.fetch(item.size, num_embeddings, wanted.start, wanted.end)
+        fetching = stream.fetch(item.size, len(item.token_indices), wanted.start, wanted.end)
         async with self._turns, contextlib.aclosing(fetching) as replies:
             async for reply in replies:
                 if isinstance(reply, RangeCost):
-                    self._record(wanted, num_embeddings, reply)
+                    self._record(wanted, item, reply)
                 else:
                     yield reply
 
-    def _record(self, fetched: EmbeddingRange, num_embeddings: int, cost: RangeCost) -> None:
+    def _record(self, fetched: EmbeddingRange, item: PlacedMedia, cost: RangeCost) -> None:
         self.was_cached.setdefault(fetched.item, cost.cached)
-        if cost.encode_s and fetched.end - fetched.start == num_embeddings:
-            self._client.record_speed(num_embeddings, cost.encode_s)
+        if cost.encode_s and fetched.end - fetched.start == len(item.token_indices):
+            self._client.record_speed(item.size, cost)
         if self._stats:
             self._stats.add_encoder_time(cost.preprocess_s, cost.encode_s)

@@ -45,6 +45,7 @@ class AsyncEngine:
     def __init__(self, core: EngineCore, encoder_competes: Callable[[], bool]) -> None:
         self.config = core.scheduler.config
         self.step_times = core.worker.step_times
+        self.shared_step_times = core.worker.shared_step_times
         self._core = core
         self._sharing = CoreSharing(core, encoder_competes)
         self._loop = asyncio.get_running_loop()

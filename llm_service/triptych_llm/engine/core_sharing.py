@@ -15,6 +15,11 @@ _PAUSE_STEPS = 6
 _LONGEST_PAUSE_S = 0.25
 
 
+def pause_after(step_s: float, backlog: int) -> float:
+    """The longest pause after a step that only continued answers about media, while `backlog` requests wait."""
+    return min(_LONGEST_PAUSE_S, _PAUSE_STEPS * step_s) if backlog >= _BACKLOG else 0.0
+
+
 class CoreSharing:
     """The policy above, for one engine. Use it from the engine's thread."""
 
@@ -31,11 +36,9 @@ class CoreSharing:
 
     def pause_s(self, step_s: float) -> float:
         """The longest wait after a step that took `step_s`."""
-        if self._backlog < _BACKLOG:
+        if not (pause_s := pause_after(step_s, self._backlog)):
             return 0.0
         scheduler = self._core.scheduler
         ready = [each for each in scheduler.running if each.num_ready_tokens]
         only_media = all(each.encoder_inputs.items for each in (*ready, *scheduler.waiting))
-        if only_media and all(each.is_decoding for each in ready):
-            return min(_LONGEST_PAUSE_S, _PAUSE_STEPS * step_s)
-        return 0.0
+        return pause_s if only_media and all(each.is_decoding for each in ready) else 0.0

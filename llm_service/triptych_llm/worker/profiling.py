@@ -5,6 +5,7 @@ from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs
 from triptych_llm.worker.worker import Worker
 
 _LONG_CONTEXT = 1024
+_WIDEST_STEP = 256  # Sequences.
 _PREFILL_BUDGET_S = 1.0  # So that a large model on a CPU does not spend minutes here.
 
 
@@ -20,7 +21,7 @@ def profile(worker: Worker, max_seqs: int, max_batched_tokens: int, max_model_le
         return seconds
 
     context = min(_LONG_CONTEXT, max_model_len // 2)
-    wide = max(1, max_seqs // 2)
+    wide = min(max(1, max_seqs // 2), _WIDEST_STEP)
     for shape in (StepShape(1, 1), StepShape(1, 1, context), StepShape(min(wide, 8), 1, context)):
         record(shape, twice=True)
     token_s = record(StepShape(wide, 1), twice=True) / wide

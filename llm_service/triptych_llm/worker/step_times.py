@@ -49,9 +49,11 @@ class StepTimes:
     """A moving average for each shape of step. One thread records, and any may read."""
 
     def __init__(self) -> None:
+        self.total_s = 0.0
         self._by_shape: dict[tuple[int, ...], StepAverage] = {}
 
     def record(self, work: StepWork, seconds: float) -> None:
+        self.total_s += seconds
         shape = work.shape()
         before = self._by_shape.get(shape, StepAverage())
         count = min(before.num_steps + 1, _MEMORY)

@@ -31,6 +31,7 @@ class Worker:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self.step_times = StepTimes()
+        self.shared_step_times = StepTimes()  # Of the steps during which an encoder worked on the same cores.
         self._sequences: dict[int, _WorkerSequence] = {}
         self._shares_cores = False
 
@@ -45,7 +46,7 @@ class Worker:
         del self._sequences[sequence_id]
 
     def share_cores(self, sharing: bool) -> None:
-        """Says whether an encoder is at work on the same CPU cores. Steps are then not typical, and are not timed."""
+        """Says whether an encoder is at work on the same CPU cores."""
         if sharing != self._shares_cores:
             self._shares_cores = sharing
             self.runner.decoder.kernels.share_cores(sharing)
@@ -66,8 +67,8 @@ class Worker:
         except Exception:
             logger.exception("a step of %d sequences failed", len(chunks))
         else:
-            if not self._shares_cores:
-                self.step_times.record(StepWork.of(inputs), time.perf_counter() - started)
+            times = self.shared_step_times if self._shares_cores else self.step_times
+            times.record(StepWork.of(inputs), time.perf_counter() - started)
             return output
         if len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
             return {chunk.sequence_id: self._execute([chunk])[chunk.sequence_id] for chunk in chunks}

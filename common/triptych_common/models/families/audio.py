@@ -46,6 +46,9 @@ class AudioProcessor(MediaProcessor):
         only_audio = size == Size(samples=size.samples, first_sample=size.first_sample)
         return within and only_audio and self.num_tokens(size) > 0
 
+    def num_tiles(self, size: Size) -> int:
+        return len(self.windows(size))
+
     def num_tokens(self, size: Size) -> int:
         return sum(self.window_tokens(len(window)) for window in self.windows(size))
 

@@ -53,8 +53,12 @@ class MediaProcessor(ABC):
     def num_tokens(self, size: Size) -> int:
         """The number of embeddings that an item at `size` gives. Each is billed as a token."""
 
-    def num_embeddings(self, size: Size) -> int:
-        """The same as `num_tokens`."""
+    def num_tiles(self, size: Size) -> int:
+        """The number of pieces in which the item is encoded and streamed."""
+        return 1
+
+    def num_encoded_tokens(self, size: Size) -> int:
+        """The tokens that the tower computes for the item, which its time follows. Some may be padding."""
         return self.num_tokens(size)
 
     def canvas(self, size: Size) -> Size:

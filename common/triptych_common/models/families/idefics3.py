@@ -61,8 +61,11 @@ class Idefics3Processor(MediaProcessor):
         columns, rows = (side // self.tile for side in self.canvas(size).sides)
         return (columns, rows) if columns * rows > 1 else (0, 0)
 
+    def num_tiles(self, size: Size) -> int:
+        return math.prod(self.grid(size)) + 1
+
     def num_tokens(self, size: Size) -> int:
-        return (math.prod(self.grid(size)) + 1) * self.tokens_per_tile
+        return self.num_tiles(size) * self.tokens_per_tile
 
     def expansion(self, original: Size, size: Size) -> Expansion:
         columns, rows = self.grid(size)

@@ -48,6 +48,9 @@ class MllamaProcessor(MediaProcessor):
     def num_tokens(self, size: Size) -> int:
         return self.tiles(size) * self.tokens_per_tile
 
+    def num_encoded_tokens(self, size: Size) -> int:
+        return self.max_tiles * self.tokens_per_tile
+
     def fitted(self, original: Size, canvas: Size) -> Size:
         """The size to which an image is scaled within its canvas. A small one grows only until it fills one tile."""
         width, height = (min(max(own, self.tile), most) for own, most in zip(original.sides, canvas.sides, strict=True))

@@ -103,6 +103,9 @@ class Qwen2VlProcessor(MediaProcessor):
         """The number of cells in an image, or in one pair of frames."""
         return size.width * size.height // self.cell**2
 
+    def num_tiles(self, size: Size) -> int:
+        return _pairs(size)
+
     def num_tokens(self, size: Size) -> int:
         return self.cells(size) * _pairs(size)
 

@@ -47,13 +47,15 @@ class Fit(NamedTuple):
     blocks: int  # At the request's end.
     requests: int
     limited_by: str
+    sizes: list[Size]  # At which its media items are encoded.
 
 
 def fit_workload(workload: Workload, processor: MediaProcessor | None, limits: PromptLimits, max_seqs: int) -> Fit:
     """Works out the fit. Images shrink to the server's budgets, as they would in a request."""
     cross_attends = bool(processor and processor.cross_attends)
     costs = []
-    for sizes in _ladders(workload, processor):
+    ladders = _ladders(workload, processor)
+    for sizes in ladders:
         assert processor
         costs.append([Cost(count, 0 if cross_attends else count) for count in map(processor.num_tokens, sizes)])
     least = total(ladder[-1] for ladder in costs)
@@ -75,7 +77,8 @@ def fit_workload(workload: Workload, processor: MediaProcessor | None, limits: P
         "max_mm_tokens": max_seqs if media.encoder_tokens <= budget else 0,
     }
     limited_by = min(bounds, key=bounds.__getitem__)
-    return Fit(media.encoder_tokens, sequence_tokens, cross_embeddings, blocks, bounds[limited_by], limited_by)
+    sizes = [ladder[rung] for ladder, rung in zip(ladders, rungs, strict=True)]
+    return Fit(media.encoder_tokens, sequence_tokens, cross_embeddings, blocks, bounds[limited_by], limited_by, sizes)
 
 
 def _ladders(workload: Workload, processor: MediaProcessor | None) -> list[list[Size]]:
