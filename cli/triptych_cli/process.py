@@ -30,21 +30,16 @@ def configure_process(role: str, log_level: str) -> None:
         os.environ.setdefault(name, value)
     if role in _SERVERS:
         streams.queue_standard_error()
-    if role == "encoder":  # Under `triptych serve` it shares standard output with the usage log.
+    if role in ("llm", "gateway"):  # They write the usage log.
+        streams.reserve_standard_output()
+    elif role == "encoder":  # Under `triptych serve` it shares standard output with them.
         streams.divert_standard_output()
-    if role == "gateway":
-        print_usage_lines()
     handler = logging.StreamHandler()
     handler.addFilter(name_the_request)
     line = f"%(asctime)s {role:7} %(levelname)s %(message)s%(request)s"
     logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[handler, streams.FlushOnCritical()])
     for package in ("common", "kernels", "encoder", "llm", "gateway", "cli"):
         logging.getLogger(f"triptych_{package}").setLevel(log_level.upper())
-
-
-def print_usage_lines() -> None:
-    """Sends the usage log to standard output as bare JSON lines, and all other output to standard error."""
-    streams.reserve_standard_output()
 
 
 def unwind_on_signals() -> None:

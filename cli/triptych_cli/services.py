@@ -13,10 +13,11 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from triptych_cli import flags
-from triptych_cli.process import DRAINING, configure_process, die_on_signals, print_usage_lines, unwind_on_signals
+from triptych_cli.process import DRAINING, configure_process, die_on_signals, unwind_on_signals
 from triptych_common import network
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
+from triptych_common.telemetry import streams
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,6 @@ def encoder(texts: Mapping[str, str]) -> None:
 def llm(texts: Mapping[str, str]) -> None:
     settings = flags.build(LlmSettings, texts)
     _prepare("llm", settings)
-    print_usage_lines()
     checkpoint = _checkpoint(settings, settings.port)
     from triptych_llm.server import running
 
@@ -68,6 +68,7 @@ def _follow_supervisor() -> None:
     """Reads the supervisor's pipe, as SUPERVISED describes, and exits the process when it closes."""
     while os.read(sys.stdin.fileno(), 1):
         _called_services_up.set()
+    streams.flush()
     os._exit(1)
 
 

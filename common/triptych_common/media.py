@@ -52,4 +52,4 @@ class Description:
     """What the encoder learns about a file by decoding it."""
 
     size: Size
-    loudness: bytes = b""  # Of audio: for each LOUDNESS_SAMPLES, the decibels by which its RMS is below full scale.
+    loudness: bytes = b""  # Of audio: for each LOUDNESS_SAMPLES, how many decibels it is below full scale.

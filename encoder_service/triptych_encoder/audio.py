@@ -13,7 +13,7 @@ from av.container import InputContainer
 
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
-from triptych_common.models.silence import is_steady_noise
+from triptych_common.silence import is_steady_noise
 from triptych_encoder.channels import Samples, mix_down
 from triptych_encoder.containers import (
     Wanted,

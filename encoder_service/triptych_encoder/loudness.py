@@ -36,6 +36,7 @@ def import_rms() -> Callable[..., NDArray[np.float32]]:
     with (
         global_compiler_lock,  # The import registers with numba, which may be compiling kernels on another thread.
         mock.patch.multiple(numba, vectorize=_deferred(numba.vectorize), guvectorize=_deferred(numba.guvectorize)),
+        mock.patch("numba.core.dispatcher.Dispatcher.enable_caching"),  # It raises where no folder is writable.
     ):
         from librosa.feature import rms
     return rms

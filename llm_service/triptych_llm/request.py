@@ -1,5 +1,6 @@
 """The parts of a request. Each checks itself when it is made, and nothing downstream checks it again."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ _MAX_CHOICES = 128
 _MAX_TOP_LOGPROBS = 20
 _MAX_TOOLS = 512
 _MAX_SALT_CHARS = 1024
+_MAX_GROUP_CHARS = 256
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
@@ -165,19 +167,20 @@ class Request:
     top_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     tools: Tools = Tools()
-    continuous_usage: bool = False
+    group: str = ""  # Requests of one group share places in the batch, as the choices of one request do.
 
     def __post_init__(self) -> None:
         require(1 <= self.num_choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
         require((self.top_logprobs or 0) <= _MAX_TOP_LOGPROBS, "top_logprobs", f"from 0 to {_MAX_TOP_LOGPROBS}")
         _check_salt(self.cache_salt)
+        require(len(self.group) <= _MAX_GROUP_CHARS, "group", f"at most {_MAX_GROUP_CHARS} characters")
         if self.raw_prompt is None:
             require(bool(self.messages), "messages", "a list of at least one message")
         else:
             require(not self.messages, "prompt", "unset when there are messages")
             require(not self.tools.offered, "tools", "unset when there is a `prompt`")
 
-    @property
+    @functools.cached_property
     def characters(self) -> int:
         """The length of all the text that goes into the prompt."""
         texts = [text for tool in self.tools.offered for text in (tool.name, tool.description, tool.parameters)]

@@ -16,8 +16,7 @@ class MediaReport:
     """What became of one media item."""
 
     modality: Modality
-    tokens: int  # Those that are billed.
-    num_embeddings: int  # Those that the KV cache holds.
+    tokens: int
     canvas: Size  # What the encoder saw.
     downsized: bool
     cache: CacheOutcome | None = None

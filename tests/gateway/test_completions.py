@@ -8,6 +8,7 @@ from support.pictures import noise
 from support.rest import CHAT, body, error_of, events, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
+from triptych_llm.scheduler.scheduler import Scheduler
 
 TEXT = "/v1/completions"
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -102,3 +103,11 @@ async def test_a_list_of_prompts_cannot_multiply_a_large_field(gateway):
 )
 async def test_a_bad_completion_is_located_before_any_stream(gateway, fields, param):
     assert error_of(await gateway.post(TEXT, json={"prompt": "a", "stream": True} | fields), 400)["param"] == param
+
+
+async def test_the_prompts_of_a_list_share_places_as_one_request(gateway, monkeypatch):
+    keys, real_add = [], Scheduler.add
+    monkeypatch.setattr(Scheduler, "add", lambda self, new: keys.append(new.request_key) or real_add(self, new))
+    for prompt in (["a", "b"], ["a", "b"], "a", "a"):
+        assert (await gateway.post(TEXT, json={"prompt": prompt, "max_tokens": 1})).status_code == 200
+    assert [keys.index(key) for key in keys] == [0, 0, 2, 2, 4, 5]

@@ -3,16 +3,20 @@
 import hashlib
 
 import grpc
+import numpy as np
 import pytest
 
 from support.calls import request
 from support.checkpoints import TOKENS_PER_TILE
 from support.pictures import noise
-from support.stack import refusal, running_encoder, running_llm
+from support.recordings import wav
+from support.rest import running_gateway
+from support.stack import TowerGate, refusal, running_encoder, running_llm
 from triptych.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc, llm_pb2
 from triptych_common import errors
 from triptych_common.media import Size
 from triptych_common.rpc import wire
+from triptych_encoder.towers.whisper import WhisperTower
 
 UNSPLIT = {"mm_processor_kwargs": {"do_image_splitting": False}}
 QUESTION = "What does the tag mean? " * 4
@@ -78,3 +82,16 @@ async def test_embeddings_are_shared_within_a_salt_of_bounded_length(tiny_vlm):
     hits = [reply.finished.media[0].cache == llm_pb2.CACHE_OUTCOME_EMBEDDING for reply in replies]
     assert hits == [False, True, False]
     assert error.param == "cache_salt" and "1024" in error.message
+
+
+@pytest.mark.slow
+async def test_a_transcription_keeps_to_its_salt(tiny, monkeypatch):
+    tone = wav(0.3 * np.sin(np.arange(16000) * 0.2) * (np.arange(16000) % 4000 < 2000))
+    async with running_llm(tiny("whisper")) as llm, running_gateway(llm.address) as http:
+        gate = TowerGate(monkeypatch, is_open=True, tower=WhisperTower)
+        batches = []
+        for salt in "aab":
+            reply = await http.post("/v1/audio/transcriptions", files={"file": tone}, data={"cache_salt": salt})
+            assert reply.status_code == 200
+            batches.append(len(gate.started))
+    assert batches[0] == batches[1] == batches[2] / 2 > 0

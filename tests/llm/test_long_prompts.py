@@ -13,6 +13,7 @@ from support.calls import request
 from support.checkpoints import CONTROLS, byte_tokenizer
 from support.stack import running_llm
 from triptych_common.errors import ContextLengthExceeded
+from triptych_llm.api import translate
 from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.lanes import PromptLanes
 from triptych_llm.inputs.prompt import PromptLimits
@@ -121,3 +122,18 @@ async def test_forty_long_prompts_do_not_hold_up_a_short_one(tiny_llama, monkeyp
         finally:
             release.set()
         assert all("maximum context length" in error.details() for error in await refusals)
+
+
+async def test_a_request_of_many_messages_is_not_read_on_the_event_loop(tiny_llama, monkeypatch):
+    on_loop, real_read = [], translate.read_request
+    loop_thread = threading.current_thread()
+
+    def read_request(*arguments):
+        on_loop.append(threading.current_thread() is loop_thread)
+        return real_read(*arguments)
+
+    monkeypatch.setattr(translate, "read_request", read_request)
+    async with running_llm(tiny_llama) as llm:
+        await llm.count(request("hi"))
+        await llm.count(request(*[""] * 2000, "hi"))
+    assert on_loop == [True, False]

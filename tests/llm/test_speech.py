@@ -211,20 +211,27 @@ def language_code(text, known=LANGUAGES):
     ("code", "spellings"),
     {
         "": ["", " ", "auto", "AUTO", "und"],
-        "en": ["EN", "en-US", "en_GB.UTF-8", " English ", "English (US)"],
-        "zh": ["zh-Hant-TW", "Mandarin", "Chinese (Simplified)"],
-        "no": ["nb", "nb-NO", "no_NO"],
+        "en": ["EN", "en-US", "en_GB.UTF-8", " English ", "English (US)", "eng", "eng_Latn"],
+        "de": ["deu", "GER"],
+        "ar": ["ara", "arb", "arz"],
+        "ro": ["mo", "rum"],
+        "zh": ["zh-Hant-TW", "Mandarin", "cmn-Hans-CN", "zho", "chi", "Chinese (Simplified)"],
+        "no": ["nb", "nb-NO", "no_NO", "nob", "nor"],
         "nn": ["nn-NO", "Nynorsk"],
         "he": ["iw", "iw-IL"],
         "id": ["in"],
-        "jw": ["jv", "jw"],
-        "tl": ["fil-PH", "tl", "Filipino"],
+        "jw": ["jv", "jw", "jav"],
+        "tl": ["fil-PH", "tl", "tgl", "Filipino"],
         "ht": ["Haitian Creole"],
         "yue": ["yue-HK", "Cantonese"],
     }.items(),
 )
 def test_a_language_has_many_spellings(code, spellings):
     assert {language_code(each) for each in spellings} == {code}
+
+
+def test_a_model_without_cantonese_takes_it_as_chinese():
+    assert language_code("yue-HK", ["en", "zh"]) == language_code("Cantonese", ["en", "zh"]) == "zh"
 
 
 def test_each_of_whispers_codes_and_names_stands_for_itself():

@@ -39,6 +39,7 @@ async def _transcribe(request: Request, translate: bool) -> Response:
         translate=translate,
         prompt=form.prompt,
         temperature=form.temperature,
+        cache_salt=form.cache_salt,
         request_id=request.state.id,
     )
     fetch_ms = (time.perf_counter() - started) * 1e3

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
 from triptych.v1 import llm_pb2 as pb
@@ -17,7 +18,7 @@ from triptych_llm.api import translate
 from triptych_llm.api.admission import AdmissionController, HoldBytes
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
-from triptych_llm.request import require
+from triptych_llm.request import Request, require
 from triptych_llm.serving.capacity.forecast import Forecaster
 from triptych_llm.serving.chat import ChatService, Finished
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
@@ -63,7 +64,7 @@ class LlmServicer:
             attempt = translate.read_attempt("Generate", message)
             with self._admission.admit(attempt, context) as (stats, hold_bytes):
                 chat = self._chat(message.model)
-                request = translate.read_request(message, chat.default_sampling)
+                request = await _read_request(message, chat)
                 hold_bytes(request.size_bytes)
                 async with contextlib.aclosing(chat.generate(request, stats)) as events:
                     async for event in events:
@@ -91,7 +92,7 @@ class LlmServicer:
             request_id = translate.read_request_id(message.request.request_id)
             with self._admission.open_call("CountTokens", context, request_id) as hold_bytes:
                 chat = self._chat(message.request.model)
-                request = translate.read_request(message.request, chat.default_sampling)
+                request = await _read_request(message.request, chat)
                 hold_bytes(request.size_bytes)
                 prompt = await chat.count(request, request_id)
             return pb.CountTokensResponse(
@@ -176,3 +177,8 @@ class LlmServicer:
             takes = ", ".join(("text", *(self._model.processor.modalities if self._model.processor else ())))
             raise Unsupported(f"This model does not transcribe. It takes chat messages with {takes}.", "model")
         return self._service
+
+
+async def _read_request(message: pb.GenerateRequest, chat: ChatService) -> Request:
+    read = functools.partial(translate.read_request, message, chat.default_sampling)
+    return await chat.lanes.read(read) if translate.has_many_parts(message) else read()

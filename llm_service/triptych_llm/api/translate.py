@@ -52,6 +52,7 @@ _CACHE_OUTCOMES = {
     "kv": pb.CACHE_OUTCOME_KV,
 }
 _MAX_REQUEST_ID_CHARS = 256
+_MANY_PARTS = 1024
 _USAGE_ID = re.compile("[0-9a-f]{32}")
 
 
@@ -71,7 +72,15 @@ def read_attempt(call: str, request: pb.GenerateRequest | pb.TranscribeOptions) 
 
 def read_speech_request(options: pb.TranscribeOptions, data: bytes) -> SpeechRequest:
     audio = MediaPart(Modality.AUDIO, data, Detail.HIGH, "file")
-    return SpeechRequest(audio, options.language, options.translate, options.prompt, options.temperature)
+    return SpeechRequest(
+        audio, options.language, options.translate, options.prompt, options.temperature, options.cache_salt
+    )
+
+
+def has_many_parts(request: pb.GenerateRequest) -> bool:
+    """Whether `read_request` would take over about 10 ms. Finding that out takes far less."""
+    parts = (1 + len(message.content) + len(message.tool_calls) for message in request.messages)
+    return any(total > _MANY_PARTS for total in itertools.accumulate(parts, initial=len(request.tools)))
 
 
 def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams) -> Request:
@@ -96,7 +105,7 @@ def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams) 
         top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
         response_format=_read_response_format(request.response_format),
         tools=_read_tools(request.tools, request.tool_choice),
-        continuous_usage=True,  # Every Delta needs `cached_tokens`.
+        group=request.group,
     )
 
 
@@ -152,7 +161,7 @@ def write_media(report: MediaReport) -> pb.MediaReport:
     return pb.MediaReport(
         modality=wire.MODALITIES[report.modality],
         tokens=report.tokens,
-        stored_rows=report.num_embeddings,
+        stored_rows=report.tokens,
         size=wire.write_size(report.canvas),
         downsized=report.downsized,
         cache=_CACHE_OUTCOMES[report.cache],

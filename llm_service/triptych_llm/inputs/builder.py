@@ -107,8 +107,7 @@ class PromptBuilder:
         items = []
         for original, ladder, rung in zip(originals, ladders, rungs, strict=True):
             size = ladder[rung]
-            tokens = processor.num_tokens(size)
-            report = MediaReport(size.modality, tokens, tokens, processor.canvas(size), downsized=rung > 0)
+            report = MediaReport(size.modality, processor.num_tokens(size), processor.canvas(size), downsized=rung > 0)
             items.append(_Item(size, processor.expansion(original, size), report))
         return items
 

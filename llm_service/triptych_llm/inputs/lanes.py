@@ -16,6 +16,7 @@ from triptych_llm.request import Request
 Result = TypeVar("Result")
 
 _FIRST_LANE_CHARS = 2048
+_READING_LANE = -1
 _MAX_THREADS_PER_LANE = 4
 _CHARS_PER_PART = 64
 _CHARS_PER_ITEM = {Modality.IMAGE: 1024, Modality.AUDIO: 1024, Modality.VIDEO: 65536}
@@ -39,7 +40,13 @@ class PromptLanes:
     async def run(self, request: Request, work: Callable[[], Result]) -> Result:
         """Does `work` in the request's lane. If it is cancelled while it waits, the work is never done."""
         doublings = (_size_chars(request) // _FIRST_LANE_CHARS).bit_length()
-        lane = (doublings + 1) // 2
+        return await self._run_in((doublings + 1) // 2, work)
+
+    async def read(self, work: Callable[[], Request]) -> Request:
+        """Makes a request of many parts, whose size is not known before, in a lane that is only for that."""
+        return await self._run_in(_READING_LANE, work)
+
+    async def _run_in(self, lane: int, work: Callable[[], Result]) -> Result:
         with self._sharing_the_gil() if lane else contextlib.nullcontext():
             return await asyncio.wrap_future(self._lanes[lane].submit(work))
 

@@ -51,11 +51,11 @@ class ChatService:
 
     def __init__(self, model: ServedModel, chat: ChatConfig, engine: AsyncEngine, encoders: EncoderClient) -> None:
         self.default_sampling = chat.default_sampling
+        self.lanes = PromptLanes()
         self._model = model
         self._chat = chat
         self._engine = engine
         self._encoders = encoders
-        self._lanes = PromptLanes()
         self._grammars = GrammarCompiler(model.tokenizer, chat.vocab_size, chat.eos_token_ids, chat.call_format)
 
     async def count(self, request: Request, request_id: str) -> Prompt:
@@ -84,8 +84,7 @@ class ChatService:
                         for choice, tokens in _by_choice(batch).items():
                             stats.update(stats.usage.with_more(len(tokens)))
                             delta = outputs[choice].process(tokens)
-                            if request.continuous_usage:
-                                delta.usage = _usage(prompt, sequence, stats.usage.completion_tokens)
+                            delta.usage = _usage(prompt, sequence, stats.usage.completion_tokens)
                             if delta.finish_reason:
                                 reasons[choice] = delta.finish_reason
                             yield delta
@@ -101,11 +100,11 @@ class ChatService:
             require(known, param, f"at most {_MAX_LISTED_TOKENS} tokens below {size}")
 
     async def _outline(self, request: Request) -> Outline:
-        return await self._lanes.run(request, lambda: self._chat.prompts.outline(request))
+        return await self.lanes.run(request, lambda: self._chat.prompts.outline(request))
 
     async def _build_prompt(self, request: Request, outline: Outline, media: MediaSession) -> Prompt:
         if originals := [description.size for description in await media.describe()]:
-            return await self._lanes.run(request, lambda: self._chat.prompts.build(request, outline, originals))
+            return await self.lanes.run(request, lambda: self._chat.prompts.build(request, outline, originals))
         return Prompt(outline.token_ids)
 
     async def _output_processors(self, request: Request) -> list[OutputProcessor]:
@@ -137,6 +136,7 @@ class ChatService:
         detokenizer = Detokenizer(self._model.tokenizer, prompt.token_ids)
         items = media.place(prompt.media)
         sequence = SequenceState(prompt.token_ids, items, prompt.layout, first, detokenizer, stop_checker, salt)
+        sequence.request_key = request.group or sequence.id
         for sampler in others:
             sequence.add_fork(sampler)
         return sequence

@@ -290,8 +290,8 @@ class MediaDescription(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     LOUDNESS_FIELD_NUMBER: builtins.int
     loudness: builtins.bytes
-    """Of audio: for each started tenth of a second, one byte with the decibels by which its RMS is
-    below full scale.
+    """Of audio: for each started tenth of a second, one byte with the decibels by which its RMS,
+    about its mean, is below full scale.
     """
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:

@@ -157,12 +157,15 @@ class GenerateRequest(google.protobuf.message.Message):
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
     CONTINUOUS_USAGE_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means whichever model is served."""
     max_mm_tokens: builtins.int
     """A bound on PromptUsage.encoder_tokens. Images and video shrink, largest first, to fit."""
     cache_salt: builtins.str
-    """Requests share prefix-cache blocks only if their salts are equal."""
+    """Requests share prefix-cache blocks and the encoder's caches only if their salts are equal. It
+    may have 1,024 characters.
+    """
     request_id: builtins.str
     """The caller's name for the request, for logs. The service makes one up if it is empty."""
     n: builtins.int
@@ -173,6 +176,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """If set, each token comes with its log probability and this many of the likeliest. 0 to 20."""
     continuous_usage: builtins.bool
     """Puts the usage so far on every Delta."""
+    group: builtins.str
+    """Requests with the same group, such as the prompts of one list, share places in the batch as the
+    choices of one request do. Make it random, of up to 256 characters. Empty means none.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, which the service renders with the model's chat template."""
@@ -223,9 +230,10 @@ class GenerateRequest(google.protobuf.message.Message):
         tool_choice: global___ToolChoice | None = ...,
         continuous_usage: builtins.bool = ...,
         attempt: global___Attempt | None = ...,
+        group: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prompt", b"prompt", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "attempt", b"attempt", "cache_salt", b"cache_salt", "continuous_usage", b"continuous_usage", "max_mm_tokens", b"max_mm_tokens", "messages", b"messages", "model", b"model", "n", b"n", "prompt", b"prompt", "request_id", b"request_id", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_top_logprobs", b"_top_logprobs", "attempt", b"attempt", "cache_salt", b"cache_salt", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "messages", b"messages", "model", b"model", "n", b"n", "prompt", b"prompt", "request_id", b"request_id", "response_format", b"response_format", "sampling", b"sampling", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_mm_tokens", b"_max_mm_tokens"]) -> typing.Literal["max_mm_tokens"] | None: ...
     @typing.overload
@@ -1178,6 +1186,7 @@ class TranscribeOptions(google.protobuf.message.Message):
     TEMPERATURE_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As GenerateRequest.model."""
     language: builtins.str
@@ -1194,6 +1203,8 @@ class TranscribeOptions(google.protobuf.message.Message):
     """
     request_id: builtins.str
     """As GenerateRequest.request_id."""
+    cache_salt: builtins.str
+    """As GenerateRequest.cache_salt."""
     @property
     def attempt(self) -> global___Attempt:
         """As GenerateRequest.attempt."""
@@ -1208,9 +1219,10 @@ class TranscribeOptions(google.protobuf.message.Message):
         temperature: builtins.float = ...,
         request_id: builtins.str = ...,
         attempt: global___Attempt | None = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "language", b"language", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "temperature", b"temperature", "translate", b"translate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cache_salt", b"cache_salt", "language", b"language", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "temperature", b"temperature", "translate", b"translate"]) -> None: ...
 
 global___TranscribeOptions = TranscribeOptions
 

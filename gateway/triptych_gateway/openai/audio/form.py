@@ -32,6 +32,7 @@ class SpeechForm(BaseModel):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     temperature: float = 0.0
     stream: bool = False
+    cache_salt: str = ""
 
 
 async def parse_form(headers: Headers, body: bytes) -> SpeechForm:

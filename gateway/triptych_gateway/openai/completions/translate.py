@@ -1,5 +1,7 @@
 """Translation of a text completion request to protobuf."""
 
+import uuid
+
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import TooLarge
 from triptych_gateway.openai.choices.translate import shared_fields
@@ -14,6 +16,7 @@ def completion_requests(body: CompletionRequest, request_id: str) -> list[pb.Gen
     prompts = body.prompts
     if shared.ByteSize() * (len(prompts) - 1) > _MAX_REPEATED_BYTES:
         raise TooLarge("The other fields, repeated for each prompt, are over 16 MiB.", "prompt")
+    shared.group = uuid.uuid4().hex if len(prompts) > 1 else ""
     requests = []
     for number, prompt in enumerate(prompts):
         raw = pb.RawPrompt(text=prompt) if isinstance(prompt, str) else pb.RawPrompt(token_ids=pb.TokenIds(ids=prompt))

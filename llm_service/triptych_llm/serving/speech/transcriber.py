@@ -144,7 +144,7 @@ class Transcriber:
     def _prompt(self, hint: list[int], window: range) -> Prompt:
         size = Size(samples=len(window), first_sample=window.start)
         embeddings = range(WINDOW_POSITIONS)
-        report = MediaReport(Modality.AUDIO, WINDOW_POSITIONS, WINDOW_POSITIONS, size, downsized=False)
+        report = MediaReport(Modality.AUDIO, WINDOW_POSITIONS, size, downsized=False)
         tokens = [self._vocabulary.previous, *hint, self._vocabulary.start] if hint else [self._vocabulary.start]
         layout = self._limits.cross_layout(WINDOW_POSITIONS, [CrossView(0, embeddings)])
         return Prompt(tokens, [PlacedMedia(size, embeddings, report)], layout)
@@ -175,6 +175,7 @@ class Transcriber:
             SamplerConfig(sampling, logits_processor=rules),
             Detokenizer(self._tokenizer, ()),
             StopChecker(Stopping(), frozenset([self._vocabulary.end]), room),
+            request.cache_salt,
         )
         async with self._engine.generate(sequence, media, stats) as batches:
             text = "".join([token.text async for tokens in batches for token in tokens]).strip().encode()

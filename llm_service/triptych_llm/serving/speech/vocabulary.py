@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from langcodes import Language
+from langcodes.data_dicts import MACROLANGUAGES
+from langcodes.tag_parser import LanguageTagError
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from triptych_common.errors import InvalidRequest, StartupError, Unsupported, quoted
@@ -12,7 +15,7 @@ from triptych_common.models.checkpoint import Checkpoint
 _MULTILINGUAL_SIZE = 51_865
 _DETECT = ("", "auto", "und")
 _NAMES = TO_LANGUAGE_CODE | {"farsi": "fa", "filipino": "tl", "slovene": "sl", "bangla": "bn", "bokmål": "no"}
-_WHISPER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "in": "id", "ji": "yi", "mo": "ro"}
+_WHISPER_CODES = {"jv": "jw", "fil": "tl"}  # Where they are not the standard ones.
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class SpeechVocabulary:
         return self.no_timestamps + 1
 
     def language_code(self, text: str) -> str:
-        """Whisper's code for a code, a tag such as pt-BR, or an English name. Empty if it is to be detected."""
+        """Whisper's code for an ISO 639 code, a tag such as pt-BR, or an English name. Empty means: detect it."""
         name = re.split(r"(?<=.)[-_.@(]", text.strip().lower(), maxsplit=1)[0].strip()  # Without region or script.
         if name in _DETECT:
             return "" if self.languages else "en"
@@ -66,9 +69,13 @@ class SpeechVocabulary:
 
 
 def _codes(name: str) -> list[str]:
-    """The codes that Whisper may have for a language, the closest first."""
-    code = _NAMES.get(name, name)
-    return [_WHISPER_CODES.get(code, code)]
+    """The codes that Whisper may have for a language, the closest first. The last is that of its macrolanguage."""
+    given = _NAMES.get(name, name)
+    try:
+        standard = Language.get(given).language or ""
+    except LanguageTagError:
+        return []
+    return [given, _WHISPER_CODES.get(standard, standard), MACROLANGUAGES.get(standard, "")]
 
 
 def language_name(code: str) -> str:

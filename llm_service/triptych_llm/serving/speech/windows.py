@@ -7,7 +7,7 @@ import numpy as np
 
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
 from triptych_common.models.families.audio import WINDOW_SAMPLES
-from triptych_common.models.silence import is_steady_noise
+from triptych_common.silence import is_steady_noise
 
 _TICK_SAMPLES = SAMPLE_RATE // 50  # From one timestamp to the next.
 _EDGE_SAMPLES = SAMPLE_RATE  # A segment that ends this near a join may have a word cut in two.
