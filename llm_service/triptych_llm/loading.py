@@ -1,5 +1,6 @@
 """Builds everything that serves one checkpoint."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.sizing import context_length, count_kv_blocks, step_limits
+from triptych_llm.worker.sizing import CPU_PLAIN_CONTEXT, context_length, count_kv_blocks, step_limits
 from triptych_llm.worker.trials import run_smallest_step
 from triptych_llm.worker.worker import Worker
 
@@ -72,9 +73,11 @@ def _load_engine(
     kernels = select_kernels(settings.device, settings.dtype, stored_dtype, settings.quantization, max_threads())
     decoder = load_decoder(family_of(checkpoint), config, Scope(Weights(checkpoint.weight_files()), kernels))
     total_blocks = count_kv_blocks(settings, decoder, encoder_gpu_bytes)
-    max_tokens, max_seqs = step_limits(settings, on_cpu=kernels.device.type == "cpu")
+    on_cpu = kernels.device.type == "cpu"
+    max_tokens, max_seqs = step_limits(settings, on_cpu)
+    plain_context = CPU_PLAIN_CONTEXT if on_cpu else math.inf
     scheduling = SchedulerConfig(
-        total_blocks, settings.block_size, max_seqs, max_tokens, settings.enable_prefix_caching
+        total_blocks, settings.block_size, max_seqs, max_tokens, settings.enable_prefix_caching, plain_context
     )
     runner = ModelRunner(decoder, total_blocks, settings.block_size, cuda_graphs=not settings.enforce_eager)
     run_smallest_step(runner)  # It compiles the kernels.

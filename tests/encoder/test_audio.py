@@ -541,6 +541,7 @@ def test_an_hour_needs_the_memory_of_a_window():
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_a_damaged_file_decodes_or_is_refused_quietly(capfd):
     rng, outcomes, files = random.Random(0), set(), [recorded(name) for name in FORMS]
     capfd.readouterr()

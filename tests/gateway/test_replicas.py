@@ -76,6 +76,7 @@ async def test_a_name_gives_each_ipv4_address_once(monkeypatch):
     assert found == [["127.0.0.1:5", "127.0.0.2:5"], ["[::1]:5"], ["[::1]:6"]]
 
 
+@pytest.mark.slow
 async def test_the_gateway_follows_a_name(llms, dns, monkeypatch):
     async with running_gateway("llm.test:1", **OFTEN) as http:
         assert (
@@ -98,6 +99,7 @@ async def test_the_gateway_follows_a_name(llms, dns, monkeypatch):
         assert (await scrape(http))("request_success_total", finished_reason="abort") == 0
 
 
+@pytest.mark.slow
 async def test_the_llm_service_follows_a_name(tiny_vlm, encoders, dns):
     dns["encoder.test:1"] = encoders[:1]
     async with running_llm(tiny_vlm, encoder=("encoder.test:1",), **OFTEN) as llm, running_gateway(llm.address) as http:
@@ -115,6 +117,7 @@ async def test_an_image_finds_its_encoder_from_any_llm_service(llms, encoders):
             assert [reply.json()["media"][0]["cache"] for reply in replies] == ["miss", "embedding"]
 
 
+@pytest.mark.slow
 async def test_a_conversation_finds_its_prefix_from_any_gateway(llms):
     system = {"role": "system", "content": "Be brief. " * 5}
     async with running_gateway(*llms) as first, running_gateway(*reversed(llms)) as second:
@@ -141,6 +144,7 @@ def test_what_a_conversations_key_depends_on():
     assert not same(*(request(prompt=llm_pb2.RawPrompt(token_ids={"ids": [each]})) for each in (1, 2)))
 
 
+@pytest.mark.slow
 async def test_one_busy_conversation_spills_over(llms, monkeypatch):
     async with running_gateway(*llms) as http:
         gate = TowerGate(monkeypatch)
@@ -188,6 +192,7 @@ async def test_one_gateway_fronts_several_models(llms, brief_whisper, tiny_llama
             assert (await http.post(CHAT, json=body("a", model="text"))).status_code == 200
 
 
+@pytest.mark.slow
 async def test_other_weights_are_refused_until_they_are_the_only_ones(llms, encoders, tmp_path, dns, caplog):
     revised = checkpoints.write_idefics3(tmp_path, seed=1)
     dns["llm.test:1"] = llms[:1]

@@ -48,6 +48,13 @@ def test_a_long_prompt_gets_little_of_a_new_answers_steps_and_then_the_rest():
     assert shares == [3] + [2] * 31 + [63] * 8
 
 
+def test_chunks_shrink_as_their_context_grows_but_only_to_a_quarter():
+    harness = Harness(1000, max_tokens=64, plain_context=128)
+    long = harness.add(prompt(800), 1)
+    chunks = [step[long.sequence.id] for step in steps_until_ended(harness, long)]
+    assert chunks[:5] == [64, 64, 64, 43, 35] and chunks[-10:-1] == [16] * 9
+
+
 def test_a_long_prompt_gets_about_half_of_each_step_in_a_flood_of_shorter_ones():
     harness = Harness(1000, max_seqs=8, max_tokens=64)
     long = harness.add(prompt(1000), 1)

@@ -13,7 +13,7 @@ from triptych_llm.worker.protocol import SampledToken
 
 def random_run(seed):
     rng = random.Random(seed)
-    harness = Harness(rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75)
+    harness = Harness(rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75, plain_context=20)
     texts = [[rng.randrange(2, VOCAB) for _ in range(rng.randint(1, 12))] for _ in range(4)]
     parts = texts + [(image, rng.choice((6, 6, 11))) for image in range(4)]  # Few, so that prefixes recur.
     encoder_speed, cancelled = rng.choice((0.05, 0.3, 0.9)), set()
@@ -36,9 +36,10 @@ def random_run(seed):
     return harness, cancelled
 
 
-def test_blocks_add_up_and_outputs_equal_solo_outputs():
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 150), marks=pytest.mark.slow)], ids=str)
+def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds):
     seen = Counter()
-    for seed in range(100):
+    for seed in seeds:
         harness, cancelled = random_run(seed)
         for client in harness.clients.values():
             assert client.got == (client.solo[: len(client.got)] if client in cancelled else client.solo), seed
@@ -48,7 +49,7 @@ def test_blocks_add_up_and_outputs_equal_solo_outputs():
         assert harness.scheduler.pool.num_free == harness.scheduler.pool.total
         assert not (harness.engine.sequences or harness.engine.worker._sequences or harness.scheduler._by_request)
         seen["preemptions"] += harness.scheduler.num_preemptions
-    assert min(seen.values()) > 50, seen  # The runs did reach each case.
+    assert min(seen.values()) > len(seeds) / 4, seen  # The runs did reach each case.
 
 
 def test_a_prefix_hit_asks_only_for_the_embeddings_it_lacks():

@@ -82,6 +82,7 @@ async def test_a_prompt_and_the_task_reach_the_decoder(folder, windows):
 
 
 @pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.slow
 async def test_requests_share_steps_and_survive_preemption(folder, windows, caching, monkeypatch):
     clips = {"en": sound(0, 0.5), "de": sound(1, 0.9)}
     blocks = 2 * (94 + 1) + 1  # Both windows, and hardly any of their text.

@@ -80,6 +80,7 @@ async def test_each_grpc_call_needs_a_key_but_health_does_not(tiny_vlm):
         assert "--peer-api-key" in error_of(response, 503)["message"]
 
 
+@pytest.mark.slow
 async def test_tls_checks_the_name_that_was_looked_up(tiny_vlm, tls, monkeypatch, caplog):
     trusting = {"grpc_tls_ca": tls.ours["grpc_tls_ca"]}
     async with running_llm(tiny_vlm, tls.ours, **tls.named) as llm:
@@ -94,6 +95,7 @@ async def test_tls_checks_the_name_that_was_looked_up(tiny_vlm, tls, monkeypatch
         assert await status_through("llm.test:1", grpc_tls_ca=tls.foreign["grpc_tls_ca"]) == 503
 
 
+@pytest.mark.slow
 async def test_mutual_tls_takes_only_our_own_callers(tiny_vlm, tls):
     mutual = tls.ours | {"grpc_mutual_tls": True}
     trusting = {"grpc_tls_ca": tls.ours["grpc_tls_ca"]}

@@ -156,8 +156,10 @@ class CheckedScheduler(Scheduler):
 class Harness:
     """Plays the callers and the encoder, and checks the blocks after every step."""
 
-    def __init__(self, blocks, max_seqs=4, max_tokens=16, prefix_caching=True):
-        self.scheduler = CheckedScheduler(SchedulerConfig(blocks, BLOCK, max_seqs, max_tokens, prefix_caching))
+    def __init__(self, blocks, max_seqs=4, max_tokens=16, prefix_caching=True, **config):
+        self.scheduler = CheckedScheduler(
+            SchedulerConfig(blocks, BLOCK, max_seqs, max_tokens, prefix_caching, **config)
+        )
         self.runner = PagedChecksum()
         self.engine = EngineCore(self.scheduler, Worker(self.runner))
         self.clients = {}

@@ -1,6 +1,5 @@
 """The steps that routes share in handling a body: parsing it, translating it, and locating its errors."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from fastapi import Request
 
 from triptych.v1 import llm_pb2
 from triptych_common.errors import RequestError
+from triptych_common.lanes import Lanes
 from triptych_gateway.media.fetcher import MediaAllowance
 from triptych_gateway.openai.chat.schema import ChatRequest
 from triptych_gateway.openai.chat.translate import chat_request, fetch_media
@@ -20,8 +20,10 @@ from triptych_gateway.routes.backends import backends_of
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
-_INLINE_BYTES = 1 << 20
 _INLINE_VALUES = 2000
+_BYTES_PER_VALUE = 512  # A string of this length takes about as long as a value of its own.
+
+_lanes = Lanes(2 * _INLINE_VALUES)
 
 
 def take_body(request: Request) -> bytes:
@@ -31,15 +33,17 @@ def take_body(request: Request) -> bytes:
 
 
 async def parse_body(request: Request, kind: type[Body]) -> Body:
-    """Parses the JSON body as `kind`, and notes for `computed` whether it is a large one."""
+    """Parses the JSON body as `kind`, and notes for `computed` how much work it is."""
     body = take_body(request)
-    request.state.is_large = len(body) > _INLINE_BYTES or body.count(b",") > _INLINE_VALUES
+    request.state.num_values = max(len(body) // _BYTES_PER_VALUE, body.count(b","))
     return await computed(request, parse, kind, body)
 
 
 async def computed(request: Request, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """The result of work that grows with the parsed body. For a large body it runs on a thread, off the event loop."""
-    return await asyncio.to_thread(work, *arguments) if request.state.is_large else work(*arguments)
+    if request.state.num_values <= _INLINE_VALUES:
+        return work(*arguments)
+    return await _lanes.run(request.state.num_values, lambda: work(*arguments))
 
 
 async def translate_chat(request: Request, chat: ChatRequest) -> llm_pb2.GenerateRequest:

@@ -25,6 +25,7 @@ class SchedulerConfig:
     max_seqs: int  # In one step, like the next.
     max_batched_tokens: int
     prefix_caching: bool = True
+    plain_context: float = math.inf  # Beyond it, chunks shrink so that a step takes no longer.
 
 
 class EncoderRequest(NamedTuple):
@@ -79,7 +80,7 @@ class Scheduler:
         """The next step: the decoding sequences, and then prefills."""
         for sequence in list(self.running):
             self._grow(sequence)
-        step = StepBuilder(self.config.max_batched_tokens, self.config.max_seqs)
+        step = StepBuilder(self.config.max_batched_tokens, self.config.max_seqs, self.config.plain_context)
         for sequence in self.running:
             if sequence.is_decoding:
                 step.offer(sequence)

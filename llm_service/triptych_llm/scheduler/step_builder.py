@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -11,6 +12,7 @@ from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk
 _RANK = attrgetter("rank")
 _QUICK_TOKENS = 32  # A short request's steps are kept light until it has generated this many.
 _LONG_PROMPT_STEPS = 4
+_MOST_TOKEN_COST = 4
 _LEAST_SHARE = 32  # Of a light step, heavy work gets at least the budget divided by this.
 
 
@@ -21,12 +23,14 @@ class StepBuilder:
       numbers of places, however many choices each has.
     - While a short request has only just begun, the step is kept light. Long prompts then get as many tokens as the
       ordinary sequences have together, and so do the further choices of all requests.
+    - A token after more than `plain_context` others counts as several, since its attention takes that much longer.
     """
 
-    def __init__(self, max_tokens: int, max_seqs: int) -> None:
+    def __init__(self, max_tokens: int, max_seqs: int, plain_context: float) -> None:
         self.tokens_left = max_tokens
         self._max_tokens = max_tokens
         self._max_seqs = max_seqs
+        self._plain_context = plain_context
         self._num_tokens: dict[Sequence, int] = {}
         self._further_choices: list[Sequence] = []  # Those in the step whose rank is above zero, by rank.
 
@@ -58,6 +62,9 @@ class StepBuilder:
         self.tokens_left += held
 
     def build(self) -> SchedulerOutput:
+        for sequence, count in self._num_tokens.items():
+            if count > 1:
+                self._cut_to(self._max_tokens, [sequence])
         long_prompts = [each for each in self._num_tokens if self._is_long_prompt(each)]
         if (long_prompts or self._further_choices) and any(map(self._is_short_and_new, self._num_tokens)):
             heavy = {*long_prompts, *self._further_choices}
@@ -74,11 +81,12 @@ class StepBuilder:
         is_new = sequence.num_output_tokens < _QUICK_TOKENS
         return is_new and not sequence.has_siblings and sequence.num_uncached_tokens <= self._max_tokens
 
-    def _cut_to(self, share: int, sequences: list[Sequence]) -> None:
+    def _cut_to(self, share: float, sequences: list[Sequence]) -> None:
         """Leaves the sequences `share` tokens in all, of which the first take what they had."""
         for sequence in sequences:
-            self._num_tokens[sequence] = min(self._num_tokens[sequence], share)
-            share -= self._num_tokens[sequence]
+            cost = min(max(1, sequence.slots_for(sequence.num_computed_tokens) / self._plain_context), _MOST_TOKEN_COST)
+            self._num_tokens[sequence] = min(self._num_tokens[sequence], max(0, math.ceil(share / cost)))
+            share -= self._num_tokens[sequence] * cost
 
 
 def _chunk(sequence: Sequence, num_tokens: int) -> SequenceChunk:

@@ -12,6 +12,7 @@ from triptych_llm.worker.model_runner import ModelRunner
 from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs
 
 CPU_KV_BYTES = 2 * GIB
+CPU_PLAIN_CONTEXT = 2048  # From here on attention is much of a step, and smaller chunks are as efficient.
 CUDA_CONTEXT_BYTES = 768 * MIB  # An allowance for what each process takes outside torch's allocator.
 
 
