@@ -21,7 +21,7 @@ import transformers
 
 from triptych_common.media import SAMPLE_RATE
 from triptych_common.models.families.audio import WINDOW_SAMPLES
-from triptych_encoder.audio import AudioReader, Samples
+from triptych_encoder.decoding.audio import AudioReader, Samples
 
 TURNS = 9
 

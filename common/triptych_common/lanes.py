@@ -18,7 +18,7 @@ _USUAL_SWITCH_INTERVAL_S = sys.getswitchinterval()
 _SHORT_SWITCH_INTERVAL_S = 50e-6
 
 
-class Lanes:
+class SizeLanes:
     """Queues by size, each with its own threads. Use it from the event loop.
 
     The first lane takes sizes below `small_size`, and each later one up to four times those of the lane before.

@@ -14,12 +14,12 @@ from torch import Tensor
 from triptych_common.media import Description, Modality, Size
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.batcher import Order, TileBatcher, TileKey
-from triptych_encoder.footprints import read_footprint
-from triptych_encoder.images import RGB_BYTES, Header
+from triptych_encoder.decoding.footprints import read_footprint
+from triptych_encoder.decoding.images import RGB_BYTES, Header
+from triptych_encoder.decoding.sources import FileSource, decode
 from triptych_encoder.lanes import Lane, Lanes
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.pausing import PausingSource
-from triptych_encoder.sources import FileSource, decode
 from triptych_encoder.towers import Tile, Tower
 
 _PICTURE_CACHE_BYTES = 256 << 20

@@ -25,8 +25,8 @@ from triptych_common.settings import GIB, MIB, EncoderSettings
 from triptych_common.tasks import exit_if_fails
 from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
+from triptych_encoder.decoding.loudness import import_rms
 from triptych_encoder.encoder import Encoder
-from triptych_encoder.loudness import import_rms
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.profiling import measure_seconds_per_token
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer

@@ -27,10 +27,10 @@ from support.recordings import (
 )
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Size
-from triptych_encoder import audio, joins
-from triptych_encoder.audio import AudioReader, measure_audio
-from triptych_encoder.gaps import with_gaps
-from triptych_encoder.loudness import import_rms
+from triptych_encoder.decoding import audio, joins
+from triptych_encoder.decoding.audio import AudioReader, measure_audio
+from triptych_encoder.decoding.gaps import with_gaps
+from triptych_encoder.decoding.loudness import import_rms
 
 SOUND = sound(0, 3)
 FORMS = {

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from support.pictures import deep_png, lettered, png_chunk, raw_png, raw_tiff, saved
-from triptych_encoder.images import decode_image
+from triptych_encoder.decoding.images import decode_image
 
 GREY = np.asarray(lettered("L", 255, 0)).astype(np.int64)
 COLOUR = np.dstack([GREY, GREY[::-1], GREY[:, ::-1]])

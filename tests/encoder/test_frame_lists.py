@@ -11,8 +11,8 @@ from support.recordings import clip_frames
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import Modality, Size
 from triptych_common.settings import EncoderSettings
-from triptych_encoder import frame_lists
-from triptych_encoder.sources import FileSource, decode
+from triptych_encoder.decoding import frame_lists
+from triptych_encoder.decoding.sources import FileSource, decode
 
 FRAMES = clip_frames(0, frames=6)
 

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from support.pictures import CAT, lettered, png_chunk, raw_png, raw_tiff, saved
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
-from triptych_encoder.images import child, decode_image, read_header
+from triptych_encoder.decoding.images import child, decode_image, read_header
 
 WHITE, BLACK, RED, BLUE = (255, 255, 255), (0, 0, 0), (200, 30, 30), (30, 30, 200)
 

@@ -14,7 +14,7 @@ from triptych_common.errors import InvalidMedia
 from triptych_common.media import Modality
 from triptych_common.settings import GIB, MIB, EncoderSettings
 from triptych_encoder import lanes
-from triptych_encoder.footprints import read_footprint
+from triptych_encoder.decoding.footprints import read_footprint
 from triptych_encoder.lanes import Lanes
 
 

@@ -128,7 +128,7 @@ def test_librosa_is_imported_late_and_compiles_nothing_until_it_is_called(tmp_pa
 import os, pathlib, sys
 import numba, numpy as np
 import triptych_encoder.server, triptych_encoder.towers.whisper
-from triptych_encoder.loudness import import_rms
+from triptych_encoder.decoding.loudness import import_rms
 
 assert "librosa" not in sys.modules
 decorators = numba.vectorize, numba.guvectorize

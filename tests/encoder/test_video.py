@@ -16,8 +16,8 @@ from PIL import Image
 from support.recordings import audio_track, clip, clip_frames, damaged, encoded, index_first, sound, video_track, wav
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import Size
-from triptych_encoder import video
-from triptych_encoder.video import VideoLimits, VideoReader, measure_video
+from triptych_encoder.decoding import video
+from triptych_encoder.decoding.video import VideoLimits, VideoReader, measure_video
 
 FRAMES = clip_frames(0, frames=20)
 OPTIONS = {

@@ -149,10 +149,11 @@ async def test_embeddings_that_overflow_are_neither_served_nor_cached(tiny_vlm, 
 
 
 BREAK_THE_DEVICE = """
-import asyncio, pathlib, sys
+import asyncio, logging, pathlib, sys
 from support.calls import request
 from support.pictures import noise
-from support.stack import running_llm
+from support.stack import refusal, running_llm
+from triptych_common.telemetry.logs import USAGE_LOGGER
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm.worker.model_runner import ModelRunner
 
@@ -162,8 +163,11 @@ def fail(*_):
 async def main():
     async with running_llm(pathlib.Path(sys.argv[1])) as llm:
         setattr(*{"the encoder": (Idefics3Tower, "run"), "the engine": (ModelRunner, "execute")}[sys.argv[2]], fail)
-        await llm.generate(request(noise(0)))
+        await refusal(llm.generate(request(noise(0))))
+        await asyncio.sleep(60)
 
+logging.basicConfig()
+logging.getLogger(USAGE_LOGGER).setLevel("INFO")
 asyncio.run(main())
 """
 
@@ -174,3 +178,4 @@ def test_a_service_exits_after_a_fatal_device_error(tiny_vlm, pytestconfig, part
     result = run([sys.executable, "-c", BREAK_THE_DEVICE, tiny_vlm, part], cwd=pytestconfig.rootpath / "tests")
     assert result.returncode == 1
     assert f"{part} cannot go on" in result.stderr and "illegal memory access" in result.stderr
+    assert part == "the encoder" or '"outcome": "unavailable"' in result.stderr

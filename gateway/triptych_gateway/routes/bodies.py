@@ -9,7 +9,7 @@ from fastapi import Request
 
 from triptych.v1 import llm_pb2
 from triptych_common.errors import RequestError
-from triptych_common.lanes import Lanes
+from triptych_common.lanes import SizeLanes
 from triptych_gateway.media.fetcher import MediaAllowance
 from triptych_gateway.openai.chat.schema import ChatRequest
 from triptych_gateway.openai.chat.translate import chat_request, fetch_media
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 _INLINE_VALUES = 2000
 _BYTES_PER_VALUE = 512  # A string of this length takes about as long as a value of its own.
 
-_lanes = Lanes(2 * _INLINE_VALUES)
+_lanes = SizeLanes(2 * _INLINE_VALUES)
 
 
 def take_body(request: Request) -> bytes:

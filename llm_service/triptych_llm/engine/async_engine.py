@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from triptych_common.errors import Unavailable
 from triptych_llm.encoder.session import MediaSession
 from triptych_llm.engine.core import EngineCore, EngineOutputs
 from triptych_llm.engine.core_sharing import CoreSharing
@@ -18,6 +19,7 @@ from triptych_llm.scheduler.scheduler import EncoderRequest
 from triptych_llm.telemetry.request_stats import RequestStats
 
 _MOST_TOKENS_AT_ONCE = 1024  # With their log probabilities, they stay within gRPC's default message limit.
+_LAST_WORDS_S = 0.25  # For the open requests of a failed engine to write their usage lines and their errors.
 
 
 class EngineLoad(NamedTuple):
@@ -104,7 +106,17 @@ class AsyncEngine:
             request.outputs.put_nowait(error)
 
     def run(self) -> None:
-        """Steps the core until `stop`. With nothing to do it sleeps, and leaves the cores to others."""
+        """Steps the core until `stop`. If the core fails, it ends the open requests, and then raises."""
+        try:
+            self._step_until_stopped()
+        except Exception:
+            error = Unavailable("The LLM service's engine has failed, and the service is stopping.")
+            self._emit([(sequence, error.anew()) for sequence in self._requests.copy()])
+            time.sleep(_LAST_WORDS_S)
+            raise
+
+    def _step_until_stopped(self) -> None:
+        """With nothing to do it sleeps, and leaves the cores to others."""
         wait_s: float | None = None
         while self._run_commands(wait_s):
             self._sharing.before_step()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from triptych_common.lanes import Lanes
+from triptych_common.lanes import SizeLanes
 from triptych_common.media import Modality
 from triptych_llm.request import Request
 
@@ -19,7 +19,7 @@ class PromptLanes:
     """Lanes by a request's size, so that a short prompt never waits for a long one. Use it from the event loop."""
 
     def __init__(self) -> None:
-        self._lanes = Lanes(_FIRST_LANE_CHARS)
+        self._lanes = SizeLanes(_FIRST_LANE_CHARS)
 
     async def run(self, request: Request, work: Callable[[], Result]) -> Result:
         return await self._lanes.run(_size_chars(request), work)

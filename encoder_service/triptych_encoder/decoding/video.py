@@ -17,10 +17,10 @@ from PIL import Image
 
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import Size
-from triptych_encoder.containers import Wanted, always, is_spliced, longest_gap_s, opened, packets
-from triptych_encoder.headers import declared_frames
-from triptych_encoder.joins import first_file_end
-from triptych_encoder.survey import survey
+from triptych_encoder.decoding.containers import Wanted, always, is_spliced, longest_gap_s, opened, packets
+from triptych_encoder.decoding.headers import declared_frames
+from triptych_encoder.decoding.joins import first_file_end
+from triptych_encoder.decoding.survey import survey
 
 _THREADS = 4  # Each holds a frame.
 _SLACK_S = 1.0  # A video may lack this much, as after a glitch, if that is no more than this share of it.

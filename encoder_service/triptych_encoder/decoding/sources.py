@@ -9,10 +9,10 @@ from PIL import Image
 
 from triptych_common.media import Description, Modality, Size
 from triptych_common.settings import EncoderSettings
-from triptych_encoder.audio import AudioReader, Recording, measure_audio
-from triptych_encoder.frame_lists import FrameList, FrameListReader, is_frame_list, measure_frame_list
-from triptych_encoder.images import decode_image
-from triptych_encoder.video import VideoLimits, VideoReader, measure_video
+from triptych_encoder.decoding.audio import AudioReader, Recording, measure_audio
+from triptych_encoder.decoding.frame_lists import FrameList, FrameListReader, is_frame_list, measure_frame_list
+from triptych_encoder.decoding.images import decode_image
+from triptych_encoder.decoding.video import VideoLimits, VideoReader, measure_video
 
 
 class FileSource:

@@ -5,8 +5,8 @@ import contextlib
 from triptych_common.errors import RequestError, TooLarge
 from triptych_common.media import Modality
 from triptych_common.settings import MIB, EncoderSettings
-from triptych_encoder.containers import opened
-from triptych_encoder.images import Header, jpeg, read_header
+from triptych_encoder.decoding.containers import opened
+from triptych_encoder.decoding.images import Header, jpeg, read_header
 
 _AUDIO_BYTES = 16 * MIB  # A few blocks of samples, or the windows of one cut.
 _VIDEO_BYTES_PER_PIXEL = 32  # Of one frame: the decoder holds about 16, and one is converted to RGB.

@@ -11,8 +11,8 @@ from PIL import Image
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT, TiffImageFile
 
-from triptych_encoder.images import tiff
-from triptych_encoder.images.raw_modes import change_raw_modes, raw_mode
+from triptych_encoder.decoding.images import tiff
+from triptych_encoder.decoding.images.raw_modes import change_raw_modes, raw_mode
 
 _GDAL_NODATA = 42113
 _USUAL_WHITES = (1, 255, 65535)  # Of floats and of 32-bit integers, whose files do not say.

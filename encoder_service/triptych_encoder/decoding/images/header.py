@@ -5,8 +5,8 @@ from typing import NamedTuple
 from PIL import ImageMode
 from PIL.ImageFile import ImageFile
 
-from triptych_encoder.images import samples
-from triptych_encoder.images.opening import open_image, refusing
+from triptych_encoder.decoding.images import samples
+from triptych_encoder.decoding.images.opening import open_image, refusing
 
 RGB_BYTES = 4  # Of a pixel, which Pillow pads.
 

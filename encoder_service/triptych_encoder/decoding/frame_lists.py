@@ -10,9 +10,9 @@ from PIL import Image
 
 from triptych_common.errors import InvalidMedia
 from triptych_common.media import Description, Size
-from triptych_encoder.containers import Wanted, always, check_wanted
-from triptych_encoder.images import decode_image
-from triptych_encoder.video import VideoLimits
+from triptych_encoder.decoding.containers import Wanted, always, check_wanted
+from triptych_encoder.decoding.images import decode_image
+from triptych_encoder.decoding.video import VideoLimits
 
 _FRAME_S = 1.0  # As in vLLM. Models sample more often than this, and so see every frame.
 _START = b"\xff\xd8\xff"

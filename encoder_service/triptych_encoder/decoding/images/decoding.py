@@ -6,10 +6,10 @@ import io
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
-from triptych_encoder.images import child, jpeg, samples
-from triptych_encoder.images.levels import to_eight_bits
-from triptych_encoder.images.opening import open_image, refusing
-from triptych_encoder.images.transparency import flatten
+from triptych_encoder.decoding.images import child, jpeg, samples
+from triptych_encoder.decoding.images.levels import to_eight_bits
+from triptych_encoder.decoding.images.opening import open_image, refusing
+from triptych_encoder.decoding.images.transparency import flatten
 
 _SRGB = ImageCms.createProfile("sRGB")
 

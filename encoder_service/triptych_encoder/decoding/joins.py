@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterator
 
 from triptych_common.errors import TooLarge
-from triptych_encoder.containers import Wanted, check_wanted
-from triptych_encoder.headers import CLUSTER_ID, Chunk, after_chunks, after_tags, declared_bytes, sound_chunk
+from triptych_encoder.decoding.containers import Wanted, check_wanted
+from triptych_encoder.decoding.headers import CLUSTER_ID, Chunk, after_chunks, after_tags, declared_bytes, sound_chunk
 
 _MOST_FILES = 16_384
 _JUNK_BYTES = 2000  # No more than this is a tag or padding. It would be a quarter second of a telephone call.

@@ -9,9 +9,9 @@ import av
 from av.container import InputContainer
 from av.stream import Discard, Stream
 
-from triptych_encoder.containers import Wanted, demuxer_of, is_stamped, longest_gap_s, packets, played_streams
-from triptych_encoder.gaps import SHORTEST_GAP_S, with_gaps
-from triptych_encoder.headers import declared_bytes, declared_seconds, lacks_first_cluster, padded_packet_bytes
+from triptych_encoder.decoding.containers import Wanted, demuxer_of, is_stamped, longest_gap_s, packets, played_streams
+from triptych_encoder.decoding.gaps import SHORTEST_GAP_S, with_gaps
+from triptych_encoder.decoding.headers import declared_bytes, declared_seconds, lacks_first_cluster, padded_packet_bytes
 
 _FRAMING_BYTES = 300  # The most that a container puts between two packets, unless it pads them.
 _OWN_CLOCK_S = 60  # A stream that starts this long after the others have ended is not late: it has another clock.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from triptych_encoder.images.samples import Depth, Samples
+from triptych_encoder.decoding.images.samples import Depth, Samples
 
 _SURVEY_PIXELS = 1 << 18
 _STRIP_PIXELS = 1 << 18  # Converted at once.

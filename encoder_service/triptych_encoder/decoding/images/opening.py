@@ -10,7 +10,7 @@ from PIL import IcoImagePlugin, Image, TiffImagePlugin, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
-from triptych_encoder.images import png, tiff
+from triptych_encoder.decoding.images import png, tiff
 
 # A whitelist, because Pillow would also hand PostScript to Ghostscript, and guess at formats with no signature.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")

@@ -3,7 +3,7 @@
 from PIL import TiffImagePlugin
 from PIL.TiffImagePlugin import BITSPERSAMPLE, II, MM, PLANAR_CONFIGURATION, TiffImageFile
 
-from triptych_encoder.images.raw_modes import change_raw_modes
+from triptych_encoder.decoding.images.raw_modes import change_raw_modes
 
 UNSIGNED = 1
 SIGNED = 2

@@ -14,8 +14,8 @@ from av.container import InputContainer
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
 from triptych_common.silence import is_steady_noise
-from triptych_encoder.channels import Samples, mix_down
-from triptych_encoder.containers import (
+from triptych_encoder.decoding.channels import Samples, mix_down
+from triptych_encoder.decoding.containers import (
     Wanted,
     always,
     check_wanted,
@@ -26,11 +26,11 @@ from triptych_encoder.containers import (
     packets,
     tracks,
 )
-from triptych_encoder.gaps import with_gaps
-from triptych_encoder.headers import declared_bytes, declared_seconds, sound_chunk
-from triptych_encoder.joins import split_files
-from triptych_encoder.loudness import measure_loudness
-from triptych_encoder.survey import survey
+from triptych_encoder.decoding.gaps import with_gaps
+from triptych_encoder.decoding.headers import declared_bytes, declared_seconds, sound_chunk
+from triptych_encoder.decoding.joins import split_files
+from triptych_encoder.decoding.loudness import measure_loudness
+from triptych_encoder.decoding.survey import survey
 
 _RATES = range(1_000, 768_001)  # Beyond these, the resampler's memory has no bound.
 _SLACK_S = 0.25  # By which a healthy file may differ from its declared length.
