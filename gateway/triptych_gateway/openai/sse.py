@@ -1,6 +1,7 @@
 """Server-sent events, which carry every streamed reply."""
 
 import itertools
+import json
 from collections.abc import AsyncIterator, Iterator
 
 from starlette.responses import StreamingResponse
@@ -13,6 +14,8 @@ from triptych_gateway.openai.types import Json
 
 DONE = "data: [DONE]\n\n"
 
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list).encode
+
 
 def event_blocks(payload: Json, name: str | None = None) -> Iterator[str]:
     """Yields one event, in several blocks if it is long.
@@ -24,8 +27,8 @@ def event_blocks(payload: Json, name: str | None = None) -> Iterator[str]:
 
 
 def sse_event(payload: Json) -> str:
-    """Formats one short event."""
-    return "".join(event_blocks(payload))
+    """The text of `event_blocks` for a short event, made in one call since every token has one."""
+    return f"data: {_encode(payload)}\n\n"
 
 
 def error_event(error: RequestError) -> str:
