@@ -16,12 +16,16 @@ from triptych_kernels.interface import (
     Run,
     pages_of,
 )
+from triptych_kernels.recurrent import NO_SLOT, DeltaHeads, DeltaWeights, RecurrentPlan, RecurrentState, StateBatch
 from triptych_kernels.selection import select_kernels
 
 __all__ = [
+    "NO_SLOT",
     "PAGE",
     "Activation",
     "CannotLoad",
+    "DeltaHeads",
+    "DeltaWeights",
     "DenseAttention",
     "Heads",
     "Kernels",
@@ -31,7 +35,10 @@ __all__ = [
     "Linear",
     "PagedAttention",
     "PagedBatch",
+    "RecurrentPlan",
+    "RecurrentState",
     "Run",
+    "StateBatch",
     "pages_of",
     "select_kernels",
 ]

@@ -13,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from triptych_kernels import reference_recurrent
 from triptych_kernels.low_rank import AdapterBank, AdapterPlan
 from triptych_kernels.quantized_weight import QuantizedWeight
+from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
 
 PAGE = 16
 """Tokens in a page of the KV cache. A scheduler's block is a whole number of pages."""
@@ -247,6 +249,17 @@ class Kernels(ABC):
 
         A token whose slot is negative is not stored.
         """
+        raise NotImplementedError
+
+    def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
+        """One layer's uninitialised slots. No kernel lets a slot that it is not told to read affect its result."""
+        return reference_recurrent.new_state(slots, heads, self.device)
+
+    def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan:
+        return reference_recurrent.ReferenceRecurrence(batch, heads, self.device)
+
+    def replan_recurrent(self, planned: RecurrentPlan, batch: StateBatch) -> None:
+        """Only if `replays`: points a plan at other slots for the same rows, in the same memory."""
         raise NotImplementedError
 
     @abstractmethod
