@@ -21,8 +21,11 @@ from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState
 PAGE = 16
 """Tokens in a page of the KV cache. A scheduler's block is a whole number of pages."""
 
-Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu"]
-"""What follows a matmul. With "swiglu" the weight is [gate; up] and the result silu(gate) * up."""
+Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu", "geglu"]
+"""What follows a matmul."""
+
+GATED: tuple[Activation, ...] = ("swiglu", "geglu")
+"""With these the weight is [gate; up], and the result silu(gate) * up or gelu_tanh(gate) * up."""
 
 Integers = NDArray[np.int32]
 
@@ -224,7 +227,8 @@ class Kernels(ABC):
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank: ...
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The weight may be float32 whatever the activations are, here and in `rms_norm_heads`."""
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...

@@ -55,7 +55,7 @@ for module, names in (
     (attention, "attend merge_splits"),
     (low_rank, "shrink expand"),
     (quantized, "multiply widen"),
-    (elementwise, "rms_norm rms_norm_heads swiglu rotate_and_store"),
+    (elementwise, "rms_norm rms_norm_heads glu rotate_and_store"),
 ):
     for name in names.split():
         setattr(module, name, Compiler(getattr(module, name)))
@@ -70,6 +70,7 @@ for dtype, heads in (
     x = torch.zeros(3, heads.query * heads.dim, dtype=dtype)
     kernels.rms_norm(x, x[0], 1e-5)
     kernels.linear(torch.zeros(64, x.shape[1]), None, "swiglu")(x)
+    kernels.linear(torch.zeros(64, x.shape[1]), None, "geglu")(x)
     TritonKernels(x.device, dtype, int8=True).linear(torch.zeros(64, x.shape[1]), x[0, :64])(x.repeat(20, 1))
     kernels.rms_norm_heads(x, x[0].view(-1, heads.dim), 1e-5)
     cache = kernels.new_cache(64, heads)

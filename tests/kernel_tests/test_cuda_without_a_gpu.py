@@ -33,7 +33,7 @@ def test_triton_kernels_compile(architecture):
         "multiply",
         "rms_norm",
         "rms_norm_heads",
-        "swiglu",
+        "glu",
         "rotate_and_store",
         "widen",
     }

@@ -37,6 +37,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "swiglu": swiglu,
+    "geglu": lambda x: ACTIVATIONS["gelu_tanh"](x.chunk(2, dim=1)[0]) * x.chunk(2, dim=1)[1],
 }
 
 
@@ -124,7 +125,7 @@ def test_linear(kernels, stored, activation, inputs, outputs, biased):
 
 @pytest.mark.parametrize("backend", BACKENDS_AND_TWIN)
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "activation"), [(128, 96, "none"), (37, 50, "gelu"), (450, 140, "swiglu")]
+    ("inputs", "outputs", "activation"), [(128, 96, "none"), (37, 50, "gelu"), (450, 140, "swiglu"), (40, 70, "geglu")]
 )
 def test_int8_linear(backend, inputs, outputs, activation):
     torch.manual_seed(0)
@@ -184,7 +185,7 @@ def test_every_code_is_widened_exactly(kernels, encoding, scale_type, symmetric)
     assert torch.equal(widened.T.float().cpu(), weight.dequantized())
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "swiglu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "swiglu", "geglu"])
 def test_activations_at_extreme_values(kernels, activation):
     x = torch.tensor([-200.0, -90, -20, -1, 0, 1e-3, 1, 20, 90, 200])[:, None].to(kernels.dtype).double()
     weight = torch.ones(2, 1)

@@ -54,7 +54,7 @@ def kernels(monkeypatch):
     pytest.importorskip("triton")
     from triptych_kernels.cuda import attention, backend, elementwise
 
-    for name in ("rms_norm", "rms_norm_heads", "swiglu", "rotate_and_store"):
+    for name in ("rms_norm", "rms_norm_heads", "glu", "rotate_and_store"):
         monkeypatch.setattr(elementwise, name, Launches())
     for name in ("attend", "merge_splits"):
         monkeypatch.setattr(attention, name, Launches())

@@ -15,7 +15,7 @@ from triptych_kernels.cpu import matmul, packing
 from triptych_kernels.cpu.code_strips import CodeStrips
 from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.cpu.tracer import Matmul, Traced
-from triptych_kernels.interface import Activation
+from triptych_kernels.interface import GATED, Activation
 from triptych_kernels.packed_weight import PackedWeight
 from triptych_kernels.reference import ACTIVATIONS
 
@@ -39,7 +39,7 @@ class PackedLinear:
         self._activation = activation
         self._threads = threads
         self._blas = blas
-        self._gated = activation == "swiglu"
+        self._gated = activation in GATED
         self._term_width, self._inputs = weight.shape
         self._outputs = self._term_width // 2 if self._gated else self._term_width
         bias = torch.zeros(self._term_width) if bias is None else bias.float()

@@ -35,7 +35,7 @@ from triptych_kernels.cpu.tasks import count
 from triptych_kernels.cpu.weight_tiles import SPAN, UNROLL, resumed_tile, weight_tile, widen
 
 PANEL = 2 * LANES
-NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU = range(5)
+NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU, GEGLU = range(6)  # The gated ones come last.
 
 _FIELDS = (
     "task_function",
@@ -109,7 +109,7 @@ def _add_columns(sums: Pointer, values: Pointer, columns_left: int) -> None:
 def _add_term(sums: Pointer, start: int, rows: int, panel: int, matmul: Any) -> None:
     """Adds the adapter term to one panel's sums, which are those of the rows from `start`."""
     outputs = matmul.outputs
-    gated = matmul.activation == SWIGLU
+    gated = matmul.activation >= SWIGLU
     column = panel * (LANES if gated else PANEL)
     for row in range(rows):
         term = at(floats_at(matmul.term), (start + row) * (2 * outputs if gated else outputs) + column)
@@ -127,9 +127,9 @@ def _finish_panel(sums: Pointer, rows: int, panel: int, matmul: Any, out: Pointe
     for row in range(rows):
         low = load(sums, row * SPAN) + load(bias, panel * PANEL)
         high = load(sums, row * SPAN + LANES) + load(bias, panel * PANEL + LANES)
-        if activation == SWIGLU:  # The panel is 16 gates, then their 16 ups.
-            gated = low / (1.0 + exp2(low * -_LOG2_E)) * high
-            _write(at(out, row * outputs + panel * LANES), outputs - panel * LANES, gated, add)
+        if activation >= SWIGLU:  # The panel is 16 gates, then their 16 ups.
+            gate = low / (1.0 + exp2(low * -_LOG2_E)) if activation == SWIGLU else _activate(low, GELU_TANH)
+            _write(at(out, row * outputs + panel * LANES), outputs - panel * LANES, gate * high, add)
             continue
         if activation != NONE:
             low, high = _activate(low, activation), _activate(high, activation)

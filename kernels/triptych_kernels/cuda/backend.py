@@ -20,7 +20,7 @@ _PREFILL_ROWS = 64
 _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # With fewer, merging costs more than splitting gains.
 _PROGRAMS_PER_SM = 4
-_SWIGLU_BLOCK = 1024
+_GLU_BLOCK = 1024
 
 
 def _padded(size: int) -> int:
@@ -42,11 +42,11 @@ def _joined(tasks: Sequence[Integers], batch: PagedBatch) -> tuple[Tensor, list[
     return torch.from_numpy(np.concatenate(flat)), [len(part) for part in flat]
 
 
-def _swiglu(x: Tensor) -> Tensor:
+def _glu(x: Tensor, gelu: bool) -> Tensor:
     tokens = x.shape[0]
     size = x.shape[1] // 2
     out = x.new_empty(tokens, size)
-    elementwise.swiglu[tokens, triton.cdiv(size, _SWIGLU_BLOCK)](x, out, SIZE=size, BLOCK=_SWIGLU_BLOCK)
+    elementwise.glu[tokens, triton.cdiv(size, _GLU_BLOCK)](x, out, GELU=gelu, SIZE=size, BLOCK=_GLU_BLOCK)
     return out
 
 
@@ -118,7 +118,7 @@ class TritonKernels(ReferenceKernels):
 
     name = "triton"
     replays = True
-    _activations = ACTIVATIONS | {"swiglu": _swiglu}
+    _activations = ACTIVATIONS | {"swiglu": lambda x: _glu(x, gelu=False), "geglu": lambda x: _glu(x, gelu=True)}
     _linear = TritonLinear
 
     def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:

@@ -40,14 +40,21 @@ def rms_norm_heads(
 
 
 @triton.jit
-def swiglu(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """out[tokens, SIZE] = silu(gate) * up, where a row of `x` is [gate, up]."""
+def gated_product(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """silu(gate) * up, or with GELU gelu_tanh(gate) * up. As (1 + tanh(y)) / 2 is sigmoid(2y), they differ little."""
+    slope = 1.5957691216057308 * (1 + 0.044715 * gate * gate) if GELU else 1.0
+    return gate * tl.sigmoid(slope * gate) * up
+
+
+@triton.jit
+def glu(x: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """out[tokens, SIZE] is the gated product, where a row of `x` is [gate, up]."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = columns < SIZE
     gate = tl.load(x + token * 2 * SIZE + columns, mask=real, other=0.0).to(tl.float32)
     up = tl.load(x + token * 2 * SIZE + SIZE + columns, mask=real, other=0.0).to(tl.float32)
-    tl.store(out + token * SIZE + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=real)
+    tl.store(out + token * SIZE + columns, gated_product(gate, up, GELU).to(out.dtype.element_ty), mask=real)
 
 
 @triton.jit

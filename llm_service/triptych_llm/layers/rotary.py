@@ -9,23 +9,37 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from triptych_kernels import CannotLoad
 
-_FIXED_SCALINGS = ("linear", "llama3", "yarn", "dynamic")  # "dynamic" changes only beyond the context length.
+_FIXED_SCALINGS = ("linear", "llama3", "yarn", "proportional", "dynamic")  # The last changes only beyond the context.
 
 
 class RotaryEmbedding:
-    """Turns positions into a rotation: float32 [tokens, head_dim], each token's cosines and then its sines."""
+    """Turns positions into a rotation: float32 [tokens, rotary_dim], each token's cosines and then its sines."""
 
-    def __init__(self, config: Any, head_dim: int, axis_of: Callable[[int], int], device: torch.device) -> None:
-        """`axis_of` says which of a token's three positions the nth frequency turns with."""
-        rope_type = config.rope_parameters["rope_type"]
+    def __init__(
+        self,
+        config: Any,
+        rotary_dim: int,
+        axis_of: Callable[[int], int],
+        device: torch.device,
+        layer_type: str | None = None,
+    ) -> None:
+        """`rotary_dim` is how much of a head turns: all of it, or the config's `partial_rotary_factor` of it.
+
+        `axis_of` says which of a token's three positions the nth frequency turns with. `layer_type` chooses among the
+        parameters of a config that has them for each type of layer.
+        """
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        rope_type = parameters["rope_type"]
         if rope_type in ("default", "mrope"):
-            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-            frequencies = 1.0 / config.rope_parameters["rope_theta"] ** exponents
+            exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+            frequencies = 1.0 / parameters["rope_theta"] ** exponents
             self._scale = 1.0
         elif rope_type in _FIXED_SCALINGS:
-            frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope_type](config)
+            frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
         else:
             raise CannotLoad(f"the rotary scaling {rope_type} is not supported")
+        if 2 * len(frequencies) != rotary_dim:  # The kernels check no bounds.
+            raise CannotLoad(f"the config turns {2 * len(frequencies)} of a head's features, not {rotary_dim}")
         self._frequencies = frequencies.to(device)
         self._axes = torch.tensor([axis_of(number) for number in range(len(frequencies))], device=device)
 
