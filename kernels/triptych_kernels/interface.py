@@ -4,7 +4,7 @@ Activations are contiguous tensors on the backend's device, in its dtype, with o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels import reference_recurrent
+from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.low_rank import AdapterBank, AdapterPlan
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
@@ -222,6 +223,14 @@ class Kernels(ABC):
         self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
         """Prepares a [outputs, inputs] weight, given as the checkpoint stores it."""
+
+    @abstractmethod
+    def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
+        """Prepares one layer's `count` experts, taking one at a time. The activation is a gated one."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+        """Each token's likeliest experts, weighted by the softmax over all experts, or with `normalize` over those."""
 
     @abstractmethod
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank: ...

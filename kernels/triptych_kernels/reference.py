@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triptych_kernels import reference_experts
+from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import (
     PAGE,
     Activation,
@@ -165,6 +167,12 @@ class ReferenceKernels(Kernels):
         placed = self.place(weight) if isinstance(weight, Tensor) else PackedWeight.of(weight).to(self.device)
         placed_bias = None if bias is None else self.place(bias)
         return self._linear(placed, placed_bias, self._activations[activation])
+
+    def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
+        return reference_experts.ReferenceExperts(self, experts, activation)
+
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+        return reference_experts.route(logits, top_k, normalize)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return ReferenceBank(self, num_adapters, max_resident)

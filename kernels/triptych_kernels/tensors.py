@@ -1,8 +1,9 @@
 """Reads tensors from safetensors files, one at a time."""
 
-from collections.abc import Collection, Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from torch import Tensor
@@ -35,6 +36,7 @@ class Tensors:
                 for name in file.keys():  # noqa: SIM118  # It is no dict.
                     header = file.get_slice(name)
                     self._entries[name] = _Entry(path, header.get_shape(), header.get_dtype())
+        self._open_files: dict[Path, Any] | None = None
         self.read: set[str] = set()
         self.names = self._entries.keys()
 
@@ -53,10 +55,22 @@ class Tensors:
 
     def part(self, name: str, index: Index) -> Tensor:
         """Reads only `tensor[index]` from the file."""
-        with safe_open(self._entry(name).file, "pt") as file:
-            tensor: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
+        path = self._entry(name).file
+        files = {} if self._open_files is None else self._open_files
+        if path not in files:
+            files[path] = safe_open(path, "pt")
+        tensor: Tensor = files[path].get_slice(name)[index] if index else files[path].get_tensor(name)
         self.read.add(name)
         return tensor
+
+    @contextlib.contextmanager
+    def held_open(self) -> Iterator[None]:
+        """For reading many tensors. Opening a file parses its header, which with experts has thousands of entries."""
+        self._open_files = {}
+        try:
+            yield
+        finally:
+            self._open_files = None
 
     def find(self, *spellings: str) -> str:
         """The first prefix that some tensor has. transformers has saved one model under several."""

@@ -25,7 +25,7 @@ class Weights(Tensors):
 
     def __init__(self, files: Iterable[Path], quantization: formats.Quantization | None = None) -> None:
         super().__init__(files)
-        self._quantization = quantization
+        self.quantization = quantization
 
     def has_matrix(self, module: str) -> bool:
         return f"{module}.weight" in self or formats.is_quantized(self, module)
@@ -33,7 +33,7 @@ class Weights(Tensors):
     def matrix_shape(self, module: str) -> tuple[int, int]:
         """The outputs and inputs of a linear module."""
         if formats.is_quantized(self, module):
-            return formats.open_matrix(self, module, self._quantization).shape
+            return formats.open_matrix(self, module, self.quantization).shape
         return Module(self, module).matrix_shape("weight")
 
     def check_matrix(self, module: str, shape: tuple[int, int]) -> None:
@@ -47,13 +47,17 @@ class Weights(Tensors):
 
     def matrices(self, parts: Mapping[str, Index]) -> list[Tensor | QuantizedWeight]:
         """The given part of each module's weight, in order. Neighbours that are stored alike become one matrix."""
-        quantized = {module: self._quantized_part(module, index) for module, index in parts.items()}
+        return self.joined(list(parts.items()))
+
+    def joined(self, parts: Sequence[tuple[str, Index]]) -> list[Tensor | QuantizedWeight]:
+        """As `matrices`, where a module may come more than once."""
+        opened = [(module, index, self._quantized_part(module, index)) for module, index in parts]
         matrices: list[Tensor | QuantizedWeight] = []
-        for form, run in itertools.groupby(parts, lambda module: (part := quantized[module]) and part.form):
+        for form, run in itertools.groupby(opened, lambda each: each[2] and each[2].form):
             if form:
-                matrices.append(read_joined([part for module in run if (part := quantized[module])]))
+                matrices.append(read_joined([part for _, _, part in run if part]))
             else:
-                floats = [self.part(f"{module}.weight", parts[module]) for module in run]
+                floats = [self.part(f"{module}.weight", index) for module, index, _ in run]
                 matrices.append(torch.cat(floats) if len(floats) > 1 else floats[0])
         return matrices
 
@@ -62,7 +66,7 @@ class Weights(Tensors):
         if not any(f"{module}.bias" in self for module in parts):
             return None
         bias = torch.cat([self._bias_part(module, index[:1]) for module, index in parts.items()])
-        return bias if not self._quantization or bias.any() else None
+        return bias if not self.quantization or bias.any() else None
 
     def filters(self, module: str, shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of a convolution."""
@@ -73,7 +77,7 @@ class Weights(Tensors):
 
     def check_all_read(self, names: Iterable[str]) -> None:
         """Refuses a checkpoint with a part that the model left out, since its answers would be wrong."""
-        needless = _DERIVED_BUFFERS + (formats.ACTIVATION_SCALES if self._quantization else ())
+        needless = _DERIVED_BUFFERS + (formats.ACTIVATION_SCALES if self.quantization else ())
         if unread := [name for name in names if name not in self.read and not name.endswith(needless)]:
             raise CannotLoad(
                 f"the checkpoint has tensors that its architecture does not use: {first_and_count(unread)}"
@@ -88,7 +92,7 @@ class Weights(Tensors):
     def _quantized_part(self, module: str, index: Index) -> MatrixPart | None:
         if not formats.is_quantized(self, module):
             return None
-        return formats.open_matrix(self, module, self._quantization).part(index)
+        return formats.open_matrix(self, module, self.quantization).part(index)
 
 
 def _check_shape(name: str, stored: Sequence[int], needed: Sequence[int]) -> None:

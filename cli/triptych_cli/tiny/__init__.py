@@ -18,11 +18,16 @@ _WRITERS = {
     "qwen2-vl": ("qwen_vl", "write_qwen2_vl"),
     "qwen2.5-vl": ("qwen_vl", "write_qwen2_5_vl"),
     "qwen3-vl": ("qwen_vl", "write_qwen3_vl"),
+    "qwen3-vl-moe": ("qwen3", "write_qwen3_vl_moe"),
     "qwen2-audio": ("audio", "write_qwen2_audio"),
     "mllama": ("mllama", "write_mllama"),
     "whisper": ("audio", "write_whisper"),
     "llama": ("text", "write_llama"),
     "qwen2": ("text", "write_qwen2"),
+    "qwen3": ("qwen3", "write_qwen3"),
+    "qwen3-moe": ("qwen3", "write_qwen3_moe"),
+    "mistral": ("mistral", "write_mistral"),
+    "ministral3": ("mistral", "write_ministral3"),
 }
 FAMILY_NAMES = tuple(_WRITERS)
 

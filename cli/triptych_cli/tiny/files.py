@@ -28,6 +28,8 @@ def random_model(build: Callable[[Any], Any], config: Any, seed: int) -> Any:
         for name, parameter in model.named_parameters():
             if parameter.numel() == 1:  # A gate, which hides its branch near zero.
                 parameter.uniform_(0.4, 1.2)
+            elif ".experts." in name:  # A stack of matrices.
+                parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
             elif parameter.dim() > 1:
                 parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
             else:

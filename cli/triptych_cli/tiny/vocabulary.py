@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from triptych_cli.tiny.files import write_json
 
@@ -34,8 +34,10 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, **config: Any) -> dict[s
     return tokenizer.get_vocab()
 
 
-def write_qwen_tokenizer(folder: Path, media_controls: Sequence[str], **config: Any) -> dict[str, int]:
-    """Writes a tokenizer for a Qwen model, and returns every token's id.
+def write_qwen_tokenizer(
+    folder: Path, media_controls: Sequence[str], markup: Sequence[str] = (), **config: Any
+) -> dict[str, int]:
+    """Writes a tokenizer for a Qwen model, and returns every token's id. `markup` are tokens that are not special.
 
     It splits text as Qwen2Tokenizer does, since that class imposes its own rules on whatever file it loads.
     """
@@ -45,6 +47,7 @@ def write_qwen_tokenizer(folder: Path, media_controls: Sequence[str], **config: 
     tokenizer.pre_tokenizer = rules.pre_tokenizer
     controls = ["<|im_start|>", "<|im_end|>", *media_controls]
     tokenizer.add_special_tokens(["<|endoftext|>", *controls])
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in markup])
     return write_tokenizer(
         folder,
         tokenizer,

@@ -1,16 +1,18 @@
 """The CPU kernels behind the common interface."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numba
 import torch
 from torch import Tensor
 
+from triptych_kernels import reference_experts
 from triptych_kernels.cpu import fusion, linear, norms, packing
 from triptych_kernels.cpu.adapter_bank import CpuBank
 from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.cpu.paged import CpuAttention, CpuDenseAttention, cache_shapes, store
 from triptych_kernels.cpu.tracer import Norm, Traced
+from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import (
     Activation,
     DenseAttention,
@@ -72,6 +74,12 @@ class CpuKernels(Kernels):
         if self._uses_blas:  # A long prompt will then run unfused, and must not wait for attention to compile.
             self.plan_dense([Run(1)], Heads(1, 1, 2))(torch.zeros(1, 6), torch.zeros(1, 2))
         return fusion.fuse(layers, hidden_size, self.threads)
+
+    def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
+        return reference_experts.ReferenceExperts(self, experts, activation)
+
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+        return reference_experts.route(logits, top_k, normalize)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return CpuBank(num_adapters, max_resident, self._arena, self.threads)

@@ -1,5 +1,6 @@
-"""Llama, which is also the decoder of SmolVLM and the base of the Qwen and Llama 3.2 Vision decoders."""
+"""Llama, which is also the decoder of SmolVLM, and the base of most other decoders."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -44,14 +45,17 @@ class LlamaAttention:
 class LlamaDecoderLayer:
     """Attention and an MLP, each of which adds to `hidden` in place."""
 
-    attention_class = LlamaAttention
+    attention_class: Callable[[Any, Scope, LayerCache], Callable[..., None]] = LlamaAttention
 
     def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
         width = config.hidden_size
         self.input_layernorm = RmsNorm(scope / "input_layernorm", width, config.rms_norm_eps)
         self.self_attn = self.attention_class(config, scope / "self_attn", cache)
         self.post_attention_layernorm = RmsNorm(scope / "post_attention_layernorm", width, config.rms_norm_eps)
-        self.mlp = GatedMlp(scope / "mlp", width, config.hidden_act)
+        self.mlp = self.load_mlp(config, scope / "mlp", cache.layer)
+
+    def load_mlp(self, config: Any, scope: Scope, layer: int) -> Callable[..., Tensor]:
+        return GatedMlp(scope, config.hidden_size, config.hidden_act)
 
     def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
         self.self_attn(self.input_layernorm(hidden), rotation, batch, residual=hidden)
@@ -59,7 +63,9 @@ class LlamaDecoderLayer:
 
 
 class Llama(Decoder):
-    """Its relatives override `cache_kind`, `load_layer` or `rotary_axis`."""
+    """Each part comes from a method of its own, which a relative may override."""
+
+    layer_class: Callable[[Any, Scope, LayerCache], Layer] = LlamaDecoderLayer
 
     def __init__(self, config: Any, scope: Scope) -> None:
         super().__init__(config, scope)
@@ -71,11 +77,11 @@ class Llama(Decoder):
         if tied and not head.exists():
             head = model / "embed_tokens"
 
-        self.rotary_emb = RotaryEmbedding(self.config, self.cache_spec.heads.dim, self.rotary_axis, self.kernels.device)
+        self.rotary_emb = self.load_rotary()
         self.embed_tokens = Embedding(model / "embed_tokens", self.hidden_size)
         self.input_vocab_size = self.embed_tokens.num_embeddings
-        self.layers = [self.load_layer(model / "layers" / cache.layer, cache) for cache in self.cache_spec.layers]
-        self.norm = RmsNorm(model / "norm", self.hidden_size, self.config.rms_norm_eps)
+        self.layers = self.load_layers(model)
+        self.norm = self.load_norm(model / "norm")
         self.lm_head = ParallelLmHead(head, self.hidden_size, self.input_vocab_size)
 
         self.vocab_size = self.lm_head.vocab_size
@@ -84,26 +90,48 @@ class Llama(Decoder):
     @classmethod
     def kv_cache_spec(cls, config: Any, parallel: TensorParallel = ONE_RANK) -> KvCacheSpec:
         text = config.get_text_config()
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        heads = parallel.own_heads(Heads(text.num_attention_heads, text.num_key_value_heads, head_dim))
+        heads = parallel.own_heads(cls.attention_heads(text))
         caches = [LayerCache(layer, cls.cache_kind(text, layer, heads)) for layer in range(text.num_hidden_layers)]
         return KvCacheSpec(caches, text.max_position_embeddings)
+
+    @staticmethod
+    def attention_heads(config: Any) -> Heads:
+        """Those of all ranks together."""
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return Heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
 
     @staticmethod
     def cache_kind(config: Any, layer: int, heads: Heads) -> CacheKind:
         return FullAttention(heads)
 
+    def load_layers(self, model: Scope) -> list[Layer]:
+        return [self.load_layer(model / "layers" / cache.layer, cache) for cache in self.cache_spec.layers]
+
     def load_layer(self, scope: Scope, cache: LayerCache) -> Layer:
-        return LlamaDecoderLayer(self.config, scope, cache)
+        return self.layer_class(self.config, scope, cache)
+
+    def load_norm(self, module: Scope) -> Callable[[Tensor], Tensor]:
+        """The norm before the head."""
+        return RmsNorm(module, self.hidden_size, self.config.rms_norm_eps)
+
+    def load_rotary(self) -> Callable[[Tensor], Any]:
+        """What turns a batch's positions into the `rotation` that each layer gets."""
+        head_dim = self.attention_heads(self.config).dim
+        return RotaryEmbedding(self.config, head_dim, self.rotary_axis, self.kernels.device)
 
     def rotary_axis(self, frequency: int) -> int:
         """Which of a token's positions (time, row, column) the nth rotary frequency turns with."""
         return 0
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        """The first layer's input."""
         hidden = self.embed_tokens(batch.token_ids, batch.adapters)
         if batch.media:
             hidden.index_copy_(0, batch.media.token_indices, batch.media.embeddings)
+        return hidden
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        hidden = self.embed(batch)
         self.run_layers(hidden, self.rotary_emb(batch.positions), batch)
         return hidden
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from triptych_kernels import Layer
 from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import LayerCache
@@ -30,8 +29,7 @@ class Qwen3DecoderLayer(LlamaDecoderLayer):
 
 
 class Qwen3(Qwen2):
-    def load_layer(self, scope: Scope, cache: LayerCache) -> Layer:
-        return Qwen3DecoderLayer(self.config, scope, cache)
+    layer_class = Qwen3DecoderLayer
 
 
 class Qwen3Vl(Qwen3):

@@ -32,6 +32,8 @@ class Family:
         return name.removeprefix("model.").partition(".")[0] in self.tower_modules
 
 
+MISTRAL_DECODERS = {"mistral": "mistral:Mistral", "ministral": "mistral:Mistral", "ministral3": "mistral:Ministral3"}
+
 FAMILIES = {
     "Idefics3ForConditionalGeneration": Family(
         decoders={"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"},
@@ -57,6 +59,12 @@ FAMILIES = {
         tower="qwen_vl:Qwen3VlTower",
         tower_modules=("visual",),
     ),
+    "Qwen3VLMoeForConditionalGeneration": Family(
+        decoders={"qwen3_vl_moe_text": "qwen3_moe:Qwen3VlMoe"},
+        processor=Qwen3VlProcessor,
+        tower="qwen_vl:Qwen3VlTower",
+        tower_modules=("visual",),
+    ),
     "Qwen2AudioForConditionalGeneration": Family(
         decoders={"qwen2": "qwen2:Qwen2"},
         processor=Qwen2AudioProcessor,
@@ -77,6 +85,11 @@ FAMILIES = {
     ),
     "LlamaForCausalLM": Family(decoders={"llama": "llama:Llama"}),
     "Qwen2ForCausalLM": Family(decoders={"qwen2": "qwen2:Qwen2"}),
+    "Qwen3ForCausalLM": Family(decoders={"qwen3": "qwen3:Qwen3"}),
+    "Qwen3MoeForCausalLM": Family(decoders={"qwen3_moe": "qwen3_moe:Qwen3Moe"}),
+    "MistralForCausalLM": Family(decoders=MISTRAL_DECODERS),
+    "MinistralForCausalLM": Family(decoders=MISTRAL_DECODERS),
+    "Ministral3ForCausalLM": Family(decoders=MISTRAL_DECODERS),
 }
 
 
