@@ -69,7 +69,14 @@ def prepare_tower(
     family = family_of(checkpoint)
     config = checkpoint.parsed_config(AutoConfig.for_model)
     try:
-        kernels = select_kernels(settings.device, settings.dtype, config.dtype, settings.quantization, max_threads())
+        kernels = select_kernels(
+            settings.device,
+            settings.dtype,
+            config.dtype,
+            settings.quantization,
+            max_threads(),
+            family.overflows_float16,
+        )
         with _importing_audio_libraries(processor):
             weights = Weights(checkpoint.weight_files(family.is_tower_tensor), quantization_of(checkpoint))
             tower = load_tower(family, config, processor, weights, kernels, adapters)

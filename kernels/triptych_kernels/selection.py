@@ -10,30 +10,45 @@ from triptych_kernels.reference import ReferenceKernels
 AMPERE = (8, 0)  # The first cards with bfloat16, and the oldest that Triton supports.
 
 
+def card_dtype(
+    dtype_name: str, checkpoint_dtype: torch.dtype | None, card: str, modern: bool, overflows_float16: bool
+) -> torch.dtype:
+    """The type that a card computes in. "auto" is the checkpoint's 16-bit type, where card and model allow that."""
+    if dtype_name == "auto" and overflows_float16:
+        return torch.bfloat16 if modern else torch.float32
+    if dtype_name == "auto":
+        return torch.bfloat16 if modern and checkpoint_dtype != torch.float16 else torch.float16
+    if dtype_name == "bfloat16" and not modern:
+        raise CannotLoad(f"{card} has no bfloat16; use --dtype {'float32' if overflows_float16 else 'float16'}")
+    if dtype_name == "float16" and overflows_float16:
+        raise CannotLoad(
+            f"this model's activations overflow float16; use --dtype {'bfloat16' if modern else 'float32'}"
+        )
+    dtype: torch.dtype = getattr(torch, dtype_name)
+    return dtype
+
+
 def select_kernels(
     device: str,
     dtype_name: str,
     checkpoint_dtype: torch.dtype | None,
     quantization: str | None = None,
     max_threads: int | None = None,
+    overflows_float16: bool = False,
 ) -> Kernels:
     """`device` is "auto", "cpu", "cuda" or "cuda:N". The dtype "auto" follows the checkpoint."""
-    dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
     int8 = quantization == "int8"
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         from triptych_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(dtype, int8, max_threads)
+        return CpuKernels(None if dtype_name == "auto" else getattr(torch, dtype_name), int8, max_threads)
 
     gpu = torch.device("cuda", int(device.partition(":")[2] or 0))
     if gpu.index >= torch.cuda.device_count():
         raise CannotLoad(f"cannot use {device}: torch sees {torch.cuda.device_count()} CUDA devices")
     torch.cuda.set_device(gpu)
     modern = torch.cuda.get_device_capability(gpu) >= AMPERE
-    if dtype == torch.bfloat16 and not modern:
-        raise CannotLoad(f"{torch.cuda.get_device_name(gpu)} has no bfloat16; use --dtype float16")
-    if dtype is None:
-        dtype = torch.bfloat16 if modern and checkpoint_dtype != torch.float16 else torch.float16
+    dtype = card_dtype(dtype_name, checkpoint_dtype, torch.cuda.get_device_name(gpu), modern, overflows_float16)
     if not modern or importlib.util.find_spec("triton") is None:
         return ReferenceKernels(gpu, dtype, int8)
 

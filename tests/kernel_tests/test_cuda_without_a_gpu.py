@@ -74,6 +74,14 @@ def test_a_v100_runs_the_twin_in_float16(pretend_card):
         select_kernels("cuda", "bfloat16", torch.bfloat16)
 
 
+@pytest.mark.parametrize(("capability", "wider"), [((7, 0), "float32"), ((9, 0), "bfloat16")])
+def test_a_model_that_overflows_float16_never_gets_it(pretend_card, capability, wider):
+    pretend_card(capability)
+    assert select_kernels("cuda", "auto", torch.float16, overflows_float16=True).dtype == getattr(torch, wider)
+    with pytest.raises(CannotLoad, match=f"overflow float16; use --dtype {wider}"):
+        select_kernels("cuda", "float16", torch.bfloat16, overflows_float16=True)
+
+
 def test_a_newer_card_runs_triton_in_the_checkpoints_type(pretend_card):
     pytest.importorskip("triton")
     pretend_card((9, 0))

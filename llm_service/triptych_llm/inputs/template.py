@@ -128,11 +128,12 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {cause}", "messages") from None
         if self._processor is None:
             return prompt
+        prompt = self._processor.unwrap(prompt)
         if (found := sum(map(prompt.count, self._processor.placeholders.values()))) != (
             items := conversation.media_items
         ):
             raise InvalidRequest(f"The chat template placed {found} of the {items} media items.", "messages")
-        return self._processor.unwrap(prompt)
+        return prompt
 
     def _content(self, turn: Turn, as_parts: bool, numbers: Iterator[int]) -> Any:
         parts = turn.parts or ("",)

@@ -29,10 +29,13 @@ def build_decoder(
     """The decoder as the settings ask for it. Every rank builds its share with this."""
     config = checkpoint.parsed_config(AutoConfig.for_model)
     stored_dtype = config.dtype or config.get_text_config().dtype
-    kernels = select_kernels(settings.device, settings.dtype, stored_dtype, settings.quantization, max_threads())
+    family = family_of(checkpoint)
+    kernels = select_kernels(
+        settings.device, settings.dtype, stored_dtype, settings.quantization, max_threads(), family.overflows_float16
+    )
     weights = Weights(checkpoint.weight_files(), quantization_of(checkpoint))
     scope = Scope(weights, kernels, parallel, DecoderAdapters(adapters, kernels, settings.max_loras))
-    return load_decoder(family_of(checkpoint), config, scope)
+    return load_decoder(family, config, scope)
 
 
 def load_runner(

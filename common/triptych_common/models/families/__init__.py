@@ -26,6 +26,7 @@ class Family:
     processor: Callable[[Checkpoint], MediaProcessor] | None = None
     tower: str | None = None  # In triptych_encoder.towers.
     tower_modules: tuple[str, ...] = ()  # The checkpoint's top modules that the encoder loads. The rest is the decoder.
+    overflows_float16: bool = False  # Then a card computes in bfloat16, or else in float32.
 
     def is_tower_tensor(self, name: str) -> bool:
         """transformers has saved those modules both with and without `model.` before them."""

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 
 from triptych_common.errors import StartupError
-from triptych_kernels.selection import AMPERE
+from triptych_common.models.families import Family
+from triptych_kernels import CannotLoad
+from triptych_kernels.selection import AMPERE, card_dtype
 
 
 class Backend(NamedTuple):
@@ -23,10 +25,12 @@ def cpu_backend(dtype_name: str, stored: torch.dtype) -> Backend:
     return Backend("cpu", torch.float32, weight_dtype, stored)
 
 
-def card_backend(dtype_name: str, stored: torch.dtype, name: str, capability: tuple[int, int]) -> Backend:
+def card_backend(
+    dtype_name: str, stored: torch.dtype, family: Family, name: str, capability: tuple[int, int]
+) -> Backend:
     modern = capability >= AMPERE
-    if dtype_name == "bfloat16" and not modern:
-        raise StartupError(f"{name} has no bfloat16; use --dtype float16")
-    automatic = torch.bfloat16 if modern and stored != torch.float16 else torch.float16
-    dtype = automatic if dtype_name == "auto" else getattr(torch, dtype_name)
+    try:
+        dtype = card_dtype(dtype_name, stored, name, modern, family.overflows_float16)
+    except CannotLoad as error:
+        raise StartupError(str(error)) from None
     return Backend("triton" if modern else "reference", dtype, dtype, stored)

@@ -94,7 +94,8 @@ class MemoryPlan:
     def _backend(self, device: str) -> Backend:
         if device == CPU:
             return cpu_backend(self.settings.dtype, self.model.stored_dtype)
-        return card_backend(self.settings.dtype, self.model.stored_dtype, self.hardware.name, self.hardware.capability)
+        card = self.hardware
+        return card_backend(self.settings.dtype, self.model.stored_dtype, self.model.family, card.name, card.capability)
 
     def _ranks(self) -> list[DeviceMemory]:
         places = [(node, device) for node in range(self.settings.nnodes) for device in rank_devices(self.settings)]
