@@ -1,7 +1,6 @@
 """Private. Tensors in, tensors out: CPU, CUDA and reference kernels behind one interface."""
 
 from triptych_kernels.interface import (
-    PAGE,
     Activation,
     CannotLoad,
     DenseAttention,
@@ -12,10 +11,9 @@ from triptych_kernels.interface import (
     LayerSequence,
     Linear,
     PagedAttention,
-    PagedBatch,
     Run,
-    pages_of,
 )
+from triptych_kernels.paged_batch import PAGE, PagedBatch, pages_of
 from triptych_kernels.recurrent import NO_SLOT, DeltaHeads, DeltaWeights, RecurrentPlan, RecurrentState, StateBatch
 from triptych_kernels.selection import select_kernels
 

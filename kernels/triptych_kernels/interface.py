@@ -8,27 +8,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels import reference_recurrent
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.low_rank import AdapterBank, AdapterPlan
+from triptych_kernels.paged_batch import Integers, PagedBatch
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
-
-PAGE = 16
-"""Tokens in a page of the KV cache. A scheduler's block is a whole number of pages."""
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu", "geglu"]
 """What follows a matmul."""
 
 GATED: tuple[Activation, ...] = ("swiglu", "geglu")
 """With these the weight is [gate; up], and the result silu(gate) * up or gelu_tanh(gate) * up."""
-
-Integers = NDArray[np.int32]
 
 
 class CannotLoad(ValueError):
@@ -41,57 +35,6 @@ class KvCache:
 
     keys: Tensor
     values: Tensor
-
-
-@dataclass(frozen=True)
-class PagedBatch:
-    """Where a step's tokens sit, and what they see.
-
-    If `causal`, a sequence's new tokens are the last of its context. Otherwise they are not in it, and each sees
-    all of it.
-    """
-
-    query_starts: Integers  # [sequences + 1]: sequence i owns rows query_starts[i]:query_starts[i + 1]
-    context_lens: Integers  # [sequences], new tokens included
-    page_table: Integers  # [sequences, most pages]
-    slots: Integers  # [tokens]: page * PAGE + offset, where each new token's key and value go
-    skips: Integers  # [sequences]: how many keys at the start of the context are hidden, fewer than PAGE
-    causal: bool
-
-    @classmethod
-    def build(cls, sequences: Sequence[tuple[int, int, Sequence[int]]], block_size: int) -> "PagedBatch":
-        """Lays out sequences given as (tokens already cached, new tokens, blocks)."""
-        cached, new, blocks = zip(*sequences, strict=True)
-        page_table = pages_of(_table(blocks), block_size)
-        query_starts = np.cumsum((0, *new), dtype=np.int32)
-        owners = np.repeat(np.arange(len(sequences)), new)
-        places = np.arange(query_starts[-1]) + (np.array(cached) - query_starts[:-1])[owners]
-        slots = page_table[owners, places // PAGE] * PAGE + places % PAGE
-        context_lens = np.add(cached, new, dtype=np.int32)
-        return cls(query_starts, context_lens, page_table, slots.astype(np.int32), np.zeros_like(context_lens), True)
-
-    @classmethod
-    def of_views(cls, views: Sequence[tuple[int, range, Integers]]) -> "PagedBatch":
-        """Lays out attention to ranges of keys, given as (tokens, the keys that they see, all the keys' pages)."""
-        query_starts = np.cumsum([0, *(tokens for tokens, _, _ in views)], dtype=np.int32)
-        page_table = _table([pages[keys.start // PAGE : -(-keys.stop // PAGE)] for _, keys, pages in views])
-        skips = np.array([keys.start % PAGE for _, keys, _ in views], np.int32)
-        context_lens = skips + np.array([len(keys) for _, keys, _ in views], np.int32)
-        return cls(query_starts, context_lens, page_table, np.empty(0, np.int32), skips, False)
-
-
-def _table(rows: Sequence[Sequence[int] | Integers]) -> Integers:
-    table = np.zeros((len(rows), max(map(len, rows))), np.int32)
-    for row, ids in zip(table, rows, strict=True):
-        row[: len(ids)] = ids
-    return table
-
-
-def pages_of(blocks: Integers, block_size: int) -> Integers:
-    """The pages of each block, in place of the blocks along the last axis."""
-    pages_per_block = block_size // PAGE
-    pages = blocks[..., None] * pages_per_block + np.arange(pages_per_block, dtype=np.int32)
-    return pages.reshape(*blocks.shape[:-1], -1).astype(np.int32)
 
 
 class Run(NamedTuple):
@@ -114,9 +57,12 @@ class PagedAttention(Protocol):
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. `rotation` is float32 [tokens, head_dim]:
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. `rotation` is float32 [tokens, rotated_dim]:
         each token's cosines, then its sines, so that positions of any kind fit.
         """
+
+    def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
+        """Rotates queries alone, for a layer that has no keys and values of its own."""
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         """[tokens, heads * head_dim] in and out."""
@@ -136,6 +82,17 @@ class Heads:
     query: int
     kv: int
     dim: int
+    scale: float | None = None  # Of the scores, if it is not 1 / sqrt(dim).
+    rotary_dim: int | None = None  # If only the start of each head is rotated.
+    interleaved: bool = False  # Whether a rotated pair is two neighbours, and not an element of each half.
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or self.dim**-0.5
+
+    @property
+    def rotated_dim(self) -> int:
+        return self.rotary_dim or self.dim
 
     @property
     def group(self) -> int:

@@ -12,20 +12,18 @@ from torch.nn import functional
 from triptych_kernels import reference_experts
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import (
-    PAGE,
     Activation,
     DenseAttention,
     Heads,
-    Integers,
     Kernels,
     KvCache,
     Linear,
     PagedAttention,
-    PagedBatch,
     Run,
 )
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.packed_weight import PackedWeight
+from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.reference_low_rank import ReferenceBank
@@ -59,18 +57,25 @@ def split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return qkv.unflatten(-1, (-1, heads.dim)).split_with_sizes([heads.query, heads.kv, heads.kv], dim=-2)
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+def _rotate(x: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, dim=-1)
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    shape, pair_axis = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
+    first, second = x[..., : heads.rotated_dim].float().unflatten(-1, shape).unbind(pair_axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], pair_axis).flatten(-2).to(x.dtype)
+    return turned if heads.rotated_dim == heads.dim else torch.cat([turned, x[..., heads.rotated_dim :]], dim=-1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, visible: Tensor | None = None) -> Tensor:
+    return functional.scaled_dot_product_attention(
+        queries, keys, values, visible, scale=heads.score_scale, enable_gqa=heads.group > 1
+    )
 
 
 def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: Tensor | None = None) -> Tensor:
     """Neighbouring runs of one shape share a call."""
     queries, keys, values = split_heads(qkv, heads)
     if rotation is not None:
-        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-    attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=heads.group > 1)
+        queries, keys = _rotate(queries, rotation, heads), _rotate(keys, rotation, heads)
     out = queries.new_empty(queries.shape)
     end = 0
     for run, alike in itertools.groupby(runs):
@@ -79,9 +84,9 @@ def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: T
         q, k, v, mixed = (
             x[start:end].unflatten(0, (-1, run.tokens)).transpose(1, 2) for x in (queries, keys, values, out)
         )
-        mixed[:, :, :real] = attend(q[:, :, :real], k, v)
+        mixed[:, :, :real] = _attend(q[:, :, :real], k, v, heads)
         if run.padding:
-            mixed[:, :, real:] = attend(q[:, :, real:], k[:, :, :real], v[:, :, :real])
+            mixed[:, :, real:] = _attend(q[:, :, real:], k[:, :, :real], v[:, :, :real], heads)
     return out.flatten(1)
 
 
@@ -123,27 +128,31 @@ class ReferenceAttention:
         self._heads = heads
         self._slots = torch.from_numpy(batch.slots).to(device, torch.long)
         self._page_table = torch.from_numpy(batch.page_table).to(device, torch.long)
+        self._first_keys = torch.from_numpy(batch.first_keys).to(device)
+        self._end_keys = torch.from_numpy(batch.end_keys).to(device)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         queries, keys, values = split_heads(qkv, self._heads)
         pages, offsets = self._slots // PAGE, self._slots % PAGE
-        cache.keys[pages, :, offsets] = _rotate(keys, rotation)
+        cache.keys[pages, :, offsets] = _rotate(keys, rotation, self._heads)
         cache.values[pages, :, offsets] = values
-        return _rotate(queries, rotation).flatten(1)
+        return _rotate(queries, rotation, self._heads).flatten(1)
+
+    def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
+        return _rotate(queries.unflatten(1, (-1, self._heads.dim)), rotation, self._heads).flatten(1)
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         out = torch.empty_like(queries)
-        starts = self._batch.query_starts.tolist()
-        for i, length in enumerate(self._batch.context_lens.tolist()):
-            rows = slice(starts[i], starts[i + 1])
-            pages = self._page_table[i, : -(-length // PAGE)]
-            k, v = (part[pages].transpose(0, 1).flatten(1, 2)[:, :length] for part in (cache.keys, cache.values))
+        for sequence, (start, stop) in enumerate(itertools.pairwise(self._batch.query_starts.tolist())):
+            rows = slice(start, stop)
+            first = int(self._batch.first_keys[start]) // PAGE * PAGE
+            end = int(self._batch.end_keys[stop - 1])
+            pages = self._page_table[sequence, first // PAGE : -(-end // PAGE)]
+            k, v = (part[pages].transpose(0, 1).flatten(1, 2)[:, : end - first] for part in (cache.keys, cache.values))
             q = queries[rows].unflatten(1, (-1, self._heads.dim)).transpose(0, 1)
-            visible = torch.ones(q.shape[1], length, dtype=torch.bool, device=q.device)
-            visible = visible.tril(length - q.shape[1]) if self._batch.causal else visible
-            visible[:, : self._batch.skips[i]] = False
-            mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], visible, enable_gqa=True)
-            out[rows] = mixed[0].transpose(0, 1).flatten(1)
+            key_numbers = torch.arange(first, end, device=q.device)
+            visible = (self._first_keys[rows, None] <= key_numbers) & (key_numbers < self._end_keys[rows, None])
+            out[rows] = _attend(q[None], k[None], v[None], self._heads, visible)[0].transpose(0, 1).flatten(1)
         return out
 
 

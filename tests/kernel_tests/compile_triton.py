@@ -60,11 +60,14 @@ for module, names in (
     for name in names.split():
         setattr(module, name, Compiler(getattr(module, name)))
 
-# Qwen2-7B's heads, and SmolVLM's.
+# The heads of Qwen2-7B, SmolVLM, Qwen3.5, Gemma 4's global layers and GLM-OCR.
 for dtype, heads in (
     (torch.bfloat16, Heads(28, 4, 128)),
     (torch.float16, Heads(9, 3, 64)),
     (torch.float32, Heads(9, 3, 64)),
+    (torch.bfloat16, Heads(8, 2, 256, rotary_dim=64)),
+    (torch.bfloat16, Heads(8, 1, 512, scale=1.0)),
+    (torch.bfloat16, Heads(16, 8, 128, interleaved=True)),
 ):
     kernels = TritonKernels(torch.device("cpu"), dtype)
     x = torch.zeros(3, heads.query * heads.dim, dtype=dtype)
@@ -77,9 +80,8 @@ for dtype, heads in (
     for context in (5, 1000):
         plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (context, 1, range(64))], 16), heads)
         qkv = torch.zeros(3, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
-        plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.dim), cache), cache)
-        views = [(tokens, range(3, context), np.arange(64)) for tokens in (2, 1)]
-        kernels.plan(PagedBatch.of_views(views), heads).attend(x, cache)
+        plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.rotated_dim), cache), cache)
+    plan.rotate(x, torch.zeros(3, heads.rotated_dim))
 
 # A decode and a prefill through a layer of a small rank, one of a large rank, and a table.
 for dtype, rank, is_table in ((torch.bfloat16, 16, False), (torch.float32, 128, False), (torch.float16, 8, True)):

@@ -29,13 +29,14 @@ def test_a_tokens_matmul_does_not_depend_on_its_batch(kernels):
     assert torch.equal(together, alone)
 
 
-def test_attention_does_not_depend_on_how_a_prompt_is_split(kernels):
+@pytest.mark.parametrize("window", [600, 300, 21])
+def test_attention_does_not_depend_on_how_a_prompt_is_split(kernels, window):
     heads, qkv, rotation = Heads(3, 1, 32), torch.randn(600, 160), torch.rand(600, 32)
 
     def attend(cuts):
         cache, results = kernels.new_cache(38, heads), []
         for start, end in zip([0, *cuts], [*cuts, 600], strict=True):
-            plan = kernels.plan(PagedBatch.build([(start, end - start, range(38))], 16), heads)
+            plan = kernels.plan(PagedBatch.build([(start, end - start, range(38))], 16).windowed(window), heads)
             results.append(plan.attend(plan.rotate_and_store(qkv[start:end], rotation[start:end], cache), cache))
         return torch.cat(results)
 

@@ -3,6 +3,7 @@
 The formulas share no code with any backend. The twin could not be the oracle, since Triton's backend inherits from it.
 """
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -55,21 +56,25 @@ def layer_norm(x, weight, bias, eps):
 
 
 def split_and_rotate(qkv, heads, angles=None):
-    """Queries, keys and values as [tokens, heads, dim]. A rotated head's halves are real and imaginary parts."""
+    """Queries, keys and values as [tokens, heads, dim]. A rotated pair is a real and an imaginary part."""
     queries, keys, values = qkv.view(len(qkv), -1, heads.dim).split([heads.query, heads.kv, heads.kv], dim=1)
 
     def rotate(x):
-        turned = torch.complex(*x.chunk(2, dim=2)) * torch.exp(1j * angles[:, None])
-        return torch.cat([turned.real, turned.imag], dim=2)
+        pairs = torch.arange(angles.shape[1])
+        real, imaginary = (2 * pairs, 2 * pairs + 1) if heads.interleaved else (pairs, pairs + len(pairs))
+        turned = torch.complex(x[..., real], x[..., imaginary]) * torch.exp(1j * angles[:, None])
+        x = x.clone()
+        x[..., real], x[..., imaginary] = turned.real, turned.imag
+        return x
 
     return (queries, keys, values) if angles is None else (rotate(queries), rotate(keys), values)
 
 
-def attention(queries, keys, values, hidden=None):
+def attention(queries, keys, values, hidden=None, scale=None):
     """[tokens, heads, dim] in and [tokens, heads * dim] out. `hidden` is [queries, keys]."""
     _, query_heads, dim = queries.shape
     kv_head = torch.arange(query_heads) // (query_heads // keys.shape[1])
-    weights = torch.exp(torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) / math.sqrt(dim))
+    weights = torch.exp(torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head]) * (scale or dim**-0.5))
     if hidden is not None:
         weights[:, hidden] = 0
     return torch.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdim=True), values[:, kv_head]).flatten(1)
@@ -87,7 +92,7 @@ def random(kernels, *shape):
 
 
 def random_angles(tokens, heads):
-    return torch.rand(tokens, heads.dim // 2).double() * 6
+    return torch.rand(tokens, (heads.rotary_dim or heads.dim) // 2).double() * 6
 
 
 def rotation_of(kernels, angles):
@@ -259,13 +264,15 @@ def run_steps(kernels, heads, block_size, steps):
 
         queries, keys, values = split_and_rotate(qkv, heads, angles)
         assert_close(rotated, queries.flatten(1), kernels.dtype)
+        bare = kernels.place(qkv[:, : heads.query_width])
+        assert torch.equal(plan.rotate(bare, rotation_of(kernels, angles)), rotated)
         owners += [sequence for sequence, count in enumerate(counts) for _ in range(count)]
         all_keys.append(keys)
         all_values.append(values)
         owner = torch.tensor(owners)
         order = torch.arange(len(owners))
         hidden = (owner[-len(qkv) :, None] != owner) | (order[-len(qkv) :, None] < order)
-        expected = attention(queries, torch.cat(all_keys), torch.cat(all_values), hidden)
+        expected = attention(queries, torch.cat(all_keys), torch.cat(all_values), hidden, heads.scale)
         assert_close(plan.attend(rotated, cache), expected, kernels.dtype)
     return plan
 
@@ -279,7 +286,15 @@ def test_paged_attention_of_mixed_batches(kernels):
 
 @slow_when_interpreted
 @pytest.mark.parametrize(
-    ("heads", "block_size"), [(Heads(2, 2, 24), 32), (Heads(7, 1, 128), 48), (Heads(20, 1, 8), 16)]
+    ("heads", "block_size"),
+    [
+        (Heads(2, 2, 24), 32),
+        (Heads(7, 1, 128), 48),
+        (Heads(20, 1, 8), 16),
+        (Heads(2, 1, 512, scale=0.02), 16),
+        (Heads(4, 2, 48, rotary_dim=12), 16),
+        (Heads(2, 1, 24, rotary_dim=16, interleaved=True), 16),
+    ],
 )
 def test_paged_attention_with_other_heads_and_blocks(kernels, heads, block_size):
     run_steps(kernels, heads, block_size, MIXED_STEPS)
@@ -292,8 +307,34 @@ def test_long_decode_beside_a_short_one(kernels):
         assert last_plan.splits == 3  # It splits the keys, and two of the short sequence's parts are empty.
 
 
+@slow_when_interpreted
+@pytest.mark.parametrize("window", [5, 70, 290])
+def test_windows_and_images_that_attend_both_ways(kernels, window):
+    """The blocks that have left the window are replaced by one that holds NaN."""
+    heads = Heads(2, 1, 16)
+    images = [range(3, 20), range(20, 30), range(250, 330)]
+    cache = poisoned_cache(kernels, 40, heads)
+    qkv = random(kernels, 600, heads.qkv_width)
+    angles = random_angles(600, heads)
+    index = torch.arange(600)
+    hidden = index[:, None] < index
+    for image in images:
+        hidden[image.start : image.stop, image.start : image.stop] = False
+    hidden |= index[:, None] - index >= window
+    expected = attention(*split_and_rotate(qkv, heads, angles), hidden)
+    for start, end in itertools.pairwise([0, 30, 340, 341, 599, 600]):
+        blocks = [39 if (block + 1) * PAGE <= start + 1 - window else block for block in range(38)]
+        rows = [range(image.start - start, image.stop - start) for image in images if start <= image.start < end]
+        plan = kernels.plan(
+            PagedBatch.build([(start, end - start, blocks)], PAGE).two_way(rows).windowed(window), heads
+        )
+        queries = plan.rotate_and_store(kernels.place(qkv[start:end]), rotation_of(kernels, angles[start:end]), cache)
+        assert_close(plan.attend(queries, cache), expected[start:end], kernels.dtype)
+
+
 def test_batch_layout():
     batch = PagedBatch.build([(30, 4, [5, 2]), (0, 1, [1])], block_size=32)
     assert batch.page_table.tolist() == [[10, 11, 4, 5], [2, 3, 0, 1]]
     assert batch.slots.tolist() == [190, 191, 64, 65, 32]
-    assert (batch.query_starts.tolist(), batch.context_lens.tolist()) == ([0, 4, 5], [34, 1])
+    assert (batch.query_starts.tolist(), batch.end_keys.tolist()) == ([0, 4, 5], [31, 32, 33, 34, 1])
+    assert batch.windowed(32).first_keys.tolist() == [0, 0, 1, 2, 0]

@@ -6,7 +6,6 @@ token's result does not depend on how its prompt was split into steps.
 """
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -33,9 +32,10 @@ from triptych_kernels.cpu.simd import (
 )
 from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
-from triptych_kernels.interface import PAGE, Heads, Integers, PagedBatch
+from triptych_kernels.interface import Heads
+from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 TASK_ROWS = 48
 _CHUNK = 256
 _VALUE_KEYS = _CHUNK // TILE_VECTORS  # The values that one tile reads stay in L1 for the next.
@@ -43,11 +43,11 @@ _SCORE_STRIDE = _CHUNK + LANES  # Not a power of two, which would put every row 
 _SCORE_FLOATS = TASK_ROWS * _SCORE_STRIDE
 _QUERY_STRIDE = MAX_HEAD_DIM + LANES  # A constant, which spares the inner loop its address arithmetic.
 _HEAD_FLOATS = TASK_ROWS * _QUERY_STRIDE
-_LOG2_E = math.log2(math.e)
+_NO_PEAK = -1e30  # Finite, so that a row which sees nothing of its first chunks gets weights of zero, and not NaN.
 
-_ADDRESSES = ("tasks", "query_starts", "context_lens", "page_table", "skips", "slots")
-_NUMBERS = ("tasks_per_head", "table_stride", "causal", "heads", "kv_heads", "dim")
-PLAN = np.dtype([(name, np.int64) for name in ("task_function", *_ADDRESSES, *_NUMBERS)])
+_ADDRESSES = ("tasks", "query_starts", "page_table", "slots", "first_keys", "end_keys")
+_NUMBERS = ("tasks_per_head", "table_stride", "heads", "kv_heads", "dim", "rotated_dim", "interleaved")
+PLAN = np.dtype([(name, np.int64) for name in ("task_function", *_ADDRESSES, *_NUMBERS)] + [("scale_log2", np.float64)])
 """A PagedBatch and its tasks as kernels see them. `_ADDRESSES` are those of int32 arrays."""
 
 
@@ -60,10 +60,12 @@ def plan_tasks(batch: PagedBatch, heads: Heads) -> Integers:
 
 @helper
 def _softmax_step(
-    scores: Pointer, visible: int, span: int, peak: Pointer, total: Pointer, mix: Pointer, dim: int
+    scores: Pointer, first: int, end: int, span: int, peak: Pointer, total: Pointer, mix: Pointer, dim: int
 ) -> None:
-    """Turns one row's scores into weights, and rescales what it has mixed so far to the new peak."""
-    for key in range(max(visible, 0), span):
+    """Turns one row's scores into weights, zero outside [first, end), and rescales what it has mixed so far."""
+    for key in range(min(first, span)):
+        scores[key] = -np.inf
+    for key in range(max(end, 0), span):
         scores[key] = -np.inf
     peaks = splat(peak[0])
     for key in range(0, span, LANES):
@@ -124,39 +126,38 @@ def _mix(
 @helper
 def _attend_rows(
     queries: Pointer, query_stride: int, out: Pointer, out_stride: int, first_row: int, rows: int, group: int,
-    dim: int, keys: Pointer, values: Pointer, kv_heads: int, pages: Pointer, cached: int, context: int,
-    skip: int,
+    dim: int, keys: Pointer, values: Pointer, kv_heads: int, pages: Pointer, first_keys: Pointer, end_keys: Pointer,
+    scale: float,
 ) -> None:  # fmt: skip
     """`queries` and `out` start at the sequence's first token and the group's first head, `keys` and `values`
-    at the KV head. Token t sees the keys from `skip` up to min(context, cached + t + 1)."""
+    at the KV head. Token t sees the keys from first_keys[t] up to end_keys[t]."""
     scaled = scratch(_HEAD_FLOATS)
     mixed = scratch(_HEAD_FLOATS)
     scores = scratch(_SCORE_FLOATS)
     peaks = scratch(TASK_ROWS)
     totals = scratch(TASK_ROWS)
     padded_dim = ceil_div(dim, LANES) * LANES
-    scale = np.float32(_LOG2_E / math.sqrt(dim))
     for row in range(rows):
         query = at(queries, (first_row + row) // group * query_stride + (first_row + row) % group * dim)
         for i in range(dim):
             scaled[row * _QUERY_STRIDE + i] = query[i] * scale
         for i in range(0, padded_dim, LANES):
             store(mixed, row * padded_dim + i, splat(0.0))
-        peaks[row] = -np.inf
+        peaks[row] = _NO_PEAK
         totals[row] = 0.0
 
-    seen = min(context, cached + (first_row + rows - 1) // group + 1)
-    for chunk in range(0, seen, _CHUNK):
-        length = min(_CHUNK, seen - chunk)
+    first_seen = first_keys[first_row // group] // PAGE * PAGE
+    seen = int(end_keys[(first_row + rows - 1) // group])
+    for boundary in range(first_seen // _CHUNK * _CHUNK, seen, _CHUNK):
+        chunk = max(boundary, first_seen)
+        length = min(boundary + _CHUNK, seen) - chunk
         page_count = ceil_div(length, PAGE)
         chunk_pages = at(pages, chunk // PAGE)
         _score(scores, scaled, rows, dim, keys, values, kv_heads, chunk_pages, page_count, ceil_div(seen - chunk, PAGE))
         for row in range(rows):
-            for key in range(skip - chunk):
-                scores[row * _SCORE_STRIDE + key] = -np.inf
-            visible = min(length, cached + (first_row + row) // group + 1 - chunk)
+            token = (first_row + row) // group
             _softmax_step(
-                at(scores, row * _SCORE_STRIDE), visible, page_count * PAGE,
+                at(scores, row * _SCORE_STRIDE), first_keys[token] - chunk, end_keys[token] - chunk, page_count * PAGE,
                 at(peaks, row), at(totals, row), at(mixed, row * padded_dim), padded_dim,
             )  # fmt: skip
         _mix(mixed, scores, rows, padded_dim, values, kv_heads, chunk_pages, length)
@@ -194,7 +195,6 @@ def _task(
     first_row = int(ints_at(plan.tasks)[2 * task + 1])
     start = int(ints_at(plan.query_starts)[sequence])
     tokens = ints_at(plan.query_starts)[sequence + 1] - start
-    context = int(ints_at(plan.context_lens)[sequence])
     group = plan.heads // plan.kv_heads
     dim = plan.dim
     _attend_rows(
@@ -203,7 +203,7 @@ def _task(
         first_row, min(TASK_ROWS, tokens * group - first_row), group, dim,
         at(keys, head * dim * PAGE), at(values, head * ceil_div(dim, LANES) * PAGE * LANES),
         plan.kv_heads, at(ints_at(plan.page_table), sequence * plan.table_stride),
-        context - tokens if plan.causal else context, context, int(ints_at(plan.skips)[sequence]),
+        at(ints_at(plan.first_keys), start), at(ints_at(plan.end_keys), start), np.float32(plan.scale_log2),
     )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from triptych_kernels.cpu.simd import I64, LANES, emit_load
 from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
 from triptych_kernels.cpu.tile import Tile, by_shape, prefetch, step
-from triptych_kernels.interface import PAGE
+from triptych_kernels.paged_batch import PAGE
 
 WARM = TILE_ROWS + 1
 """As a score tile's height: TILE_ROWS rows, on pages that need no prefetching."""

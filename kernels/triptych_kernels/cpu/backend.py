@@ -17,18 +17,17 @@ from triptych_kernels.interface import (
     Activation,
     DenseAttention,
     Heads,
-    Integers,
     Kernels,
     KvCache,
     Layer,
     LayerSequence,
     Linear,
     PagedAttention,
-    PagedBatch,
     Run,
 )
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.packed_weight import PackedWeight
+from triptych_kernels.paged_batch import Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
 

@@ -10,7 +10,7 @@ import numpy as np
 from numba import prange
 
 from triptych_kernels.cpu import attention, kv_store, low_rank, matmul, norms
-from triptych_kernels.cpu.simd import Pointer, at, ceil_div, floats_at, ints_at, pointer
+from triptych_kernels.cpu.simd import Pointer, at, ceil_div, floats_at, pointer
 from triptych_kernels.cpu.target import helper, kernel
 from triptych_kernels.cpu.tasks import count, wait_for
 
@@ -60,18 +60,6 @@ def _normalize(task: int, norm: Any, source: Pointer, target: Pointer, tokens: i
 
 
 @helper
-def _rotate_and_store(
-    task: int, plan: Any, qkv: Pointer, rotation: Pointer, queries: Pointer, keys: Pointer, values: Pointer, tokens: int
-) -> None:
-    for token in _task_tokens(task, tokens):
-        kv_store.store_token(
-            at(qkv, token * (plan.heads + 2 * plan.kv_heads) * plan.dim), at(rotation, token * plan.dim), True,
-            ints_at(plan.slots)[token], plan.heads, plan.kv_heads, plan.dim,
-            at(queries, token * plan.heads * plan.dim), keys, values,
-        )  # fmt: skip
-
-
-@helper
 def _task_count(op: Any, matmuls: Any, groups: Any, plans: Any, tokens: int, threads: int) -> int:
     if op.code == MATMUL:
         return matmul.task_count(matmuls[op.entry], tokens, threads)
@@ -116,7 +104,8 @@ def _work(
                 if op.code == ATTEND:
                     attention.run_task(task, plan, source, plan.heads * plan.dim, target, keys, values)
                 else:
-                    _rotate_and_store(task, plan, source, pointer(rotation), target, keys, values, tokens)
+                    for token in _task_tokens(task, tokens):
+                        kv_store.rotate_and_store_token(plan, token, source, pointer(rotation), target, keys, values)
             count(at(counters, _DONE))
             number = count(counters)
         first = end

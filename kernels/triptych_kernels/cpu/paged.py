@@ -1,7 +1,10 @@
 """A step's attention, planned for the CPU kernels."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +13,8 @@ from torch import Tensor
 from triptych_kernels.cpu import attention, kv_store
 from triptych_kernels.cpu.memory import activations
 from triptych_kernels.cpu.simd import LANES
-from triptych_kernels.interface import PAGE, CannotLoad, Heads, Integers, KvCache, PagedBatch, Run
+from triptych_kernels.interface import CannotLoad, Heads, KvCache, Run
+from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
 
 class CpuAttention:
@@ -19,24 +23,34 @@ class CpuAttention:
     def __init__(self, batch: PagedBatch, heads: Heads, threads: int) -> None:
         self.num_tokens = int(batch.query_starts[-1])
         self._query_shape = (self.num_tokens, heads.query_width)
-        self._slots = batch.slots
         self._threads = threads
         tasks = attention.plan_tasks(batch, heads)
-        arrays = tasks, batch.query_starts, batch.context_lens, batch.page_table, batch.skips, batch.slots
+        arrays = tasks, batch.query_starts, batch.page_table, batch.slots, batch.first_keys, batch.end_keys
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
-        numbers = len(tasks), batch.page_table.shape[1], batch.causal, heads.query, heads.kv, heads.dim
-        self.fields = (attention.task_function(), *(array.ctypes.data for array in self._arrays), *numbers)
+        self.fields = (
+            attention.task_function(), *(array.ctypes.data for array in self._arrays), len(tasks),
+            batch.page_table.shape[1], heads.query, heads.kv, heads.dim, heads.rotated_dim, heads.interleaved,
+            heads.score_scale * math.log2(math.e),
+        )  # fmt: skip
+
+    @functools.cached_property
+    def _plan(self) -> Any:
+        return np.array([self.fields], attention.PLAN)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         queries = activations(*self._query_shape)
         keys, values = cache.keys.numpy(), cache.values.numpy()
-        kv_store.store_kv(qkv.numpy(), rotation.numpy(), True, self._slots, queries, keys, values)
+        kv_store.rotate_and_store(self._plan, qkv.numpy(), rotation.numpy(), queries, keys, values)
         return torch.from_numpy(queries)
+
+    def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
+        rotated = activations(*self._query_shape)
+        kv_store.rotate(self._plan, queries.numpy(), rotation.numpy(), rotated)
+        return torch.from_numpy(rotated)
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         out = activations(*self._query_shape)
-        plan = np.array([self.fields], attention.PLAN)
-        attention.attend(plan, queries.numpy(), cache.keys.numpy(), cache.values.numpy(), out, self._threads)
+        attention.attend(self._plan, queries.numpy(), cache.keys.numpy(), cache.values.numpy(), out, self._threads)
         return torch.from_numpy(out)
 
 
@@ -65,8 +79,7 @@ class CpuDenseAttention:
 
 def store(rows: Tensor, slots: Integers, cache: KvCache) -> None:
     """Writes keys and values to their slots as they are. They are the last values of each row."""
-    array = rows.numpy()
-    kv_store.store_kv(array, array, False, slots, array, cache.keys.numpy(), cache.values.numpy())
+    kv_store.store_kv(rows.numpy(), slots, cache.keys.numpy(), cache.values.numpy())
 
 
 def cache_shapes(pages: int, heads: Heads) -> list[tuple[int, ...]]:

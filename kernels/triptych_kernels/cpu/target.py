@@ -11,8 +11,8 @@ from numba.core.ccallback import CFunc
 from numba.core.codegen import get_host_cpu_features
 
 from triptych_kernels.cpu.disk_cache import CacheFolder
-from triptych_kernels.interface import PAGE
 from triptych_kernels.packed_weight import SHORTEST_RUN
+from triptych_kernels.paged_batch import PAGE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -18,8 +18,8 @@ def attend(
     log_totals: tl.tensor,  # With SPLIT, float32 [tasks, heads, splits]: log2 of the softmax's denominator.
     tasks: tl.tensor,  # [tasks, 2]: sequence, first row
     query_starts: tl.tensor,
-    context_lens: tl.tensor,
-    skips: tl.tensor,
+    first_keys: tl.tensor,
+    end_keys: tl.tensor,
     page_table: tl.tensor,
     table_stride: int,
     scale_log2: float,
@@ -31,14 +31,12 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
-    CAUSAL: tl.constexpr,
 ) -> None:
     task, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     sequence = tl.load(tasks + 2 * task)
     first_row = tl.load(tasks + 2 * task + 1)
     start = tl.load(query_starts + sequence)
     tokens = tl.load(query_starts + sequence + 1) - start
-    context = tl.load(context_lens + sequence)
 
     rows = first_row + tl.arange(0, ROWS)
     token = rows // GROUP
@@ -48,20 +46,18 @@ def attend(
     homes = (((start + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims[None, :]
     query = tl.load(queries + homes, mask=real, other=0.0)
 
-    first_key = 0
-    end_key = context
-    skip = tl.load(skips + sequence)
-    if CAUSAL:
-        end_key = tl.minimum(context, context - tokens + (first_row + ROWS - 1) // GROUP + 1)
+    row_firsts = tl.load(first_keys + start + tl.minimum(token, tokens - 1))
+    row_ends = tl.load(end_keys + start + tl.minimum(token, tokens - 1))
+    first_key = tl.min(row_firsts, 0) // PAGE * PAGE
+    end_key = tl.max(row_ends, 0)
     if SPLIT:
-        share = tl.cdiv(tl.cdiv(context, tl.num_programs(2)), KEYS) * KEYS
-        first_key = split * share
+        share = tl.cdiv(tl.cdiv(end_key - first_key, tl.num_programs(2)), KEYS) * KEYS
+        first_key += split * share
         end_key = tl.minimum(end_key, first_key + share)
 
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    peak = tl.full([ROWS], -1e30, tl.float32)  # Finite, since a row may see nothing of its first chunks.
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
-    # Every row sees a key of the first chunk, so `peak` is finite after the first turn.
     for chunk in range(first_key, end_key, KEYS):
         places = chunk + tl.arange(0, KEYS)
         written = places < end_key
@@ -70,10 +66,7 @@ def attend(
         readable = written[:, None] & (dims < DIM)[None, :]
         key = tl.load(keys + slots, mask=readable, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
-        if CAUSAL:
-            visible = written[None, :] & (places[None, :] <= (context - tokens + token)[:, None])
-        else:
-            visible = (written & (places >= skip))[None, :]
+        visible = (row_firsts[:, None] <= places[None, :]) & (places[None, :] < row_ends[:, None])
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -83,7 +76,7 @@ def attend(
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
 
-    total = tl.where(total > 0, total, 1.0)  # A split past a short context is empty, and keeps its peak of -inf.
+    total = tl.where(total > 0, total, 1.0)  # A split past a short context is empty, and keeps its low peak.
     mixed = mixed / total[:, None]
     if SPLIT:
         parts = (task * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split

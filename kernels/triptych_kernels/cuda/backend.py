@@ -11,12 +11,15 @@ from torch import Tensor
 from triptych_kernels.cuda import attention, elementwise
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.linear import TritonLinear
-from triptych_kernels.interface import PAGE, Heads, Integers, KvCache, PagedAttention, PagedBatch
+from triptych_kernels.interface import Heads, KvCache, PagedAttention
 from triptych_kernels.low_rank import AdapterBank
+from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
 
 _SMALLEST_DOT = 16
 _PREFILL_ROWS = 64
+_MOST_TILE_SUMS = 64 * 128  # Wide heads take fewer rows, so that their sums stay in registers.
+_MOST_KEY_BYTES = 16 * 1024  # Of a tile. Consumer cards have 99 KiB of shared memory.
 _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # With fewer, merging costs more than splitting gains.
 _PROGRAMS_PER_SM = 4
@@ -27,17 +30,17 @@ def _padded(size: int) -> int:
     return int(triton.next_power_of_2(size))
 
 
-def _tasks(batch: PagedBatch, heads: Heads) -> tuple[Integers, Integers]:
+def _tasks(batch: PagedBatch, heads: Heads, prefill_rows: int) -> tuple[Integers, Integers]:
     """Rows of (sequence, first query row), for decodes and for prefills, of which the longest start first."""
     counts = list(enumerate(np.diff(batch.query_starts).tolist()))
     decodes = [(i, 0) for i, count in counts if count == 1]
-    prefills = [(i, row) for i, count in counts if count > 1 for row in range(0, count * heads.group, _PREFILL_ROWS)]
+    prefills = [(i, row) for i, count in counts if count > 1 for row in range(0, count * heads.group, prefill_rows)]
     return np.array(decodes, np.int32), np.array(prefills[::-1], np.int32)
 
 
 def _joined(tasks: Sequence[Integers], batch: PagedBatch) -> tuple[Tensor, list[int]]:
     """A plan's arrays as one, for one transfer. Each stays 16-byte aligned, or Triton would compile again."""
-    arrays = *tasks, batch.slots, batch.query_starts, batch.context_lens, batch.skips, batch.page_table
+    arrays = *tasks, batch.slots, batch.query_starts, batch.first_keys, batch.end_keys, batch.page_table
     flat = [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
     return torch.from_numpy(np.concatenate(flat)), [len(part) for part in flat]
 
@@ -58,7 +61,8 @@ class TritonAttention:
     ) -> None:
         self._heads = heads
         self._padded_dim = max(_SMALLEST_DOT, _padded(heads.dim))
-        self.tasks = _tasks(batch, heads)
+        self._prefill_rows = min(_PREFILL_ROWS, max(_SMALLEST_DOT, _MOST_TILE_SUMS // self._padded_dim))
+        self.tasks = _tasks(batch, heads, self._prefill_rows)
         self._decode_count, self._prefill_count = map(len, self.tasks)
         longest = batch.page_table.shape[1] * PAGE  # Not the lengths, which a replayed plan would outlive.
         to_fill_card = _PROGRAMS_PER_SM * multiprocessors // max(1, self._decode_count * heads.kv)
@@ -67,15 +71,21 @@ class TritonAttention:
         self.memory = upload(joined)
         self._decodes, self._prefills, self._slots, *self._layout = self.memory.split_with_sizes(sizes)
         self._table_stride = batch.page_table.shape[1]
-        self._causal = batch.causal
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
+        return self._rotate(qkv, rotation, self._heads.kv, cache)
+
+    def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
+        return self._rotate(queries, rotation, 0, KvCache(queries, queries))
+
+    def _rotate(self, qkv: Tensor, rotation: Tensor, kv_heads: int, cache: KvCache) -> Tensor:
         heads = self._heads
-        queries = qkv.new_empty(len(qkv), heads.query * heads.dim)
+        queries = qkv.new_empty(len(qkv), heads.query_width)
         elementwise.rotate_and_store[(len(qkv),)](
             qkv, rotation, self._slots, queries, cache.keys, cache.values,
-            HEADS=heads.query, PADDED_HEADS=_padded(heads.query), KV_HEADS=heads.kv,
-            PADDED_KV_HEADS=_padded(heads.kv), DIM=heads.dim, PADDED_DIM=self._padded_dim, PAGE=PAGE,
+            HEADS=heads.query, PADDED_HEADS=_padded(heads.query), KV_HEADS=kv_heads,
+            PADDED_KV_HEADS=_padded(heads.kv), DIM=heads.dim, PADDED_DIM=self._padded_dim,
+            ROTATED=heads.rotated_dim, INTERLEAVED=heads.interleaved, PAGE=PAGE,
         )  # fmt: skip
         return queries
 
@@ -84,7 +94,7 @@ class TritonAttention:
         out = torch.empty_like(queries)
         decode_rows = max(_SMALLEST_DOT, _padded(heads.group))
         if self._prefill_count:
-            self._launch(queries, cache, out, out, self._prefills, self._prefill_count, _PREFILL_ROWS, 1)
+            self._launch(queries, cache, out, out, self._prefills, self._prefill_count, self._prefill_rows, 1)
         if self._decode_count and self.splits == 1:
             self._launch(queries, cache, out, out, self._decodes, self._decode_count, decode_rows, 1)
         elif self._decode_count:
@@ -103,13 +113,13 @@ class TritonAttention:
         rows: int, splits: int,
     ) -> None:  # fmt: skip
         heads = self._heads
-        row_bytes = self._padded_dim * queries.element_size()  # Consumer cards have 99 KiB of shared memory.
+        row_bytes = self._padded_dim * queries.element_size()
+        keys = min(64, max(_SMALLEST_DOT, _MOST_KEY_BYTES // row_bytes))
         attention.attend[count, heads.kv, splits](
             queries, cache.keys, cache.values, out, log_totals, tasks, *self._layout,
-            self._table_stride, math.log2(math.e) / math.sqrt(heads.dim),
+            self._table_stride, heads.score_scale * math.log2(math.e),
             KV_HEADS=heads.kv, GROUP=heads.group, DIM=heads.dim, PADDED_DIM=self._padded_dim, PAGE=PAGE,
-            ROWS=rows, KEYS=64 if row_bytes <= 256 else 32, SPLIT=splits > 1, CAUSAL=self._causal,
-            num_warps=4, num_stages=2,
+            ROWS=rows, KEYS=keys, SPLIT=splits > 1, num_warps=4, num_stages=2,
         )  # fmt: skip
 
 

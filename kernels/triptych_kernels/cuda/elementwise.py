@@ -65,19 +65,32 @@ def _rotate_heads(
     rotation: tl.tensor,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
+    """Takes a head's elements in pairs. Those after the first ROTATED are turned by an angle of zero."""
     heads = tl.arange(0, PADDED_HEADS)[:, None]
-    dims = tl.arange(0, PADDED_HALF)[None, :]
-    real = (heads < HEADS) & (dims < HALF)
-    cos = tl.load(rotation + dims, mask=dims < HALF, other=0.0)
-    sin = tl.load(rotation + HALF + dims, mask=dims < HALF, other=0.0)
-    first = tl.load(source + heads * 2 * HALF + dims, mask=real, other=0.0).to(tl.float32)
-    second = tl.load(source + heads * 2 * HALF + HALF + dims, mask=real, other=0.0).to(tl.float32)
-    homes = target + heads * target_stride + dims
-    tl.store(homes, (first * cos - second * sin).to(target.dtype.element_ty), mask=real)
-    tl.store(homes + HALF, (second * cos + first * sin).to(target.dtype.element_ty), mask=real)
+    pairs = tl.arange(0, PADDED_DIM // 2)[None, :]
+    real = (heads < HEADS) & (pairs < DIM // 2)
+    turns = pairs < ROTATED // 2
+    cos = tl.load(rotation + pairs, mask=turns, other=1.0)
+    sin = tl.load(rotation + ROTATED // 2 + pairs, mask=turns, other=0.0)
+    if INTERLEAVED:
+        ones = 2 * pairs
+        others = ones + 1
+    elif ROTATED == DIM:
+        ones = pairs
+        others = pairs + DIM // 2
+    else:
+        ones = tl.where(turns, pairs, 2 * pairs)
+        others = tl.where(turns, pairs + ROTATED // 2, 2 * pairs + 1)
+    one = tl.load(source + heads * DIM + ones, mask=real, other=0.0).to(tl.float32)
+    other = tl.load(source + heads * DIM + others, mask=real, other=0.0).to(tl.float32)
+    homes = target + heads * target_stride
+    tl.store(homes + ones, (one * cos - other * sin).to(target.dtype.element_ty), mask=real)
+    tl.store(homes + others, (other * cos + one * sin).to(target.dtype.element_ty), mask=real)
 
 
 @triton.jit
@@ -94,18 +107,24 @@ def rotate_and_store(
     PADDED_KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
+    """With no KV_HEADS, it only rotates the queries."""
     token = tl.program_id(0).to(tl.int64)
     row = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
-    angles = rotation + token * DIM
+    angles = rotation + token * ROTATED
+    query = queries + token * HEADS * DIM
+    _rotate_heads(row, query, DIM, angles, HEADS, PADDED_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED)
     slot = tl.load(slots + token).to(tl.int64)
-    home = (slot // PAGE * KV_HEADS * PAGE + slot % PAGE) * DIM
-    _rotate_heads(row, queries + token * HEADS * DIM, DIM, angles, HEADS, PADDED_HEADS, DIM // 2, PADDED_DIM // 2)
-    if slot < 0:
+    if (slot < 0) | (KV_HEADS == 0):
         return
+    home = (slot // PAGE * KV_HEADS * PAGE + slot % PAGE) * DIM
     key = row + HEADS * DIM
-    _rotate_heads(key, keys + home, PAGE * DIM, angles, KV_HEADS, PADDED_KV_HEADS, DIM // 2, PADDED_DIM // 2)
+    _rotate_heads(
+        key, keys + home, PAGE * DIM, angles, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED
+    )
     heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
     dims = tl.arange(0, PADDED_DIM)[None, :]
     real = (heads < KV_HEADS) & (dims < DIM)

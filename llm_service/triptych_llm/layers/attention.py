@@ -13,6 +13,12 @@ def self_attention(qkv: Tensor, rotation: Tensor, batch: ForwardBatch, cache: La
     return plan.attend(plan.rotate_and_store(qkv, rotation, kv_cache), kv_cache)
 
 
+def shared_attention(queries: Tensor, rotation: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
+    """Rotates queries, and attends to the keys and values that an earlier layer has stored in its `cache`."""
+    plan = batch.plans[cache.kind]
+    return plan.attend(plan.rotate(queries, rotation), batch.kv_caches[cache])
+
+
 def cross_attention(queries: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
     """Attends to the stored keys and values of media embeddings. `queries` are those of `batch.cross_tokens`."""
     return batch.plans[cache.kind].attend(queries, batch.kv_caches[cache])

@@ -1,7 +1,7 @@
 """Tensor parallelism: which share of a layer is a rank's, and how the ranks join their results."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -45,7 +45,7 @@ class TensorParallel:
                 f"{heads.query} attention heads with {heads.kv} KV heads cannot be divided among {self.size} ranks; "
                 f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"
             )
-        return Heads(heads.query // self.size, max(1, heads.kv // self.size), heads.dim)
+        return replace(heads, query=heads.query // self.size, kv=max(1, heads.kv // self.size))
 
 
 ONE_RANK = TensorParallel()

@@ -1,6 +1,5 @@
 """Replays decode steps as CUDA graphs. Launching a step's kernels one by one takes longer than running them."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -110,14 +109,4 @@ def _power_of_two(least: int) -> int:
 
 
 def _padded(paged: PagedBatch, extra: int) -> PagedBatch:
-    """The batch with `extra` sequences that read one key and store nothing, and with a wider page table."""
-    count, pages = paged.page_table.shape
-    width = max(_FEWEST_PAGES, _power_of_two(pages))
-    return dataclasses.replace(
-        paged,
-        query_starts=np.arange(count + extra + 1, dtype=np.int32),
-        context_lens=np.pad(paged.context_lens, (0, extra), constant_values=1),
-        page_table=np.pad(paged.page_table, ((0, extra), (0, width - pages))),
-        slots=np.pad(paged.slots, (0, extra), constant_values=-1),
-        skips=np.pad(paged.skips, (0, extra)),
-    )
+    return paged.padded(extra, max(_FEWEST_PAGES, _power_of_two(paged.page_table.shape[1])))

@@ -1,7 +1,6 @@
 """Turns a step's chunks into a batch on the device, and runs the decoder on it."""
 
 import bisect
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -149,7 +148,7 @@ class ModelRunner:
         ]
         causal = PagedBatch.build(sequences, self.block_size)
         return {
-            kind: _windowed(causal, inputs, kind.num_tokens) if isinstance(kind, SlidingWindow) else causal
+            kind: causal.windowed(kind.num_tokens) if isinstance(kind, SlidingWindow) else causal
             for kind in self._self_kinds
         }
 
@@ -205,13 +204,3 @@ class ModelRunner:
 def _with_offsets(inputs: Sequence[ChunkInput]) -> Iterator[tuple[ChunkInput, int]]:
     """Each chunk, with the index in the batch of its first real token."""
     return zip(inputs, itertools.accumulate((len(each.tokens) for each in inputs), initial=0), strict=False)
-
-
-def _windowed(causal: PagedBatch, inputs: Sequence[ChunkInput], window: int) -> PagedBatch:
-    """The same batch, in which each token sees only its own range of keys."""
-    views = [
-        (1, range(max(0, index + 1 - window), index + 1), pages)
-        for each, pages in zip(inputs, causal.page_table, strict=True)
-        for index in each.tokens
-    ]
-    return dataclasses.replace(PagedBatch.of_views(views), slots=causal.slots)
