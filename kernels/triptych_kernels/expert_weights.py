@@ -55,7 +55,7 @@ def _read_fused(weights: Weights, module: str, shape: ExpertsShape, own: slice) 
 
 
 def _read_expert(weights: Weights, gate_and_up: Sequence[tuple[str, Index]], down: str, own: slice) -> ExpertWeights:
-    gate_up, *others = weights.joined(gate_and_up)
+    gate_up, *others = weights.matrices(gate_and_up)
     if others:
         raise CannotLoad(f"{gate_and_up[0][0]} and its up_proj are quantized differently, which experts may not be")
     return ExpertWeights(gate_up, *weights.matrices({down: (slice(None), own)}))

@@ -1,7 +1,7 @@
 """Kernels bound to a checkpoint's tensors, for towers and decoders alike."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triptych_kernels.interface import Activation, CannotLoad, Kernels, Linear
 from triptych_kernels.quantized_weight import QuantizedWeight
-from triptych_kernels.weights import Index, Weights
+from triptych_kernels.weights import Parts, Weights
 
 
 class Norm(Protocol):
@@ -44,7 +44,7 @@ class RmsNorm:
 def load_linear(
     kernels: Kernels,
     weights: Weights,
-    parts: Mapping[str, Index],
+    parts: Parts,
     activation: Activation = "none",
     with_bias: bool = True,
 ) -> Linear:

@@ -14,7 +14,10 @@ from triptych_kernels.interface import CannotLoad
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.tensors import FLOATS, Index, Tensors, first_and_count
 
-__all__ = ["Index", "Weights"]
+__all__ = ["Index", "Parts", "Weights", "listed"]
+
+Parts = Mapping[str, Index] | Sequence[tuple[str, Index]]
+"""Modules in order, each with a part of its weight. As pairs, a module may come more than once, with other rows."""
 
 # Older transformers saved these, which follow from the config.
 _DERIVED_BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached", ".position_ids")
@@ -45,13 +48,9 @@ class Weights(Tensors):
         _check_shape(name, self.shape(name), shape)
         return self[name]
 
-    def matrices(self, parts: Mapping[str, Index]) -> list[Tensor | QuantizedWeight]:
+    def matrices(self, parts: Parts) -> list[Tensor | QuantizedWeight]:
         """The given part of each module's weight, in order. Neighbours that are stored alike become one matrix."""
-        return self.joined(list(parts.items()))
-
-    def joined(self, parts: Sequence[tuple[str, Index]]) -> list[Tensor | QuantizedWeight]:
-        """As `matrices`, where a module may come more than once."""
-        opened = [(module, index, self._quantized_part(module, index)) for module, index in parts]
+        opened = [(module, index, self._quantized_part(module, index)) for module, index in listed(parts)]
         matrices: list[Tensor | QuantizedWeight] = []
         for form, run in itertools.groupby(opened, lambda each: each[2] and each[2].form):
             if form:
@@ -61,11 +60,11 @@ class Weights(Tensors):
                 matrices.append(torch.cat(floats) if len(floats) > 1 else floats[0])
         return matrices
 
-    def bias(self, parts: Mapping[str, Index]) -> Tensor | None:
+    def bias(self, parts: Parts) -> Tensor | None:
         """That of the outputs of `matrices(parts)`. Zeros count as none: AutoGPTQ saved them for every layer."""
-        if not any(f"{module}.bias" in self for module in parts):
+        if not any(f"{module}.bias" in self for module, _ in listed(parts)):
             return None
-        bias = torch.cat([self._bias_part(module, index[:1]) for module, index in parts.items()])
+        bias = torch.cat([self._bias_part(module, index[:1]) for module, index in listed(parts)])
         return bias if not self.quantization or bias.any() else None
 
     def filters(self, module: str, shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:
@@ -93,6 +92,10 @@ class Weights(Tensors):
         if not formats.is_quantized(self, module):
             return None
         return formats.open_matrix(self, module, self.quantization).part(index)
+
+
+def listed(parts: Parts) -> Sequence[tuple[str, Index]]:
+    return list(parts.items()) if isinstance(parts, Mapping) else parts
 
 
 def _check_shape(name: str, stored: Sequence[int], needed: Sequence[int]) -> None:

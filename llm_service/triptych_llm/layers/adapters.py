@@ -1,14 +1,16 @@
 """A decoder's LoRA adapters: each layer's part of them, and which rows of a batch have which."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+import torch
 
 from triptych_common.models.adapters import AdaptedModule, Adapter
 from triptych_kernels import CannotLoad, Kernels
 from triptych_kernels.low_rank import AdapterPlan, Factors, LowRankLayer, LowRankModule, LowRankTerm, RowAdapters
-from triptych_kernels.tensors import Index, Tensors, first_and_count
-from triptych_kernels.weights import Weights
+from triptych_kernels.tensors import Tensors, first_and_count
+from triptych_kernels.weights import Parts, Weights, listed
 
 _WHOLE = slice(None)
 
@@ -30,22 +32,22 @@ class DecoderAdapters:
         """Of the adapters that change the decoder. To it, one that adapts only the tower is the base."""
         return list(self._readers)
 
-    def linear(self, base: Weights, parts: Mapping[str, Index]) -> LowRankTerm | None:
+    def linear(self, base: Weights, parts: Parts) -> LowRankTerm | None:
         """The term of a layer that joins these parts of the base's modules. None if no adapter has one."""
         if not self._readers:
             return None
         modules = []
-        for name, index in parts.items():
-            rows, columns = (*index, _WHOLE, _WHOLE)[:2]
+        for name, run in itertools.groupby(listed(parts), lambda part: part[0]):
+            rows, (columns, *_) = zip(*((*index, _WHOLE, _WHOLE)[:2] for _, index in run), strict=True)
             outputs, inputs = base.matrix_shape(name)
             factors = self._factors(Adapter.linear, name, (outputs, inputs), rows, columns)
-            modules.append(LowRankModule(len(range(outputs)[rows]), factors))
+            modules.append(LowRankModule(sum(len(range(outputs)[span]) for span in rows), factors))
         return self._add(LowRankLayer(len(range(inputs)[columns]), modules))
 
     def table(self, base: Weights, name: str, rows: slice) -> LowRankTerm | None:
         """The term of these rows of an embedding table, which takes ids counted from the first of them."""
         count, width = base.matrix_shape(name)
-        module = LowRankModule(width, self._factors(Adapter.table, name, (width, count), _WHOLE, rows))
+        module = LowRankModule(width, self._factors(Adapter.table, name, (width, count), [_WHOLE], rows))
         return self._add(LowRankLayer(len(range(count)[rows]), [module], is_table=True))
 
     def finish(self) -> None:
@@ -74,7 +76,7 @@ class DecoderAdapters:
         find: Callable[[Adapter, str], AdaptedModule | None],
         name: str,
         shape: tuple[int, int],
-        outputs: slice,
+        outputs: Sequence[slice],
         inputs: slice,
     ) -> dict[int, Factors]:
         return {
@@ -94,7 +96,9 @@ class _Reader:
         self.adapter = adapter
         self._tensors = Tensors([adapter.weights_file])
 
-    def factors(self, module: AdaptedModule, shape: tuple[int, int], outputs: slice, inputs: slice) -> Factors:
+    def factors(
+        self, module: AdaptedModule, shape: tuple[int, int], outputs: Sequence[slice], inputs: slice
+    ) -> Factors:
         """Those of a part of a matrix, of which the base's whole is [outputs, inputs] of `shape`."""
         stored = self._tensors.shape(module.b)[0], self._tensors.shape(module.a)[1]
         if stored != shape:
@@ -103,7 +107,8 @@ class _Reader:
                 f"where the base takes {shape[1]} to {shape[0]}; is that its base?"
             )
         a = self._tensors.part(module.a, (_WHOLE, inputs))
-        return Factors(a, self._tensors.part(module.b, (outputs,)), module.scaling)
+        b = torch.cat([self._tensors.part(module.b, (span,)) for span in outputs])
+        return Factors(a, b, module.scaling)
 
     def check_all_read(self) -> None:
         if unread := [module.a for module in self.adapter.decoder_modules if module.a not in self._tensors.read]:

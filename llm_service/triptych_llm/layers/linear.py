@@ -1,23 +1,19 @@
 """Linear layers: how they are loaded, divided among ranks and adapted."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 from torch.nn import functional
 
 from triptych_kernels import Activation
 from triptych_kernels.layers import load_linear
 from triptych_kernels.low_rank import AdapterPlan
-from triptych_kernels.weights import Index
+from triptych_kernels.weights import Parts
 from triptych_llm.layers.scope import Scope
 
 
 class Linear:
     """One matmul, of the given part of each module's weight, which stays dense or quantized as it is stored."""
 
-    def __init__(
-        self, scope: Scope, parts: Mapping[str, Index], activation: Activation = "none", with_bias: bool = True
-    ) -> None:
+    def __init__(self, scope: Scope, parts: Parts, activation: Activation = "none", with_bias: bool = True) -> None:
         self._matmul = load_linear(scope.kernels, scope.weights, parts, activation, with_bias)
         self._low_rank = scope.adapters.linear(scope.weights, parts) if scope.adapters else None
 
