@@ -60,7 +60,13 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=("X-Request-Id", "Retry-After", "X-Usage-Input-Tokens", "X-Usage-Output-Tokens"),
+            expose_headers=(
+                "X-Request-Id",
+                "Retry-After",
+                "X-Usage-Input-Tokens",
+                "X-Usage-Output-Tokens",
+                "X-Transcript-Truncated",
+            ),
         )
     app.add_middleware(RefusalRecorder, usage_log)
     app.add_middleware(RequestTelemetry, tracer, metrics)

@@ -10,6 +10,7 @@ from triptych.v1 import llm_pb2 as pb
 from triptych_common.media import Modality
 from triptych_common.rpc import wire
 from triptych_gateway.openai.types import Json
+from triptych_gateway.upstream.catalog import generates
 
 Info = pb.LlmServiceInfoResponse
 
@@ -26,16 +27,12 @@ def _any_model(model: Info) -> bool:
     return True
 
 
-def _generates(model: Info) -> bool:
-    return not model.transcribes
-
-
 def _transcribes(model: Info) -> bool:
     return model.transcribes
 
 
 def _takes(modality: Modality) -> Callable[[Info], bool]:
-    return lambda model: _generates(model) and wire.MODALITIES[modality] in model.modalities
+    return lambda model: generates(model) and wire.MODALITIES[modality] in model.modalities
 
 
 def _data_url(media_type: str, sample: str) -> str:
@@ -83,31 +80,31 @@ def examples() -> dict[str, list[Example]]:
 
     return {
         "/v1/chat/completions": [
-            Example("Text", brief | chat, _generates),
+            Example("Text", brief | chat, generates),
             Example("Image", brief | image, _takes(Modality.IMAGE)),
             Example("Audio", brief | audio, _takes(Modality.AUDIO)),
             Example("Video", brief | video, _takes(Modality.VIDEO)),
-            Example("Streamed", brief | chat | streamed, _generates),
-            Example("JSON answer", brief | chat | as_json, _generates),
-            Example("Tool call", brief | tool_call, _generates),
+            Example("Streamed", brief | chat | streamed, generates),
+            Example("JSON answer", brief | chat | as_json, generates),
+            Example("Tool call", brief | tool_call, generates),
         ],
         "/v1/completions": [
-            Example("Text", brief | prompt, _generates),
-            Example("Streamed", brief | prompt | streamed, _generates),
-            Example("Log probabilities", brief | prompt | {"max_tokens": 4, "logprobs": 2}, _generates),
+            Example("Text", brief | prompt, generates),
+            Example("Streamed", brief | prompt | streamed, generates),
+            Example("Log probabilities", brief | prompt | {"max_tokens": 4, "logprobs": 2}, generates),
         ],
         "/v1/responses": [
-            Example("Text", response, _generates),
+            Example("Text", response, generates),
             Example("Image", response | {"input": _from_user(image_parts)}, _takes(Modality.IMAGE)),
-            Example("Streamed", response | {"stream": True}, _generates),
+            Example("Streamed", response | {"stream": True}, generates),
         ],
         "/v1/audio/transcriptions": speech,
         "/v1/audio/translations": speech,
-        "/v1/responses/input_tokens": [Example("Text", {"input": question}, _generates)],
+        "/v1/responses/input_tokens": [Example("Text", {"input": question}, generates)],
         "/tokenize": [
-            Example("Conversation", chat, _generates),
+            Example("Conversation", chat, generates),
             Example("Image", image, _takes(Modality.IMAGE)),
-            Example("Prompt", prompt | {"return_token_strs": True}, _generates),
+            Example("Prompt", prompt | {"return_token_strs": True}, generates),
         ],
         "/detokenize": [Example("Tokens", {"tokens": [72, 105]}, _any_model)],
         "/v1/models/{name}": [Example("Model", {}, _any_model)],

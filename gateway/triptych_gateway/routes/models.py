@@ -7,7 +7,7 @@ from triptych_common.errors import ModelNotFound, quoted
 from triptych_common.rpc import wire
 from triptych_gateway.openai.types import Json
 from triptych_gateway.routes.backends import Backends, backends_of
-from triptych_gateway.upstream.catalog import adapter_of
+from triptych_gateway.upstream.catalog import adapter_of, generates
 
 router = APIRouter()
 
@@ -21,6 +21,7 @@ def _abilities(info: llm_pb2.LlmServiceInfoResponse, name: str) -> Json:
         "parent": adapter.parent if adapter else None,
         "max_model_len": info.max_model_len,
         "modalities": modalities,
+        "generates": generates(info),
         "transcribes": info.transcribes,
     }
 

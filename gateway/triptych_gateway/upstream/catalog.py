@@ -52,7 +52,9 @@ class ModelCatalog:
         if model:
             found = {replica: info for replica, info in admitted.items() if model in self.names_of(info)}
         else:
-            found = {replica: info for replica, info in admitted.items() if info.transcribes == speech} or admitted
+            found = {
+                replica: info for replica, info in admitted.items() if (info.transcribes if speech else generates(info))
+            } or admitted
             found = {replica: info for replica, info in found.items() if not replica.stopped} or found
             if len({info.model.fingerprint for info in found.values()}) > 1:
                 raise InvalidRequest(f"Set `model` to one of: {', '.join(self._owners)}.", "model")
@@ -111,6 +113,11 @@ class ModelCatalog:
                     "--served-model-name."
                 )
         return None
+
+
+def generates(info: Info) -> bool:
+    """Whether a replica answers Generate."""
+    return info.also_generates or not info.transcribes
 
 
 def adapter_of(info: Info, model: str) -> pb.AdapterInfo | None:

@@ -35,8 +35,12 @@ class Meter:
                 delta = event.delta
                 self._cached_tokens = delta.cached_tokens
                 self._add_tokens(len(delta.token_ids))
-            case "segment":
+            case "segment" if not event.segment.HasField("usage"):  # From an older replica.
                 self._add_tokens(len(event.segment.token_ids))
+            case "segment" | "partial" as kind:
+                usage = getattr(event, kind).usage
+                self._cached_tokens = usage.prompt_tokens_details.cached_tokens
+                self._add_tokens(usage.completion_tokens - self._completion_tokens)
             case "accepted":
                 self._prompt = event.accepted.usage.prompt_tokens_details
                 self._accepted_at = time.perf_counter()

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, TooLarge, Unsupported
 from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import family_of
 from triptych_common.rpc import status, wire
 from triptych_common.settings import LlmSettings
 from triptych_common.telemetry import streams
@@ -23,10 +25,19 @@ from triptych_llm.request import Request, require
 from triptych_llm.serving.capacity.forecast import Forecaster
 from triptych_llm.serving.chat import ChatService, Finished
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
-from triptych_llm.serving.speech.transcriber import Transcriber, Transcript
+from triptych_llm.serving.speech.chat_transcriber import ChatTranscriber
+from triptych_llm.serving.speech.events import Transcript
+from triptych_llm.serving.speech.transcriber import Transcriber
 from triptych_llm.telemetry.metrics import LlmMetrics
 
 _METRICS_TIMEOUT_S = 1.0
+
+
+class _Services(NamedTuple):
+    """What answers the calls for a model or an adapter. It has at least one of them."""
+
+    chat: ChatService | None
+    transcriber: Transcriber | ChatTranscriber | None
 
 
 class LlmServicer:
@@ -57,7 +68,8 @@ class LlmServicer:
         self._forecaster = Forecaster(model, engine, encoders)
         self._models = [model, *model.adapted.values()]  # Like the services, by adapter number.
         by_task = {id(each.task): each for each in self._models}  # Those with the same files share a service.
-        services = {task: _service_for(each, engine, encoders) for task, each in by_task.items()}
+        transcription = family_of(checkpoint).transcription
+        services = {task: _services_for(each, transcription, engine, encoders) for task, each in by_task.items()}
         self._services = [services[id(each.task)] for each in self._models]
 
     async def Generate(self, message: pb.GenerateRequest, context: status.Context) -> None:
@@ -156,7 +168,8 @@ class LlmServicer:
             waiting_requests=load.num_waiting,
             encoders=[pb.EncoderState(**each._asdict(), serving=not each.problem) for each in encoders],
             version=VERSION,
-            transcribes=isinstance(self._services[0], Transcriber),
+            transcribes=self._services[0].transcriber is not None,
+            also_generates=all(self._services[0]),
             usage_log=pb.UsageLogState(**self._usage_log.state()._asdict()),
         )
 
@@ -173,23 +186,24 @@ class LlmServicer:
         return bytes(data)
 
     def _chat(self, target: Target) -> ChatService:
-        service = self._services[target.lora.number]
-        if not isinstance(service, ChatService):
+        if not (service := self._services[target.lora.number].chat):
             raise Unsupported("This model takes only audio, at /v1/audio/transcriptions or Transcribe.", "model")
         return service
 
-    def _transcriber(self, target: Target) -> Transcriber:
-        service = self._services[target.lora.number]
-        if not isinstance(service, Transcriber):
+    def _transcriber(self, target: Target) -> Transcriber | ChatTranscriber:
+        if not (service := self._services[target.lora.number].transcriber):
             takes = ", ".join(("text", *(self._model.processor.modalities if self._model.processor else ())))
             raise Unsupported(f"This model does not transcribe. It takes chat messages with {takes}.", "model")
         return service
 
 
-def _service_for(model: ServedModel, engine: AsyncEngine, encoders: EncoderClient) -> ChatService | Transcriber:
-    if isinstance(model.task, ChatConfig):
-        return ChatService(model, model.task, engine, encoders)
-    return Transcriber(model, model.task, engine, encoders)
+def _services_for(
+    model: ServedModel, transcription: str | None, engine: AsyncEngine, encoders: EncoderClient
+) -> _Services:
+    if not isinstance(model.task, ChatConfig):
+        return _Services(None, Transcriber(model, model.task, engine, encoders))
+    transcriber = ChatTranscriber(model, model.task, transcription, engine, encoders) if transcription else None
+    return _Services(ChatService(model, model.task, engine, encoders), transcriber)
 
 
 async def _read_request(message: pb.GenerateRequest, chat: ChatService, target: Target) -> Request:

@@ -80,6 +80,8 @@ class SpeechRequest:
     sampling: SamplingParams = field(default_factory=lambda: SamplingParams(temperature=0))
     cache_salt: str = ""
     lora: LoraRequest = BASE
+    short_segments: bool = False  # Whether none may last over 30 seconds.
+    partial_text: bool = False  # Whether a segment's text is also wanted while it is written.
 
     def __post_init__(self) -> None:
         check_salt(self.cache_salt)

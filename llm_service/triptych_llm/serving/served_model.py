@@ -31,7 +31,7 @@ class ServedModel:
     tokenizer: Tokenizer
     processor: MediaProcessor | None  # None if it takes only text.
     limits: PromptLimits
-    task: ChatConfig | SpeechVocabulary  # A model either chats or transcribes.
+    task: ChatConfig | SpeechVocabulary  # The latter is Whisper's, which does not chat.
     seed: int | None = None  # From which the requests that have none get theirs.
     # For each adapter, in their order. One that brings no tokenizer or template has this one's `task`.
     adapted: Mapping[Adapter, "ServedModel"] = field(default_factory=dict)

@@ -1403,6 +1403,8 @@ class TranscribeOptions(google.protobuf.message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    SHORT_SEGMENTS_FIELD_NUMBER: builtins.int
+    PARTIAL_TEXT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As GenerateRequest.model."""
     language: builtins.str
@@ -1411,11 +1413,11 @@ class TranscribeOptions(google.protobuf.message.Message):
     """Writes English, whatever is spoken."""
     prompt: builtins.str
     """Text that each window is heard as following, which guides spelling and style. Of a long one,
-    the last 223 tokens count. Control tokens spelled here stay text.
+    Whisper takes the last 223 tokens. Control tokens spelled here stay text.
     """
     temperature: builtins.float
-    """From 0 to 2. At 0 the choice is greedy, and a window that comes out as a loop or unlikely is
-    tried again at higher temperatures, with a fixed seed.
+    """From 0 to 2. At 0 the choice is greedy, and Whisper tries a window that comes out as a loop or
+    unlikely again at higher temperatures, with a fixed seed.
     """
     request_id: builtins.str
     """As GenerateRequest.request_id."""
@@ -1435,6 +1437,12 @@ class TranscribeOptions(google.protobuf.message.Message):
     """As Sampling.repetition_penalty, within each window."""
     seed: builtins.int
     """As Sampling.seed."""
+    short_segments: builtins.bool
+    """Cuts the recording at pauses so that no segment lasts over 30 s. Whisper's never do. A model
+    that also generates otherwise hears as much at once as it can, and makes that one segment.
+    """
+    partial_text: builtins.bool
+    """Asks for PartialText events. Whisper sends none, since it may take back a window's text."""
     @property
     def attempt(self) -> global___Attempt:
         """As GenerateRequest.attempt."""
@@ -1457,9 +1465,11 @@ class TranscribeOptions(google.protobuf.message.Message):
         frequency_penalty: builtins.float | None = ...,
         repetition_penalty: builtins.float | None = ...,
         seed: builtins.int | None = ...,
+        short_segments: builtins.bool = ...,
+        partial_text: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "language", b"language", "min_p", b"min_p", "model", b"model", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "translate", b"translate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "language", b"language", "min_p", b"min_p", "model", b"model", "partial_text", b"partial_text", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "seed", b"seed", "short_segments", b"short_segments", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "translate", b"translate"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
@@ -1486,6 +1496,7 @@ class TranscribeResponse(google.protobuf.message.Message):
     ACCEPTED_FIELD_NUMBER: builtins.int
     SEGMENT_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
     @property
     def accepted(self) -> global___TranscriptStart:
         """Always first."""
@@ -1498,18 +1509,48 @@ class TranscribeResponse(google.protobuf.message.Message):
     def finished(self) -> global___TranscriptEnd:
         """Always last."""
 
+    @property
+    def partial(self) -> global___PartialText:
+        """Only if TranscribeOptions.partial_text is set."""
+
     def __init__(
         self,
         *,
         accepted: global___TranscriptStart | None = ...,
         segment: global___Segment | None = ...,
         finished: global___TranscriptEnd | None = ...,
+        partial: global___PartialText | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "event", b"event", "finished", b"finished", "segment", b"segment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "event", b"event", "finished", b"finished", "segment", b"segment"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["accepted", "segment", "finished"] | None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "event", b"event", "finished", b"finished", "partial", b"partial", "segment", b"segment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "event", b"event", "finished", b"finished", "partial", b"partial", "segment", b"segment"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["accepted", "segment", "finished", "partial"] | None: ...
 
 global___TranscribeResponse = TranscribeResponse
+
+@typing.final
+class PartialText(google.protobuf.message.Message):
+    """More of the text of the next Segment, which will repeat it. It will not change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """What follows the text so far."""
+    @property
+    def usage(self) -> global___Usage:
+        """The whole request's usage so far."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        usage: global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text", "usage", b"usage"]) -> None: ...
+
+global___PartialText = PartialText
 
 @typing.final
 class TranscriptStart(google.protobuf.message.Message):
@@ -1529,7 +1570,7 @@ class TranscriptStart(google.protobuf.message.Message):
     """The length of the recording."""
     @property
     def usage(self) -> global___Usage:
-        """The input's usage: 1500 audio tokens for each started 30 s, and the tokens of the prompt."""
+        """The input's usage. For Whisper: 1500 audio tokens for each started 30 s, and the prompt's tokens."""
 
     def __init__(
         self,
@@ -1567,7 +1608,7 @@ class Segment(google.protobuf.message.Message):
     text: builtins.str
     """With the space, if any, that joins it to the segment before."""
     window_start_s: builtins.float
-    """Where its window of 30 s starts. The remaining fields describe that window."""
+    """Where its window starts. The remaining fields describe that window."""
     temperature: builtins.float
     """The temperature that gave this text."""
     avg_logprob: builtins.float
@@ -1575,10 +1616,10 @@ class Segment(google.protobuf.message.Message):
     compression_ratio: builtins.float
     """The text's bytes over its zlib-compressed bytes. Repetition raises it."""
     no_speech_prob: builtins.float
-    """The model's probability that nobody speaks."""
+    """The model's probability that nobody speaks. Only Whisper gives it."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Its tokens, timestamps included."""
+        """Its tokens, timestamps and other markup included."""
 
     @property
     def usage(self) -> global___Usage:
@@ -1614,15 +1655,20 @@ class TranscriptEnd(google.protobuf.message.Message):
     LANGUAGE_NAME_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The segments' texts, joined and trimmed."""
     language: builtins.str
-    """The code of the language given or detected."""
+    """The code of the language given or detected. Empty if the model does not say."""
     language_name: builtins.str
     """Its English name, in lower case."""
+    truncated: builtins.bool
+    """Whether a window's text was cut off for being longer than any speech, as when the model loops."""
     @property
     def usage(self) -> global___Usage:
-        """completion_tokens counts the segments' token_ids. REST reports the same record."""
+        """completion_tokens counts the segments' token_ids, and for a model that also generates, those of
+        windows that gave no text. REST reports the same record.
+        """
 
     @property
     def timings(self) -> global___Timings:
@@ -1636,9 +1682,10 @@ class TranscriptEnd(google.protobuf.message.Message):
         language_name: builtins.str = ...,
         usage: global___Usage | None = ...,
         timings: global___Timings | None = ...,
+        truncated: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["language", b"language", "language_name", b"language_name", "text", b"text", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["language", b"language", "language_name", b"language_name", "text", b"text", "timings", b"timings", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
 
 global___TranscriptEnd = TranscriptEnd
 
@@ -1673,6 +1720,7 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
     TRANSCRIBES_FIELD_NUMBER: builtins.int
     USAGE_LOG_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    ALSO_GENERATES_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
     """The context length: prompt and answer together."""
     max_request_bytes: builtins.int
@@ -1684,7 +1732,9 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
     version: builtins.str
     """The version of Triptych."""
     transcribes: builtins.bool
-    """Whether the model answers Transcribe. If so, it does not answer Generate."""
+    """Whether the model answers Transcribe. If so, it does not answer Generate, unless `also_generates`."""
+    also_generates: builtins.bool
+    """Whether a model that `transcribes` answers Generate too."""
     @property
     def model(self) -> triptych.v1.common_pb2.ModelIdentity:
         """The checkpoint, or the adapter that replaces it."""
@@ -1729,9 +1779,10 @@ class LlmServiceInfoResponse(google.protobuf.message.Message):
         transcribes: builtins.bool = ...,
         usage_log: global___UsageLogState | None = ...,
         adapters: collections.abc.Iterable[global___AdapterInfo] | None = ...,
+        also_generates: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv_cache", b"kv_cache", "model", b"model", "usage_log", b"usage_log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "encoders", b"encoders", "kv_cache", b"kv_cache", "max_model_len", b"max_model_len", "max_request_bytes", b"max_request_bytes", "modalities", b"modalities", "model", b"model", "running_requests", b"running_requests", "served_names", b"served_names", "transcribes", b"transcribes", "usage_log", b"usage_log", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "also_generates", b"also_generates", "encoders", b"encoders", "kv_cache", b"kv_cache", "max_model_len", b"max_model_len", "max_request_bytes", b"max_request_bytes", "modalities", b"modalities", "model", b"model", "running_requests", b"running_requests", "served_names", b"served_names", "transcribes", b"transcribes", "usage_log", b"usage_log", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___LlmServiceInfoResponse = LlmServiceInfoResponse
 

@@ -27,6 +27,7 @@ class Family:
     tower: str | None = None  # In triptych_encoder.towers.
     tower_modules: tuple[str, ...] = ()  # The checkpoint's top modules that the encoder loads. The rest is the decoder.
     overflows_float16: bool = False  # Then a card computes in bfloat16, or else in float32.
+    transcription: str | None = None  # In triptych_llm.serving.speech: the format of a chat model that transcribes too.
 
     def is_tower_tensor(self, name: str) -> bool:
         """transformers has saved those modules both with and without `model.` before them."""

@@ -46,11 +46,18 @@ class SpeechForm(BaseModel):
     stream: bool = False
     stream_continuous_usage_stats: bool = Field(False, description="Puts the usage so far on every event.")
     cache_salt: str = ""
+    chunking_strategy: str = Field(
+        "",
+        description="`auto` cuts the recording at pauses into segments of at most 30 s, as `srt` and `vtt` always do.",
+    )
 
     def options(self, translate: bool, request_id: str) -> pb.TranscribeOptions:
-        """Its fields that TranscribeOptions has too, under the same names."""
+        """Most have the same names there. Partial text is always asked for: a lost replica is billed by it."""
         shared = self.model_dump(include=set(pb.TranscribeOptions.DESCRIPTOR.fields_by_name))
-        return pb.TranscribeOptions(**shared, translate=translate, request_id=request_id)
+        is_cut = bool(self.chunking_strategy) or self.response_format in ("srt", "vtt")
+        return pb.TranscribeOptions(
+            **shared, translate=translate, request_id=request_id, short_segments=is_cut, partial_text=True
+        )
 
 
 async def parse_form(headers: Headers, body: bytes) -> SpeechForm:

@@ -32,6 +32,8 @@ class TranscriptReply:
         end = events[-1].finished
         counts = {"Input": end.usage.prompt_tokens, "Output": end.usage.completion_tokens}
         headers = {f"X-Usage-{side}-Tokens": str(count) for side, count in counts.items()}
+        if end.truncated:
+            headers["X-Transcript-Truncated"] = "true"
         match response_format:
             case "json":
                 return JSONResponse(self._summary(end), headers=headers)
@@ -52,14 +54,19 @@ class TranscriptReply:
 
         if continuous_usage:
             yield delta("", self._input_usage)
-        held = None  # Space at the end of the last segment.
+        held = None  # Space at the end of the text so far.
+        num_partial_chars = 0  # Of the next segment.
         try:
             async for event in self._events:
-                if event.HasField("segment"):
-                    text = event.segment.text.lstrip() if held is None else held + event.segment.text
+                if (kind := event.WhichOneof("event")) in ("partial", "segment"):
+                    piece = getattr(event, kind)
+                    new = piece.text if kind == "partial" else piece.text[num_partial_chars:]
+                    num_partial_chars = num_partial_chars + len(new) if kind == "partial" else 0
+                    text = new.lstrip() if held is None else held + new
                     held = text[len(text.rstrip()) :]
-                    yield delta(text.rstrip(), event.segment.usage)
-                elif event.HasField("finished"):
+                    if text.rstrip():
+                        yield delta(text.rstrip(), piece.usage)
+                elif kind == "finished":
                     yield sse_event({"type": "transcript.text.done"} | self._summary(event.finished))
             yield DONE
         except RequestError as error:
@@ -67,7 +74,9 @@ class TranscriptReply:
 
     def _summary(self, end: pb.TranscriptEnd) -> Json:
         """The fields of the `json` format."""
-        return {"text": end.text, "usage": _usage_json(end.usage), "timings": timings_json(end.timings, self._fetch_ms)}
+        timings = timings_json(end.timings, self._fetch_ms)
+        truncated = {"truncated": True} if end.truncated else {}
+        return {"text": end.text, "usage": _usage_json(end.usage), "timings": timings} | truncated
 
     def _details(self, segments: Sequence[pb.Segment], end: pb.TranscriptEnd, translated: bool) -> Json:
         """The fields that `verbose_json` adds or replaces."""

@@ -10,8 +10,15 @@ let models = [];
 
 export const servedModels = () => models;
 
-/** The chosen model's entry in /v1/models, or undefined while there is no list. */
-export const chosenModel = () => models.find((model) => model.id === $("model").value);
+/**
+ * The chosen model's entry in /v1/models, or undefined while there is no list.
+ * For one that `hasTasks`, `transcribes` says which of the two is chosen.
+ */
+export function chosenModel() {
+  const model = models.find(({ id }) => id === $("model").value);
+  if (!model?.transcribes || !model.generates) return model;
+  return { ...model, hasTasks: true, transcribes: $("settings").elements.task.value === "transcribe" };
+}
 
 const lastPart = (id) => id.split("/").findLast(Boolean);
 
@@ -24,7 +31,7 @@ export function shortName(id) {
 export async function loadModels() {
   const served = (await (await call("v1/models")).json()).data;
   if (JSON.stringify(served) === JSON.stringify(models)) return;
-  const chosen = $("model").value || (served.find((model) => !model.transcribes) ?? served[0]).id;
+  const chosen = $("model").value || (served.find((model) => model.generates) ?? served[0]).id;
   models = served;
   const options = models.map(({ id }) => new Option(shortName(id), id));
   if (!models.some(({ id }) => id === chosen)) options.push(new Option(`${shortName(chosen)} (not served)`, chosen));
@@ -62,6 +69,7 @@ function showModel() {
   $("invitation").textContent = words.invitation;
   $("prompt").placeholder = words.placeholder;
   if (!model) return;
+  $("task").hidden = !model.hasTasks;
   $("attach").hidden = !model.modalities.length;
   $("detail").disabled = model.modalities.every((kind) => kind === "audio");
   $("budget").disabled = model.transcribes || !model.modalities.length;

@@ -24,10 +24,12 @@ class Transcript(Described):
     text: str
     usage: SpeechUsage
     timings: Timings
+    truncated: NotRequired[Literal[True]]
+    """A window's text was cut off for being longer than any speech, as when the model loops."""
 
 
 class Segment(Described):
-    """A stretch of speech. Its times are in seconds, and its scores are those of its window of 30 s."""
+    """A stretch of speech. Its times are in seconds, and its scores are those of its window."""
 
     id: int
     seek: int
@@ -52,12 +54,14 @@ class VerboseTranscript(Described):
 
     task: Literal["transcribe", "translate"]
     language: str
-    """The text's language, by its English name."""
+    """The text's language, by its English name. Empty if the model does not say."""
     duration: float
     text: str
     segments: list[Segment]
     usage: DurationUsage
     timings: Timings
+    truncated: NotRequired[Literal[True]]
+    """A window's text was cut off for being longer than any speech, as when the model loops."""
 
 
 class TranscriptDeltaEvent(Described):

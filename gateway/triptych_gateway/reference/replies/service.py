@@ -33,8 +33,10 @@ class Model(Described):
     max_model_len: int
     modalities: list[Modality]
     """The media that it takes."""
+    generates: bool
+    """Whether it answers chat, completions and responses."""
     transcribes: bool
-    """If so, it answers the audio routes and does not generate."""
+    """Whether it answers the audio routes."""
 
 
 class ModelList(Described):

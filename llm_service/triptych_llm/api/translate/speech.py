@@ -5,21 +5,33 @@ from triptych_common.media import Detail, Modality
 from triptych_llm.api.translate.events import write_usage
 from triptych_llm.api.translate.requests import read_sampling
 from triptych_llm.request import LoraRequest, MediaPart, SamplingParams, SpeechRequest
-from triptych_llm.serving.speech.transcriber import Segment, Started, Transcript
-from triptych_llm.serving.speech.vocabulary import language_name
+from triptych_llm.serving.speech.events import PartialText, SpeechEvent, Started, Transcript
+from triptych_llm.serving.speech.languages import language_name
 
 
 def read_speech_request(options: pb.TranscribeOptions, data: bytes, lora: LoraRequest) -> SpeechRequest:
     audio = MediaPart(Modality.AUDIO, data, Detail.HIGH, "file")
     sampling = read_sampling(options, SamplingParams(temperature=0))
-    return SpeechRequest(audio, options.language, options.translate, options.prompt, sampling, options.cache_salt, lora)
+    return SpeechRequest(
+        audio,
+        options.language,
+        options.translate,
+        options.prompt,
+        sampling,
+        options.cache_salt,
+        lora,
+        options.short_segments,
+        options.partial_text,
+    )
 
 
-def write_speech_event(event: Started | Segment | Transcript, request_id: str, model: str) -> pb.TranscribeResponse:
+def write_speech_event(event: SpeechEvent, request_id: str, model: str) -> pb.TranscribeResponse:
     if isinstance(event, Started):
         usage = write_usage(event.usage)
         start = pb.TranscriptStart(request_id=request_id, model=model, usage=usage, duration_s=event.duration_s)
         return pb.TranscribeResponse(accepted=start)
+    if isinstance(event, PartialText):
+        return pb.TranscribeResponse(partial=pb.PartialText(text=event.text, usage=write_usage(event.usage)))
     if isinstance(event, Transcript):
         end = pb.TranscriptEnd(
             text=event.text,
@@ -27,6 +39,7 @@ def write_speech_event(event: Started | Segment | Transcript, request_id: str, m
             language_name=language_name(event.language),
             usage=write_usage(event.usage),
             timings=pb.Timings(**event.timings.as_ms()),
+            truncated=event.truncated,
         )
         return pb.TranscribeResponse(finished=end)
     segment = pb.Segment(
@@ -35,10 +48,10 @@ def write_speech_event(event: Started | Segment | Transcript, request_id: str, m
         text=event.text,
         token_ids=event.tokens,
         window_start_s=event.window_start_s,
-        temperature=event.attempt.temperature,
-        avg_logprob=event.attempt.avg_logprob,
-        compression_ratio=event.attempt.compression_ratio,
-        no_speech_prob=event.attempt.no_speech_prob,
+        temperature=event.scores.temperature,
+        avg_logprob=event.scores.avg_logprob,
+        compression_ratio=event.scores.compression_ratio,
+        no_speech_prob=event.scores.no_speech_prob,
         usage=write_usage(event.usage),
     )
     return pb.TranscribeResponse(segment=segment)

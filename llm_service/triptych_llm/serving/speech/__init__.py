@@ -1,1 +1,1 @@
-"""Transcription with Whisper: a recording is heard window by window, each as a sequence in the engine."""
+"""Transcription, by Whisper or by a chat model: a recording is heard in windows, each a sequence in the engine."""

@@ -1,12 +1,10 @@
-"""A transcription's path through the service."""
+"""A transcription's path through Whisper."""
 
 import asyncio
 import dataclasses
-import zlib
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
-from triptych_common.errors import MediaBudgetExceeded
 from triptych_common.media import SAMPLE_RATE, Modality, Size
 from triptych_common.models.families.audio import WINDOW_POSITIONS, WINDOW_SAMPLES
 from triptych_llm.encoder.client import EncoderClient
@@ -19,11 +17,12 @@ from triptych_llm.inputs.prompt import PlacedMedia, Prompt
 from triptych_llm.request import SamplingParams, SpeechRequest, Stopping
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ServedModel
+from triptych_llm.serving.speech.events import Scores, Segment, SpeechEvent, Started, Transcript, compression_ratio
 from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
-from triptych_llm.serving.speech.windows import Timeline, fastest_pace
+from triptych_llm.serving.speech.windows import Timeline, check_budget, fastest_pace
 from triptych_llm.telemetry.request_stats import RequestStats
-from triptych_llm.usage import MediaReport, Timings, Usage
+from triptych_llm.usage import MediaReport, Usage
 from triptych_llm.worker.layout import CrossView
 from triptych_llm.worker.sampler import SamplerConfig
 
@@ -39,15 +38,11 @@ _FALLBACK_MIN_P = 0.1
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Attempt(Scores):
     """One decoding of a window, with the measures by which it is judged."""
 
     language: str
     tokens: Sequence[int]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
     pace: float  # Of its fastest segment, in tokens a second.
 
     def is_silence(self, is_noise: bool) -> bool:
@@ -59,39 +54,8 @@ class Attempt:
         return self.compression_ratio > (_REPETITIVE_RATIO if self.pace > _LOOP_TOKENS_PER_S else _LOOP_RATIO)
 
 
-@dataclass(frozen=True)
-class Started:
-    """The first event: the recording decodes, and has been counted."""
-
-    usage: Usage
-    duration_s: float
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A stretch of text between two timestamps."""
-
-    start_s: float
-    end_s: float
-    text: str
-    tokens: Sequence[int]
-    window_start_s: float
-    attempt: Attempt
-    usage: Usage  # The request's, so far.
-
-
-@dataclass(frozen=True)
-class Transcript:
-    """The last event."""
-
-    text: str
-    language: str
-    usage: Usage
-    timings: Timings
-
-
 class Transcriber:
-    """Answers Transcribe."""
+    """Answers Transcribe with Whisper."""
 
     def __init__(
         self, model: ServedModel, vocabulary: SpeechVocabulary, engine: AsyncEngine, encoders: EncoderClient
@@ -103,9 +67,7 @@ class Transcriber:
         self._encoders = encoders
         self._seeds = SeedSource(model.seed)
 
-    async def transcribe(
-        self, request: SpeechRequest, stats: RequestStats
-    ) -> AsyncGenerator[Started | Segment | Transcript, None]:
+    async def transcribe(self, request: SpeechRequest, stats: RequestStats) -> AsyncGenerator[SpeechEvent, None]:
         """The request's events. A window is not told the text before it, which would let one mistake repeat."""
         request = dataclasses.replace(request, language=self._vocabulary.language_code(request.language))
         hint = await asyncio.to_thread(self._hint, request.prompt)
@@ -142,9 +104,7 @@ class Transcriber:
 
     def _audio_tokens(self, size: Size) -> int:
         tokens = -(-size.samples // WINDOW_SAMPLES) * WINDOW_POSITIONS
-        most = self._limits.max_mm_tokens
-        if most is not None and tokens > most:
-            raise MediaBudgetExceeded(f"The audio needs {tokens} tokens, but --max-mm-tokens is {most}.", "file")
+        check_budget(tokens, self._limits.max_mm_tokens)
         return tokens
 
     def _prompt(self, hint: list[int], window: range) -> Prompt:
@@ -189,13 +149,13 @@ class Transcriber:
             request.lora.number,
         )
         async with self._engine.generate(sequence, media, stats) as batches:
-            text = "".join([token.text async for tokens in batches for token in tokens]).strip().encode()
+            text = "".join([token.text async for tokens in batches for token in tokens])
         return Attempt(
             language=rules.language,
             tokens=rules.tokens,
             temperature=sampling.temperature,
             avg_logprob=rules.avg_logprob,
-            compression_ratio=len(text) / len(zlib.compress(text)),
+            compression_ratio=compression_ratio(text),
             no_speech_prob=rules.no_speech_prob or 0.0,
             pace=fastest_pace(rules.tokens, self._vocabulary.first_timestamp),
         )

@@ -1,21 +1,15 @@
-"""Whisper's control tokens, and the ways in which callers name its languages."""
+"""Whisper's control tokens."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from langcodes import Language
-from langcodes.data_dicts import MACROLANGUAGES
-from langcodes.tag_parser import LanguageTagError
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from triptych_common.errors import InvalidRequest, StartupError, Unsupported, quoted
+from triptych_common.errors import StartupError, Unsupported
 from triptych_common.models.checkpoint import Checkpoint
+from triptych_llm.serving.speech.languages import find_language, read_language
 
 _MULTILINGUAL_SIZE = 51_865
-_DETECT = ("", "auto", "und")
-_NAMES = TO_LANGUAGE_CODE | {"farsi": "fa", "filipino": "tl", "slovene": "sl", "bangla": "bn", "bokmål": "no"}
-_WHISPER_CODES = {"jv": "jw", "fil": "tl"}  # Where they are not the standard ones.
 
 
 @dataclass(frozen=True)
@@ -55,28 +49,9 @@ class SpeechVocabulary:
         return self.no_timestamps + 1
 
     def language_code(self, text: str) -> str:
-        """Whisper's code for an ISO 639 code, a tag such as pt-BR, or an English name. Empty means: detect it."""
-        name = re.split(r"(?<=.)[-_.@(]", text.strip().lower(), maxsplit=1)[0].strip()  # Without region or script.
-        if name in _DETECT:
-            return "" if self.languages else "en"
-        for code in _codes(name):
-            if code in (self.languages or ["en"]):
-                return code
-        if not self.languages:
+        """The code of a request's `language`. Empty means: detect it."""
+        if self.languages:
+            return read_language(text, self.languages)
+        if find_language(text, ["en"]) is None:
             raise Unsupported("This model knows only English.", "language")
-        known = " ".join(self.languages)
-        raise InvalidRequest(f"Unknown language {quoted(text)}; use auto or one of {known}.", "language")
-
-
-def _codes(name: str) -> list[str]:
-    """The codes that Whisper may have for a language, the closest first. The last is that of its macrolanguage."""
-    given = _NAMES.get(name, name)
-    try:
-        standard = Language.get(given).language or ""
-    except LanguageTagError:
-        return []
-    return [given, _WHISPER_CODES.get(standard, standard), MACROLANGUAGES.get(standard, "")]
-
-
-def language_name(code: str) -> str:
-    return str(LANGUAGES.get(code, ""))
+        return "en"

@@ -1,10 +1,12 @@
 """Where each window of a recording starts, and which of its segments stand."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from triptych_common.errors import MediaBudgetExceeded
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
 from triptych_common.models.families.audio import WINDOW_SAMPLES
 from triptych_common.silence import is_steady_noise
@@ -15,6 +17,8 @@ _LEAST_ADVANCE = SAMPLE_RATE
 _OVERLAP_SAMPLES = 5 * SAMPLE_RATE  # The model overlooks speech that starts at the end of a window with no other.
 _PAUSE_FRAMES = 10  # Of loudness.
 _LEAD_FRAMES = 3
+_CUT_SEARCH_SAMPLES = 30 * SAMPLE_RATE
+_CUT_WEIGHTS = (1, 2, 3, 2, 1)  # A cut is judged with its neighbours, since a word has brief silences too.
 _SILENT_DB = -80
 _MUTED_DB = -60
 _NOISE_DB = -20  # Music may be as steady as noise, but is louder.
@@ -52,6 +56,27 @@ class Timeline:
             start = int(self._sounds[index] - _LEAD_FRAMES) * LOUDNESS_SAMPLES
         return range(start, min(start + WINDOW_SAMPLES, self._samples))
 
+    def cut_at_pauses(self, most_samples: int) -> list[range]:
+        """Windows that cover the recording exactly once. Each ends where the last part of its longest is quietest."""
+        quietness = np.frombuffer(self._loudness, np.uint8).astype(np.int32)
+        quietness = np.convolve(quietness, _CUT_WEIGHTS, "same")
+        cuts = [0]
+        while self._samples - cuts[-1] > most_samples:
+            latest = min(cuts[-1] + most_samples, self._samples - _LEAST_ADVANCE)
+            earliest = latest - min(most_samples // 2, _CUT_SEARCH_SAMPLES)
+            frames = range(latest // LOUDNESS_SAMPLES - 1, earliest // LOUDNESS_SAMPLES, -1)
+            cuts.append(max(frames, key=quietness.__getitem__) * LOUDNESS_SAMPLES + LOUDNESS_SAMPLES // 2)
+        return list(itertools.starmap(range, itertools.pairwise([*cuts, self._samples])))
+
+    def sound_in(self, window: range) -> range:
+        """The window without the silence at its ends. It is empty if there is nothing else."""
+        first, end = self._sounds.searchsorted([window.start // LOUDNESS_SAMPLES, window.stop / LOUDNESS_SAMPLES])
+        if first == end:
+            return range(0)
+        start = int(self._sounds[first]) * LOUDNESS_SAMPLES
+        stop = int(self._sounds[end - 1] + 1) * LOUDNESS_SAMPLES
+        return range(max(start, window.start), min(stop, window.stop))
+
     def is_noise(self, window: range) -> bool:
         """Whether the window's loudness shows no sign of a voice. One may still be buried in the noise."""
         frames = slice(window.start // LOUDNESS_SAMPLES, -(-window.stop // LOUDNESS_SAMPLES))
@@ -70,6 +95,13 @@ class Timeline:
         if whole and whole[-1].end >= window.start + _LEAST_ADVANCE:
             return whole, whole[-1].end
         return spans, self._samples if is_last else max(spans[-1].end, window.start + _LEAST_ADVANCE)
+
+
+def check_budget(audio_tokens: int, max_mm_tokens: int | None) -> None:
+    """The budget is for all of a recording's windows together."""
+    if max_mm_tokens is not None and audio_tokens > max_mm_tokens:
+        message = f"The audio needs {audio_tokens} tokens, but --max-mm-tokens is {max_mm_tokens}."
+        raise MediaBudgetExceeded(message, "file")
 
 
 def fastest_pace(tokens: Sequence[int], first_timestamp: int) -> float:

@@ -1,0 +1,180 @@
+"""A transcription's path through a model that also chats."""
+
+import asyncio
+import bisect
+import contextlib
+import dataclasses
+import pkgutil
+from collections import Counter
+from collections.abc import AsyncGenerator
+
+from triptych_common.media import SAMPLE_RATE, Modality, Size
+from triptych_llm.encoder.client import EncoderClient
+from triptych_llm.encoder.session import MediaSession
+from triptych_llm.engine.async_engine import AsyncEngine
+from triptych_llm.engine.detokenizer import Detokenizer
+from triptych_llm.engine.sequence_state import SequenceState
+from triptych_llm.engine.stop_checker import StopChecker
+from triptych_llm.inputs.prompt import PlacedMedia, Prompt
+from triptych_llm.request import SpeechRequest, Stopping
+from triptych_llm.serving.seeds import SeedSource
+from triptych_llm.serving.served_model import ChatConfig, ServedModel
+from triptych_llm.serving.speech.events import PartialText, Segment, SpeechEvent, Started, Transcript
+from triptych_llm.serving.speech.formats import TranscriptionFormat
+from triptych_llm.serving.speech.languages import read_language
+from triptych_llm.serving.speech.window_reader import WindowReader
+from triptych_llm.serving.speech.windows import Timeline, check_budget
+from triptych_llm.telemetry.request_stats import RequestStats
+from triptych_llm.usage import MediaReport, Usage
+from triptych_llm.worker.sampler import SamplerConfig
+
+_SHORT_WINDOW_S = 30
+_LEAST_WINDOW_S = 4
+# More than fast speech needs in a script that tokenizes badly. The context keeps this room, and a loop ends with it.
+_TEXT_TOKENS_PER_S = 20
+_SPARE_TOKENS = 32
+_UNSPACED_LANGUAGES = ("zh", "yue", "ja")
+
+_Frame = tuple[list[int], list[int]]  # The tokens before a window's embeddings, and after.
+
+
+class ChatTranscriber:
+    """Answers Transcribe with a chat model. Such a model gives no times, so each window is one segment."""
+
+    def __init__(
+        self, model: ServedModel, chat: ChatConfig, format_name: str, engine: AsyncEngine, encoders: EncoderClient
+    ) -> None:
+        """`format_name` is the family's `transcription`."""
+        assert model.processor
+        self._processor = model.processor
+        self._tokenizer = model.tokenizer
+        self._limits = model.limits
+        self._eos_token_ids = chat.eos_token_ids
+        self._engine = engine
+        self._encoders = encoders
+        self._seeds = SeedSource(model.seed)
+        self._format: TranscriptionFormat = pkgutil.resolve_name(f"{__package__}.{format_name}")(model.tokenizer)
+        self._placeholder_id = model.tokenizer.encode(model.processor.placeholders[Modality.AUDIO])[0]
+        lead_end = model.tokenizer.encode(self._format.lead_end)
+        self._lead_end_id = lead_end[0] if len(lead_end) == 1 else None
+
+    async def transcribe(self, request: SpeechRequest, stats: RequestStats) -> AsyncGenerator[SpeechEvent, None]:
+        """The request's events. Each window is heard alone, and has its own language unless one is given."""
+        request = dataclasses.replace(request, language=read_language(request.language, self._format.languages))
+        frame = await asyncio.to_thread(self._frame, request)
+        frame_tokens = sum(map(len, frame))
+        most_samples = self._longest_window_s(request, frame_tokens) * SAMPLE_RATE
+        text = ""
+        spoken = Counter[str]()  # Tokens, by language.
+        is_truncated = False
+        salt = request.cache_salt
+        with MediaSession(
+            self._encoders, [request.audio], stats.request_id, salt, stats, request.lora.adapter
+        ) as media:
+            (recording,) = await media.describe()
+            timeline = Timeline(recording)
+            windows = timeline.cut_at_pauses(most_samples)
+            audio_tokens = sum(self._audio_tokens(len(window)) for window in windows)
+            check_budget(audio_tokens, self._limits.max_mm_tokens)
+            stats.accept(Usage(len(windows) * frame_tokens, {Modality.AUDIO: audio_tokens}))
+            yield Started(stats.usage, recording.size.samples / SAMPLE_RATE)
+            for window in windows:
+                if not (sound := timeline.sound_in(window)):
+                    continue
+                reader = WindowReader(self._lead_end_id, expects_lead=not request.language)
+                start = len(text)
+                async with contextlib.aclosing(self._hear(request, frame, window, reader, media, stats)) as pieces:
+                    async for piece in pieces:
+                        language = request.language or self._format.language_in(reader.lead)
+                        if len(text) == start and text[-1:].strip() and language not in _UNSPACED_LANGUAGES:
+                            piece = " " + piece
+                        text += piece
+                        if request.partial_text:
+                            yield PartialText(piece, stats.usage)
+                is_truncated |= reader.is_truncated
+                if reader.text:
+                    spoken[language] += len(reader.token_ids)
+                    seconds = sound.start / SAMPLE_RATE, sound.stop / SAMPLE_RATE
+                    scores = reader.scores(request.sampling.temperature)
+                    yield Segment(
+                        *seconds, text[start:], reader.token_ids, window.start / SAMPLE_RATE, scores, stats.usage
+                    )
+        language = max(filter(None, spoken), key=spoken.__getitem__, default=request.language)
+        timings = stats.close("length" if is_truncated else "stop")
+        yield Transcript(text.strip(), language, stats.usage, timings, is_truncated)
+
+    def _frame(self, request: SpeechRequest) -> _Frame:
+        if self._tokenizer.surely_exceeds(request.prompt, most := self._limits.max_model_len):
+            raise self._limits.too_long(f"more than {most} tokens", "prompt")
+        return self._format.prompt(request)
+
+    def _audio_tokens(self, samples: int) -> int:
+        return self._processor.num_tokens(Size(samples=samples))
+
+    def _longest_window_s(self, request: SpeechRequest, frame_tokens: int) -> int:
+        """The model's own limit, or less if the context would not hold such a window with its text."""
+
+        def needed(seconds: int) -> int:
+            return frame_tokens + self._audio_tokens(seconds * SAMPLE_RATE) + _most_text_tokens(seconds * SAMPLE_RATE)
+
+        most_s = _SHORT_WINDOW_S if request.short_segments else self._format.max_window_s
+        choices = range(_LEAST_WINDOW_S, most_s + 1)
+        if not (num_fitting := bisect.bisect_right(choices, self._limits.max_model_len, key=needed)):
+            length = (
+                f"{frame_tokens} tokens of text, and with {_LEAST_WINDOW_S} s of speech it needs {needed(choices[0])}"
+            )
+            raise self._limits.too_long(length, "prompt" if request.prompt else "file")
+        return choices[num_fitting - 1]
+
+    async def _hear(
+        self,
+        request: SpeechRequest,
+        frame: _Frame,
+        window: range,
+        reader: WindowReader,
+        media: MediaSession,
+        stats: RequestStats,
+    ) -> AsyncGenerator[str, None]:
+        """The pieces of one window's text. It counts every token that is generated, as Generate does."""
+        sequence = self._sequence(request, self._prompt(frame, window), media)
+        before = stats.usage
+
+        def count(num_tokens: int) -> None:
+            cached = before.cached_tokens + (sequence.num_cached_tokens or 0)
+            stats.update(dataclasses.replace(before.with_more(num_tokens), cached_tokens=cached))
+
+        try:
+            async with self._engine.generate(sequence, media, stats) as batches:
+                async for tokens in batches:
+                    piece = reader.add(tokens)
+                    count(len(reader.token_ids))
+                    if piece:
+                        yield piece
+        finally:
+            count(sequence.num_output_tokens)
+
+    def _prompt(self, frame: _Frame, window: range) -> Prompt:
+        before, after = frame
+        size = Size(samples=len(window), first_sample=window.start)
+        count = self._processor.num_tokens(size)
+        report = MediaReport(Modality.AUDIO, count, size, downsized=False)
+        placed = PlacedMedia(size, range(len(before), len(before) + count), report)
+        return Prompt([*before, *[self._placeholder_id] * count, *after], [placed])
+
+    def _sequence(self, request: SpeechRequest, prompt: Prompt, media: MediaSession) -> SequenceState:
+        items = media.place(prompt.media)
+        seeded = self._seeds.seeded(request.sampling, prompt.token_ids, items)
+        return SequenceState(
+            prompt.token_ids,
+            items,
+            prompt.layout,
+            SamplerConfig(seeded, top_logprobs=0),
+            Detokenizer(self._tokenizer, ()),
+            StopChecker(Stopping(), self._eos_token_ids, _most_text_tokens(prompt.media[0].size.samples)),
+            request.cache_salt,
+            request.lora.number,
+        )
+
+
+def _most_text_tokens(samples: int) -> int:
+    return samples * _TEXT_TOKENS_PER_S // SAMPLE_RATE + _SPARE_TOKENS
