@@ -80,11 +80,10 @@ def prepare_tower(
         with _importing_audio_libraries(processor):
             weights = Weights(checkpoint.weight_files(family.is_tower_tensor), quantization_of(checkpoint))
             tower = load_tower(family, config, processor, weights, kernels, adapters)
+        tower.warm_up()
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    if kernels.device.type == "cpu":
-        tower.warm_up()
-    else:
+    if kernels.device.type != "cpu":
         tile = tower.blank_tile(largest=True)
         largest_batch = [tile] * max(1, _batch_bytes(settings, kernels) // tower.activation_bytes(tile))
         for fingerprint in tower.adapters.fingerprints:

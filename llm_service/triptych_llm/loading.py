@@ -37,6 +37,8 @@ def load_model(
     `load_lead_runner` is for rank 0 of several.
     """
     processor = media_processor(checkpoint, settings.mm_processor_kwargs, settings.media_io_kwargs)
+    if processor:
+        processor.prepare()
     adapters = adapters_of(settings, checkpoint)
     formats = read_text_formats(settings, checkpoint, processor, adapters)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from torch import Tensor
 from triptych_common.media import Size
 from triptych_encoder.towers.adapters import TowerAdapters
 
-Tile = NDArray[Any]
+Tile: TypeAlias = Any
 """The unit that a tower encodes independently, and so the unit of batching, caching and streaming.
 
-It is a square of an image, a whole image, a pair of frames or a window of samples.
+It is a square of an image, a whole image, a pair of frames or a window of samples. Only its tower looks inside it.
+To others it has just `nbytes`.
 """
 
 

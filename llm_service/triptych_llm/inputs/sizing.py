@@ -76,6 +76,7 @@ class MediaSizer:
             return Cost(processor.num_tokens(size), self._count_tokens(text) - len(runs) + sum(runs))
 
         originals = [_timed(processor, own, part) for own, part in zip(originals, request.media(), strict=True)]
+        processor = processor.among(originals)
         ladders = [_sizes(processor, original, part) for original, part in zip(originals, request.media(), strict=True)]
         costs = [[cost(own, size) for size in ladder] for own, ladder in zip(originals, ladders, strict=True)]
         least = total(ladder[-1] for ladder in costs)

@@ -15,13 +15,14 @@ HEADS = ("lm_head", "proj_out")
 TOKEN_TABLES = ("embed_tokens", "decoder.embed_tokens")
 
 _WRAPPERS = re.compile(r"^((base_model|_orig_mod|model|language_model|text_model)\.)*")
+_TOWER_WRAPPER = re.compile(r"(?<=^vision_tower\.)vision_model\.")  # Of CLIP and SigLIP, before transformers 5.
 _NEVER_RENAMED = ("Idefics3ForConditionalGeneration", "WhisperForConditionalGeneration")
 _MLLAMA_EXTRA_ROWS = 8
 
 
 def canonical(name: str) -> str:
     """A name without the wrappers in which peft and the versions of transformers differ: `layers.0.mlp.up_proj`."""
-    return _WRAPPERS.sub("", name)
+    return _TOWER_WRAPPER.sub("", _WRAPPERS.sub("", name))
 
 
 class Base:

@@ -24,6 +24,7 @@ class AudioProcessor(MediaProcessor):
     arguments = AudioArguments
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         self.placeholders = {Modality.AUDIO: "" if self.transcribes else "<|AUDIO|>"}
 
     @abstractmethod
@@ -55,7 +56,10 @@ class AudioProcessor(MediaProcessor):
         return len(self.windows(size))
 
     def num_tokens(self, size: Size) -> int:
-        return sum(self.window_tokens(len(window)) for window in self.windows(size))
+        return sum(self.tile_tokens(size))
+
+    def tile_tokens(self, size: Size) -> list[int]:
+        return [self.window_tokens(len(window)) for window in self.windows(size)]
 
 
 class WhisperProcessor(AudioProcessor):

@@ -46,6 +46,12 @@ class MediaProcessor(ABC):
     background: Color = b""  # Behind transparent pixels. If empty, the encoder chooses for each image.
     _server: Self | None = None  # Of a request's processor: the one whose settings are its ceilings.
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    def prepare(self) -> None:  # noqa: B027  # Most families have nothing to load.
+        """Loads whatever counting needs, so that no request waits for it. Raises StartupError."""
+
     @property
     def modalities(self) -> tuple[Modality, ...]:
         return tuple(self.placeholders)
@@ -78,6 +84,10 @@ class MediaProcessor(ABC):
         What exceeds the ceilings of `_server` raises InvalidRequest: here or, if it depends on the item, in `sizes`.
         """
 
+    def among(self, originals: Sequence[Size]) -> Self:
+        """The processor for a prompt with all of these items, where the others change how one is sized."""
+        return self
+
     def timed(self, frame_list: Size) -> Size:
         """A list of frames with the duration that these settings give it, since its file has none."""
         return frame_list
@@ -97,6 +107,10 @@ class MediaProcessor(ABC):
     def num_tiles(self, size: Size) -> int:
         """The number of pieces in which the item is encoded and streamed."""
         return 1
+
+    def tile_tokens(self, size: Size) -> list[int]:
+        """The number of embeddings that each tile gives."""
+        return [self.num_tokens(size) // self.num_tiles(size)] * self.num_tiles(size)
 
     def num_encoded_tokens(self, size: Size) -> int:
         """The tokens that the tower computes for the item, which its time follows. Some may be padding."""

@@ -1,0 +1,47 @@
+"""transformers' own processors for a checkpoint. They need no torchvision, and run no code from the checkpoint."""
+
+import inspect
+from typing import Any
+
+from triptych_common.errors import StartupError
+from triptych_common.models.checkpoint import Checkpoint
+
+
+def load_pretrained(checkpoint: Checkpoint, part: str = "processor") -> Any:
+    """Its `image_processor`, `feature_extractor` or `tokenizer`, or the whole `processor`. Raises StartupError.
+
+    The whole has no video processor, since each of those needs torchvision.
+    """
+    import transformers  # Only here, so that the commands start without it.
+
+    try:
+        return _load(transformers, checkpoint, part)
+    except Exception as error:  # Its loaders raise errors of many kinds.
+        cause = " ".join(str(error).split())[:300]
+        raise StartupError(f"cannot load the {part.replace('_', ' ')} of {checkpoint.name}: {cause}") from None
+
+
+def _load(transformers: Any, checkpoint: Checkpoint, part: str) -> Any:
+    match part:
+        case "image_processor":
+            return transformers.AutoImageProcessor.from_pretrained(
+                checkpoint.folder, backend="pil", trust_remote_code=False
+            )
+        case "feature_extractor":
+            return transformers.AutoFeatureExtractor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        case "tokenizer":
+            return transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        case "processor":
+            return _whole_processor(transformers, checkpoint)
+    return None
+
+
+def _whole_processor(transformers: Any, checkpoint: Checkpoint) -> Any:
+    stored = checkpoint.read_json("processor_config.json")
+    name = stored.get("processor_class") or checkpoint.read_json("preprocessor_config.json").get("processor_class")
+    usual = transformers.models.auto.processing_auto.PROCESSOR_MAPPING_NAMES.get(checkpoint.config["model_type"])
+    whole = getattr(transformers, name or usual)
+    options = {key: stored[key] for key in inspect.signature(whole.__init__).parameters if key in stored}
+    parts = {part: _load(transformers, checkpoint, part) for part in whole.get_attributes()}
+    without_video = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+    return without_video(**options | parts)

@@ -1,0 +1,5 @@
+"""The general tower, which runs any transformers model's own encoder."""
+
+from triptych_encoder.towers.general.tower import GeneralTower, Inputs
+
+__all__ = ["GeneralTower", "Inputs"]
