@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.stop_checker import FinishReason, StopChecker, StopReason
+from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.scheduler.encoder_inputs import EncoderInput
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.telemetry.request_stats import SequenceTimes
@@ -24,6 +25,8 @@ class TokenOutput(NamedTuple):
     finish_reason: FinishReason | None
     stop_reason: StopReason | None
     gap_s: float  # Since the token before, or zero.
+    reasoning: str = ""  # Like `text`, of the thinking that comes before it.
+    num_reasoning_tokens: int = 0  # Of the whole output so far.
 
 
 class SequenceState(Sequence):
@@ -51,6 +54,7 @@ class SequenceState(Sequence):
         self.forks: list[SequenceState] = []  # The request's other choices. They start once this prompt is computed.
         self.times = SequenceTimes()
         self.prompt_scores: dict[int, ScoredToken] = {}  # By token index.
+        self.reasoning: ReasoningParser | None = None  # If the output may think. Stop strings see only its answer.
         self._detokenizer = detokenizer
         self._stop_checker = stop_checker
 
@@ -62,6 +66,7 @@ class SequenceState(Sequence):
         other.forks = []
         other.times = SequenceTimes()
         other.prompt_scores = {}
+        other.reasoning = copy.copy(self.reasoning)
         other._detokenizer = copy.copy(self._detokenizer)
         other._stop_checker = copy.copy(self._stop_checker)
         self.forks.append(other)
@@ -69,6 +74,10 @@ class SequenceState(Sequence):
     @property
     def with_forks(self) -> list["SequenceState"]:
         return [self, *self.forks]
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self.reasoning.num_tokens if self.reasoning else 0
 
     def add_prompt_scores(self, scores: abc.Sequence[ScoredToken]) -> None:
         """Takes those of the first tokens that are `unscored`."""
@@ -83,7 +92,11 @@ class SequenceState(Sequence):
         text = self._detokenizer.add(token_id) if is_in_text else ""
         if checker.finish_reason:
             text += self._detokenizer.flush()
+        reasoning = ""
+        if self.reasoning:
+            reasoning, text = self.reasoning.add(token_id, text, is_last=checker.finish_reason is not None)
         text = checker.add_text(text)
         logprobs = sampled.logprobs if is_in_text else ()
         gap_s = self.times.add_token(now)
-        return TokenOutput(self.choice, token_id, text, logprobs, checker.finish_reason, checker.stop_reason, gap_s)
+        ending = checker.finish_reason, checker.stop_reason
+        return TokenOutput(self.choice, token_id, text, logprobs, *ending, gap_s, reasoning, self.num_reasoning_tokens)

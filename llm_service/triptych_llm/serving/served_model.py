@@ -7,6 +7,7 @@ from triptych_common.models.adapters import Adapter
 from triptych_common.models.families import MediaProcessor
 from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.prompt import PromptLimits
+from triptych_llm.reasoning.parser import Markers
 from triptych_llm.request import SamplingParams
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 from triptych_llm.structured_output.call_format import CallFormat
@@ -24,6 +25,7 @@ class ChatConfig:
     default_max_tokens: int | None
     eos_token_ids: frozenset[int]
     max_tokens: int | None = None  # No answer is longer, whatever its request asks.
+    reasoning: Markers | None = None  # If the model thinks.
 
 
 @dataclass(frozen=True)
