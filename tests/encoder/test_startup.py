@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support.families import every
 from support.stack import running_encoder
-from support.towers import FAMILIES
 from triptych.v1 import encoder_pb2 as pb
 from triptych.v1 import encoder_pb2_grpc
 from triptych_common import cpus
@@ -90,7 +90,7 @@ def test_a_gpu_times_a_whole_warm_run():
     assert tower.measured_tile_s(on_cpu=False) == pytest.approx(1.0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every("media", chats=None))
 def test_a_tower_states_its_blocks_and_its_typical_tiles_tokens(tiny, family):
     tower = prepared_tower(tiny(family))
     tile, num_tokens = tower.typical_tile()

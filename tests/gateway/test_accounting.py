@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from support import media
 from support.calls import eventually, request
+from support.families import TABLE, every
 from support.pictures import noise
 from support.processes import free_ports
 from support.recordings import sound, wav
@@ -20,23 +21,19 @@ from triptych_common import errors
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
-# One family that cuts images into tiles, and one that resizes images and video. The others are slow tests.
-FAMILIES = [
-    pytest.param(family, marks=() if family in ("smolvlm", "qwen3-vl") else pytest.mark.slow)
-    for family in media.CHAT_FAMILIES
-]
 
 
 def random_item(family, rng):
     seed, width, height = rng.randrange(3), rng.randint(1, 400), rng.randint(1, 400)
-    if family == "qwen2-audio":
+    takes = TABLE[family].media
+    if "audio" in takes and ("image" not in takes or rng.random() < 0.3):
         return media.audio(seed, rng.uniform(0.05, 4))
-    if family.endswith("-vl") and rng.random() < 0.4:
+    if "video" in takes and rng.random() < 0.4:
         return media.video(seed, 8 + width // 2, 8 + height // 2, rng.randint(1, 30), rng.choice((1, 4, 25)))
     return noise(seed, width, height)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every("media", quick=["smolvlm", "qwen3-vl"]))  # Tiles, and resizing.
 async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family, usage_log):
     rng = random.Random(family)
     usages = []
@@ -70,7 +67,7 @@ async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family,
     assert total("request_success_total", finished_reason="length") == total("e2e_request_latency_seconds_count") == 20
     assert total("inter_token_latency_seconds_count") == total("generation_tokens_total") - 20
     assert total("request_failure_total", code="media_budget_exceeded") == refused > 0
-    assert bool(shrunk) == (family != "qwen2-audio")
+    assert bool(shrunk) == ("image" in TABLE[family].media and TABLE[family].shrinks)
 
 
 async def test_a_budget_is_nearly_filled_and_a_video_keeps_its_shape(tiny):

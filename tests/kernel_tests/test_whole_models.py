@@ -10,12 +10,14 @@ from safetensors.torch import load_file, save_file
 from support import checkpoints, oracle, towers
 from support.backends import BACKENDS, assert_close, make_kernels
 from support.decoders import chunk, load_decoder, open_folder
-from support.towers import IMAGES, SOUND, Source, run_tower
+from support.families import TABLE, every
+from support.towers import IMAGES, SOUND, Source, item_of, run_tower
 from triptych_common.media import Detail, Size
 from triptych_common.models.families import family_of, media_processor
 from triptych_common.settings import LlmSettings
 from triptych_encoder.towers import load_tower
 from triptych_llm import models
+from triptych_llm.inputs.prompt import Prompt
 from triptych_llm.layers.scope import Scope
 from triptych_llm.loading import load_model
 from triptych_llm.request import MediaPart, Message, Request
@@ -33,7 +35,6 @@ TEXT_MODELS = {
     "qwen2-window": ("qwen2", WINDOW),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}}),
 }
-MEDIA = dict.fromkeys(("smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "mllama"), IMAGES) | {"qwen2-audio": [SOUND]}
 INTERPRETED = ("interpreted-float32", "interpreted-float16")
 EVERY_BACKEND = [
     *(pytest.param(each, marks=pytest.mark.slow) if each in INTERPRETED else each for each in BACKENDS),
@@ -46,7 +47,8 @@ def build_prompt(folder, parts):
     content = [p if isinstance(p, str) else MediaPart(p.original.modality, b"", Detail.HIGH, "") for p in parts]
     request = Request((Message("user", tuple(content)),))
     prompts = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 24), open_folder(folder)[0])[0].task.prompts
-    return prompts.build(request, prompts.outline(request), [p.original for p in parts if isinstance(p, Source)])
+    outline, originals = prompts.outline(request), [p.original for p in parts if isinstance(p, Source)]
+    return prompts.build(request, outline, originals) if originals else Prompt(outline.token_ids)
 
 
 def encode(folder, kernels, sources, sizes):
@@ -78,15 +80,19 @@ def test_text_model(tmp_path, name):
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-@pytest.mark.parametrize("family", MEDIA)
+@pytest.mark.parametrize("family", every())
 def test_chat_model(tiny, family, backend):
     if backend == "interpreted-float32" and family != "smolvlm":
         pytest.skip("the interpreter is slow, and float16 runs the same code")
-    folder, kernels, sources = tiny(family), make_kernels(backend), [Source(item) for item in MEDIA[family]]
-    prompt = build_prompt(folder, [*sources, "What is it?"])
-    embeddings = encode(folder, kernels, sources, [item.size for item in prompt.media])
+    folder, kernels, takes = tiny(family), make_kernels(backend), TABLE[family].media
+    images = IMAGES[1:] if backend in INTERPRETED and not TABLE[family].quick else IMAGES
+    items = [*(images if "image" in takes else ()), *([SOUND] if "audio" in takes else ())]
+    opening, question = (["Look:"], "What is it, do you think?") if items else ([], "What is a cat, do you think?")
+    sources = [Source(item) for item in items]
+    prompt = build_prompt(folder, [*opening, *sources, question])
+    embeddings = encode(folder, kernels, sources, [item.size for item in prompt.media]) if items else []
     media = [MediaEmbeddings(item.token_indices, each) for item, each in zip(prompt.media, embeddings, strict=True)]
-    expected = oracle.logits(folder, oracle.inputs(folder, [*MEDIA[family], "What is it?"]))
+    expected = oracle.logits(folder, oracle.inputs(folder, [*opening, *items, question]))
     check_decoder(folder, kernels, prompt.token_ids, expected, media, prompt.layout)
 
 
@@ -171,7 +177,7 @@ def test_a_block_that_overflows_float16_is_clamped(tiny, tmp_path, backend, fami
             value[:2, 0] = torch.tensor([4000, -4000])
 
     folder = edited(tiny(family), tmp_path / "edited", edit)
-    source = Source(MEDIA.get(family, [SOUND])[0])
+    source = Source(item_of(family))
     size = media_processor(open_folder(folder)[0]).sizes(source.original, Detail.HIGH)[0]
     (expected,) = encode(folder, make_kernels("reference-float32"), [source], [size])
     (actual,) = encode(folder, make_kernels(backend), [source], [size])
@@ -227,13 +233,13 @@ def claimed_tensors(folder):
     return of_tower.read, of_decoder.read
 
 
-@pytest.mark.parametrize("family", [*MEDIA, "whisper"])
+@pytest.mark.parametrize("family", every("media", chats=None))
 def test_each_tensor_is_claimed_by_exactly_one_service(tiny, family):
     of_tower, of_decoder = claimed_tensors(tiny(family))
     assert not of_tower & of_decoder and of_tower | of_decoder == set(open_folder(tiny(family))[2].names)
 
 
-@pytest.mark.parametrize("family", sorted(MEDIA.keys() - {"smolvlm"}))
+@pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen2-audio", "mllama"])
 def test_the_claimed_tensors_are_those_of_the_real_release(tiny, family):
     real = set(checkpoints.require_real_file(family, "tensor_names.txt").read_text().split())
     claimed = {

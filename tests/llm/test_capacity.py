@@ -7,6 +7,7 @@ import pytest
 from support import media
 from support.calls import request
 from support.decoders import cache_spec
+from support.families import TABLE, every
 from support.pictures import noise
 from support.plans import planned
 from support.rest import CHAT, body, error_of, running_gateway
@@ -14,10 +15,11 @@ from support.stack import Lockstep, running_llm
 from triptych_kernels.weights import Weights
 
 
-@pytest.mark.parametrize("family", [*media.CHAT_FAMILIES, "whisper", "llama"])
+@pytest.mark.parametrize("family", every(chats=None))
 async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family):
     folder = tiny(family)
-    extra = {"qwen2-audio": {"audio_seconds": 3}, "whisper": {}, "llama": {}}.get(family, {"images": 2})
+    takes = TABLE[family].media if TABLE[family].chats else ()
+    extra = {"images": 2} if "image" in takes else {"audio_seconds": 3} if takes else {}
     workload = {"prompt_tokens": 40, "output_tokens": 60, **extra}
     line = " ".join(f"--{name} {value}" for name, value in workload.items())
     result = planned(folder, f"--device cpu --kv-cache-memory 4MiB --min-output-tokens 8 {line}")
@@ -34,7 +36,7 @@ async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family
     assert live["tokens_per_second_per_request"] and live["first_token_ms"]  # test_forecast.py checks their values.
 
 
-@pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl"])
+@pytest.mark.parametrize("family", every("video", quick=["qwen2-vl", "qwen3-vl"]))
 async def test_a_planned_video_has_the_tokens_of_a_real_one(tiny, family):
     clip = media.video(0, width=100, height=60, frames=90, fps=30)
     async with running_llm(tiny(family)) as llm, running_gateway(llm.address) as http:

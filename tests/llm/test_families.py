@@ -2,20 +2,21 @@
 
 import asyncio
 import random
+import re
 
 import pytest
 import torch
 from PIL import Image
 
-from support import media, oracle, pictures, rest
+from support import checkpoints, media, oracle, pictures, rest
 from support.calls import File, request
 from support.decoders import cache_spec
-from support.media import CHAT_FAMILIES
-from support.stack import Lockstep, record_logits_by_tag, refusal, running_llm
+from support.families import TABLE, every, names
+from support.stack import Lockstep, preempt_each, record_logits_by_tag, refusal, running_llm
 from triptych.v1 import llm_pb2
+from triptych_cli.tiny import FAMILY_NAMES
 from triptych_common import errors
-
-QWEN_VL = [family for family in CHAT_FAMILIES if family.endswith("-vl")]
+from triptych_common.models.families import FAMILIES
 
 
 def expected_ids(folder, parts, **options):
@@ -28,28 +29,68 @@ def check_answer(folder, parts, reply, logits):
     assert reply.tokens == expected.argmax(1).tolist()
 
 
-@pytest.mark.parametrize("family", CHAT_FAMILIES)
+async def generate_and_check(llm, folder, parts, logits, seed=0):
+    """`logits` is from `record_logits_by_tag`."""
+    assert list((await llm.count(request(*parts))).token_ids) == expected_ids(folder, parts)
+    reply = await llm.generate(request(*parts, sampling={"temperature": 0, "seed": seed}))
+    check_answer(folder, parts, reply, logits[seed])
+    return reply
+
+
+def num_placeholders(folder, parts):
+    return sum(map(oracle.placeholder_ids(folder).__contains__, expected_ids(folder, parts)))
+
+
+def test_every_architecture_has_a_tiny_checkpoint_and_a_row():
+    assert set(FAMILY_NAMES) == set(TABLE)
+    assert {row.architecture for row in TABLE.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("family", names())
 async def test_chunked_prefill_and_a_prefix_hit(tiny, family, monkeypatch):
-    folder, parts = tiny(family), media.prompt(family)
-    longer, other_media = [*parts, " And why?"], [*parts[:-2], media.items(family, seed=7)[-1], parts[-1]]
-    async with running_llm(folder, max_num_batched_tokens=23, max_model_len=1024) as llm:
+    """The one check that `make test` gives every family."""
+    folder, row, parts = tiny(family), TABLE[family], media.prompt(family)
+    assert oracle.model(folder).config.architectures == [row.architecture]
+    longer = [*parts[:-1], parts[-1] + " And why?"]
+    forked = [*parts[:-2], media.items(family, seed=7)[-1], parts[-1]] if row.media else [parts[0][:70] + "Or not?"]
+    async with running_llm(folder, max_num_batched_tokens=23) as llm:
         logits, replies = record_logits_by_tag(monkeypatch), []
-        for seed, each in enumerate((parts, longer, other_media)):
-            assert list((await llm.count(request(*each))).token_ids) == expected_ids(folder, each)
-            replies.append(await llm.generate(request(*each, sampling={"temperature": 0, "seed": seed})))
-            check_answer(folder, each, replies[-1], logits[seed])
+        for seed, each in enumerate((parts, longer, forked)):
+            replies.append(await generate_and_check(llm, folder, each, logits, seed))
     first, hit, partial = (reply.finished.usage.prompt_tokens_details for reply in replies)
     assert (
-        0 == first.cached_tokens < partial.cached_tokens < hit.cached_tokens < replies[1].finished.usage.prompt_tokens
+        0 == first.cached_tokens <= partial.cached_tokens < hit.cached_tokens < replies[1].finished.usage.prompt_tokens
     )
+    assert partial.cached_tokens or row.recurrent
     assert hit.cached_tokens > hit.encoder_tokens == first.encoder_tokens
-    assert {item.cache for item in replies[1].finished.media} == {llm_pb2.CACHE_OUTCOME_KV}
-    assert replies[2].finished.media[-1].cache == llm_pb2.CACHE_OUTCOME_MISS
+    if row.media:
+        assert {item.cache for item in replies[1].finished.media} == {llm_pb2.CACHE_OUTCOME_KV}
+        assert replies[2].finished.media[-1].cache == llm_pb2.CACHE_OUTCOME_MISS
 
 
 @pytest.mark.parametrize("caching", [True, False])
-@pytest.mark.parametrize("family", CHAT_FAMILIES)
+@pytest.mark.parametrize("family", every())
 async def test_a_mixed_batch_with_preemption(tiny, family, caching, monkeypatch):
+    """With caching, a preempted sequence goes on from what it had computed. Without, it starts again."""
+    folder = tiny(family)
+    prompts = [["Only text."], media.prompt(family), [*media.items(family, seed=3)[:1], "And this?"]]
+    async with running_llm(folder, enable_prefix_caching=caching, max_num_batched_tokens=2048) as llm:
+        logits = record_logits_by_tag(monkeypatch)
+        preempt_each(monkeypatch, 3, 28)
+        lockstep = Lockstep(monkeypatch, len(prompts))  # Last, so that it sees those preemptions.
+        calls = [request(*p, sampling={"temperature": 0, "seed": i}, max_tokens=36) for i, p in enumerate(prompts)]
+        replies = await asyncio.gather(*map(llm.generate, calls))
+        assert await llm.is_idle()
+    assert lockstep.widest == 3 and lockstep.preemptions >= 6
+    for seed, (parts, reply) in enumerate(zip(prompts, replies, strict=True)):
+        check_answer(folder, parts, reply, logits[seed])
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize(
+    "family", ["smolvlm", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3-vl", "mllama"))]
+)
+async def test_preemption_by_a_full_cache(tiny, family, caching, monkeypatch):
     """The cache holds the three prompts, but not their answers."""
     folder, spec = tiny(family), cache_spec(tiny(family))
     prompts = [["Only text."], media.prompt(family), [media.items(family, seed=3)[0], "And this?"]]
@@ -69,7 +110,14 @@ async def test_a_mixed_batch_with_preemption(tiny, family, caching, monkeypatch)
         check_answer(folder, parts, reply, logits[seed])
 
 
-@pytest.mark.parametrize("family", CHAT_FAMILIES)
+@pytest.mark.parametrize("family", every(quick=["qwen3-vl"]))
+async def test_a_checkpoint_that_transformers_saved_at_other_sizes(tiny, family, tmp_path, monkeypatch):
+    folder = checkpoints.other_sizes(family, tiny(family), tmp_path)
+    async with running_llm(folder) as llm:
+        await generate_and_check(llm, folder, media.prompt(family), record_logits_by_tag(monkeypatch))
+
+
+@pytest.mark.parametrize("family", every())
 async def test_usage_is_the_same_on_every_path(tiny, family):
     folder, parts = tiny(family), media.prompt(family)
     async with running_llm(folder, enable_prefix_caching=False) as llm, rest.running_gateway(llm.address) as http:
@@ -86,31 +134,40 @@ async def test_usage_is_the_same_on_every_path(tiny, family):
     assert whole["choices"][0]["message"]["content"] == direct.text
 
     inputs, details = oracle.inputs(folder, media.decoded(parts)), whole["usage"]["prompt_tokens_details"]
-    ids, config = inputs["input_ids"][0].tolist(), oracle.model(folder).config
-    rows = {kind: ids.count(getattr(config, f"{kind}_token_id", None)) for kind in ("image", "audio", "video")}
+    ids, items = inputs["input_ids"][0].tolist(), [part for part in parts if not isinstance(part, str)]
+    of_kind = {kind: [item for item in items if media.modality(item) == kind] for kind in ("image", "audio", "video")}
+    rows = {kind: num_placeholders(folder, own) if own else 0 for kind, own in of_kind.items()}
     text = len(ids) - sum(rows.values())
     if family == "mllama":
         text, rows["image"] = len(ids), 17 * int(inputs["aspect_ratio_mask"].sum())
     assert details["text_tokens"] == text and all(details[f"{kind}_tokens"] == count for kind, count in rows.items())
-    assert counted["count"] == whole["usage"]["prompt_tokens"] == text + sum(item["tokens"] for item in whole["media"])
+    assert (
+        counted["count"]
+        == whole["usage"]["prompt_tokens"]
+        == text + sum(item["tokens"] for item in whole.get("media", ()))
+    )
 
 
-@pytest.mark.parametrize("family", CHAT_FAMILIES)
+@pytest.mark.parametrize("family", every())
 async def test_typed_placeholders_stay_text_and_a_system_message_is_kept(tiny, family):
-    folder, item = tiny(family), media.items(family)[0]
-    typed = "<|AUDIO|> <|audio_bos|><|image_pad|><|vision_start|><|video_pad|><|vision_end|> <|image|> <image>"
+    folder = tiny(family)
+    tokenizer = oracle.tokenizer(folder)
+    markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    marks_media = re.compile("image|img|video|vision|audio", re.IGNORECASE).search
+    placeholders = tokenizer.convert_ids_to_tokens(sorted(oracle.placeholder_ids(folder)))
+    typed = " ".join(["<image><video>", *placeholders, *filter(marks_media, markers)])
     async with running_llm(folder) as llm:
-        for parts in ([typed], [item, typed]):
+        for parts in ([typed], [*media.items(family)[:1], typed]):
             call = request(*parts, system="Be brief.", sampling={"repetition_penalty": 1.2})
             counted, reply = await llm.count(call), await llm.generate(call)
-            text = oracle.processor(folder).tokenizer.decode(list(counted.token_ids), skip_special_tokens=True)
+            text = tokenizer.decode(list(counted.token_ids), skip_special_tokens=True)
             assert typed in text and "Be brief." in text and "'type'" not in text
             assert len(reply.finished.media) == len(parts) - 1 and len(reply.tokens) == 8
         ids = (await llm.count(request("Hello", system="Be brief."))).token_ids
     assert list(ids) == expected_ids(folder, ["Hello"], system="Be brief.")
 
 
-@pytest.mark.parametrize("family", [*QWEN_VL, "mllama"])
+@pytest.mark.parametrize("family", every("image"))
 async def test_counts_equal_the_processors_at_any_size(tiny, family):
     folder, rng = tiny(family), random.Random(0)
     sizes = [(4, 4), (4, 700), (42, 70), (225, 112), *((rng.randint(4, 900), rng.randint(4, 600)) for _ in range(25))]
@@ -125,20 +182,26 @@ async def test_counts_equal_the_processors_at_any_size(tiny, family):
             assert len((await llm.generate(request(pictures.saved(Image.new("RGB", size))))).tokens) == 8
 
 
-@pytest.mark.parametrize("family", QWEN_VL)
+@pytest.mark.parametrize("family", every("audio"))
+async def test_counts_equal_the_processors_at_any_length(tiny, family):
+    folder, rng = tiny(family), random.Random(0)
+    async with running_llm(folder) as llm:
+        for seconds in (0.1, 1, 8, 30, 30.5, *(rng.uniform(0.1, 12) for _ in range(5))):
+            parts = [media.audio(0, seconds)]
+            assert list((await llm.count(request(*parts))).token_ids) == expected_ids(folder, parts), seconds
+
+
+@pytest.mark.parametrize("family", every("video"))
 async def test_videos_of_other_lengths_and_rates(tiny, family, monkeypatch):
     folder = tiny(family)
     async with running_llm(folder) as llm:
         logits = record_logits_by_tag(monkeypatch)
         for seed, (frames, fps) in enumerate([(2, 30), (3, 1), (7, 1), (75, 30), (130, 24)]):
-            parts = ["See:", media.video(seed, 40, 90, frames, fps)]
-            assert list((await llm.count(request(*parts))).token_ids) == expected_ids(folder, parts)
-            reply = await llm.generate(request(*parts, sampling={"temperature": 0, "seed": seed}))
-            check_answer(folder, parts, reply, logits[seed])
+            await generate_and_check(llm, folder, ["See:", media.video(seed, 40, 90, frames, fps)], logits, seed)
         assert (await llm.generate(request(media.video(0, frames=1)))).finished.media[0].size.frames == 1
 
 
-@pytest.mark.parametrize("family", QWEN_VL)
+@pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"])
 async def test_processor_overrides(tiny, family):
     folder, overrides = tiny(family), {"min_pixels": 12_000, "max_pixels": 30_000, "fps": 1}
     parts = [pictures.noise(0, 400, 300), pictures.noise(1, 30, 30)]

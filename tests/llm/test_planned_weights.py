@@ -6,17 +6,15 @@ import types
 import pytest
 import torch
 
-from support import media
 from support.adapters import read_adapters, write_adapter
 from support.decoders import load_decoder
+from support.families import TABLE, every
 from support.plans import planned
 from support.quantized import quantize
 from support.towers import load_tower
 from triptych_kernels.reference import ReferenceKernels
 from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.parallel import TensorParallel
-
-FAMILIES = [*media.CHAT_FAMILIES, "whisper", "llama"]
 
 
 def card_kernels(int8=False):
@@ -49,9 +47,9 @@ def assert_ranks_hold_what_is_planned(folder, size, line="", int8=False, toleran
     assert len(devices) == size
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every(chats=None))
 def test_each_rank_of_a_float_checkpoint(tiny, family):
-    for size in (1, 2):
+    for size in (1,) if "ranks" in TABLE[family].refuses else (1, 2):
         assert_ranks_hold_what_is_planned(tiny(family), size)
 
 

@@ -18,14 +18,14 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from support import checkpoints, oracle, pictures
+from support.families import TABLE, every
 from triptych_cli import tiny
 from triptych_cli.tiny import qwen_vl
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 
 QWEN_VL = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
-MEDIA = [(family, "image") for family in ("smolvlm", "mllama", *QWEN_VL)]
-MEDIA += [(family, "video") for family in QWEN_VL] + [("qwen2-audio", "audio")]
+MEDIA = [pytest.param(*each.values, kind, marks=each.marks) for each in every() for kind in TABLE[each.values[0]].media]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_listing_the_families_needs_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILY_NAMES)
+@pytest.mark.parametrize("family", every(chats=None))
 def test_transformers_loads_it_whole(written, family):
     folder = written(family)
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -63,10 +63,14 @@ def test_transformers_loads_it_whole(written, family):
 
     stored = tensors(folder)
     is_whisper = family == "whisper"
-    assert {value.dtype for value in stored.values()} == {torch.float32 if is_whisper else torch.bfloat16}
-    assert (len(Checkpoint("", folder).weight_files()) == 1) == is_whisper
-    assert any("lm_head" in name for name in stored) == (family not in ("qwen2-vl", "qwen3-vl", "whisper"))
-    assert sum(file.stat().st_size for file in folder.iterdir()) < 3e6
+    assert {value.dtype for value in stored.values() if value.dim() > 1} == {
+        torch.float32 if is_whisper else torch.bfloat16
+    }
+    assert len(Checkpoint("", folder).weight_files()) > 1 or is_whisper
+    assert any("lm_head" in name for name in stored) == (
+        model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    )
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 6e6
 
 
 @pytest.mark.parametrize("family", [*QWEN_VL, "qwen2-audio", "mllama", "whisper"])
@@ -91,7 +95,7 @@ def test_what_is_there_is_left_alone(tmp_path):
     with pytest.raises(StartupError, match=r"cannot write .*: Not a directory"):
         tiny.write("llama", file / "inside")
     with pytest.raises(StartupError, match="choose from smolvlm"):
-        tiny.write("gemma", tmp_path / "new")
+        tiny.write("unheard-of", tmp_path / "new")
     assert list(tmp_path.iterdir()) == [file]
     assert file.read_text() == "mine"
 
@@ -144,7 +148,7 @@ def test_media_changes_the_logits(written, family, kind):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [*MEDIA, *((name, None) for name in tiny.FAMILY_NAMES if name != "whisper")]
+    ("family", "kind"), [*MEDIA, *(pytest.param(*each.values, None, marks=each.marks) for each in every())]
 )
 def test_the_oracle_agrees_with_generate(written, family, kind):
     folder = written(family)

@@ -6,8 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 
+from support import oracle
+from support.families import TABLE
 from triptych_cli.tiny import vocabulary, write
+from triptych_cli.tiny.files import random_model
 from triptych_cli.tiny.smolvlm import TILE, TOKENS_PER_TILE
 from triptych_cli.tiny.smolvlm import write_smolvlm as write_idefics3
 from triptych_cli.tiny.templates import PARTS_TEMPLATE, STRING_TEMPLATE
@@ -20,6 +24,7 @@ __all__ = [
     "TILE",
     "TOKENS_PER_TILE",
     "byte_tokenizer",
+    "other_sizes",
     "real_file",
     "require_real_file",
     "tiny",
@@ -61,4 +66,30 @@ def tiny(family, folder, seed=0):
     write(family, folder, seed)
     if template := real_file(family, "chat_template.json"):
         shutil.copyfile(template, folder / template.name)
+    return folder
+
+
+def other_sizes(family, source, folder):
+    """A model like the tiny one in `source`, but wider. transformers itself saves it and its processor.
+
+    The heads keep their width, since rotary sections must add up to it.
+    """
+    config = transformers.AutoConfig.from_pretrained(source)
+    text = config.get_text_config()
+    width = text.hidden_size
+    for tower in (getattr(config, name) for name in config.sub_configs if getattr(config, name) not in (text, None)):
+        outputs = ("out_hidden_size", "output_dim", *(["hidden_size"] if hasattr(tower, "embed_dim") else []))
+        tower.update({name: 2 * width for name in outputs if getattr(tower, name, None) == width})
+    text.hidden_size *= 2
+    text.num_attention_heads *= 2
+    for name in ("intermediate_size", "moe_intermediate_size", "vocab_size"):
+        if isinstance(getattr(text, name, None), int):
+            setattr(text, name, getattr(text, name) + 24)
+    for path, value in TABLE[family].other_sizes.items():
+        *parents, name = path.split(".")
+        setattr(functools.reduce(getattr, parents, config), name, value)
+    model = random_model(getattr(transformers, config.architectures[0]), config, seed=1)
+    model.generation_config = oracle.model(source).generation_config
+    model.save_pretrained(folder)
+    oracle.processor(source).save_pretrained(folder)
     return folder

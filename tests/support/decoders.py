@@ -45,7 +45,7 @@ def chunk(start, token_ids, block_table, needs_logits=True, layout=None, media=(
     return ChunkInput(own, layout or Layout(), media)
 
 
-def logits_of(decoder):
+def logits_of(decoder, adapter=0):
     """Of a prefill and a decode beside a second prompt. A model that cross-attends gets 20 embeddings."""
     layout = Layout()
     media = []
@@ -55,9 +55,10 @@ def logits_of(decoder):
         media.append(MediaEmbeddings(range(20), embeddings))
     tokens = [0] * layout.cross_len + TOKENS
     runner = ModelRunner(decoder, 16, 16)
-    first = runner.execute([chunk(0, tokens[:-1], range(8), True, layout, media)])
-    decode = chunk(len(tokens) - 1, tokens[-1:], range(8), True, layout)
-    return torch.cat([first, runner.execute([decode, chunk(0, tokens[:-30], range(8, 16), True, layout, media)])])
+    first = runner.execute([chunk(0, tokens[:-1], range(8), True, layout, media, adapter)])
+    decode = chunk(len(tokens) - 1, tokens[-1:], range(8), True, layout, (), adapter)
+    second = chunk(0, tokens[:-30], range(8, 16), True, layout, media, adapter)
+    return torch.cat([first, runner.execute([decode, second])])
 
 
 def expected_logits(folder):

@@ -1,26 +1,27 @@
-"""What transformers gives, in float32. Llama 3.2 Vision is corrected to what Meta's code gives."""
+"""What transformers gives, in float32. What is peculiar to a family is in its row of families.py."""
 
 import functools
+import inspect
 import io
 import json
+import pkgutil
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.video_utils import VideoMetadata
 
-from support.oracle_mllama import follow_meta
+from support import families
 from support.oracle_video import video_processor
 
 _RATE = 16000
 _WINDOW = 30 * _RATE
 _TOO_SHORT_FOR_AN_EMBEDDING = 320  # Samples.
-_QWEN_VL = {"qwen2_vl": "Qwen2VLProcessor", "qwen2_5_vl": "Qwen2_5_VLProcessor", "qwen3_vl": "Qwen3VLProcessor"}
 
 
 @dataclass
@@ -37,6 +38,9 @@ class Video:
     frames: np.ndarray  # All of them: uint8 [count, height, width, 3]
     fps: float
 
+    def metadata(self):
+        return VideoMetadata(total_num_frames=len(self.frames), fps=self.fps, duration=len(self.frames) / self.fps)
+
 
 _PART_TYPES = {bytes: "image", Audio: "audio", Video: "video"}
 
@@ -45,67 +49,100 @@ def _config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def _row(folder):
+    return families.row_of(_config(folder)["architectures"][0])
+
+
 @functools.cache
 def model(folder):
     kind = getattr(transformers, _config(folder)["architectures"][0])
     loaded = kind.from_pretrained(folder, dtype=torch.float32).eval()
-    if loaded.config.model_type == "mllama":
-        follow_meta(loaded)
+    if correction := _row(folder).correction:
+        pkgutil.resolve_name(f"support.{correction}")(loaded)
     return loaded
 
 
 @functools.cache
 def processor(folder):
-    """The model's processor or tokenizer. AutoProcessor's choice would depend on whether torchvision is there."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    """The model's processor, or a text model's tokenizer. It resamples with Pillow, even if torchvision is there."""
+    if not _row(folder).media:
+        return transformers.AutoTokenizer.from_pretrained(folder)
     model_type = _config(folder)["model_type"]
-    if not (folder / "preprocessor_config.json").exists():
-        return tokenizer
-    if model_type in ("whisper", "qwen2_audio"):
-        kind = transformers.WhisperProcessor if model_type == "whisper" else transformers.Qwen2AudioProcessor
-        return kind(transformers.WhisperFeatureExtractor.from_pretrained(folder), tokenizer)
     stored, _ = transformers.ProcessorMixin.get_processor_dict(folder)
-    options = {name: stored[name] for name in ("image_seq_len", "chat_template") if name in stored}
-    if model_type == "mllama":
-        return transformers.MllamaProcessor(MllamaImageProcessorPil.from_pretrained(folder), tokenizer, **options)
-    if model_type in _QWEN_VL:
+    kind = getattr(transformers, stored.pop("processor_class", None) or PROCESSOR_MAPPING_NAMES[model_type])
+    loaders = {
+        "tokenizer": transformers.AutoTokenizer.from_pretrained,
+        "image_processor": functools.partial(AutoImageProcessor.from_pretrained, backend="pil"),
+        "video_processor": functools.partial(video_processor, processor_class=kind),
+        "feature_extractor": transformers.AutoFeatureExtractor.from_pretrained,
+        "audio_processor": transformers.AutoFeatureExtractor.from_pretrained,
+    }
+    stored |= {name: loaders[name](folder) for name in kind.get_attributes()}
+    with mock.patch.object(kind, "check_argument_for_proper_class"):  # Without torchvision, no video processor passes.
+        return kind(**{name: stored[name] for name in inspect.signature(kind).parameters if name in stored})
 
-        class Unchecked(getattr(transformers, _QWEN_VL[model_type])):
-            def check_argument_for_proper_class(self, *_):
-                """Without torchvision, no video processor passes."""
 
-        images = Qwen2VLImageProcessorPil.from_pretrained(folder)
-        return Unchecked(images, tokenizer, video_processor(folder, model_type), **options)
-    return transformers.Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, **options)
+def tokenizer(folder):
+    return getattr(processor(folder), "tokenizer", processor(folder))
+
+
+def placeholder_ids(folder):
+    """The tokens that embeddings replace."""
+    holders = (model(folder).config, processor(folder))
+    return {getattr(each, f"{kind}_token_id", None) for each in holders for kind in _PART_TYPES.values()} - {None}
 
 
 def inputs(folder, parts, longest_edge=None, system=None, **processor_kwargs):
     """The model's inputs for one user message, whose parts are strings, image files, Audio and Video."""
-    tool = processor(folder)
-    model_type = _config(folder)["model_type"]
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    if not isinstance(tool, transformers.ProcessorMixin):
+    if not _row(folder).media:
+        messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": "\n".join(parts)})
-        return tool.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    if messages and model_type == "idefics3":  # Its template takes only lists, and Mllama's only a string.
-        messages[0]["content"] = [_content(system)]
-    messages.append({"role": "user", "content": [_content(part) for part in parts]})
-    text = tool.apply_chat_template(messages, add_generation_prompt=True)
+        return processor(folder).apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    if longest_edge:
+        processor_kwargs["size"] = {"longest_edge": longest_edge}
+    build = pkgutil.resolve_name(f"support.{_row(folder).inputs or 'oracle:processor_inputs'}")
+    return build(folder, parts, system, **processor_kwargs)
 
-    options = {"size": {"longest_edge": longest_edge}} if longest_edge else {}
-    if model_type == "mllama":
-        options["add_special_tokens"] = False  # The template has written the first token.
+
+def processor_inputs(folder, parts, system, **processor_kwargs):
+    """What the processor makes of its chat template's text and the media."""
+    return process(folder, chat_text(folder, parts, system), parts, **processor_kwargs)
+
+
+def windowed_inputs(folder, parts, system, **processor_kwargs):
+    """For a processor that would cut audio off after one window: it gets each window as an item, with no markers."""
+    token = processor(folder).audio_token
+    clips = [part.windows() for part in parts if isinstance(part, Audio)]
+    first, *rest = chat_text(folder, parts, system).split(token)
+    text = first + "".join(token * len(clip) + after for clip, after in zip(clips, rest, strict=True))
+    return process(folder, text, [Audio(window) for clip in clips for window in clip], **processor_kwargs)
+
+
+def chat_text(folder, parts, system=None):
+    def render(*opening):
+        messages = [*opening, {"role": "user", "content": [_content(part) for part in parts]}]
+        return processor(folder).apply_chat_template(messages, add_generation_prompt=True)
+
+    if system is None:
+        return render()
+    text = render({"role": "system", "content": system})  # Some templates take only a string, and some only a list.
+    return text if system in text else render({"role": "system", "content": [_content(system)]})
+
+
+def process(folder, text, parts, **processor_kwargs):
+    """Calls the processor as its `apply_chat_template` would."""
+    options = {}
+    if (first := tokenizer(folder).bos_token) and text.startswith(first):
+        options["add_special_tokens"] = False
     if images := [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]:
         options["images"] = images
     if videos := [part for part in parts if isinstance(part, Video)]:
-        metadata = [VideoMetadata(total_num_frames=len(video.frames), fps=video.fps) for video in videos]
-        options |= {"videos": [video.frames for video in videos], "video_metadata": metadata}
-        options |= {"do_sample_frames": True, "fps": 2}
-    if clips := [part.windows() for part in parts if isinstance(part, Audio)]:
-        first, *rest = text.split(tool.audio_token)
-        text = first + "".join(tool.audio_token * len(clip) + after for clip, after in zip(clips, rest, strict=True))
-        options |= {"audio": [window for clip in clips for window in clip], "sampling_rate": _RATE}
-    return tool(text=text, return_tensors="pt", **options | processor_kwargs)
+        options["videos"] = [video.frames for video in videos]
+        options["video_metadata"] = [video.metadata() for video in videos]
+        options |= {"do_sample_frames": True, **_row(folder).video_kwargs}
+    if clips := [part.samples for part in parts if isinstance(part, Audio)]:
+        options |= {"audio": clips, "sampling_rate": _RATE}
+    return processor(folder)(text=text, return_tensors="pt", **options | processor_kwargs)
 
 
 def _content(part):
@@ -116,15 +153,26 @@ def _content(part):
 def logits(folder, model_inputs, answer=()):
     """The logits that predict each token of `answer`, or with no answer, those at every prompt token."""
     fed = torch.tensor([answer[:-1]], dtype=torch.long)
-    extended = dict(model_inputs)
-    tokens = torch.cat([model_inputs["input_ids"], fed], dim=1)
-    for name, value in {"input_ids": 0, "attention_mask": 1, "mm_token_type_ids": 0}.items():
-        if name in extended:
-            extended[name] = torch.cat([extended[name], torch.full_like(fed, value)], dim=1)
-    if (mask := extended.get("cross_attention_mask")) is not None:
-        extended["cross_attention_mask"] = torch.cat([mask, mask[:, -1:].expand(-1, fed.shape[1], -1, -1)], dim=1)
-    # Only the embedding sees the answer, so that a placeholder in it is plain text, as it is while generating.
-    with model(folder).get_input_embeddings().register_forward_pre_hook(lambda *_: tokens):
+    # Only the embedding sees a placeholder in the answer, so that it is plain text, as it is while generating.
+    placeholders = torch.tensor(sorted(placeholder_ids(folder)) if answer else [], dtype=torch.long)
+    tails = {
+        "input_ids": fed.masked_fill(torch.isin(fed, placeholders), 0),
+        "attention_mask": torch.ones_like(fed),
+        "token_type_ids": torch.zeros_like(fed),
+        "mm_token_type_ids": torch.zeros_like(fed),
+    }
+    if (mask := model_inputs.get("cross_attention_mask")) is not None:
+        tails["cross_attention_mask"] = mask[:, -1:].expand(-1, fed.shape[1], -1, -1)
+    extended = {
+        name: torch.cat([each, tails[name]], 1) if name in tails else each for name, each in model_inputs.items()
+    }
+
+    def with_the_answer(_, arguments):
+        if arguments[0].shape != extended["input_ids"].shape:
+            return None
+        return torch.cat([arguments[0][:, : model_inputs["input_ids"].shape[1]], fed], dim=1)
+
+    with model(folder).get_input_embeddings().register_forward_pre_hook(with_the_answer):
         return model(folder)(**extended, logits_to_keep=len(answer)).logits[0, -len(answer) :]
 
 

@@ -1,13 +1,23 @@
-"""transformers' Qwen video processors without torchvision: their own code, but for three tensor operations."""
+"""transformers' video processors without torchvision: their own code, but for three tensor operations."""
 
+import functools
 import importlib.util
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 from transformers.video_processing_utils import BaseVideoProcessor
+
+
+def _resize(video, size, interpolation, **_):
+    """As torchvision's `resize`, of uint8 [..., 3, height, width]."""
+    frames = video.flatten(0, -4).permute(0, 2, 3, 1).numpy()
+    resized = np.stack([Image.fromarray(frame).resize(tuple(size)[::-1], interpolation) for frame in frames])
+    return torch.from_numpy(resized).permute(0, 3, 1, 2).unflatten(0, video.shape[:-3]).contiguous()
 
 
 class _WithPillow(BaseVideoProcessor):
@@ -15,30 +25,38 @@ class _WithPillow(BaseVideoProcessor):
         return video
 
     def resize(self, image, size, resample, **_):
-        frames = image.flatten(0, 1).permute(0, 2, 3, 1).numpy()
-        resized = np.stack([Image.fromarray(frame).resize((size.width, size.height), resample) for frame in frames])
-        return torch.from_numpy(resized).permute(0, 3, 1, 2).unflatten(0, image.shape[:2]).contiguous()
+        return _resize(image, (size.height, size.width), resample)
 
     def normalize(self, image, mean, std, **_):
         return (image - torch.as_tensor(mean).view(-1, 1, 1)) / torch.as_tensor(std).view(-1, 1, 1)
 
 
 def _import_without_torchvision(name):
+    """Some modules import torchvision whether or not it is there, and some just use it."""
     path = ["torchvision", "transforms", "v2", "functional"]
     missing = [] if importlib.util.find_spec(path[0]) else [".".join(path[: end + 1]) for end in range(len(path))]
-    sys.modules.update(dict.fromkeys(missing, mock.Mock()))
+    spec = importlib.util.find_spec(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module.tvF = functional = mock.MagicMock(resize=_resize)
+    sys.modules.update(dict.fromkeys(missing, mock.MagicMock()))
     try:
-        return importlib.import_module(name)
+        spec.loader.exec_module(module)
     finally:
-        for module in missing:
-            del sys.modules[module]
+        for each in missing:
+            del sys.modules[each]
+    module.tvF = functional
+    return module
 
 
-def video_processor(folder, model_type):
-    family, name = ("qwen3_vl", "Qwen3VL") if model_type == "qwen3_vl" else ("qwen2_vl", "Qwen2VL")
-    module = _import_without_torchvision(f"transformers.models.{family}.video_processing_{family}")
+@functools.cache
+def _stand_in(name):
+    files = Path(transformers.__file__).parent.glob("models/*/video_processing_*.py")
+    file = next(file for file in files if f"class {name}(" in file.read_text())
+    module = _import_without_torchvision(f"transformers.models.{file.parent.name}.{file.stem}")
+    return type(name, (getattr(module, name), _WithPillow), {})
 
-    class StandIn(getattr(module, f"{name}VideoProcessor"), _WithPillow):
-        pass
 
-    return StandIn.from_pretrained(folder)
+def video_processor(folder, processor_class):
+    """transformers blanks its own table of these where there is no torchvision."""
+    name = processor_class.__name__.replace("Processor", "VideoProcessor").replace("Qwen2_5_VL", "Qwen2VL")
+    return _stand_in(name).from_pretrained(folder)

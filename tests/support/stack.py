@@ -59,7 +59,7 @@ class Llm:
 async def running_llm(folder, encoder_settings=None, **settings):
     """With an encoder of its own, unless the model takes only text or `encoder` is given."""
     async with contextlib.AsyncExitStack() as stack:
-        if "encoder" not in settings and (folder / "preprocessor_config.json").exists():
+        if "encoder" not in settings and any(folder.glob("*processor_config.json")):
             settings["encoder"] = (await stack.enter_async_context(running_encoder(folder, **encoder_settings or {})),)
         defaults = {
             "model": str(folder),
@@ -154,3 +154,18 @@ class Lockstep:
             return step
 
         monkeypatch.setattr(Scheduler, "schedule", schedule)
+
+
+def preempt_each(monkeypatch, *decodes):
+    """Preempts every sequence after each of these numbers of decode steps, whatever the cache's size."""
+    counts = defaultdict(int)
+    real_schedule = Scheduler.schedule
+
+    def schedule(scheduler):
+        for sequence in [each for each in scheduler.running if each.is_decoding]:
+            counts[sequence.id] += 1
+            if counts[sequence.id] in decodes:
+                scheduler._preempt(sequence)
+        return real_schedule(scheduler)
+
+    monkeypatch.setattr(Scheduler, "schedule", schedule)

@@ -8,10 +8,12 @@ from PIL import Image
 
 from support import oracle, pictures
 from support.decoders import open_folder
+from support.families import TABLE
 from triptych_common.media import Detail, Size
 from triptych_common.models.families import family_of, media_processor
 from triptych_encoder import towers
 
+# For tests that know how a tower is built. Between them these have every kind of block and convolution.
 FAMILIES = ["smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "mllama", "qwen2-audio", "whisper"]
 SOUND = oracle.Audio(np.random.default_rng(0).normal(0, 0.1, 9000).astype(np.float32))
 IMAGES = [pictures.noise(0, 100, 30), pictures.noise(1, 20, 30)]
@@ -44,7 +46,7 @@ def run_tower(tower, sources, sizes):
 
 
 def item_of(family):
-    return SOUND if family in ("qwen2-audio", "whisper") else IMAGES[0]
+    return IMAGES[0] if "image" in TABLE[family].media else SOUND
 
 
 def embeddings_of(tower, folder, item, adapter=None):
