@@ -43,7 +43,8 @@ def num_placeholders(folder, parts):
 
 def test_every_architecture_has_a_tiny_checkpoint_and_a_row():
     assert set(FAMILY_NAMES) == set(TABLE)
-    assert {row.architecture for row in TABLE.values()} == set(FAMILIES)
+    tested = [FAMILIES[row.architecture] for row in TABLE.values()]  # Several names may stand for equal records.
+    assert not [architecture for architecture, family in FAMILIES.items() if family not in tested]
 
 
 @pytest.mark.parametrize("family", names())

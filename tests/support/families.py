@@ -45,11 +45,16 @@ TABLE = {
     "qwen2-vl": Row("Qwen2VLForConditionalGeneration", VIDEO, video_kwargs=_TWO_FPS),
     "qwen2.5-vl": Row("Qwen2_5_VLForConditionalGeneration", VIDEO, quick=True, video_kwargs=_TWO_FPS),
     "qwen3-vl": Row("Qwen3VLForConditionalGeneration", VIDEO, quick=True, video_kwargs=_TWO_FPS),
+    "qwen3-vl-moe": Row("Qwen3VLMoeForConditionalGeneration", VIDEO, video_kwargs=_TWO_FPS),
     "qwen2-audio": Row("Qwen2AudioForConditionalGeneration", AUDIO, quick=True, inputs="oracle:windowed_inputs"),
     "mllama": Row("MllamaForConditionalGeneration", IMAGE, quick=True, correction="oracle_mllama:follow_meta"),
     "whisper": Row("WhisperForConditionalGeneration", AUDIO, quick=True, chats=False),
     "llama": Row("LlamaForCausalLM", quick=True),
     "qwen2": Row("Qwen2ForCausalLM"),
+    "qwen3": Row("Qwen3ForCausalLM"),
+    "qwen3-moe": Row("Qwen3MoeForCausalLM"),
+    "mistral": Row("MistralForCausalLM"),
+    "ministral3": Row("Ministral3ForCausalLM"),
 }
 
 
