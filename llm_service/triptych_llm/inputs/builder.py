@@ -1,12 +1,13 @@
 """Builds the decoder's prompt in two steps: the text first, so that a hopeless request costs no encoder."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from triptych_common.errors import ContextLengthExceeded, InvalidRequest
-from triptych_common.media import Color, Size
+from triptych_common.media import Color, Modality, Size
 from triptych_common.models.families import Grid, MediaProcessor
 from triptych_llm.inputs.conversation import Conversation
 from triptych_llm.inputs.layout import latest_item_views, spatial_positions
@@ -15,7 +16,7 @@ from triptych_llm.inputs.sizing import MediaSizer, SizedMedia
 from triptych_llm.inputs.template import ChatTemplate
 from triptych_llm.inputs.truncation import Truncation
 from triptych_llm.inputs.variables import VariableReader
-from triptych_llm.request import Request, require
+from triptych_llm.request import MediaPart, Message, Request, require
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.layout import Layout
 
@@ -64,13 +65,24 @@ class PromptBuilder:
         self._placeholder = re.compile("|".join(map(re.escape, placeholders)))
         self._sizer = MediaSizer(tokenizer, processor, limits)
         self._variables = VariableReader(template.jinja, template.reserved_names, tokenizer)
+        opening = tokenizer.encode("", add_special_tokens=True)
+        lacks_opening = tokenizer.encode(template.example)[: len(opening)] != opening
+        self._adds_by_default = bool(processor and processor.adds_special_tokens and lacks_opening)
+
+    def in_prompt_order(self, request: Request) -> Request:
+        """The request with each message's media in the order in which the template will place it."""
+        if not self._template.places_images_first:
+            return request
+        return dataclasses.replace(request, messages=tuple(map(_with_images_first, request.messages)))
 
     def outline(self, request: Request) -> Outline:
         """The first step. It refuses a request that could not fit with its media at the smallest."""
         self._sizer.check(request)
         processor = self._sizer.processor_for(request)
         param = "messages" if request.messages else "prompt"
-        truncation = Truncation.of(request, self._limits, self._tokenizer, self._placeholder_ids)
+        truncation = Truncation.of(
+            request, self._limits, self._tokenizer, self._placeholder_ids, self._adds_special_tokens(request)
+        )
         outline = self._truncated(request, truncation, param) if truncation else self._whole(request, param)
         items = sum(1 for _ in request.media())
         require(bool(outline.token_ids), param, "at least one token")
@@ -90,7 +102,7 @@ class PromptBuilder:
             return self._with_cross_attention(outline.token_ids, items)
         texts = (item.expansion.text for item in items)  # Tokenized in place, where they may merge with neighbours.
         text = self._placeholder.sub(lambda _: next(texts), outline.text)
-        expanded = self._tokenizer.encode(text, request.prompt_options.add_special_tokens)
+        expanded = self._tokenizer.encode(text, self._adds_special_tokens(request))
         if truncation := outline.truncation:
             length = len(expanded) + sum(run - 1 for item in items for run in item.expansion.runs)
             expanded = truncation.cut(expanded, length, min(outline.num_removable, truncation.num_removable(expanded)))
@@ -98,6 +110,10 @@ class PromptBuilder:
         if len(prompt.token_ids) >= self._limits.max_model_len:
             raise self._limits.too_long(f"{len(prompt.token_ids)} tokens", "messages")
         return prompt
+
+    def _adds_special_tokens(self, request: Request) -> bool:
+        asked = request.prompt_options.add_special_tokens
+        return self._adds_by_default if asked is None else asked
 
     def _with_placeholders(self, expanded: list[int], items: Sequence[SizedMedia]) -> Prompt:
         """The prompt in which each placeholder is repeated for the embeddings of its run."""
@@ -135,7 +151,7 @@ class PromptBuilder:
         is_long = len(text) > most * _TYPICAL_CHARS_PER_TOKEN
         if is_long and self._tokenizer.surely_exceeds(text, int(most * _COUNTED_CONTEXTS)):
             raise self._limits.too_long(f"more than {most} tokens", param)
-        return Outline(text, self._tokenizer.encode(text, request.prompt_options.add_special_tokens))
+        return Outline(text, self._tokenizer.encode(text, self._adds_special_tokens(request)))
 
     def _truncated(self, request: Request, truncation: Truncation, param: str) -> Outline:
         """Where media takes room in the sequence, the cut is left for the second step."""
@@ -147,7 +163,7 @@ class PromptBuilder:
             token_ids = list(request.raw_prompt)
         else:
             text = truncation.shorten(self._text(request), self._tokenizer)
-            token_ids = self._tokenizer.encode(text, request.prompt_options.add_special_tokens)
+            token_ids = self._tokenizer.encode(text, self._adds_special_tokens(request))
         num_items = sum(1 for _ in request.media())
         if num_items and len(self._placeholder.findall(text)) < num_items:
             raise truncation.reaches_media()
@@ -171,6 +187,13 @@ class PromptBuilder:
         guarded = self._template.render(conversation.escaped(self._tokenizer.escape.every_initial))
         if self._tokenizer.count_controls(text) > self._tokenizer.count_controls(guarded):
             raise InvalidRequest("The chat template would edit this text into a control token.", "messages")
+
+
+def _with_images_first(message: Message) -> Message:
+    media = [part for part in message.parts if isinstance(part, MediaPart)]
+    ordered = iter(sorted(media, key=lambda part: part.modality != Modality.IMAGE))
+    parts = tuple(part if isinstance(part, str) else next(ordered) for part in message.parts)
+    return dataclasses.replace(message, parts=parts)
 
 
 def _placed(items: Sequence[SizedMedia], token_indices: Sequence[Sequence[int]]) -> list[PlacedMedia]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from triptych_common.errors import InvalidRequest, StartupError, Unsupported
+from triptych_common.media import Modality
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor
 from triptych_llm.inputs import variables
@@ -77,6 +78,8 @@ class ChatTemplate:
             raise StartupError(f"--chat-template: {self._fault}")
         self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
         self._shows_system = "ORDERS" in self._attempt(Conversation([Turn("system", ["ORDERS"]), Turn("user", ["?"])]))
+        self.example = self._attempt(Conversation([Turn("user", ["?"])]))  # Of a prompt.
+        self.places_images_first = self._places_images_first()
         own_format = self._own_call_format()
         self._knows_tools = own_format is not None
         self.call_format = own_format or TAGGED
@@ -142,6 +145,14 @@ class ChatTemplate:
         if (processor := self._processor) is None:
             return "\n".join(part for part in parts if isinstance(part, str))
         return "".join(p if isinstance(p, str) else processor.marker(p.modality, next(numbers)) for p in parts)
+
+    def _places_images_first(self) -> bool:
+        """Whether it moves a message's images before its videos, as LLaVA-OneVision's does."""
+        placeholders = self._processor.placeholders if self._processor else {}
+        if not {Modality.IMAGE, Modality.VIDEO} <= placeholders.keys():
+            return False
+        prompt = self._probe(user=[_media(Modality.VIDEO), _media(Modality.IMAGE), {"type": "text", "text": "?"}])
+        return 0 <= prompt.find(placeholders[Modality.IMAGE]) < prompt.find(placeholders[Modality.VIDEO])
 
     def _find_fault(self) -> str | None:
         """Why the template would make a wrong prompt of any conversation, if it would."""

@@ -25,7 +25,12 @@ class Truncation:
 
     @classmethod
     def of(
-        cls, request: Request, limits: PromptLimits, tokenizer: Tokenizer, placeholder_ids: Collection[int]
+        cls,
+        request: Request,
+        limits: PromptLimits,
+        tokenizer: Tokenizer,
+        placeholder_ids: Collection[int],
+        adds_special_tokens: bool,
     ) -> Self | None:
         """None if the request asks for none, or for one that would leave no room for an answer."""
         options = request.prompt_options
@@ -36,7 +41,7 @@ class Truncation:
             max_tokens = limits.max_model_len - _answer_tokens(request, limits)
             require(max_tokens >= 1, "max_tokens", f"below the context's {limits.max_model_len} when {_PARAM} is -1")
         from_left = options.truncation_side == "left"
-        adds_tokens = options.add_special_tokens and not isinstance(request.raw_prompt, tuple)
+        adds_tokens = adds_special_tokens and not isinstance(request.raw_prompt, tuple)
         num_before, num_after = tokenizer.num_added_tokens() if adds_tokens else (0, 0)
         has_media = any(request.media())
         return cls(max_tokens, from_left, num_before if from_left else num_after, placeholder_ids if has_media else ())

@@ -13,7 +13,7 @@ class PromptOptions:
     chat_template_kwargs: str = ""  # JSON text, which is parsed and checked off the event loop.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = None  # If None, only where the model's processor does.
     truncate_prompt_tokens: int | None = None  # -1 means what the context leaves beside the answer.
     truncation_side: Literal["left", "right"] = "left"
 

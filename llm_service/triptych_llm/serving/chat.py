@@ -65,6 +65,7 @@ class ChatService:
 
     async def count(self, request: Request, request_id: str) -> Prompt:
         """The request's prompt. Its media is decoded, but not encoded."""
+        request = self._chat.prompts.in_prompt_order(request)
         outline = await self._outline(request)
         with self._media_session(request, request_id) as media:
             return await self._build_prompt(request, outline, media)
@@ -72,6 +73,7 @@ class ChatService:
     async def generate(self, request: Request, stats: RequestStats) -> AsyncGenerator[Event, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""
         self._rules.check_listed_tokens(request)
+        request = self._chat.prompts.in_prompt_order(request)
         outline = await self._outline(request)
         processors = await self._rules.logits_processors(request)
         token_bytes = await self._grammars.token_bytes() if request.output_options.has_logprobs else None

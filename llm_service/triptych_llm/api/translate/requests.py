@@ -100,7 +100,7 @@ def _read_prompt_options(request: pb.GenerateRequest) -> PromptOptions:
         chat_template_kwargs=request.chat_template_kwargs,
         add_generation_prompt=given.get("add_generation_prompt", not request.continue_final_message),
         continue_final_message=request.continue_final_message,
-        add_special_tokens=given.get("add_special_tokens", request.HasField("prompt")),
+        add_special_tokens=given.get("add_special_tokens", request.HasField("prompt") or None),
         truncate_prompt_tokens=given.get("truncate_prompt_tokens"),
         truncation_side="right" if request.truncation_side == pb.TRUNCATION_SIDE_RIGHT else "left",
     )
