@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from triptych_kernels import reference_recurrent
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.low_rank import AdapterBank, AdapterPlan
 from triptych_kernels.paged_batch import Integers, PagedBatch
@@ -204,6 +203,10 @@ class Kernels(ABC):
         """Normalises in place the first heads of each row, one for each row of `weights`, and returns `x`."""
 
     @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Multiplies `x` in place by sigmoid(gates), and returns it. The gates have its shape, or one column."""
+
+    @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
         """An uninitialised cache. No kernel lets an unwritten slot affect its result."""
 
@@ -221,12 +224,12 @@ class Kernels(ABC):
         """
         raise NotImplementedError
 
+    @abstractmethod
     def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
         """One layer's uninitialised slots. No kernel lets a slot that it is not told to read affect its result."""
-        return reference_recurrent.new_state(slots, heads, self.device)
 
-    def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan:
-        return reference_recurrent.ReferenceRecurrence(batch, heads, self.device)
+    @abstractmethod
+    def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan: ...
 
     def replan_recurrent(self, planned: RecurrentPlan, batch: StateBatch) -> None:
         """Only if `replays`: points a plan at other slots for the same rows, in the same memory."""

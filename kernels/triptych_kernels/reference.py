@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych_kernels import reference_experts
+from triptych_kernels import reference_experts, reference_recurrent
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import (
     Activation,
@@ -26,6 +26,7 @@ from triptych_kernels.packed_weight import PackedWeight
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
+from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
 from triptych_kernels.reference_low_rank import ReferenceBank
 
 _WIDENED_AT_ONCE = 1 << 24  # Of a quantized weight's elements.
@@ -199,6 +200,9 @@ class ReferenceKernels(Kernels):
         heads.copy_(ReferenceKernels.rms_norm(self, heads, weights, eps))
         return x
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x.mul_(gates.sigmoid())
+
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
         both = torch.empty(2, pages, heads.kv, PAGE, heads.dim, device=self.device, dtype=self.dtype)
         return KvCache(both[0], both[1])
@@ -210,6 +214,12 @@ class ReferenceKernels(Kernels):
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return ReferenceAttention(batch, heads, self.device)
+
+    def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
+        return reference_recurrent.new_state(slots, heads, self.device)
+
+    def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan:
+        return reference_recurrent.ReferenceRecurrence(batch, heads, self.device)
 
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
         return functools.partial(_dense_attention, runs, heads)

@@ -13,8 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from support.quantized_weights import act_order, in_groups, random_weight
-from triptych_kernels import Heads, PagedBatch
-from triptych_kernels.cuda import attention, elementwise, low_rank, quantized
+from triptych_kernels import DeltaHeads, DeltaWeights, Heads, PagedBatch, StateBatch
+from triptych_kernels.cuda import attention, delta_rule, elementwise, low_rank, quantized
 from triptych_kernels.cuda.backend import TritonKernels
 from triptych_kernels.low_rank import Factors, LowRankLayer, LowRankModule
 from triptych_kernels.packed_weight import MOST_FUSED_TOKENS
@@ -53,9 +53,10 @@ class Compiler:
 
 for module, names in (
     (attention, "attend merge_splits"),
+    (delta_rule, "convolve decode solve_chunks scan_chunks gated_norm"),
     (low_rank, "shrink expand"),
     (quantized, "multiply widen"),
-    (elementwise, "rms_norm rms_norm_heads glu rotate_and_store"),
+    (elementwise, "rms_norm rms_norm_heads glu sigmoid_gate rotate_and_store"),
 ):
     for name in names.split():
         setattr(module, name, Compiler(getattr(module, name)))
@@ -103,3 +104,12 @@ for dtype, weight in (
     layer = TritonKernels(torch.device("cpu"), dtype).linear(weight)
     for tokens in (1, MOST_FUSED_TOKENS, MOST_FUSED_TOKENS + 1):
         layer(torch.zeros(tokens, len(weight.groups), dtype=dtype))
+
+# Gated DeltaNet with Qwen3.5-27B's heads, in a step with a decode and a prefill.
+for dtype in (torch.bfloat16, torch.float32):
+    kernels = TritonKernels(torch.device("cpu"), dtype)
+    heads = DeltaHeads(16, 48, 128, 128, 4)
+    weights = DeltaWeights(torch.zeros(4, heads.conv_width), torch.zeros(48), torch.zeros(48), torch.zeros(128), 1e-6)
+    plan = kernels.plan_recurrent(StateBatch(np.array([0, 1, 3]), np.arange(2), np.arange(2)), heads)
+    out = plan(torch.zeros(3, heads.input_width, dtype=dtype), weights, kernels.new_state(2, heads))
+    kernels.sigmoid_gate(out, out)

@@ -28,6 +28,12 @@ def test_triton_kernels_compile(architecture):
     assert {each["kernel"] for each in built} == {
         "attend",
         "merge_splits",
+        "convolve",
+        "decode",
+        "solve_chunks",
+        "scan_chunks",
+        "gated_norm",
+        "sigmoid_gate",
         "shrink",
         "expand",
         "multiply",

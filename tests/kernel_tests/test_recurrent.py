@@ -8,7 +8,7 @@ from torch.nn import functional
 from support.backends import assert_close, backends, make_kernels
 from triptych_kernels import NO_SLOT, DeltaHeads, DeltaWeights, StateBatch
 
-every_backend = pytest.mark.parametrize("backend", [*backends(slow="interpreted-float16"), "reference-float32"])
+every_backend = pytest.mark.parametrize("backend", [*backends(slow="interpreted"), "reference-float32"])
 
 SMALL = DeltaHeads(key=2, value=2, key_dim=16, value_dim=16, conv_size=4)
 UNEVEN = DeltaHeads(key=1, value=3, key_dim=22, value_dim=41, conv_size=3)
@@ -48,7 +48,7 @@ class Layer:
         tensors = torch.randn(heads.conv_size, heads.conv_width), rates, torch.randn(heads.value)
         tensors += (torch.randn(heads.value_dim),)
         self.weights = DeltaWeights(*tensors, 1e-3)
-        self._placed = DeltaWeights(*(tensor.to(self.kernels.device) for tensor in tensors), 1e-3)
+        self.placed = DeltaWeights(*(tensor.to(self.kernels.device) for tensor in tensors), 1e-3)
         self.state = self.kernels.new_state(slots, heads)
         self.state.conv.fill_(torch.nan)
         self.state.matrices.fill_(torch.nan)
@@ -62,7 +62,7 @@ class Layer:
         counts = [len(each) for each in inputs]
         batch = StateBatch(*(np.array(each, np.int32) for each in (np.cumsum([0, *counts]), read_slots, write_slots)))
         plan = self.kernels.plan_recurrent(batch, self.heads)
-        return plan(self.kernels.place(torch.cat(inputs)), self._placed, self.state).split(counts)
+        return plan(self.kernels.place(torch.cat(inputs)), self.placed, self.state).split(counts)
 
     def check(self, outputs, inputs):
         assert_close(torch.cat(outputs), definition(inputs, self.weights, self.heads), self.kernels.dtype)
@@ -121,3 +121,27 @@ def test_on_the_cpu_no_split_or_batch_changes_a_bit():
         for number, piece in enumerate(inputs.split([1, 2, 70, 1, 1, 75]))
     ]
     assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize("backend", backends(slow="interpreted-float16", without="cpu"))
+def test_a_plan_for_a_graph_can_be_pointed_at_other_slots(backend):
+    layer = Layer(backend, SMALL)
+    inputs = layer.inputs(2)
+    first = layer.step((inputs[:1], NO_SLOT, 3))
+    starts, padding = np.arange(3, dtype=np.int32), np.full(2, NO_SLOT, np.int32)
+    plan = layer.kernels.plan_recurrent(StateBatch(starts, padding, padding), SMALL)
+    slots = np.array([NO_SLOT, 3], np.int32)
+    layer.kernels.replan_recurrent(plan, StateBatch(starts, slots, slots))
+    layer.check([*first, plan(layer.kernels.place(inputs), layer.placed, layer.state)[1:]], inputs)
+
+
+@every_backend
+@pytest.mark.parametrize("gates_width", [1, 1061])
+def test_sigmoid_gate(backend, gates_width):
+    torch.manual_seed(0)
+    kernels = make_kernels(backend)
+    x = torch.randn(3, 1061).to(kernels.dtype)
+    gates = (4 * torch.randn(3, gates_width)).to(kernels.dtype)
+    gates[1:, 0] = torch.tensor([-300, 300])
+    actual = kernels.sigmoid_gate(kernels.place(x), kernels.place(gates))
+    assert_close(actual, x.double() / (1 + (-gates.double()).exp()), kernels.dtype)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from triptych_kernels import reference_experts
-from triptych_kernels.cpu import fusion, linear, norms, packing
+from triptych_kernels.cpu import fusion, linear, norms, packing, recurrent
 from triptych_kernels.cpu.adapter_bank import CpuBank
+from triptych_kernels.cpu.gates import sigmoid_gate
 from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.cpu.paged import CpuAttention, CpuDenseAttention, cache_shapes, store
-from triptych_kernels.cpu.tracer import Norm, Traced
+from triptych_kernels.cpu.tracer import Gate, Norm, Traced
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import (
     Activation,
@@ -30,6 +31,7 @@ from triptych_kernels.packed_weight import PackedWeight
 from triptych_kernels.paged_batch import Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
+from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
 
 
 class CpuKernels(Kernels):
@@ -95,6 +97,12 @@ class CpuKernels(Kernels):
         norms.normalize_heads(x.numpy(), weights.numpy(), eps)
         return x
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        if isinstance(x, Traced) and isinstance(gates, Traced):
+            return x.record(Gate(gates), x.width if gates.width == 1 else gates.width, x)
+        sigmoid_gate(x.numpy(), gates.numpy())
+        return x
+
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
         return KvCache(*(self._arena.empty(shape, self.dtype) for shape in cache_shapes(pages, heads)))
 
@@ -103,6 +111,12 @@ class CpuKernels(Kernels):
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return CpuAttention(batch, heads, self.threads)
+
+    def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
+        return recurrent.new_state(slots, heads, self._arena)
+
+    def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan:
+        return recurrent.CpuRecurrence(batch, heads, self.threads)
 
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
         return CpuDenseAttention(runs, heads, self.threads)

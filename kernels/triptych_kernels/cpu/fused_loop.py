@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from triptych_kernels.cpu import attention, kv_store, low_rank, matmul, norms
+from triptych_kernels.cpu import attention, delta_rule, gates, kv_store, low_rank, matmul, norms
 from triptych_kernels.cpu.simd import Pointer, at, ceil_div, floats_at, pointer
 from triptych_kernels.cpu.target import helper, kernel
 from triptych_kernels.cpu.tasks import count, wait_for
 
-NORM, MATMUL, LOW_RANK, ROTATE_AND_STORE, ATTEND = range(5)
+NORM, MATMUL, LOW_RANK, ROTATE_AND_STORE, ATTEND, GATE, RECUR = range(7)
 HIDDEN = -1  # The buffer that is the layers' input and output. The others are numbered from 0.
 
 OP = np.dtype(
@@ -22,10 +22,14 @@ OP = np.dtype(
         ("code", np.int64),
         ("source", np.int64),  # Buffers.
         ("target", np.int64),
-        ("entry", np.int64),  # In the table of norms, matmuls, factors or plans, by the code.
+        ("entry", np.int64),  # In the table of norms, matmuls, factors, plans or recurrences, by the code.
         ("adds", np.int64),  # Whether a matmul adds to its target.
-        ("cache", np.int64),  # In the table of KV caches.
+        ("cache", np.int64),  # In the table of KV caches and recurrent states.
         ("modules", np.int64),  # How many rows of the table of factors are a low-rank term's.
+        ("weights", np.int64),  # In the table of Gated DeltaNet's weights.
+        ("gates", np.int64),  # A buffer, and the widths of a token's gates and of what they scale.
+        ("gates_width", np.int64),
+        ("width", np.int64),
     ]
 )
 NORM_ENTRY = np.dtype(
@@ -60,13 +64,15 @@ def _normalize(task: int, norm: Any, source: Pointer, target: Pointer, tokens: i
 
 
 @helper
-def _task_count(op: Any, matmuls: Any, groups: Any, plans: Any, tokens: int, threads: int) -> int:
+def _task_count(op: Any, matmuls: Any, groups: Any, plans: Any, recurrences: Any, tokens: int, threads: int) -> int:
     if op.code == MATMUL:
         return matmul.task_count(matmuls[op.entry], tokens, threads)
     if op.code == LOW_RANK:
         return op.modules * len(groups)
     if op.code == ATTEND:
         return attention.task_count(plans[op.entry])
+    if op.code == RECUR:
+        return delta_rule.task_count(recurrences[op.entry])
     return ceil_div(tokens, _TOKENS_PER_TASK)
 
 
@@ -78,7 +84,7 @@ def _buffer(number: int, hidden: Any, buffers: Any) -> Pointer:
 @helper
 def _work(
     counters: Pointer, ops: Any, norm_table: Any, matmuls: Any, factors: Any, groups: Any, plans: Any, caches: Any,
-    hidden: Any, rotation: Any, buffers: Any, threads: int,
+    recurrences: Any, delta_weights: Any, hidden: Any, rotation: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
     """One thread's loop."""
     tokens = len(hidden)
@@ -88,7 +94,7 @@ def _work(
         op = ops[index]
         source = _buffer(op.source, hidden, buffers)
         target = _buffer(op.target, hidden, buffers)
-        end = first + _task_count(op, matmuls, groups, plans, tokens, threads)
+        end = first + _task_count(op, matmuls, groups, plans, recurrences, tokens, threads)
         while number < end:
             task = number - first
             wait_for(at(counters, _DONE), first)
@@ -98,6 +104,13 @@ def _work(
                 low_rank.run_task(task, factors, op.entry, groups, source, target)
             elif op.code == NORM:
                 _normalize(task, norm_table[op.entry], source, target, tokens)
+            elif op.code == GATE:
+                for token in _task_tokens(task, tokens):
+                    gates.gate_token(token, target, op.width, _buffer(op.gates, hidden, buffers), op.gates_width)
+            elif op.code == RECUR:
+                conv, matrices = floats_at(caches[op.cache, 0]), floats_at(caches[op.cache, 1])
+                weights = delta_weights[op.weights]
+                delta_rule.run_task(task, recurrences[op.entry], weights, source, target, conv, matrices)
             else:
                 plan = plans[op.entry]
                 keys, values = floats_at(caches[op.cache, 0]), floats_at(caches[op.cache, 1])
@@ -114,13 +127,13 @@ def _work(
 @kernel
 def run(
     ops: Any, norm_table: Any, matmuls: Any, factors: Any, groups: Any, plans: Any, caches: Any,
-    hidden: Any, rotation: Any, buffers: Any, threads: int,
+    recurrences: Any, delta_weights: Any, hidden: Any, rotation: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
-    """Takes `hidden` through `ops`, in place. `caches` has the addresses of keys and values, [caches, 2]."""
+    """Takes `hidden` through `ops`, in place. `caches` has the addresses of each cache's or state's two tensors."""
     counters = np.empty(_DONE + 1, np.int64)
     counters[0] = counters[_DONE] = 0
     for _ in prange(threads):
         _work(
             pointer(counters), ops, norm_table, matmuls, factors, groups, plans, caches,
-            hidden, rotation, buffers, threads,
+            recurrences, delta_weights, hidden, rotation, buffers, threads,
         )  # fmt: skip

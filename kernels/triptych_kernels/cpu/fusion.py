@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from triptych_kernels.cpu import attention, fused_loop, low_rank, matmul
+from triptych_kernels.cpu import attention, delta_rule, fused_loop, low_rank, matmul
 from triptych_kernels.cpu.linear import LARGE_ROWS
 from triptych_kernels.cpu.memory import activations
-from triptych_kernels.cpu.tracer import Attend, LowRank, Matmul, Norm, Op, Trace, Traced, trace
+from triptych_kernels.cpu.recurrent import weight_fields
+from triptych_kernels.cpu.tracer import Attend, Gate, LowRank, Matmul, Norm, Op, Recur, Trace, Traced, trace
 from triptych_kernels.interface import AttentionBatch, AttentionKind, KvCache, Layer, LayerSequence
 
 
@@ -59,6 +60,8 @@ class _Program:
         self._term_buffers = np.array(list(tables.term_buffers.values()), np.int64)
         self.uses_blas = any(linear.prefers_blas(LARGE_ROWS) for linear in tables.linears)
         self._kinds = list(tables.kinds)
+        self._recurrent_kinds = list(tables.recurrent_kinds)
+        self._delta_weights = np.array(tables.delta_weights, delta_rule.WEIGHTS)
         self._cache_keys = list(tables.cache_keys)
         self._num_buffers = int(self._ops["target"].max()) + 1
         self._buffer_width = max(op.target.width for each in traces for op in each.ops)
@@ -68,8 +71,9 @@ class _Program:
     def __call__(self, hidden: Tensor, rotation: Tensor, batch: AttentionBatch) -> None:
         tokens = len(hidden)
         plans: list[Any] = [batch.plans[kind] for kind in self._kinds]
+        recurrences: list[Any] = [batch.plans[kind] for kind in self._recurrent_kinds]
         adapters: Any = batch.adapters
-        planned_tokens = {plan.num_tokens for plan in (*plans, adapters) if plan}
+        planned_tokens = {plan.num_tokens for plan in (*plans, *recurrences, adapters) if plan}
         if hidden.shape[1] != self._hidden_size or planned_tokens - {tokens}:  # The loop checks no bounds.
             raise ValueError(f"the layers or the batch do not fit activations of {hidden.shape}")
         buffers = activations(self._num_buffers, tokens * self._buffer_width)
@@ -78,6 +82,7 @@ class _Program:
         fused_loop.run(
             self._ops, self._norms, self._matmuls, self._factors, adapters.groups if adapters else low_rank.NO_GROUPS,
             np.array([plan.fields for plan in plans], attention.PLAN), self._cache_addresses(batch.kv_caches),
+            np.array([plan.fields for plan in recurrences], delta_rule.PLAN), self._delta_weights,
             hidden.numpy(), rotation.numpy(), buffers, self._threads,
         )  # fmt: skip
 
@@ -85,7 +90,7 @@ class _Program:
         """Every step of a running service has the same caches, so they are looked up once."""
         if kv_caches is not self._kv_caches:
             caches = [kv_caches[key] for key in self._cache_keys]
-            addresses = [(cache.keys.data_ptr(), cache.values.data_ptr()) for cache in caches]
+            addresses = [tensor.data_ptr() for cache in caches for tensor in vars(cache).values()]
             self._addresses = np.array(addresses, np.int64).reshape(-1, 2)
             self._kv_caches = kv_caches
         return self._addresses
@@ -101,17 +106,19 @@ class _Tables:
         self.term_buffers: dict[int, int] = {}  # Of those matmuls that have an adapter term.
         self.factors: list[Any] = []  # Each adapted module's, for all adapters.
         self.kinds: dict[AttentionKind, int] = {}  # Each with its place in the table.
+        self.recurrent_kinds: dict[Hashable, int] = {}
+        self.delta_weights: list[tuple[float, ...]] = []
         self.cache_keys: dict[Hashable, int] = {}
 
     def add(self, layer: Trace) -> None:
         buffers = _assign_buffers(layer)
         for op in layer.ops:
-            if op.term:
+            if isinstance(op.work, Matmul) and op.term:
                 self.term_buffers[len(self.linears)] = buffers[op.term]
-            fields = {"source": buffers[op.source], "target": buffers[op.target]} | self._add_work(op)
+            fields = {"source": buffers[op.source], "target": buffers[op.target]} | self._add_work(op, buffers)
             self.ops.append(tuple(fields.get(name, 0) for name in fused_loop.OP.names or ()))
 
-    def _add_work(self, op: Op) -> dict[str, int]:
+    def _add_work(self, op: Op, buffers: Mapping[Traced, int]) -> dict[str, int]:
         """Gives the operation's fields that say what its work is."""
         work = op.work
         if isinstance(work, Matmul):
@@ -128,10 +135,18 @@ class _Tables:
                 (work.weight.data_ptr(), bias, op.source.width, work.weight.numel() // size, size, work.eps)
             )
             return {"code": fused_loop.NORM, "entry": len(self.norms) - 1}
+        if isinstance(work, Gate):
+            widths = {"width": op.target.width, "gates_width": work.gates.width}
+            return {"code": fused_loop.GATE, "gates": buffers[work.gates]} | widths
+        cache = self.cache_keys.setdefault(work.cache_key, len(self.cache_keys))
+        if isinstance(work, Recur):
+            self.delta_weights.append(weight_fields(work.weights))
+            entry = self.recurrent_kinds.setdefault(work.kind, len(self.recurrent_kinds))
+            return {"code": fused_loop.RECUR, "entry": entry, "cache": cache, "weights": len(self.delta_weights) - 1}
         return {
             "code": fused_loop.ATTEND if isinstance(work, Attend) else fused_loop.ROTATE_AND_STORE,
             "entry": self.kinds.setdefault(work.kind, len(self.kinds)),
-            "cache": self.cache_keys.setdefault(work.cache_key, len(self.cache_keys)),
+            "cache": cache,
         }
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from triptych_kernels.interface import AttentionKind, Layer
+from triptych_kernels.recurrent import DeltaWeights
 
 
 class Traced:
@@ -63,7 +64,19 @@ class Attend(NamedTuple):
     cache_key: Hashable
 
 
-Work = Norm | Matmul | LowRank | RotateAndStore | Attend
+class Gate(NamedTuple):
+    gates: Traced
+
+
+class Recur(NamedTuple):
+    """Gated DeltaNet."""
+
+    kind: Hashable
+    cache_key: Hashable
+    weights: DeltaWeights
+
+
+Work = Norm | Matmul | LowRank | RotateAndStore | Attend | Gate | Recur
 
 
 class Op(NamedTuple):
@@ -74,6 +87,8 @@ class Op(NamedTuple):
     @property
     def term(self) -> Traced | None:
         """What it reads besides its source."""
+        if isinstance(self.work, Gate):
+            return self.work.gates
         return self.work.term if isinstance(self.work, Matmul) else None
 
 
@@ -85,7 +100,7 @@ class Trace(NamedTuple):
 
 
 def trace(layer: Layer, hidden_size: int, adapted: bool) -> Trace | None:
-    """For a batch with adapters or without. None if the layer does anything but norms, matmuls and paged attention."""
+    """For a batch with adapters or without. None if the layer does anything that is not `Work`."""
     ops: list[Op] = []
     hidden: Any = Traced(hidden_size, ops)
     try:
@@ -101,8 +116,14 @@ class _TracedCache:
 
 
 @dataclass(frozen=True, slots=True)
-class _TracedAttention:
-    kind: AttentionKind
+class _TracedPlan:
+    """Stands for a PagedAttention or a RecurrentPlan."""
+
+    kind: Any
+
+    def __call__(self, projected: Traced, weights: DeltaWeights, state: _TracedCache) -> Any:
+        heads = self.kind.heads
+        return projected.record(Recur(self.kind, state.key, weights), heads.input_width, heads.value_width)
 
     def rotate_and_store(self, qkv: Traced, rotation: object, cache: _TracedCache) -> Any:
         if rotation is not _ROTATION:
@@ -129,7 +150,7 @@ class _Placeholders:
 @dataclass(frozen=True, slots=True)
 class _TracedBatch:
     adapters: object
-    plans: _Placeholders = _Placeholders(_TracedAttention)
+    plans: _Placeholders = _Placeholders(_TracedPlan)
     kv_caches: _Placeholders = _Placeholders(_TracedCache)
 
 

@@ -11,9 +11,11 @@ from torch import Tensor
 from triptych_kernels.cuda import attention, elementwise
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.linear import TritonLinear
+from triptych_kernels.cuda.recurrent import TritonRecurrence
 from triptych_kernels.interface import Heads, KvCache, PagedAttention
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
+from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
 from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
 
 _SMALLEST_DOT = 16
@@ -160,6 +162,19 @@ class TritonKernels(ReferenceKernels):
             PADDED_DIM=_padded(dim),
         )
         return x
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        tokens, size = x.shape
+        launch = elementwise.sigmoid_gate[tokens, triton.cdiv(size, _GLU_BLOCK)]
+        launch(x, gates, SIZE=size, GATES=gates.shape[1], BLOCK=_GLU_BLOCK)
+        return x
+
+    def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan:
+        return TritonRecurrence(batch, heads, self.upload)
+
+    def replan_recurrent(self, planned: RecurrentPlan, batch: StateBatch) -> None:
+        assert isinstance(planned, TritonRecurrence)
+        planned.replan(batch)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return TritonAttention(batch, heads, self.upload, self._multiprocessors)

@@ -58,6 +58,17 @@ def glu(x: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, BL
 
 
 @triton.jit
+def sigmoid_gate(x: tl.tensor, gates: tl.tensor, SIZE: tl.constexpr, GATES: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """x[tokens, SIZE] *= sigmoid(gates[tokens, GATES]), where GATES is SIZE or 1."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real = columns < SIZE
+    homes = x + token * SIZE + columns
+    gate = tl.load(gates + token * GATES + columns % GATES, mask=real, other=0.0).to(tl.float32)
+    tl.store(homes, (tl.load(homes, mask=real, other=0.0) * tl.sigmoid(gate)).to(x.dtype.element_ty), mask=real)
+
+
+@triton.jit
 def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,

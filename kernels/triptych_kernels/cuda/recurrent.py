@@ -1,0 +1,116 @@
+"""A step's Gated DeltaNet, planned for the Triton kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from triptych_kernels.cuda import delta_rule
+from triptych_kernels.interface import CannotLoad
+from triptych_kernels.recurrent import DeltaHeads, DeltaWeights, RecurrentState, StateBatch
+
+_CHUNK = 32  # Its float32 tiles fit the 99 KiB of shared memory that consumer cards have.
+_SMALLEST_DOT = 16
+_SCANNED_COLUMNS = 32
+_CHANNELS = 128
+
+
+class TritonRecurrence:
+    """A step's `RecurrentPlan`. Decodes take two launches, and prefills four."""
+
+    def __init__(self, batch: StateBatch, heads: DeltaHeads, upload: Callable[[Tensor], Tensor]) -> None:
+        if heads.conv_size > _CHUNK:
+            raise CannotLoad(f"the Triton kernels convolve over at most {_CHUNK} tokens, not {heads.conv_size}")
+        self._heads = heads
+        self._upload = upload
+        counts = list(enumerate(np.diff(batch.query_starts).tolist()))
+        decodes = [(i, 0) for i, count in counts if count == 1]
+        prefills = [(i, 0) for i, count in counts if count > 1]
+        chunks = [(i, first) for i, count in counts if count > 1 for first in range(0, count, _CHUNK)]
+        self._tasks = [np.array(tasks, np.int32) for tasks in (decodes, prefills, chunks)]
+        self._decode_count, self._prefill_count, self._chunk_count = map(len, self._tasks)
+        joined, sizes = self._joined(batch)
+        self._memory = upload(joined)
+        self._decodes, self._prefills, self._chunks, self._starts, *self._slots = self._memory.split_with_sizes(sizes)
+
+    def replan(self, batch: StateBatch) -> None:
+        self._memory.copy_(self._upload(self._joined(batch)[0]))
+
+    def _joined(self, batch: StateBatch) -> tuple[Tensor, list[int]]:
+        """The plan's arrays as one, for one transfer. Each stays 16-byte aligned, or Triton would compile again."""
+        arrays = *self._tasks, batch.query_starts, batch.read_slots, batch.write_slots
+        flat = [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
+        return torch.from_numpy(np.concatenate(flat, dtype=np.int32)), [len(part) for part in flat]
+
+    def __call__(self, projected: Tensor, weights: DeltaWeights, state: RecurrentState) -> Tensor:
+        mixed = projected.new_empty(len(projected), self._heads.conv_width)
+        out = projected.new_empty(len(projected), self._heads.value_width)
+        if self._decode_count:
+            self._convolve(projected, weights, state, mixed, self._decodes, self._decode_count, 1)
+            self._decode(projected, weights, state, mixed, out)
+        if self._prefill_count:
+            self._convolve(projected, weights, state, mixed, self._chunks, self._chunk_count, _CHUNK)
+            self._prefill(projected, weights, state, mixed, out)
+        return out
+
+    def _convolve(
+        self, projected: Tensor, weights: DeltaWeights, state: RecurrentState, mixed: Tensor, tasks: Tensor, count: int,
+        chunk: int,
+    ) -> None:  # fmt: skip
+        heads = self._heads
+        delta_rule.convolve[count, triton.cdiv(heads.conv_width, _CHANNELS)](
+            projected, weights.conv, state.conv, mixed, tasks, self._starts, *self._slots,
+            INPUT_WIDTH=heads.input_width, CONV_WIDTH=heads.conv_width, CONV_SIZE=heads.conv_size,
+            PADDED_CONV_SIZE=triton.next_power_of_2(heads.conv_size), CHUNK=chunk, CHANNELS=_CHANNELS,
+        )  # fmt: skip
+
+    def _decode(
+        self, projected: Tensor, weights: DeltaWeights, state: RecurrentState, mixed: Tensor, out: Tensor
+    ) -> None:
+        heads = self._heads
+        delta_rule.decode[self._decode_count, heads.value](
+            projected, mixed, weights.rates, weights.dt_bias, weights.norm, state.matrices, out,
+            self._decodes, self._starts, *self._slots, weights.eps,
+            **_shape(heads), CONV_WIDTH=heads.conv_width, PADDED_VALUE_DIM=_padded(heads.value_dim), num_warps=8,
+        )  # fmt: skip
+
+    def _prefill(
+        self, projected: Tensor, weights: DeltaWeights, state: RecurrentState, mixed: Tensor, out: Tensor
+    ) -> None:
+        heads = self._heads
+        precision = "ieee" if projected.dtype == torch.float32 else "tf32"  # Which has float16's 10 bits.
+        inputs = projected, mixed, weights.rates, weights.dt_bias
+        solved = projected.new_empty(len(projected), heads.value, 2, _CHUNK, dtype=torch.float32)
+        reads = solved.new_empty(out.shape)
+        delta_rule.solve_chunks[self._chunk_count, heads.value](
+            *inputs, solved, self._chunks, self._starts, **_shape(heads), CHUNK=_CHUNK, PRECISION=precision
+        )
+        delta_rule.scan_chunks[self._prefill_count, heads.value, triton.cdiv(heads.value_dim, _SCANNED_COLUMNS)](
+            *inputs, solved, state.matrices, reads, self._prefills, self._starts, *self._slots,
+            **_shape(heads), CONV_WIDTH=heads.conv_width, COLUMNS=_SCANNED_COLUMNS, CHUNK=_CHUNK, PRECISION=precision,
+            num_warps=8, num_stages=1,
+        )  # fmt: skip
+        delta_rule.gated_norm[self._chunk_count, heads.value](
+            projected, reads, weights.norm, out, self._chunks, self._starts, weights.eps,
+            INPUT_WIDTH=heads.input_width, VALUE_HEADS=heads.value, VALUE_DIM=heads.value_dim,
+            PADDED_VALUE_DIM=_padded(heads.value_dim), CHUNK=_CHUNK,
+        )  # fmt: skip
+
+
+def _padded(size: int) -> int:
+    return max(_SMALLEST_DOT, int(triton.next_power_of_2(size)))
+
+
+def _shape(heads: DeltaHeads) -> dict[str, Any]:
+    """The constants that the kernels of the delta rule share."""
+    return {
+        "INPUT_WIDTH": heads.input_width,
+        "KEY_HEADS": heads.key,
+        "VALUE_HEADS": heads.value,
+        "KEY_DIM": heads.key_dim,
+        "VALUE_DIM": heads.value_dim,
+        "PADDED_KEY_DIM": _padded(heads.key_dim),
+    }
