@@ -13,8 +13,7 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import PROCESSOR_PARAM, IoArguments
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor, processor_settings
-from triptych_common.models.families.frames import FrameSampling, at_rate, frame_rate, too_many_frames
-from triptych_common.models.families.qwen_arguments import Bounds, ImageArguments, QwenArguments
+from triptych_common.models.families.qwen_arguments import Bounds, FrameSampling, ImageArguments, QwenArguments
 
 PAIR = 2  # Frames that the tower takes together.
 
@@ -51,7 +50,7 @@ class Qwen2VlProcessor(MediaProcessor):
             self._image_bounds = self._image_bounds.with_limits(layer.least_pixels, layer.most_pixels)
         for layer in (arguments, arguments.videos_kwargs):
             self._take_video_bounds(layer)
-        self._sampling = self._sampling.with_arguments(arguments, arguments.videos_kwargs, io.video)
+        self._sampling = self._sampling.with_arguments(arguments, io.video)
         self._list_fps = io.video.fps or self._list_fps
 
     def _take_video_bounds(self, layer: ImageArguments) -> None:
@@ -67,7 +66,11 @@ class Qwen2VlProcessor(MediaProcessor):
         return int(max(self._image_bounds.most, self._most_pixels(PAIR))) // self.cell**2
 
     def timed(self, frame_list: Size) -> Size:
-        return at_rate(frame_list, self._list_fps)
+        if not (fps := self._list_fps):
+            return frame_list
+        duration_s = frame_list.frames / fps
+        loses_a_frame = duration_s * fps < frame_list.frames  # To rounding, when it is sampled at its own rate.
+        return replace(frame_list, duration_s=math.nextafter(duration_s, math.inf) if loses_a_frame else duration_s)
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         sizes = [self._wanted_size(original, detail)]
@@ -121,7 +124,11 @@ class Qwen2VlProcessor(MediaProcessor):
         """Refuses a request's size if it is beyond these settings, and also beyond their own size for the item."""
         own = self._wanted_size(original, Detail.HIGH)
         if size.frames > (most_frames := max(own.frames, self._sampling.ceiling)):
-            raise too_many_frames(frames_param, size.frames, most_frames)
+            raise InvalidRequest(
+                f"{frames_param} asks for {size.frames} frames of a video, but this server's ceiling is {most_frames} "
+                "(max_frames in --mm-processor-kwargs).",
+                frames_param,
+            )
         most_pixels = int(self._most_pixels(size.frames))
         is_within_own = self.cells(size) <= self.cells(own) and self.num_tokens(size) <= self.num_tokens(own)
         if self.cells(size) > max(1, most_pixels // self.cell**2) and not is_within_own:
@@ -181,7 +188,7 @@ class Qwen25VlProcessor(Qwen2VlProcessor):
     def _times(self, original: Size, size: Size) -> list[int]:
         if not size.frames:
             return [0]
-        pair_s = np.float32(PAIR / (size.frames / original.frames * frame_rate(original)))  # As the model rounds it.
+        pair_s = np.float32(PAIR / (size.frames / original.frames * _frame_rate(original)))  # As the model rounds it.
         step = np.float32(self._vision.get("tokens_per_second", 4)) * pair_s
         return [int(time) for time in np.arange(_pairs(size), dtype=np.float32) * step]
 
@@ -212,7 +219,7 @@ class Qwen3VlProcessor(Qwen2VlProcessor):
     def expansion(self, original: Size, size: Size) -> Expansion:
         if not size.frames:
             return super().expansion(original, size)
-        rate = frame_rate(original)
+        rate = _frame_rate(original)
         marker = self.marker(Modality.VIDEO, 0)
         stamps = [f"<{(a / rate + b / rate) / 2:.1f} seconds>{marker}" for a, b in self.frame_pairs(original, size)]
         grid = Grid([0], size.height // self.cell, size.width // self.cell)
@@ -239,3 +246,8 @@ class Qwen3VlProcessor(Qwen2VlProcessor):
 def _pairs(size: Size) -> int:
     """The number of pairs of frames. An image counts as one."""
     return max(1, -(-size.frames // PAIR))
+
+
+def _frame_rate(video: Size) -> float:
+    """Frames a second, rounded back to the nominal rate, since the last bit can decide how a time is written."""
+    return round(video.frames / video.duration_s, 9)
