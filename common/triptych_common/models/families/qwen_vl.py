@@ -13,7 +13,8 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import PROCESSOR_PARAM, IoArguments
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor, processor_settings
-from triptych_common.models.families.qwen_arguments import Bounds, FrameSampling, ImageArguments, QwenArguments
+from triptych_common.models.families.frames import FrameSampling, at_rate
+from triptych_common.models.families.qwen_arguments import Bounds, ImageArguments, QwenArguments
 
 PAIR = 2  # Frames that the tower takes together.
 
@@ -66,11 +67,7 @@ class Qwen2VlProcessor(MediaProcessor):
         return int(max(self._image_bounds.most, self._most_pixels(PAIR))) // self.cell**2
 
     def timed(self, frame_list: Size) -> Size:
-        if not (fps := self._list_fps):
-            return frame_list
-        duration_s = frame_list.frames / fps
-        loses_a_frame = duration_s * fps < frame_list.frames  # To rounding, when it is sampled at its own rate.
-        return replace(frame_list, duration_s=math.nextafter(duration_s, math.inf) if loses_a_frame else duration_s)
+        return at_rate(frame_list, self._list_fps)
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         sizes = [self._wanted_size(original, detail)]
@@ -123,12 +120,7 @@ class Qwen2VlProcessor(MediaProcessor):
     def _check_ceilings(self, original: Size, size: Size, frames_param: str) -> None:
         """Refuses a request's size if it is beyond these settings, and also beyond their own size for the item."""
         own = self._wanted_size(original, Detail.HIGH)
-        if size.frames > (most_frames := max(own.frames, self._sampling.ceiling)):
-            raise InvalidRequest(
-                f"{frames_param} asks for {size.frames} frames of a video, but this server's ceiling is {most_frames} "
-                "(max_frames in --mm-processor-kwargs).",
-                frames_param,
-            )
+        self._sampling.check_ceiling(original, size.frames, frames_param)
         most_pixels = int(self._most_pixels(size.frames))
         is_within_own = self.cells(size) <= self.cells(own) and self.num_tokens(size) <= self.num_tokens(own)
         if self.cells(size) > max(1, most_pixels // self.cell**2) and not is_within_own:
