@@ -176,9 +176,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(
-        self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, activation: Activation = "none"
+        self,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        exact: bool = False,
     ) -> Linear:
-        """Prepares a [outputs, inputs] weight, given as the checkpoint stores it."""
+        """Prepares a [outputs, inputs] weight, given as the checkpoint stores it. int8 spares an `exact` one."""
 
     @abstractmethod
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:

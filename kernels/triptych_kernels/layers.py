@@ -47,12 +47,13 @@ def load_linear(
     parts: Parts,
     activation: Activation = "none",
     with_bias: bool = True,
+    exact: bool = False,
 ) -> Linear:
     """One layer that gives the outputs of all these modules side by side, from the given part of each one's weight."""
     matrices = weights.matrices(parts)
     bias = weights.bias(parts)  # Every rank reads it, since a tensor that is left unread is an error.
     if len(matrices) == 1:
-        return kernels.linear(matrices[0], bias if with_bias else None, activation)
+        return kernels.linear(matrices[0], bias if with_bias else None, activation, exact)
     return _SideBySide(kernels, matrices, bias if with_bias else None, activation)
 
 

@@ -170,13 +170,19 @@ class ReferenceKernels(Kernels):
         self._int8 = int8
 
     def linear(
-        self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, activation: Activation = "none"
+        self,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        exact: bool = False,
     ) -> Linear:
-        if self._int8 and isinstance(weight, Tensor):
-            weight = round_to_int8(weight.to(self.device))
+        weight = weight if exact else self._rounded(weight)
         placed = self.place(weight) if isinstance(weight, Tensor) else PackedWeight.of(weight).to(self.device)
         placed_bias = None if bias is None else self.place(bias)
         return self._linear(placed, placed_bias, self._activations[activation])
+
+    def _rounded(self, weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
+        return round_to_int8(weight.to(self.device)) if self._int8 and isinstance(weight, Tensor) else weight
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
         return reference_experts.ReferenceExperts(self, experts, activation)

@@ -6,8 +6,7 @@ import numba
 import torch
 from torch import Tensor
 
-from triptych_kernels import reference_experts
-from triptych_kernels.cpu import fusion, linear, norms, packing, recurrent
+from triptych_kernels.cpu import expert_bank, fusion, linear, norms, packing, recurrent
 from triptych_kernels.cpu.adapter_bank import CpuBank
 from triptych_kernels.cpu.gates import sigmoid_gate
 from triptych_kernels.cpu.memory import Arena, activations
@@ -22,7 +21,6 @@ from triptych_kernels.interface import (
     KvCache,
     Layer,
     LayerSequence,
-    Linear,
     PagedAttention,
     Run,
 )
@@ -58,9 +56,13 @@ class CpuKernels(Kernels):
         numba.set_num_threads(max(1, self.threads // 2) if sharing else self.threads)
 
     def linear(
-        self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, activation: Activation = "none"
-    ) -> Linear:
-        if self._int8 and isinstance(weight, Tensor):
+        self,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        exact: bool = False,
+    ) -> linear.PackedLinear:
+        if self._int8 and not exact and isinstance(weight, Tensor):
             weight = round_to_int8(weight)
         if isinstance(weight, QuantizedWeight):
             return linear.PackedLinear(PackedWeight.of(weight), bias, activation, self._arena, self.threads)
@@ -77,10 +79,11 @@ class CpuKernels(Kernels):
         return fusion.fuse(layers, hidden_size, self.threads)
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
-        return reference_experts.ReferenceExperts(self, experts, activation)
+        layers = [(self.linear(gate_up, None, activation), self.linear(down)) for gate_up, down in experts]
+        return expert_bank.PackedExperts(layers, self.threads)
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        return reference_experts.route(logits, top_k, normalize)
+        return expert_bank.route(logits, top_k, normalize)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return CpuBank(num_adapters, max_resident, self._arena, self.threads)

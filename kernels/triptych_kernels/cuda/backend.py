@@ -1,18 +1,20 @@
 """The Triton kernels behind the common interface: launch shapes and the plan of a step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from triptych_kernels.cuda import attention, elementwise
+from triptych_kernels.cuda import attention, elementwise, expert_bank
 from triptych_kernels.cuda.adapter_bank import TritonBank
+from triptych_kernels.cuda.expert_stack import StackBuilder
 from triptych_kernels.cuda.linear import TritonLinear
 from triptych_kernels.cuda.recurrent import TritonRecurrence
-from triptych_kernels.interface import Heads, KvCache, PagedAttention
+from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
+from triptych_kernels.interface import Activation, Heads, KvCache, PagedAttention
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
@@ -137,6 +139,17 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype, int8)
         on_gpu = device.type == "cuda"
         self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 16
+
+    def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
+        gate_up = StackBuilder(count, self.device, self.dtype)
+        down = StackBuilder(count, self.device, self.dtype)
+        for number, expert in enumerate(experts):
+            gate_up.add(number, self._rounded(expert.gate_up))
+            down.add(number, self._rounded(expert.down))
+        return expert_bank.TritonExperts(gate_up.build(), down.build(), activation)
+
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+        return expert_bank.route(logits, top_k, normalize)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return TritonBank(self, num_adapters, max_resident)

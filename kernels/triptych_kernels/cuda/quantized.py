@@ -15,7 +15,7 @@ def _by_run(values: tl.tensor, groups: tl.tensor, outputs: tl.tensor, OUTPUTS: t
 
 
 @triton.jit
-def _weights(
+def widened_tile(
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, divisors: tl.tensor, groups: tl.tensor,
     outputs: tl.tensor, step: int,
     ENCODING: tl.constexpr, BITS: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr,
@@ -70,7 +70,7 @@ def multiply(
         columns = step * DEPTH + tl.arange(0, DEPTH)
         readable = (columns < COLUMNS)[:, None] & (rows < tokens)[None, :]
         part = tl.load(x + rows[None, :] * COLUMNS + columns[:, None], mask=readable, other=0.0)
-        weights = _weights(
+        weights = widened_tile(
             codes, scales, zeros, divisors, groups, outputs, step,
             ENCODING, BITS, OUTPUTS, COLUMNS, RUN, ZERO, DIVIDED, WIDTH, DEPTH,
         )  # fmt: skip
@@ -93,7 +93,7 @@ def widen(
     """Writes the weights of `count` outputs. A program takes WIDTH of them and DEPTH columns."""
     rows = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
     step = tl.program_id(1)
-    weights = _weights(
+    weights = widened_tile(
         codes, scales, zeros, divisors, groups, first_output + rows, step,
         ENCODING, BITS, OUTPUTS, COLUMNS, RUN, ZERO, DIVIDED, WIDTH, DEPTH,
     )  # fmt: skip

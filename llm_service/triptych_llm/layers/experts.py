@@ -19,7 +19,7 @@ class Router:
         if not 0 < top_k <= num_experts:
             raise CannotLoad(f"the config gives each token {top_k} of {num_experts} experts")
         module.weights.check_matrix(module.name, (num_experts, width))
-        self._logits = Linear(module, {module.name: ()})
+        self._logits = Linear(module, {module.name: ()}, exact=True)  # It is small, and a close call costs much.
         self._kernels = module.kernels
         self._top_k = top_k
         self._normalize = normalize

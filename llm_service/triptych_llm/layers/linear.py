@@ -13,8 +13,11 @@ from triptych_llm.layers.scope import Scope
 class Linear:
     """One matmul, of the given part of each module's weight, which stays dense or quantized as it is stored."""
 
-    def __init__(self, scope: Scope, parts: Parts, activation: Activation = "none", with_bias: bool = True) -> None:
-        self._matmul = load_linear(scope.kernels, scope.weights, parts, activation, with_bias)
+    def __init__(
+        self, scope: Scope, parts: Parts, activation: Activation = "none", with_bias: bool = True, exact: bool = False
+    ) -> None:
+        """`--quantization int8` does not round an `exact` one."""
+        self._matmul = load_linear(scope.kernels, scope.weights, parts, activation, with_bias, exact)
         self._low_rank = scope.adapters.linear(scope.weights, parts) if scope.adapters else None
 
     def __call__(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
