@@ -2,18 +2,40 @@
 
     python benchmarks/shapes.py FOLDER
 
-Its tokenizer and image limits are those of `triptych tiny qwen2-vl`.
+Its tokenizer and image limits are those of `triptych tiny qwen2-vl`. `DECODERS` are the sizes that
+benchmarks/memory_bound.py runs.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, Qwen2VLForConditionalGeneration
 
 from triptych_cli import tiny
 from triptych_cli.tiny.files import write_json, write_shards
+
+# The text model of each kind's smallest release, as its config.json.
+DECODERS: dict[str, dict[str, Any]] = {
+    "Qwen3-30B-A3B": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+    },
+}
 
 DECODER = {
     "hidden_size": 1536,

@@ -14,8 +14,9 @@ from triton.compiler import ASTSource
 
 from support.quantized_weights import act_order, in_groups, random_weight
 from triptych_kernels import DeltaHeads, DeltaWeights, Heads, PagedBatch, StateBatch
-from triptych_kernels.cuda import attention, delta_rule, elementwise, low_rank, quantized
+from triptych_kernels.cuda import attention, delta_rule, elementwise, experts, low_rank, quantized
 from triptych_kernels.cuda.backend import TritonKernels
+from triptych_kernels.experts import ExpertWeights
 from triptych_kernels.low_rank import Factors, LowRankLayer, LowRankModule
 from triptych_kernels.packed_weight import MOST_FUSED_TOKENS
 
@@ -54,6 +55,7 @@ class Compiler:
 for module, names in (
     (attention, "attend merge_splits"),
     (delta_rule, "convolve decode solve_chunks scan_chunks gated_norm"),
+    (experts, "route group multiply_grouped combine"),
     (low_rank, "shrink expand"),
     (quantized, "multiply widen"),
     (elementwise, "rms_norm rms_norm_heads glu sigmoid_gate rotate_and_store"),
@@ -113,3 +115,16 @@ for dtype in (torch.bfloat16, torch.float32):
     plan = kernels.plan_recurrent(StateBatch(np.array([0, 1, 3]), np.arange(2), np.arange(2)), heads)
     out = plan(torch.zeros(3, heads.input_width, dtype=dtype), weights, kernels.new_state(2, heads))
     kernels.sigmoid_gate(out, out)
+
+# A decode and a prefill through float experts, and through quantized ones in and out of order.
+for dtype, activation, matrix in (
+    (torch.bfloat16, "swiglu", torch.zeros),
+    (torch.float32, "geglu", torch.zeros),
+    (torch.float16, "swiglu", lambda outputs, inputs: random_weight("uint4", outputs, act_order(inputs, 32, ranks=2))),
+    (torch.bfloat16, "geglu", lambda outputs, inputs: random_weight("e4m3", outputs, in_groups(inputs, 128))),
+):
+    kernels = TritonKernels(torch.device("cpu"), dtype)
+    bank = kernels.expert_bank([ExpertWeights(matrix(768, 512), matrix(512, 384)) for _ in range(6)], 6, activation)
+    for tokens in (1, 100):
+        x = torch.zeros(tokens, 512, dtype=dtype)
+        bank(x, kernels.route(x[:, :6], 2, tokens == 1), x if tokens == 1 else None)

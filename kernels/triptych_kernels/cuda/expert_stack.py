@@ -67,16 +67,13 @@ def _stack_packed(weights: Sequence[PackedWeight], device: torch.device) -> Expe
     run = min(each.run for each in weights)
     zero_points = {None if isinstance(each.zeros, Tensor) else each.zeros for each in weights}
     zero = zero_points.pop() if len(zero_points) == 1 else None
-    is_divided = first.scale_divisors is not None
+    divisors = [each.scale_divisors for each in weights if each.scale_divisors is not None]
     is_ordered = any(each.order is not None for each in weights)
     in_order = torch.arange(first.inputs, dtype=torch.int32)
 
     codes = stack(each.codes for each in weights)
     scales = stack(each.scales for each in weights)
     zeros = stack(map(_zero_points, weights)) if zero is None else scales
-    divisors = (
-        stack(each.scale_divisors for each in weights if each.scale_divisors is not None) if is_divided else scales
-    )
     groups = stack(each.groups.repeat_interleave(each.run // run) for each in weights)
     orders = (in_order if each.order is None else each.order for each in weights)
     order = stack(orders, fill=first.inputs) if is_ordered else groups
@@ -89,10 +86,10 @@ def _stack_packed(weights: Sequence[PackedWeight], device: torch.device) -> Expe
         "RUN": run,
         "GROUPS": scales.shape[1],
         "ZERO": zero,
-        "DIVIDED": is_divided,
+        "DIVIDED": bool(divisors),
         "ORDERED": is_ordered,
     }
-    return ExpertStack([codes, scales, zeros, divisors, groups, order], constants)
+    return ExpertStack([codes, scales, zeros, stack(divisors) if divisors else scales, groups, order], constants)
 
 
 def _zero_points(weight: PackedWeight) -> Tensor:

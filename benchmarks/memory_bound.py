@@ -1,0 +1,158 @@
+"""How near one stream's decode comes to the memory's speed, on random weights at real sizes.
+
+    python benchmarks/memory_bound.py [MODEL ...] [--weights bfloat16|int8|int4] [--layers N] [--device cuda]
+
+The bound is the bytes of weight that a token needs, over the best speed at which anything here reads memory. That
+speed is measured between the decodes. The KV cache and recurrent state count as time, but not as bytes.
+A model that does not fit keeps its widths and loses layers. It exits with 1 if a bfloat16 model is under 70%.
+"""
+
+import argparse
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from triptych_cli.process import configure_process
+
+configure_process("bench", "warning")  # As a service does, before torch is imported.
+
+import numba  # noqa: E402
+import torch  # noqa: E402
+from random_decoder import RandomDecoder  # noqa: E402
+from shapes import DECODERS  # noqa: E402
+
+from triptych_kernels import PAGE, Kernels, select_kernels  # noqa: E402
+from triptych_kernels.cpu.memory import Arena  # noqa: E402
+from triptych_kernels.cpu.simd import LANES, lane_sum, load, pointer, splat  # noqa: E402
+from triptych_llm.worker.model_runner import ChunkInput, ModelRunner  # noqa: E402
+from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs  # noqa: E402
+
+GOAL = 0.7
+PROBE_BYTES = 1 << 30
+STREAMS = (1, 2, 3, 4, 6, 8)  # That each thread reads side by side. Which is fastest depends on the processor.
+MEMORY_SHARE = 0.8  # Of what is free, for the weights.
+CONTEXT_TOKENS = 128
+PROMPT_TOKENS = 512
+BATCH = 16
+ROUNDS = 5
+DECODES_PER_ROUND = 8
+
+
+@numba.njit(parallel=True)
+def sum_streams(data: Any, threads: int, streams: int) -> float:
+    length = len(data) // (threads * streams * LANES) * LANES
+    total = 0.0
+    for thread in numba.prange(threads):
+        sums = splat(0.0)
+        for i in range(0, length, LANES):
+            line = splat(0.0)
+            for stream in range(streams):
+                line = line + load(pointer(data), (thread * streams + stream) * length + i)
+            sums = sums + line
+        total += lane_sum(sums)
+    return total
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """`work` must wait for the device."""
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+class MemoryProbe:
+    """Reads a buffer far larger than any cache, in several ways. On a CPU it lies in huge pages, as the weights do."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._readers: list[Callable[[], object]] = []
+        if kernels.device.type == "cpu":
+            data = Arena().empty((PROBE_BYTES // 4,), torch.float32).fill_(1)
+            self._readers += [functools.partial(sum_streams, data.numpy(), kernels.threads, n) for n in STREAMS]
+        else:
+            data = torch.ones(PROBE_BYTES // 4, device=kernels.device)
+        self._readers.append(lambda: data.sum().item())
+        self.bytes_per_s = 0.0
+
+    def measure(self) -> None:
+        self.bytes_per_s = max(self.bytes_per_s, *(PROBE_BYTES / seconds(read) for read in self._readers))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+
+
+def step_s(runner: ModelRunner, shape: StepShape) -> float:
+    """A step with its sampling. The tokens are random, so that each takes other experts."""
+    inputs: list[ChunkInput] = []
+    for each in trial_inputs(runner, shape):
+        token_ids = torch.randint(runner.decoder.vocab_size, (shape.num_new_tokens,)).tolist()
+        inputs.append(each._replace(chunk=each.chunk._replace(token_ids=token_ids)))
+    return run_trial(runner, inputs)
+
+
+def report(name: str, arguments: argparse.Namespace) -> float:
+    """Prints a model's figures, and gives its share of the bound."""
+    kernels = select_kernels(arguments.device, "auto", torch.bfloat16, "int8" if arguments.weights == "int8" else None)
+    probe = MemoryProbe(kernels)
+    whole = RandomDecoder(DECODERS[name], arguments.weights)
+    layers = arguments.layers or whole.layers_within(MEMORY_SHARE * free_bytes(kernels.device))
+    model = whole.with_layers(layers) if layers < whole.num_layers else whole
+    depth = "whole" if model is whole else f"ONLY {layers} of its {whole.num_layers} layers"
+    print(f"{name} in {arguments.weights}, {depth}: {model.held_bytes / 1e9:.1f} GB of weights", flush=True)
+
+    started = time.perf_counter()
+    runner = ModelRunner(model.load(kernels), 4 * BATCH * (CONTEXT_TOKENS // PAGE + 1), PAGE, cuda_graphs=True)
+    print(f"  loaded in {time.perf_counter() - started:.0f} s")
+    decode = StepShape(1, 1, CONTEXT_TOKENS)
+    hidden = kernels.place(torch.randn(1, runner.decoder.hidden_size))
+    step_s(runner, decode)
+    decodes_s = []
+    heads_s = []
+    for _ in range(ROUNDS):
+        probe.measure()
+        decodes_s += [step_s(runner, decode) for _ in range(DECODES_PER_ROUND)]
+        heads_s.append(seconds(lambda: runner.logits(hidden, [0])[0, 0].item()))
+    decode_s = statistics.median(decodes_s)
+    bound_s = model.token_bytes / probe.bytes_per_s
+    print(f"  memory reads at {probe.bytes_per_s / 1e9:.1f} GB/s, and a token needs {model.token_bytes / 1e9:.2f} GB")
+    print(f"  decode: {decode_s * 1e3:.1f} ms, {bound_s / decode_s:.0%} of the bound", end="")
+    print(f" (the fastest step: {bound_s / min(decodes_s):.0%})")
+    if model is not whole:  # The head weighs more here than in the whole model.
+        layers_bound_s = (model.token_bytes - model.head_bytes) / probe.bytes_per_s
+        print(f"  without the head: {layers_bound_s / (decode_s - min(heads_s)):.0%} of the bound")
+
+    batch_s = min(step_s(runner, StepShape(BATCH, 1, CONTEXT_TOKENS)) for _ in range(3))
+    print(f"  {BATCH} streams: {BATCH / batch_s:.0f} tokens/s")
+    prefill_s = min(step_s(runner, StepShape(1, PROMPT_TOKENS)) for _ in range(2))
+    gflops = 2 * PROMPT_TOKENS * model.layer_weights_per_token / prefill_s / 1e9
+    print(f"  prefill of {PROMPT_TOKENS}: {PROMPT_TOKENS / prefill_s:.0f} tokens/s, {gflops:.0f} GFLOP/s", flush=True)
+    return bound_s / decode_s
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(DECODERS)}")
+    parser.add_argument("--weights", choices=["bfloat16", "int8", "int4"], default="bfloat16")
+    parser.add_argument("--layers", type=int, help="by default as many as fit")
+    parser.add_argument("--device", default="auto")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(DECODERS):
+        parser.error(f"there is no model {min(unknown)}")
+    torch.manual_seed(0)
+    shares = []
+    for name in arguments.models or DECODERS:
+        shares.append(report(name, arguments))
+        gc.collect()
+        torch.cuda.empty_cache()
+    raise SystemExit(arguments.weights == "bfloat16" and min(shares) < GOAL)
+
+
+if __name__ == "__main__":
+    main()
