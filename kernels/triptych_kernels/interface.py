@@ -129,9 +129,10 @@ class AttentionBatch(Protocol):
         """None if every row is the base model's."""
 
 
-Layer = Callable[[Tensor, Tensor, Any], None]
-"""A decoder layer, called with (hidden, rotation, an AttentionBatch).
+Layer = Callable[[Tensor, Any, Any], None]
+"""A decoder layer, called with (hidden, inputs, an AttentionBatch).
 
+`inputs` is the tokens' rotation or, where layers differ, a mapping from names or numbers to such tensors.
 It updates `hidden` in place and writes to its KV cache, and has no other effect. What it does may depend only on its
 arguments and on what it was built with.
 """
@@ -143,9 +144,9 @@ class LayerSequence:
 
     layers: Sequence[Layer]
 
-    def __call__(self, hidden: Tensor, rotation: Tensor, batch: AttentionBatch) -> None:
+    def __call__(self, hidden: Tensor, inputs: Any, batch: AttentionBatch) -> None:
         for layer in self.layers:
-            layer(hidden, rotation, batch)
+            layer(hidden, inputs, batch)
 
 
 class Kernels(ABC):

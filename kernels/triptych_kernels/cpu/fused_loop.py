@@ -14,7 +14,7 @@ from triptych_kernels.cpu.simd import Pointer, at, ceil_div, floats_at, pointer
 from triptych_kernels.cpu.target import helper, kernel
 from triptych_kernels.cpu.tasks import count, wait_for
 
-NORM, MATMUL, LOW_RANK, ROTATE_AND_STORE, ATTEND, GATE, RECUR = range(7)
+NORM, MATMUL, LOW_RANK, ADD, SCALE, MULTIPLY, ROTATE, ROTATE_AND_STORE, ATTEND, GATE, RECUR = range(11)
 HIDDEN = -1  # The buffer that is the layers' input and output. The others are numbered from 0.
 
 OP = np.dtype(
@@ -27,10 +27,13 @@ OP = np.dtype(
         ("cache", np.int64),  # In the table of KV caches and recurrent states.
         ("modules", np.int64),  # How many rows of the table of factors are a low-rank term's.
         ("weights", np.int64),  # In the table of Gated DeltaNet's weights.
-        ("gates", np.int64),  # A buffer, and the widths of a token's gates and of what they scale.
+        ("gates", np.int64),  # A buffer, and the width of a token's gates.
         ("gates_width", np.int64),
-        ("width", np.int64),
-    ]
+        ("width", np.int64),  # Of a token's activations in the target.
+        ("input", np.int64),  # In the table of inputs: a rotation, or what to multiply by.
+        ("factor", np.float32),
+    ],
+    align=True,
 )
 NORM_ENTRY = np.dtype(
     [
@@ -64,6 +67,23 @@ def _normalize(task: int, norm: Any, source: Pointer, target: Pointer, tokens: i
 
 
 @helper
+def _elementwise(task: int, op: Any, source: Pointer, target: Pointer, inputs: Any, tokens: int) -> None:
+    start = task * _TOKENS_PER_TASK * op.width
+    size = len(_task_tokens(task, tokens)) * op.width
+    out = at(target, start)
+    if op.code == ADD:
+        for i in range(size):
+            out[i] += source[start + i]
+    elif op.code == SCALE:
+        for i in range(size):
+            out[i] *= op.factor
+    else:
+        factors = floats_at(inputs[op.input])
+        for i in range(size):
+            out[i] *= factors[start + i]
+
+
+@helper
 def _task_count(op: Any, matmuls: Any, groups: Any, plans: Any, recurrences: Any, tokens: int, threads: int) -> int:
     if op.code == MATMUL:
         return matmul.task_count(matmuls[op.entry], tokens, threads)
@@ -84,7 +104,7 @@ def _buffer(number: int, hidden: Any, buffers: Any) -> Pointer:
 @helper
 def _work(
     counters: Pointer, ops: Any, norm_table: Any, matmuls: Any, factors: Any, groups: Any, plans: Any, caches: Any,
-    recurrences: Any, delta_weights: Any, hidden: Any, rotation: Any, buffers: Any, threads: int,
+    recurrences: Any, delta_weights: Any, hidden: Any, inputs: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
     """One thread's loop."""
     tokens = len(hidden)
@@ -104,6 +124,12 @@ def _work(
                 low_rank.run_task(task, factors, op.entry, groups, source, target)
             elif op.code == NORM:
                 _normalize(task, norm_table[op.entry], source, target, tokens)
+            elif ADD <= op.code <= MULTIPLY:
+                _elementwise(task, op, source, target, inputs, tokens)
+            elif op.code == ROTATE:
+                rotation = floats_at(inputs[op.input])
+                for token in _task_tokens(task, tokens):
+                    kv_store.rotate_queries(plans[op.entry], token, at(source, token * op.width), rotation, target)
             elif op.code == GATE:
                 for token in _task_tokens(task, tokens):
                     gates.gate_token(token, target, op.width, _buffer(op.gates, hidden, buffers), op.gates_width)
@@ -117,8 +143,9 @@ def _work(
                 if op.code == ATTEND:
                     attention.run_task(task, plan, source, plan.heads * plan.dim, target, keys, values)
                 else:
+                    rotation = floats_at(inputs[op.input])
                     for token in _task_tokens(task, tokens):
-                        kv_store.rotate_and_store_token(plan, token, source, pointer(rotation), target, keys, values)
+                        kv_store.rotate_and_store_token(plan, token, source, rotation, target, keys, values)
             count(at(counters, _DONE))
             number = count(counters)
         first = end
@@ -127,13 +154,16 @@ def _work(
 @kernel
 def run(
     ops: Any, norm_table: Any, matmuls: Any, factors: Any, groups: Any, plans: Any, caches: Any,
-    recurrences: Any, delta_weights: Any, hidden: Any, rotation: Any, buffers: Any, threads: int,
+    recurrences: Any, delta_weights: Any, hidden: Any, inputs: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
-    """Takes `hidden` through `ops`, in place. `caches` has the addresses of each cache's or state's two tensors."""
+    """Takes `hidden` through `ops`, in place.
+
+    `caches` has the addresses of each cache's or state's two tensors, and `inputs` those of the layers' other inputs.
+    """
     counters = np.empty(_DONE + 1, np.int64)
     counters[0] = counters[_DONE] = 0
     for _ in prange(threads):
         _work(
             pointer(counters), ops, norm_table, matmuls, factors, groups, plans, caches,
-            recurrences, delta_weights, hidden, rotation, buffers, threads,
+            recurrences, delta_weights, hidden, inputs, buffers, threads,
         )  # fmt: skip

@@ -5,13 +5,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from triptych_kernels.cpu import attention, delta_rule, fused_loop, low_rank, matmul
+from triptych_kernels.cpu import attention, delta_rule, fused_loop, low_rank, matmul, tracer
 from triptych_kernels.cpu.linear import LARGE_ROWS
 from triptych_kernels.cpu.memory import activations
 from triptych_kernels.cpu.recurrent import weight_fields
-from triptych_kernels.cpu.tracer import Attend, Gate, LowRank, Matmul, Norm, Op, Recur, Trace, Traced, trace
+from triptych_kernels.cpu.tracer import Input, Op, Trace, Traced, trace
 from triptych_kernels.interface import AttentionBatch, AttentionKind, KvCache, Layer, LayerSequence
 
 
@@ -34,13 +35,13 @@ class FusedLayers:
         self._base = _Program(base, threads)
         self._adapted = _Program(adapted, threads)
 
-    def __call__(self, hidden: Tensor, rotation: Tensor, batch: AttentionBatch) -> None:
+    def __call__(self, hidden: Tensor, inputs: Any, batch: AttentionBatch) -> None:
         if self._base.uses_blas and len(hidden) >= LARGE_ROWS:
-            self._plain(hidden, rotation, batch)
+            self._plain(hidden, inputs, batch)
         elif batch.adapters is None:
-            self._base(hidden, rotation, batch)
+            self._base(hidden, inputs, batch)
         else:
-            self._adapted(hidden, rotation, batch)
+            self._adapted(hidden, inputs, batch)
 
 
 class _Program:
@@ -63,12 +64,13 @@ class _Program:
         self._recurrent_kinds = list(tables.recurrent_kinds)
         self._delta_weights = np.array(tables.delta_weights, delta_rule.WEIGHTS)
         self._cache_keys = list(tables.cache_keys)
+        self._inputs = list(tables.inputs)
         self._num_buffers = int(self._ops["target"].max()) + 1
         self._buffer_width = max(op.target.width for each in traces for op in each.ops)
         self._hidden_size = traces[0].hidden.width
         self._kv_caches: Mapping[Any, KvCache] | None = None
 
-    def __call__(self, hidden: Tensor, rotation: Tensor, batch: AttentionBatch) -> None:
+    def __call__(self, hidden: Tensor, inputs: Any, batch: AttentionBatch) -> None:
         tokens = len(hidden)
         plans: list[Any] = [batch.plans[kind] for kind in self._kinds]
         recurrences: list[Any] = [batch.plans[kind] for kind in self._recurrent_kinds]
@@ -83,8 +85,15 @@ class _Program:
             self._ops, self._norms, self._matmuls, self._factors, adapters.groups if adapters else low_rank.NO_GROUPS,
             np.array([plan.fields for plan in plans], attention.PLAN), self._cache_addresses(batch.kv_caches),
             np.array([plan.fields for plan in recurrences], delta_rule.PLAN), self._delta_weights,
-            hidden.numpy(), rotation.numpy(), buffers, self._threads,
+            hidden.numpy(), self._input_addresses(inputs, tokens), buffers, self._threads,
         )  # fmt: skip
+
+    def _input_addresses(self, inputs: Any, tokens: int) -> Any:
+        tensors = [inputs if each.key is None else inputs[each.key] for each in self._inputs]
+        for each, tensor in zip(self._inputs, tensors, strict=True):
+            if tensor.shape != (tokens, each.width) or tensor.dtype != torch.float32 or not tensor.is_contiguous():
+                raise ValueError(f"an input of the layers must be contiguous float32 of {(tokens, each.width)}")
+        return np.array([tensor.data_ptr() for tensor in tensors], np.int64)
 
     def _cache_addresses(self, kv_caches: Mapping[Any, KvCache]) -> Any:
         """Every step of a running service has the same caches, so they are looked up once."""
@@ -100,7 +109,7 @@ class _Tables:
     """The entries of the fused loop's tables, while they are collected."""
 
     def __init__(self) -> None:
-        self.ops: list[tuple[int, ...]] = []
+        self.ops: list[tuple[float, ...]] = []
         self.norms: list[tuple[float, ...]] = []
         self.linears: list[Any] = []
         self.term_buffers: dict[int, int] = {}  # Of those matmuls that have an adapter term.
@@ -109,45 +118,58 @@ class _Tables:
         self.recurrent_kinds: dict[Hashable, int] = {}
         self.delta_weights: list[tuple[float, ...]] = []
         self.cache_keys: dict[Hashable, int] = {}
+        self.inputs: dict[Input, int] = {}
 
     def add(self, layer: Trace) -> None:
         buffers = _assign_buffers(layer)
         for op in layer.ops:
-            if isinstance(op.work, Matmul) and op.term:
-                self.term_buffers[len(self.linears)] = buffers[op.term]
-            fields = {"source": buffers[op.source], "target": buffers[op.target]} | self._add_work(op, buffers)
-            self.ops.append(tuple(fields.get(name, 0) for name in fused_loop.OP.names or ()))
+            fields = {"source": buffers[op.source], "target": buffers[op.target], "width": op.target.width}
+            described = fields | self._add_work(op, buffers)
+            self.ops.append(tuple(described.get(name, 0) for name in fused_loop.OP.names or ()))
 
-    def _add_work(self, op: Op, buffers: Mapping[Traced, int]) -> dict[str, int]:
+    def _add_work(self, op: Op, buffers: Mapping[Traced, int]) -> dict[str, float]:
         """Gives the operation's fields that say what its work is."""
-        work = op.work
-        if isinstance(work, Matmul):
-            self.linears.append(work.linear)
-            return {"code": fused_loop.MATMUL, "entry": len(self.linears) - 1, "adds": work.adds}
-        if isinstance(work, LowRank):
-            modules = len(work.term.table)
-            self.factors.extend(work.term.table)
-            return {"code": fused_loop.LOW_RANK, "entry": len(self.factors) - modules, "modules": modules}
-        if isinstance(work, Norm):
-            size = work.weight.shape[-1]
-            bias = 0 if work.bias is None else work.bias.data_ptr()
-            self.norms.append(
-                (work.weight.data_ptr(), bias, op.source.width, work.weight.numel() // size, size, work.eps)
-            )
-            return {"code": fused_loop.NORM, "entry": len(self.norms) - 1}
-        if isinstance(work, Gate):
-            widths = {"width": op.target.width, "gates_width": work.gates.width}
-            return {"code": fused_loop.GATE, "gates": buffers[work.gates]} | widths
-        cache = self.cache_keys.setdefault(work.cache_key, len(self.cache_keys))
-        if isinstance(work, Recur):
-            self.delta_weights.append(weight_fields(work.weights))
-            entry = self.recurrent_kinds.setdefault(work.kind, len(self.recurrent_kinds))
-            return {"code": fused_loop.RECUR, "entry": entry, "cache": cache, "weights": len(self.delta_weights) - 1}
-        return {
-            "code": fused_loop.ATTEND if isinstance(work, Attend) else fused_loop.ROTATE_AND_STORE,
-            "entry": self.kinds.setdefault(work.kind, len(self.kinds)),
-            "cache": cache,
-        }
+        match op.work:
+            case tracer.Matmul(linear, adds, term):
+                if term:
+                    self.term_buffers[len(self.linears)] = buffers[term]
+                self.linears.append(linear)
+                return {"code": fused_loop.MATMUL, "entry": len(self.linears) - 1, "adds": adds}
+            case tracer.LowRank(term):
+                modules = len(term.table)
+                self.factors.extend(term.table)
+                return {"code": fused_loop.LOW_RANK, "entry": len(self.factors) - modules, "modules": modules}
+            case tracer.Norm(weight, bias, eps):
+                size = weight.shape[-1]
+                bias_address = 0 if bias is None else bias.data_ptr()
+                self.norms.append((weight.data_ptr(), bias_address, op.source.width, weight.numel() // size, size, eps))
+                return {"code": fused_loop.NORM, "entry": len(self.norms) - 1}
+            case tracer.Add():
+                return {"code": fused_loop.ADD}
+            case tracer.Scale(factor):
+                return {"code": fused_loop.SCALE, "factor": factor}
+            case tracer.Multiply(factors):
+                return {"code": fused_loop.MULTIPLY, "input": _place(self.inputs, factors)}
+            case tracer.Gate(gates):
+                return {"code": fused_loop.GATE, "gates": buffers[gates], "gates_width": gates.width}
+            case tracer.Recur(kind, cache_key, weights):
+                self.delta_weights.append(weight_fields(weights))
+                places = {"entry": _place(self.recurrent_kinds, kind), "cache": _place(self.cache_keys, cache_key)}
+                return {"code": fused_loop.RECUR, "weights": len(self.delta_weights) - 1, **places}
+            case tracer.Rotate(kind, rotation):
+                places = {"entry": _place(self.kinds, kind), "input": _place(self.inputs, rotation)}
+                return {"code": fused_loop.ROTATE, **places}
+            case tracer.RotateAndStore(kind, cache_key, rotation):
+                places = {"entry": _place(self.kinds, kind), "cache": _place(self.cache_keys, cache_key)}
+                return {"code": fused_loop.ROTATE_AND_STORE, "input": _place(self.inputs, rotation), **places}
+            case tracer.Attend(kind, cache_key):
+                places = {"entry": _place(self.kinds, kind), "cache": _place(self.cache_keys, cache_key)}
+                return {"code": fused_loop.ATTEND, **places}
+
+
+def _place(table: dict[Any, int], key: Hashable) -> int:
+    """The key's place in the table, which it joins if it is new."""
+    return table.setdefault(key, len(table))
 
 
 def _assign_buffers(layer: Trace) -> dict[Traced, int]:

@@ -29,6 +29,36 @@ class Traced:
         self._ops.append(Op(work, self, result))
         return result
 
+    def add_(self, other: object) -> Any:
+        if not isinstance(other, Traced):
+            raise TypeError("the layer adds something of its own")
+        return other.record(Add(), self.width, self)
+
+    def mul_(self, factor: object) -> Any:
+        if isinstance(factor, float):
+            return self.record(Scale(factor), self.width, self)
+        return self.record(Multiply(Input.of(factor, self.width)), self.width, self)
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A placeholder for a layer's second argument, or for one of its items: float32 [tokens, width]."""
+
+    key: str | int | None = None
+    width: int = 0  # Once an operation reads it.
+    __iter__ = None
+
+    def __getitem__(self, key: object) -> "Input":
+        if self.key is not None or not isinstance(key, str | int):
+            raise TypeError("the layer takes a part of a tensor")
+        return Input(key)
+
+    @classmethod
+    def of(cls, value: object, width: int) -> "Input":
+        if not isinstance(value, cls):
+            raise TypeError("the layer has an input of its own")
+        return cls(value.key, width)
+
 
 class Norm(NamedTuple):
     """LayerNorm if there is a bias, and otherwise RMSNorm. A weight of [heads, size] normalises the first heads."""
@@ -54,9 +84,27 @@ class LowRank(NamedTuple):
         return cls(term)
 
 
+class Add(NamedTuple):
+    """Adds the source to the target."""
+
+
+class Scale(NamedTuple):
+    factor: float
+
+
+class Multiply(NamedTuple):
+    input: Input
+
+
+class Rotate(NamedTuple):
+    kind: AttentionKind
+    input: Input
+
+
 class RotateAndStore(NamedTuple):
     kind: AttentionKind
     cache_key: Hashable
+    input: Input
 
 
 class Attend(NamedTuple):
@@ -76,7 +124,7 @@ class Recur(NamedTuple):
     weights: DeltaWeights
 
 
-Work = Norm | Matmul | LowRank | RotateAndStore | Attend | Gate | Recur
+Work = Norm | Matmul | LowRank | Add | Scale | Multiply | Rotate | RotateAndStore | Attend | Gate | Recur
 
 
 class Op(NamedTuple):
@@ -104,7 +152,7 @@ def trace(layer: Layer, hidden_size: int, adapted: bool) -> Trace | None:
     ops: list[Op] = []
     hidden: Any = Traced(hidden_size, ops)
     try:
-        layer(hidden, _ROTATION, _TracedBatch(_ADAPTERS if adapted else None))
+        layer(hidden, Input(), _TracedBatch(_ADAPTERS if adapted else None))
     except (AttributeError, TypeError):
         return None
     return Trace(hidden, ops) if ops else None
@@ -126,10 +174,14 @@ class _TracedPlan:
         return projected.record(Recur(self.kind, state.key, weights), heads.input_width, heads.value_width)
 
     def rotate_and_store(self, qkv: Traced, rotation: object, cache: _TracedCache) -> Any:
-        if rotation is not _ROTATION:
-            raise TypeError("the layer has a rotation of its own")
         heads = self.kind.heads
-        return qkv.record(RotateAndStore(self.kind, cache.key), heads.qkv_width, heads.query_width)
+        work = RotateAndStore(self.kind, cache.key, Input.of(rotation, heads.rotated_dim))
+        return qkv.record(work, heads.qkv_width, heads.query_width)
+
+    def rotate(self, queries: Traced, rotation: object) -> Any:
+        heads = self.kind.heads
+        work = Rotate(self.kind, Input.of(rotation, heads.rotated_dim))
+        return queries.record(work, heads.query_width, heads.query_width)
 
     def attend(self, queries: Traced, cache: _TracedCache) -> Any:
         width = self.kind.heads.query_width
@@ -154,5 +206,4 @@ class _TracedBatch:
     kv_caches: _Placeholders = _Placeholders(_TracedCache)
 
 
-_ROTATION: Any = object()
 _ADAPTERS = object()

@@ -50,6 +50,11 @@ class DecoderAdapters:
         module = LowRankModule(width, self._factors(Adapter.table, name, (width, count), [_WHOLE], rows))
         return self._add(LowRankLayer(len(range(count)[rows]), [module], is_table=True))
 
+    def skip(self, name: str) -> None:
+        """Accepts factors for a linear module that the decoder never runs."""
+        for reader in self._readers.values():
+            reader.skip(name)
+
     def finish(self) -> None:
         """Refuses an adapter with a part that no layer took. Then it allocates their memory, and compiles."""
         for reader in self._readers.values():
@@ -109,6 +114,10 @@ class _Reader:
         a = self._tensors.part(module.a, (_WHOLE, inputs))
         b = torch.cat([self._tensors.part(module.b, (span,)) for span in outputs])
         return Factors(a, b, module.scaling)
+
+    def skip(self, name: str) -> None:
+        if module := self.adapter.linear(name):
+            self._tensors.read.add(module.a)
 
     def check_all_read(self) -> None:
         if unread := [module.a for module in self.adapter.decoder_modules if module.a not in self._tensors.read]:

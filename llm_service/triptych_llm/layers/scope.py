@@ -36,6 +36,13 @@ class Scope:
         for child, shape in shapes.items():
             self.weights.check_matrix((self / child).name, shape)
 
+    def skip(self, *modules: str) -> None:
+        """Accepts these modules unread, in the checkpoint and in adapters, since they cannot change an answer."""
+        for name in ((self / module).name for module in modules):
+            self.weights.read.update(each for each in self.weights.names if each.startswith(f"{name}."))
+            if self.adapters:
+                self.adapters.skip(name)
+
     def exists(self) -> bool:
         """Whether the checkpoint has a weight for this module."""
         return self.weights.has_matrix(self.name)
