@@ -38,6 +38,7 @@ class Row:
 
 
 _TWO_FPS = {"fps": 2}
+_FRAMES = "oracle_frames:sampled_inputs"
 
 # By the name in `triptych tiny`.
 TABLE = {
@@ -48,6 +49,10 @@ TABLE = {
     "qwen3-vl-moe": Row("Qwen3VLMoeForConditionalGeneration", VIDEO, video_kwargs=_TWO_FPS),
     "qwen2-audio": Row("Qwen2AudioForConditionalGeneration", AUDIO, quick=True, inputs="oracle:windowed_inputs"),
     "mllama": Row("MllamaForConditionalGeneration", IMAGE, quick=True, correction="oracle_mllama:follow_meta"),
+    "internvl": Row("InternVLForConditionalGeneration", VIDEO, inputs=_FRAMES),
+    "llava": Row("LlavaForConditionalGeneration", IMAGE, shrinks=False),
+    "llava-onevision": Row("LlavaOnevisionForConditionalGeneration", VIDEO, inputs=_FRAMES),
+    "mistral3": Row("Mistral3ForConditionalGeneration", IMAGE),
     "whisper": Row("WhisperForConditionalGeneration", AUDIO, quick=True, chats=False),
     "llama": Row("LlamaForCausalLM", quick=True),
     "qwen2": Row("Qwen2ForCausalLM"),

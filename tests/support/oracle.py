@@ -17,7 +17,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.video_utils import VideoMetadata
 
 from support import families
-from support.oracle_video import video_processor
+from support.oracle_video import processor_class, video_processor
 
 _RATE = 16000
 _WINDOW = 30 * _RATE
@@ -69,7 +69,7 @@ def processor(folder):
         return transformers.AutoTokenizer.from_pretrained(folder)
     model_type = _config(folder)["model_type"]
     stored, _ = transformers.ProcessorMixin.get_processor_dict(folder)
-    kind = getattr(transformers, stored.pop("processor_class", None) or PROCESSOR_MAPPING_NAMES[model_type])
+    kind = processor_class(stored.pop("processor_class", None) or PROCESSOR_MAPPING_NAMES[model_type])
     loaders = {
         "tokenizer": transformers.AutoTokenizer.from_pretrained,
         "image_processor": functools.partial(AutoImageProcessor.from_pretrained, backend="pil"),

@@ -56,6 +56,15 @@ def _stand_in(name):
     return type(name, (getattr(module, name), _WithPillow), {})
 
 
+@functools.cache
+def processor_class(name):
+    """Pixtral's imports torchvision, for the sake of one function that does not use it."""
+    if name != "PixtralProcessor":
+        return getattr(transformers, name)
+    _import_without_torchvision("transformers.models.pixtral.image_processing_pixtral")
+    return importlib.import_module("transformers.models.pixtral.processing_pixtral").PixtralProcessor
+
+
 def video_processor(folder, processor_class):
     """transformers blanks its own table of these where there is no torchvision."""
     name = processor_class.__name__.replace("Processor", "VideoProcessor").replace("Qwen2_5_VL", "Qwen2VL")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from triptych_cli.tiny.files import write_json
 
@@ -59,3 +59,19 @@ def write_qwen_tokenizer(
         unk_token=None,
         **config,
     )
+
+
+def write_llama_tokenizer(folder: Path, controls: Sequence[str]) -> dict[str, int]:
+    """Writes a tokenizer of Llama 2's kind, which marks spaces and falls back on bytes. Returns every token's id."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(_CORPUS, trainers.BpeTrainer(show_progress=False))
+    learned = json.loads(learner.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    ids = {token: number for number, token in enumerate(tokens)}
+    tokenizer = transformers.LlamaTokenizer(
+        ids, list(map(tuple, learned["merges"])), add_bos_token=True
+    ).backend_tokenizer
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", ids["<s>"])])
+    tokenizer.add_special_tokens(list(controls))
+    return write_tokenizer(folder, tokenizer, tokenizer_class="LlamaTokenizer", add_bos_token=True, legacy=False)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from triptych_llm.request.checks import check_salt, require
 from triptych_llm.request.decoding import SamplingParams, Stopping, TokenLimits
@@ -15,6 +16,8 @@ from triptych_llm.request.structure import ResponseFormat, Tools
 
 _MAX_CHOICES = 128
 _MAX_GROUP_CHARS = 256
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ class Request:
 
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))
+
+    def in_own_order(self, rearranged: "Request", values: Iterable[Value]) -> list[Value]:
+        """A value for each media item of a rearranged copy of this request, in the order of this one's items."""
+        by_part = dict(zip(map(id, rearranged.media()), values, strict=True))
+        return [by_part[id(part)] for part in self.media()]
 
 
 @dataclass(frozen=True)

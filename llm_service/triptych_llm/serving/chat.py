@@ -65,15 +65,17 @@ class ChatService:
 
     async def count(self, request: Request, request_id: str) -> Prompt:
         """The request's prompt. Its media is decoded, but not encoded."""
-        request = self._chat.prompts.in_prompt_order(request)
-        outline = await self._outline(request)
-        with self._media_session(request, request_id) as media:
-            return await self._build_prompt(request, outline, media)
+        placed = self._chat.prompts.in_prompt_order(request)
+        outline = await self._outline(placed)
+        with self._media_session(placed, request_id) as media:
+            prompt = await self._build_prompt(placed, outline, media)
+        return dataclasses.replace(prompt, media=request.in_own_order(placed, prompt.media))
 
     async def generate(self, request: Request, stats: RequestStats) -> AsyncGenerator[Event, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""
         self._rules.check_listed_tokens(request)
-        request = self._chat.prompts.in_prompt_order(request)
+        sent = request
+        request = self._chat.prompts.in_prompt_order(sent)
         outline = await self._outline(request)
         processors = await self._rules.logits_processors(request)
         token_bytes = await self._grammars.token_bytes() if request.output_options.has_logprobs else None
@@ -101,7 +103,8 @@ class ChatService:
             finally:
                 stats.update(_final_usage(request, prompt, sequence))
         timings = stats.close("length" if "length" in reasons.values() else "stop")
-        yield Finished([reasons[choice] for choice in sorted(reasons)], stats.usage, _reports(prompt, media), timings)
+        reports = sent.in_own_order(request, _reports(prompt, media))
+        yield Finished([reasons[choice] for choice in sorted(reasons)], stats.usage, reports, timings)
 
     def _media_session(self, request: Request, request_id: str, stats: RequestStats | None = None) -> MediaSession:
         adapter = request.lora.adapter

@@ -9,6 +9,10 @@ from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.audio import Qwen2AudioProcessor, WhisperProcessor
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor
 from triptych_common.models.families.idefics3 import Idefics3Processor
+from triptych_common.models.families.internvl import InternVlProcessor
+from triptych_common.models.families.llava import llava_processor
+from triptych_common.models.families.llava_onevision import OnevisionProcessor
+from triptych_common.models.families.mistral3 import Mistral3Processor
 from triptych_common.models.families.mllama import MllamaProcessor
 from triptych_common.models.families.qwen_vl import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
 
@@ -34,6 +38,7 @@ class Family:
         return name.removeprefix("model.").partition(".")[0] in self.tower_modules
 
 
+LLAMA_DECODERS = {"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"}
 MISTRAL_DECODERS = {"mistral": "mistral:Mistral", "ministral": "mistral:Mistral", "ministral3": "mistral:Ministral3"}
 
 FAMILIES = {
@@ -78,6 +83,30 @@ FAMILIES = {
         processor=MllamaProcessor,
         tower="mllama:MllamaTower",
         tower_modules=("vision_model", "multi_modal_projector"),
+    ),
+    "InternVLForConditionalGeneration": Family(
+        decoders=LLAMA_DECODERS | {"qwen3_moe": "qwen3_moe:Qwen3Moe"},
+        processor=InternVlProcessor,
+        tower="internvl:InternVlTower",
+        tower_modules=("vision_tower", "multi_modal_projector"),
+    ),
+    "LlavaForConditionalGeneration": Family(
+        decoders=LLAMA_DECODERS | MISTRAL_DECODERS,
+        processor=llava_processor,
+        tower="general:GeneralTower",
+        tower_modules=("vision_tower", "multi_modal_projector"),
+    ),
+    "LlavaOnevisionForConditionalGeneration": Family(
+        decoders=LLAMA_DECODERS,
+        processor=OnevisionProcessor,
+        tower="llava_onevision:OnevisionTower",
+        tower_modules=("vision_tower", "multi_modal_projector", "image_newline"),
+    ),
+    "Mistral3ForConditionalGeneration": Family(
+        decoders=MISTRAL_DECODERS,
+        processor=Mistral3Processor,
+        tower="general:GeneralTower",
+        tower_modules=("vision_tower", "multi_modal_projector"),
     ),
     "WhisperForConditionalGeneration": Family(
         decoders={"whisper": "whisper:Whisper"},

@@ -44,6 +44,7 @@ class MediaProcessor(ABC):
     cross_attends = False  # Whether the decoder cross-attends to embeddings, which then stay outside its sequence.
     transcribes = False  # Whether the model answers Transcribe, and not Generate.
     adds_special_tokens = False  # Whether a chat gets the tokenizer's first token, where the template writes none.
+    image_kwargs: Mapping[str, Any] = {}  # With which the general tower calls transformers' image processor.
     background: Color = b""  # Behind transparent pixels. If empty, the encoder chooses for each image.
     _server: Self | None = None  # Of a request's processor: the one whose settings are its ceilings.
 

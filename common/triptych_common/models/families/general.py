@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from triptych_common.errors import StartupError
 from triptych_common.media import Detail, Modality, Size
@@ -12,7 +13,7 @@ from triptych_common.models.families.pretrained import load_pretrained
 LOW_SIDE = 512  # For `detail: "low"`, in pixels.
 
 _MAX_ASPECT = 200
-_STRIP_ASPECT = 4
+_STRIP_ASPECT = 2
 _MAX_STRIP_SIDE = 8192
 _SHRINK = 0.85  # Of a side, from one of a budget's fallbacks to the next.
 _LEAST_SIDE = 32
@@ -35,6 +36,11 @@ class GeneralProcessor(MediaProcessor):
         # Copies share these caches.
         self._pretrained = functools.cache(functools.partial(load_pretrained, checkpoint))
         self._counted = functools.lru_cache(_COUNTS_KEPT)(self._count)
+
+    @property
+    def pretrained(self) -> Any:
+        """transformers' processor, which loads at its first use."""
+        return self._pretrained()
 
     def prepare(self) -> None:
         try:
@@ -62,7 +68,7 @@ class GeneralProcessor(MediaProcessor):
         return self._counted(*size.sides)
 
     def _count(self, width: int, height: int) -> int:
-        return int(self._pretrained()._get_num_multimodal_tokens(image_sizes=[[height, width]]).num_image_tokens[0])
+        return int(self.pretrained._get_num_multimodal_tokens(image_sizes=[[height, width]]).num_image_tokens[0])
 
 
 def within(size: Size, side: int) -> Size:

@@ -26,7 +26,11 @@ Inputs = Mapping[str, Any]
 """What a processor gives for one tile, by the names that the model takes, as a batch of one."""
 
 _WORKING_COPIES = 24  # Of a block's input: its attention, its MLP, and the hidden states that are kept.
-_SMALLEST = {Modality.IMAGE: Size(64, 64), Modality.AUDIO: Size(samples=SAMPLE_RATE)}
+_SMALLEST = {
+    Modality.IMAGE: Size(64, 64),
+    Modality.AUDIO: Size(samples=SAMPLE_RATE),
+    Modality.VIDEO: Size(64, 64, 1, 1.0),
+}
 _TYPICAL = {Modality.IMAGE: Size(640, 480), Modality.AUDIO: Size(samples=30 * SAMPLE_RATE)}
 _LARGEST = _TYPICAL | {Modality.IMAGE: Size(4096, 4096)}
 
@@ -44,11 +48,11 @@ class GeneralTile:
     @property
     def form(self) -> object:
         """Equal for tiles that can be stacked."""
-        return self.modality, self.num_tokens, [(name, np.shape(value)) for name, value in self.inputs.items()]
+        return self.modality, self.num_tokens, [getattr(value, "shape", value) for value in self.inputs.values()]
 
 
 class GeneralTower(Tower):
-    """Any transformers model's encoder and projector. By default a tile is a whole image, or a window of samples.
+    """Any transformers model's encoder and projector. By default a tile is a whole image, a frame or a window.
 
     A family overrides `inputs` to cut otherwise, and `features` if the model is called otherwise. Every tile must give
     just the embeddings that the media processor counts.
@@ -68,7 +72,6 @@ class GeneralTower(Tower):
             self.feature_extractor = load_pretrained(checkpoint, "feature_extractor")
         self._kernels = scope.kernels
         self._blocks = Blocks(self.model)
-        self._modalities = [modality for modality in processor.modalities if modality in _SMALLEST]
         self._working_ratios: dict[Modality, float] = {}  # Of a run's memory to that of its tile.
         self.hidden_size = config.get_text_config().hidden_size
         self.num_blocks = self._blocks.count
@@ -78,15 +81,23 @@ class GeneralTower(Tower):
         if size.modality == Modality.AUDIO:
             windows = self.processor.windows(size)
             return [self.audio_inputs(source.samples(windows[number])) for number in numbers]
-        return [self.image_inputs(self.resized(source.picture(), size))]
+        frames = self.processor.frame_indices(source.original, size) if size.frames else [0]
+        return [self.image_inputs(self.resized(source.picture(frames[number]), size)) for number in numbers]
 
     def resized(self, picture: Image.Image, size: Size) -> Image.Image:
         """The picture at that size, resampled as the image processor would."""
         return picture if picture.size == size.sides else picture.resize(size.sides, self.image_processor.resample)
 
+    def grid_tiles(self, picture: Image.Image, size: Size, tile: Size, numbers: Sequence[int]) -> list[Image.Image]:
+        """These tiles of the picture at `size`, in reading order. The one after the last shows the whole picture."""
+        stretched = self.resized(picture, size)
+        corners = [(x, y) for y in range(0, size.height, tile.height) for x in range(0, size.width, tile.width)]
+        boxes = [(x, y, x + tile.width, y + tile.height) for x, y in corners]
+        return [stretched.crop(boxes[n]) if n < len(boxes) else self.resized(picture, tile) for n in numbers]
+
     def image_inputs(self, picture: Any, **settings: Any) -> Inputs:
         """What the image processor makes of a picture, with `settings` over its own."""
-        return dict(self.image_processor(picture, return_tensors="pt", **settings))
+        return dict(self.image_processor(picture, return_tensors="pt", **{**self.processor.image_kwargs, **settings}))
 
     def audio_inputs(self, samples: NDArray[np.float32], **settings: Any) -> Inputs:
         """What the feature extractor makes of some samples, with `settings` over its own."""
@@ -111,15 +122,15 @@ class GeneralTower(Tower):
         return [GeneralTile(size.modality, own, counts[number]) for own, number in zip(inputs, numbers, strict=True)]
 
     def blank_tile(self, largest: bool) -> GeneralTile:
-        return self._blank((_LARGEST if largest else _SMALLEST)[self._modalities[0]])
+        return self._blank((_LARGEST if largest else _SMALLEST)[self.processor.modalities[0]])
 
     def typical_tile(self) -> tuple[GeneralTile, int]:
-        tile = self._blank(_TYPICAL[self._modalities[0]])
+        tile = self._blank(_TYPICAL[self.processor.modalities[0]])
         return tile, tile.num_tokens
 
     def warm_up(self) -> None:
         """Also learns the model's outputs and its need of memory. Raises CannotLoad if the outputs cannot be served."""
-        for modality in self._modalities:
+        for modality in self.processor.modalities:
             tile = self._blank(_SMALLEST[modality])
             with self._blocks.trial():
                 names = tuple(self._encode([tile]))

@@ -1,0 +1,81 @@
+"""The media processor for a family on the general tower that sees a video as separate frames of one size."""
+
+from dataclasses import replace
+
+from triptych_common.media import Detail, Modality, Size
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families.arguments import IoArguments
+from triptych_common.models.families.frames import FrameArguments, FrameSampling, at_rate
+from triptych_common.models.families.general import GeneralProcessor
+
+_MAX_FRAMES = 32
+_LOW_FRAMES = 8
+_SHRINK = 0.9  # From one of a budget's fallbacks to the next.
+
+
+class VideoArguments(FrameArguments):
+    videos_kwargs: FrameArguments = FrameArguments()
+
+
+class GeneralVideoProcessor(GeneralProcessor):
+    """Each sampled frame is one tile, so a budget can only drop frames. The methods named `image_…` are for images."""
+
+    arguments: type[VideoArguments] = VideoArguments
+    frame_tokens: int
+    closing_tokens = 0  # Embeddings after the last frame's.
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.placeholders = {**self.placeholders, Modality.VIDEO: self.settings.get("video_token", "<video>")}
+        sides = self.image_settings.get("size") or {}
+        self.tile = Size(sides.get("width", 384), sides.get("height", 384))  # What the tower takes at a time.
+        self._sampling = FrameSampling(max_frames=_MAX_FRAMES)
+        self._list_fps: float | None = None  # The rate of a list of frames.
+
+    def _take(self, arguments: VideoArguments, io: IoArguments) -> None:
+        self._sampling = self._sampling.with_arguments(arguments, io.video)
+        self._list_fps = io.video.fps or self._list_fps
+
+    def image_sizes(self, original: Size, detail: Detail) -> list[Size]:
+        return super().sizes(original, detail)
+
+    def image_allows(self, original: Size, size: Size) -> bool:
+        return super().allows(original, size)
+
+    def image_tile_tokens(self, size: Size) -> list[int]:
+        return [super().num_tokens(size)]
+
+    def frame_indices(self, original: Size, size: Size) -> list[int]:
+        return [number * original.frames // size.frames for number in range(size.frames)]
+
+    def timed(self, frame_list: Size) -> Size:
+        return at_rate(frame_list, self._list_fps)
+
+    def sizes(self, original: Size, detail: Detail) -> list[Size]:
+        if not original.frames:
+            return self.image_sizes(original, detail)
+        counts = [self._sampling.count(original)]
+        if self._server:
+            self._server._sampling.check_ceiling(original, counts[0], self._sampling.param)
+        if detail == Detail.LOW:
+            counts = [min(counts[0], _LOW_FRAMES)]
+        while counts[-1] > 1:
+            counts.append(int(counts[-1] * _SHRINK))
+        return [replace(self.tile, frames=count, duration_s=original.duration_s) for count in counts]
+
+    def allows(self, original: Size, size: Size) -> bool:
+        if not original.frames:
+            return self.image_allows(original, size)
+        most = min(original.frames, max(self._sampling.count(original), self._sampling.ceiling))
+        return 0 < size.frames <= most and size == Size(*self.tile.sides, size.frames, original.duration_s)
+
+    def tile_tokens(self, size: Size) -> list[int]:
+        if not size.frames:
+            return self.image_tile_tokens(size)
+        return [self.frame_tokens] * (size.frames - 1) + [self.frame_tokens + self.closing_tokens]
+
+    def num_tiles(self, size: Size) -> int:
+        return len(self.tile_tokens(size))
+
+    def num_tokens(self, size: Size) -> int:
+        return sum(self.tile_tokens(size))
