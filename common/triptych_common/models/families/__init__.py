@@ -105,7 +105,7 @@ FAMILIES = {
     "Mistral3ForConditionalGeneration": Family(
         decoders=MISTRAL_DECODERS,
         processor=Mistral3Processor,
-        tower="general:GeneralTower",
+        tower="mistral3:Mistral3Tower",
         tower_modules=("vision_tower", "multi_modal_projector"),
     ),
     "WhisperForConditionalGeneration": Family(

@@ -34,7 +34,7 @@ class Mistral3Processor(GeneralProcessor):
         super().__init__(checkpoint)
         vision = checkpoint.config.get("vision_config", {})
         merged = checkpoint.config.get("spatial_merge_size", 2 if checkpoint.config["model_type"] == "mistral3" else 1)
-        self._cell: int = vision.get("patch_size", 16) * merged  # In pixels.
+        self.cell: int = vision.get("patch_size", 16) * merged  # In pixels.
         self._longest: int = vision.get("image_size", 1024)  # The tower has no positions beyond it.
         self._edge: int = min((self.image_settings.get("size") or {}).get("longest_edge", 1024), self._longest)
         self.image_kwargs = {"do_resize": False}
@@ -47,24 +47,24 @@ class Mistral3Processor(GeneralProcessor):
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         sizes = [self._scaled(original, min(self._edge, LOW_SIDE) if detail == Detail.LOW else self._edge)]
-        for edge in range(max(sizes[0].sides) - self._cell, 0, -self._cell):
+        for edge in range(max(sizes[0].sides) - self.cell, 0, -self.cell):
             if self.num_tokens(size := self._scaled(original, edge)) < self.num_tokens(sizes[-1]):
                 sizes.append(size)
         return sizes
 
     def allows(self, original: Size, size: Size) -> bool:
-        sides = range(self._cell, self._edge + self._cell, self._cell)
+        sides = range(self.cell, self._edge + self.cell, self.cell)
         return size == Size(*size.sides) and size.width in sides and size.height in sides
 
     def num_tokens(self, size: Size) -> int:
-        return size.width * size.height // self._cell**2
+        return size.width * size.height // self.cell**2
 
     def expansion(self, original: Size, size: Size) -> Expansion:
-        columns, rows = (side // self._cell for side in size.sides)
+        columns, rows = (side // self.cell for side in size.sides)
         text = "[IMG_BREAK]".join([self.placeholders[Modality.IMAGE]] * rows) + "[IMG_END]"
         return Expansion(text, [columns] * rows)
 
     def _scaled(self, original: Size, edge: int) -> Size:
         ratio = max(1, max(original.sides) / edge)
-        width, height = (math.ceil(max(1, int(side / ratio)) / self._cell) * self._cell for side in original.sides)
+        width, height = (math.ceil(max(1, int(side / ratio)) / self.cell) * self.cell for side in original.sides)
         return Size(width, height)
