@@ -79,10 +79,8 @@ def _build_engine(settings: LlmSettings, runner: ModelRunner) -> EngineCore:
     max_tokens, max_seqs = step_limits(settings, on_cpu)
     plain_context = CPU_PLAIN_CONTEXT if on_cpu else math.inf
     scheduling = SchedulerConfig(
-        runner.total_blocks,
-        settings.block_size,
+        runner.block_layout.size(runner.block_size, runner.total_blocks, runner.total_states, max_tokens),
         max_seqs,
-        max_tokens,
         settings.enable_prefix_caching,
         plain_context,
         max_adapters=settings.max_loras or math.inf,
@@ -95,8 +93,8 @@ def _prompt_limits(
     settings: LlmSettings, decoder: Decoder, scheduling: SchedulerConfig, transcribes: bool
 ) -> PromptLimits:
     spec = decoder.cache_spec
-    kv_tokens = scheduling.total_blocks * scheduling.block_size
-    limits = PromptLimits.of(settings, spec, context_length(settings, spec.max_positions, kv_tokens), kv_tokens)
+    max_model_len = context_length(settings, spec.max_positions, scheduling.cache.longest_sequence())
+    limits = PromptLimits.of(settings, spec, max_model_len, scheduling.cache)
     if transcribes and limits.context(WINDOW_POSITIONS) < spec.max_positions:
         raise StartupError(
             f"a window of speech needs a context of {spec.max_positions} tokens, and KV cache for {WINDOW_POSITIONS} "

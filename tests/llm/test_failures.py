@@ -43,7 +43,7 @@ def test_running_out_of_memory_ends_only_the_request_that_caused_it(monkeypatch)
     harness.run_until_idle()
     assert "decoder failed" in greedy.error.message and not greedy.got
     assert all(client.got == client.solo for client in (first, last))
-    assert harness.scheduler.pool.num_free == 10
+    assert harness.pool.num_free == 10
 
 
 def test_a_device_that_runs_nothing_stops_the_engine_without_trying_every_request(monkeypatch):

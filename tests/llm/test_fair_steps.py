@@ -90,7 +90,7 @@ def test_a_short_request_passes_a_prompt_that_waits_for_blocks_without_starving_
         harness.add(HI, 20)
         harness.step()
     harness.step()
-    assert second.sequence.block_table
+    assert second.sequence.block_tables
     finish(harness)
 
 

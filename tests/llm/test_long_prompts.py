@@ -18,6 +18,7 @@ from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.lanes import PromptLanes
 from triptych_llm.inputs.prompt import PromptLimits
 from triptych_llm.inputs.template import ChatTemplate, TemplateSource
+from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.request import Message, Request
 from triptych_llm.tokenizer import Tokenizer
 
@@ -35,7 +36,13 @@ def backend():
 def builder(tokenizer, jinja="{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}"):
     apply = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer()).apply_chat_template
     template = ChatTemplate(TemplateSource(jinja, is_flag=True), apply, None)
-    return PromptBuilder(tokenizer, template, None, PromptLimits(CONTEXT, CONTEXT, 16, 1, 8, None, {}), tokenizer.size)
+    return PromptBuilder(
+        tokenizer,
+        template,
+        None,
+        PromptLimits(CONTEXT, CacheSize(16, CONTEXT // 16, 256), 1, 8, None, {}),
+        tokenizer.size,
+    )
 
 
 def chat(*texts):

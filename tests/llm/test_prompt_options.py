@@ -18,6 +18,7 @@ from triptych_llm.api.translate import read_request
 from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.prompt import PromptLimits
 from triptych_llm.inputs.template import ChatTemplate, TemplateSource
+from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.request import Message, PromptOptions, Request, SamplingParams, Stopping, Tool, ToolCall, Tools
 from triptych_llm.tokenizer import Tokenizer
 
@@ -40,7 +41,7 @@ class Prompts:
         self.oracle = PreTrainedTokenizerFast(tokenizer_object=backend(), chat_template=opening + TURNS)
         self.tokenizer = Tokenizer(backend())
         template = ChatTemplate(TemplateSource(opening + TURNS, True), self.oracle.apply_chat_template, None, defaults)
-        limits = PromptLimits(CONTEXT, CONTEXT, 16, 1, 8, None, {})
+        limits = PromptLimits(CONTEXT, CacheSize(16, CONTEXT // 16, 256), 1, 8, None, {})
         self.builder = PromptBuilder(self.tokenizer, template, None, limits, self.tokenizer.size)
 
     def ids(self, variables=None, messages=None, raw=None, tools=(), max_tokens=None, **options):

@@ -11,18 +11,47 @@ from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
 from triptych_llm.worker.protocol import SampledToken
 
 
-def random_run(seed):
+def random_caches(rng):
+    """Those of a model that is more than plain attention, with a pool that barely fits the longest sequence."""
+    window = rng.randint(2, 14), rng.choice((1, 1, 2))
+    full = None, rng.randint(1, 3)
+    tables = rng.choice(([full, window], [full, window], [window], [full], [full, window, (17, 1)]))
+    states = rng.choice((2, 3, 5, 20)) if tables == [full] or rng.random() < 0.3 else 0
+    return {"tables": tables, "states": states, "two_way": rng.random() < 0.6}
+
+
+def fail_some_batches(harness, rng):
+    """They fail late, when their states have been written."""
+    execute = harness.runner.execute
+
+    def failing(inputs):
+        logits = execute(inputs)
+        if len(inputs) > 1 and rng.random() < 0.02:
+            raise MemoryError
+        return logits
+
+    harness.runner.execute = failing
+
+
+def random_run(seed, is_plain):
     rng = random.Random(seed)
-    limits = rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75
-    harness = Harness(*limits, plain_context=20, max_adapters=rng.randint(1, 3))
+    blocks, *limits = rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75
+    caches = {} if is_plain else random_caches(rng)
+    blocks += Harness(1, *limits, **caches).scheduler.config.cache.blocks_for(76, max(11, limits[1])) - 19
+    harness = Harness(blocks, *limits, **caches, plain_context=20, max_adapters=rng.randint(1, 3))
+    if not is_plain:
+        fail_some_batches(harness, rng)
+    crosses = is_plain and seed % 3 == 0
     adapters = range(4 if seed % 2 else 1)
     texts = [[rng.randrange(2, VOCAB) for _ in range(rng.randint(1, 12))] for _ in range(4)]
     parts = texts + [(image, rng.choice((6, 6, 11))) for image in range(4)]  # Few, so that prefixes recur.
+    if not is_plain:
+        parts[-2:] = [(*part, 11) for part in parts[-2:]]
     encoder_speed, cancelled = rng.choice((0.05, 0.3, 0.9)), set()
     for _ in range(150):
         if rng.random() < 0.2:
-            cross = rng.choices(parts[4:], k=rng.randint(0, 2)) if seed % 3 == 0 else ()
-            own = rng.choices(texts if seed % 3 == 0 else parts, k=rng.randint(1, 3))
+            cross = rng.choices(parts[4:], k=rng.randint(0, 2)) if crosses else ()
+            own = rng.choices(texts if crosses else parts, k=rng.randint(1, 3))
             options = {"forks": rng.choice((0, 0, 0, 2)), "adapter": rng.choice(adapters)}
             harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross, **options)
         if harness.clients and rng.random() < 0.05:
@@ -40,18 +69,20 @@ def random_run(seed):
 
 
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 150), marks=pytest.mark.slow)], ids=str)
-def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds):
+@pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "windows, states and two-way images"])
+def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds, is_plain):
     seen = Counter()
     for seed in seeds:
-        harness, cancelled = random_run(seed)
+        harness, cancelled = random_run(seed, is_plain)
         for client in harness.clients.values():
             assert client.got == (client.solo[: len(client.got)] if client in cancelled else client.solo), seed
             seen["prefix hits"] += bool(client.sequence.num_cached_tokens)
             seen["embeddings asked again"] += len(client.asked) > len(client.images)
             seen["cut short"] += len(client.got) < len(client.solo)
-        assert harness.scheduler.pool.num_free == harness.scheduler.pool.total
+        assert harness.pool.num_free == harness.pool.total
         assert not (harness.engine.sequences or harness.engine.worker._sequences or harness.scheduler._by_request)
         seen["preemptions"] += harness.scheduler.num_preemptions
+        seen["hits within a block"] += is_plain or harness.runner.num_copies
     assert min(seen.values()) > len(seeds) / 4, seen  # The runs did reach each case.
 
 
@@ -73,7 +104,7 @@ def test_requests_stuck_on_their_encoder_hold_up_no_text(prefix_caching):
     harness = Harness(12, max_seqs=1, prefix_caching=prefix_caching)
     stuck = [harness.add([[3, 4], (image, 11)], 3) for image in range(6)]
     harness.run_until_idle(delivering=False)
-    assert harness.scheduler.pool.num_free == 0
+    assert harness.pool.num_free == 0
     text = harness.add([[9] * 30], 18)  # It needs every block.
     harness.run_until_idle(delivering=False)
     assert text.got == text.solo
@@ -154,4 +185,4 @@ def test_a_worker_may_be_in_another_process_and_return_several_tokens(monkeypatc
     monkeypatch.setattr(harness.engine.worker, "execute", execute)
     harness.run_until_idle()
     assert most_at_once == 6 and all(client.got == client.solo and client.ended for client in clients.values())
-    assert harness.scheduler.pool.num_free == 30
+    assert harness.pool.num_free == 30

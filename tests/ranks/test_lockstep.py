@@ -36,7 +36,7 @@ def test_a_layout_and_each_embedding_travel_once_and_an_ended_layout_is_dropped(
     layout = Layout(32, 2, [CrossView(3, range(5, 20))], np.arange(30).reshape(3, 10))
     rows = torch.randn(20, 4)
     media = [MediaEmbeddings(range(12), rows[:12]), MediaEmbeddings(range(12, 20), rows[12:])]
-    text = ChunkInput(SequenceChunk(7, 5, [1, 2], [4], True, [], adapter=2))
+    text = ChunkInput(SequenceChunk(7, 5, [1, 2], [4], True, [], 2, other_tables=[[6]], state_slots=[3, 5]))
     got_text, first = carried(text, chunk(0, [0] * 15, [1, 2], False, layout, media))
     (second,) = carried(chunk(15, [0] * 20, [1, 2], False, layout, media))
     carried(chunk(35, [9], [1, 2], True, layout, media))

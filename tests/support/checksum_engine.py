@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -13,10 +13,13 @@ from triptych_llm.engine.core import EngineCore
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
+from triptych_llm.layers.cache_size import CacheSize, TableShape
 from triptych_llm.request import SamplingParams, Stopping
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderInput
+from triptych_llm.scheduler.holders import FREED
 from triptych_llm.scheduler.scheduler import EncoderRequest, Scheduler, SchedulerConfig
 from triptych_llm.worker.layout import Layout
+from triptych_llm.worker.protocol import NO_STATE
 from triptych_llm.worker.sampler import SamplerConfig
 from triptych_llm.worker.worker import Worker
 
@@ -36,48 +39,109 @@ def embedding_value(image, number):
     return 1000 * (image + 1) + number
 
 
-class PagedChecksum:
-    """A model runner that writes each input to its slot, and answers with a checksum of what the block table leads to.
+class Prefix:
+    """Inputs up to some token. A runner has one object for each, and the empty one stands for an adapter."""
 
-    A wrong, stale or wrongly shared block changes the answer, as does a missing embedding or another adapter.
+    def __init__(self, before, last):
+        self.before = before
+        self.last = last
+        self._longer = {}
+
+    def __add__(self, value):
+        if value not in self._longer:
+            self._longer[value] = Prefix(self, value)
+        return self._longer[value]
+
+    def next_token(self):
+        values = []
+        prefix = self
+        while prefix.before:
+            values.append(prefix.last)
+            prefix = prefix.before
+        return next_token(values[::-1], prefix.last)
+
+
+class PagedChecksum:
+    """A model runner whose keys and states are the prefixes that led to them. It answers with the last one's checksum.
+
+    It reads all that a real model would. A wrong, stale, freed or wrongly shared block or state fails the step or
+    changes the answer, as does a missing embedding or another adapter.
     """
 
-    def __init__(self):
-        self.slots = {}
+    def __init__(self, size):
+        self.blocks = defaultdict(dict)
+        self.states = {}
+        self.num_copies = 0
         self.core_sharing = []
         self.share_cores = self.core_sharing.append
         self.decoder = SimpleNamespace(cache_spec=SimpleNamespace(cross_layers=()))
+        self.block_layout = SimpleNamespace(tables=size.tables)
         self.logits = lambda hidden, adapters: hidden.clone()
-        self.clear_blocks = lambda blocks: None
+        self.clear_blocks = lambda blocks, state_slots: None
         self.block_size = BLOCK
+        self.total_states = size.total_states
+        self._roots = {}
 
     def execute(self, inputs):
         return self.last_logits(inputs, self.hidden_states(inputs))
 
+    def copy_blocks(self, copies):
+        self.blocks |= {target: self.blocks[source].copy() for source, target in copies}
+        self.num_copies += len(copies)
+
     def hidden_states(self, inputs):
-        for each in inputs:
-            media = {i: v for indices, values in each.media for i, v in zip(indices, values.tolist(), strict=True)}
-            for index, token_id in enumerate(each.chunk.token_ids, each.chunk.start):
-                self.slots[_slot(each, index)] = each.chunk.adapter, media.get(index, token_id)
+        """For each chunk, the prefixes that end with its tokens."""
+        hidden = [self._store(each) for each in inputs]
+        for each, prefixes in zip(inputs, hidden, strict=True):
+            self._attend(each, prefixes[-1])
+        return hidden
 
-    def last_logits(self, inputs, _):
-        return _ONE_HOT[[self._token_at(each, each.chunk.end) for each in inputs if each.chunk.needs_logits]]
+    def last_logits(self, inputs, hidden):
+        pairs = zip(inputs, hidden, strict=True)
+        return _ONE_HOT[[prefixes[-1].next_token() for each, prefixes in pairs if each.chunk.needs_logits]]
 
-    def scoring_rows(self, inputs, _):
-        for each in inputs:
-            if indices := [token.token_index for token in each.chunk.to_score]:
-                assert each.chunk.start < indices[0] and indices[-1] <= each.chunk.end
-                yield each.chunk, _ONE_HOT[[self._token_at(each, index) for index in indices]]
+    def scoring_rows(self, inputs, hidden):
+        for each, prefixes in zip(inputs, hidden, strict=True):
+            if rows := [token.token_index - 1 - each.chunk.start for token in each.chunk.to_score]:
+                assert rows[0] >= 0
+                yield each.chunk, _ONE_HOT[[prefixes[row].next_token() for row in rows]]
 
-    def _token_at(self, each, index):
-        adapters, inputs = zip(*(self.slots[_slot(each, before)] for before in range(index)), strict=True)
-        return next_token(list(inputs), adapters[0] if len(set(adapters)) == 1 else "mixed")
+    def _store(self, each):
+        chunk = each.chunk
+        prefix = self._roots.setdefault(chunk.adapter, Prefix(None, chunk.adapter))
+        if chunk.start:
+            block, place = self._slot(each, 0, chunk.start - 1)
+            prefix = block[place]
+        if self.total_states and chunk.state_slots.write != NO_STATE:
+            assert self.states[chunk.state_slots.read] is prefix if chunk.start else chunk.state_slots.read == NO_STATE
+        media = {i: v for indices, values in each.media for i, v in zip(indices, values.tolist(), strict=True)}
+        prefixes = []
+        for index, token_id in enumerate(chunk.token_ids, chunk.start):
+            prefix += media.get(index, token_id)
+            prefixes.append(prefix)
+            for table in range(len(self.block_layout.tables)):
+                block, place = self._slot(each, table, index)
+                block[place] = prefix
+        if self.total_states:
+            self.states[chunk.state_slots.write] = prefix
+        return prefixes
 
+    def _attend(self, each, last):
+        for table, (window, _) in enumerate(self.block_layout.tables):
+            prefix = last
+            for index in reversed(range(max(0, each.chunk.start + 1 - window) if window else 0, each.chunk.end)):
+                block, place = self._slot(each, table, index)
+                assert block[place] is prefix
+                prefix = prefix.before
+            assert prefix.before or prefix.last == each.chunk.adapter
 
-def _slot(each, index):
-    cross_len = each.layout.cross_len
-    slot, share = divmod(index, PACKING) if index < cross_len else (index - cross_len + cross_len // PACKING, 0)
-    return each.chunk.block_table[slot // BLOCK], slot % BLOCK, share
+    def _slot(self, each, table, index):
+        cross_len = each.layout.cross_len
+        slot, share = divmod(index, PACKING) if index < cross_len else (index - cross_len + cross_len // PACKING, 0)
+        number, offset = divmod(slot, BLOCK * self.block_layout.tables[table].packing)
+        block = (each.chunk.block_table, *each.chunk.other_tables)[table][number]
+        assert block != FREED
+        return self.blocks[block], (table, offset, share)
 
 
 class NoText:
@@ -89,7 +153,10 @@ class NoText:
 
 
 class Client:
-    """A request. Each of its parts is a list of tokens, or (image, embeddings). `cross` are images outside its text."""
+    """A request. Each of its parts is a list of tokens, or (image, embeddings). `cross` are images outside its text.
+
+    A marker stands before every fifth embedding, or as a third number says.
+    """
 
     def __init__(self, parts, max_tokens, salt="", cross=(), adapter=0):
         self.images = [image for image, _ in cross]
@@ -106,10 +173,10 @@ class Client:
                 token_ids += part
                 inputs += part
                 continue
-            image, count = part
+            image, count, run = (*part, 5)[:3]
             token_indices = []
             for number in range(count):
-                markers = [MARKER] * (number % 5 == 0)
+                markers = [MARKER] * (number % run == 0)
                 token_ids += [*markers, PLACEHOLDER]
                 inputs += [*markers, embedding_value(image, number)]
                 token_indices.append(len(inputs) - 1)
@@ -162,7 +229,12 @@ class CheckedScheduler(Scheduler):
     def schedule(self):
         scheduled = super().schedule()
         assert len(scheduled.chunks) <= self.config.max_seqs
-        assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= self.config.max_batched_tokens
+        overrun = max((each.longest_two_way_run - 1 for each in self.running if each.two_way_runs), default=0)
+        assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= self.config.max_batched_tokens + overrun
+        tokens = {each.id: each.token_ids for each in self.running}
+        for chunk in scheduled.chunks if self.config.cache.two_way_media else ():
+            for cut in (chunk.start, chunk.end):
+                assert not cut or tokens[chunk.sequence_id][cut - 1 : cut + 1] != [PLACEHOLDER] * 2
         assert len({chunk.adapter for chunk in scheduled.chunks} - {0}) <= self.config.max_adapters
         decoding = {each.id for each in self.running if each.is_decoding and not each.rank}
         assert decoding <= {chunk.sequence_id for chunk in scheduled.chunks}
@@ -173,11 +245,14 @@ class CheckedScheduler(Scheduler):
 class Harness:
     """Plays the callers and the encoder, and checks the blocks after every step."""
 
-    def __init__(self, blocks, max_seqs=4, max_tokens=16, prefix_caching=True, **config):
-        self.scheduler = CheckedScheduler(
-            SchedulerConfig(blocks, BLOCK, max_seqs, max_tokens, prefix_caching, **config)
-        )
-        self.runner = PagedChecksum()
+    def __init__(
+        self, blocks, max_seqs=4, max_tokens=16, prefix_caching=True, tables=((),), states=0, two_way=False, **config
+    ):
+        """Each of `tables` is a window or None, and a packing."""
+        size = CacheSize(BLOCK, blocks, max_tokens, tuple(TableShape(*each) for each in tables), states, two_way)
+        self.scheduler = CheckedScheduler(SchedulerConfig(size, max_seqs, prefix_caching, **config))
+        self.pool = self.scheduler.cache.pool
+        self.runner = PagedChecksum(size)
         self.engine = EngineCore(self.scheduler, Worker(self.runner))
         self.clients = {}
 
@@ -202,11 +277,15 @@ class Harness:
         return had_work
 
     def check_blocks(self):
-        pool = self.scheduler.pool
-        held = Counter(block for sequence in self.scheduler.running for block in sequence.block_table)
-        assert pool.ref_counts == [held[block] for block in range(pool.total)]
-        assert len(held) + pool.num_free == pool.total
-        assert not any(sequence.block_table for sequence in self.scheduler.waiting)
+        cache = self.scheduler.cache
+        running = self.scheduler.running
+        blocks = [block for each in running for table in each.block_tables for block in table if block != FREED]
+        _check_pool(self.pool, blocks, self.runner.blocks)
+        assert all(cache.blocks_held([each]) <= cache.blocks_for(each) for each in running)
+        if self.runner.total_states:
+            slots = [slot for each in running for slot in set(each.state_slots) if slot != NO_STATE]
+            _check_pool(cache._states.pool, slots, self.runner.states)
+        assert not any(each.block_tables or each.state_slots for each in self.scheduler.waiting)
 
     def run_until_idle(self, delivering=True):
         for _ in range(10_000):
@@ -221,3 +300,12 @@ class Harness:
     def _route(self, outputs):
         for sequence, output in outputs:
             self.clients[sequence].receive(output)
+
+
+def _check_pool(pool, held, contents):
+    """It also wipes the blank blocks, so that nobody gets by with reading one."""
+    counts = Counter(held)
+    assert pool.ref_counts == [counts[block] for block in range(pool.total)]
+    assert len(counts) + pool.num_free == pool.total
+    for block in contents.keys() & pool._blank:
+        del contents[block]

@@ -74,4 +74,4 @@ class AdmissionController:
         return max(load.num_waiting, self._num_open - max(load.num_running, self._engine.config.max_seqs))
 
     def _kv_cache_usage(self) -> float:
-        return 1 - self._engine.load().num_free_blocks / self._engine.config.total_blocks
+        return self._engine.load().cache_usage

@@ -160,8 +160,8 @@ class LlmServicer:
             max_model_len=self._model.limits.max_model_len,
             max_request_bytes=self._settings.max_request_size,
             kv_cache=pb.KvCacheState(
-                block_size=self._engine.config.block_size,
-                total_blocks=self._engine.config.total_blocks,
+                block_size=self._engine.config.cache.block_size,
+                total_blocks=self._engine.config.cache.total_blocks,
                 free_blocks=load.num_free_blocks,
             ),
             running_requests=load.num_running,

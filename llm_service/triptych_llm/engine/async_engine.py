@@ -26,6 +26,7 @@ class EngineLoad(NamedTuple):
     num_running: int
     num_waiting: int
     num_free_blocks: int
+    cache_usage: float
 
 
 @dataclass
@@ -80,7 +81,8 @@ class AsyncEngine:
     def load(self) -> EngineLoad:
         """It reads only lengths, which is safe while the engine's thread runs."""
         scheduler = self._core.scheduler
-        return EngineLoad(len(scheduler.running), len(scheduler.waiting), scheduler.pool.num_free)
+        cache = scheduler.cache
+        return EngineLoad(len(scheduler.running), len(scheduler.waiting), cache.pool.num_free, cache.usage)
 
     def stop(self) -> None:
         self._commands.put(None)

@@ -55,7 +55,7 @@ class EngineCore:
         token_indices = sequence.encoder_inputs.items[item].token_indices[start : start + len(embeddings)]
         receivers = [sequence]
         # Forks find the prompt's full blocks in the prefix cache, but each computes the last block itself.
-        last_block = sequence.num_prompt_tokens - self.scheduler.config.block_size
+        last_block = sequence.num_prompt_tokens - self.scheduler.config.cache.block_size
         if token_indices[-1] >= last_block and not sequence.layout.cross_len:
             receivers += (fork for fork in sequence.forks if fork in self._unstarted_forks)
         for each in receivers:
@@ -79,14 +79,17 @@ class EngineCore:
             self.sequences[sequence_id].add_prompt_scores(scores)
         for chunk in scheduled.chunks:
             sequence = self.sequences[chunk.sequence_id]
+            if sequence.id in results.lost:
+                self.scheduler.preempt(sequence)
+                continue
             result = results.sampled[chunk.sequence_id]
             if isinstance(result, RequestError):
                 if result.code == RequestError.code:  # After an overflow, even earlier tokens' keys may be NaN.
-                    self.scheduler.pool.withdraw(sequence.block_table)
+                    self.scheduler.cache.withdraw(sequence)
                 self._release(sequence)
                 yield sequence, result
                 continue
-            self.scheduler.update(sequence, chunk.end)
+            self.scheduler.cache.advance(sequence, chunk.end)
             sequence.times.add_step(now - started)
             if result and not sequence.num_output_tokens:
                 self._start_forks(sequence)

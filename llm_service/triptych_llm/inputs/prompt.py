@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from triptych_common.errors import ContextLengthExceeded
 from triptych_common.media import Modality, Size
 from triptych_common.settings import LlmSettings
+from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.layers.cache_spec import KvCacheSpec
 from triptych_llm.usage import MediaReport, Usage
 from triptych_llm.worker.layout import CrossView, Layout
@@ -17,24 +18,31 @@ class PromptLimits:
     """What the model, the KV cache and the server's flags let a prompt be."""
 
     max_model_len: int
-    kv_tokens: int  # The size of the KV cache.
-    block_size: int
+    cache: CacheSize
     cross_packing: int  # Cross-attention embeddings in the KV slot of one token.
     min_output_tokens: int
     max_mm_tokens: int | None
     max_items: Mapping[str, int]  # By modality.
 
     @classmethod
-    def of(cls, settings: LlmSettings, spec: KvCacheSpec, max_model_len: int, kv_tokens: int) -> "PromptLimits":
+    def of(cls, settings: LlmSettings, spec: KvCacheSpec, max_model_len: int, cache: CacheSize) -> "PromptLimits":
         return cls(
             max_model_len=max_model_len,
-            kv_tokens=kv_tokens,
-            block_size=settings.block_size,
+            cache=cache,
             cross_packing=spec.cross_packing,
             min_output_tokens=settings.min_output_tokens,
             max_mm_tokens=settings.max_mm_tokens,
             max_items=settings.limit_mm_per_prompt or {},
         )
+
+    @property
+    def kv_tokens(self) -> int:
+        """The size of the KV cache."""
+        return self.cache.num_tokens
+
+    @property
+    def block_size(self) -> int:
+        return self.cache.block_size
 
     def cross_layout(self, num_embeddings: int, views: Sequence[CrossView] = ()) -> Layout:
         return Layout.for_cross_attention(num_embeddings, self.block_size, self.cross_packing, views)
@@ -48,9 +56,14 @@ class PromptLimits:
         free_blocks = max(0, self.kv_tokens - num_tokens) // self.block_size
         return free_blocks * self.block_size * self.cross_packing
 
-    def context(self, num_cross_embeddings: int) -> int:
-        """The most tokens in a sequence. Cross-attention embeddings are not among them, but share the KV cache."""
-        return min(self.max_model_len, self.kv_tokens - self.cross_slots(num_cross_embeddings))
+    def context(self, num_cross_embeddings: int, longest_run: int = 0) -> int:
+        """The most tokens in a sequence. Cross-attention embeddings are not among them, but share the KV cache.
+
+        A run of embeddings that must be computed in one step takes room too, if it is longer than a step.
+        """
+        return min(
+            self.max_model_len, self.cache.longest_sequence(longest_run) - self.cross_slots(num_cross_embeddings)
+        )
 
     def too_long(self, length: str, param: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(

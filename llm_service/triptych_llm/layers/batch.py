@@ -1,11 +1,10 @@
 """The input of one forward pass, on the device. The tokens of all its sequences lie end to end."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from triptych_kernels import KvCache, PagedAttention
 from triptych_kernels.low_rank import AdapterPlan
 from triptych_llm.layers.cache_spec import CacheKind, LayerCache
 
@@ -20,8 +19,8 @@ class MediaTokens(NamedTuple):
 class ForwardBatch(NamedTuple):
     token_ids: Tensor
     positions: Tensor  # [3, tokens]: time, row and column, which for text are equal.
-    plans: Mapping[CacheKind, PagedAttention]
-    kv_caches: Mapping[LayerCache, KvCache]
+    plans: Mapping[CacheKind, Any]  # A PagedAttention, or for a recurrent kind a RecurrentPlan.
+    kv_caches: Mapping[LayerCache, Any]  # A KvCache, or a RecurrentState.
     media: MediaTokens | None = None
     cross_tokens: Tensor | None = None  # The indices of those that cross-attend, which that kind's plan covers.
     adapters: AdapterPlan | None = None  # Of all the tokens. None if they are all the base model's.

@@ -1,11 +1,11 @@
-"""What each attention layer keeps in the KV cache, and what that costs."""
+"""What each layer keeps of a sequence, and what that costs."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from triptych_kernels import CannotLoad, Heads
+from triptych_kernels import CannotLoad, DeltaHeads, Heads
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class FullAttention:
     """A token attends to itself and all tokens before it."""
 
     heads: Heads
+    two_way_media: bool = False  # Whether the embeddings of an unbroken run, such as an image's, all see each other.
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class SlidingWindow:
 
     heads: Heads
     num_tokens: int
+    two_way_media: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,43 +32,68 @@ class CrossAttention:
     heads: Heads
 
 
-CacheKind = FullAttention | SlidingWindow | CrossAttention
+@dataclass(frozen=True)
+class Recurrent:
+    """A token updates a state, whose size does not depend on the sequence's length."""
+
+    heads: DeltaHeads
+
+
+SelfAttention = FullAttention | SlidingWindow
+CacheKind = SelfAttention | CrossAttention | Recurrent
 
 
 class LayerCache(NamedTuple):
-    """An attention layer's statement of its cache, and its key to that cache in a batch."""
+    """A layer's statement of its cache, and its key to that cache in a batch."""
 
     layer: int
-    kind: CacheKind
+    kind: Any  # A CacheKind. The layer knows which.
 
 
 @dataclass(frozen=True)
 class KvCacheSpec:
-    """The caches of all a decoder's layers. A token's slot has room for each layer with self-attention."""
+    """The caches of a decoder's layers. A layer that shares another's is not listed, and uses that one's LayerCache."""
 
     layers: Sequence[LayerCache]
     max_positions: int
 
     def __post_init__(self) -> None:
-        if len({cache.kind.heads for cache in self.layers}) != 1:
-            raise CannotLoad("every layer's attention must have the same heads, since all share one pool of blocks")
+        if not self.self_layers:
+            raise CannotLoad("at least one of the decoder's layers must have self-attention")
+        if self.cross_layers and len({cache.kind.heads for cache in self.layers}) != 1:
+            raise CannotLoad("in a decoder with cross-attention, every layer must have the same heads")
 
     @property
     def heads(self) -> Heads:
-        return self.layers[0].kind.heads
+        """Those of the first layer with self-attention. Other layers may differ."""
+        return self.self_layers[0].kind.heads
 
     @functools.cached_property
     def self_layers(self) -> list[LayerCache]:
-        return [cache for cache in self.layers if not isinstance(cache.kind, CrossAttention)]
+        return [cache for cache in self.layers if isinstance(cache.kind, SelfAttention)]
 
     @functools.cached_property
     def cross_layers(self) -> list[LayerCache]:
         return [cache for cache in self.layers if isinstance(cache.kind, CrossAttention)]
+
+    @functools.cached_property
+    def recurrent_layers(self) -> list[LayerCache]:
+        return [cache for cache in self.layers if isinstance(cache.kind, Recurrent)]
 
     @property
     def cross_packing(self) -> int:
         """How many cross-attention embeddings fit in one token's slot."""
         return len(self.self_layers) // len(self.cross_layers) if self.cross_layers else 1
 
+    @property
+    def two_way_media(self) -> bool:
+        return any(cache.kind.two_way_media for cache in self.self_layers)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state, or one snapshot of it."""
+        return sum(cache.kind.heads.state_bytes for cache in self.recurrent_layers)
+
     def token_bytes(self, item_bytes: int) -> int:
-        return 2 * len(self.self_layers) * self.heads.kv * self.heads.dim * item_bytes
+        """Of the keys and values of a token that every layer still sees."""
+        return sum(2 * cache.kind.heads.kv * cache.kind.heads.dim * item_bytes for cache in self.self_layers)

@@ -23,8 +23,8 @@ class LeadRunner(ModelRunner):
     that fails on only some ranks does neither: it ends the replica.
     """
 
-    def __init__(self, *as_for_any_runner: Any, group: Group, watch: Watch) -> None:
-        super().__init__(*as_for_any_runner)
+    def __init__(self, *as_for_any_runner: Any, group: Group, watch: Watch, **options: Any) -> None:
+        super().__init__(*as_for_any_runner, **options)
         self._group = group
         self._watch = watch
         self._writer = StepWriter()
@@ -42,10 +42,15 @@ class LeadRunner(ModelRunner):
             self._tell("logits", hidden, adapters)
             return super().logits(hidden, adapters)
 
-    def clear_blocks(self, blocks: Sequence[int]) -> None:
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         with _together(self._group, self._watch):
-            self._tell("clear_blocks", None, blocks)
-            super().clear_blocks(blocks)
+            self._tell("copy_blocks", None, copies)
+            super().copy_blocks(copies)
+
+    def clear_blocks(self, blocks: Sequence[int], state_slots: Sequence[int]) -> None:
+        with _together(self._group, self._watch):
+            self._tell("clear_blocks", None, blocks, state_slots)
+            super().clear_blocks(blocks, state_slots)
 
     def share_cores(self, sharing: bool) -> None:
         with _together(self._group, self._watch):
@@ -66,7 +71,8 @@ def follow(runner: ModelRunner, group: Group, watch: Watch) -> NoReturn:
     calls: dict[str, Callable[..., object]] = {
         "hidden_states": lambda rows, step: runner.hidden_states(reader.read(Step(*step), rows)),
         "logits": runner.logits,
-        "clear_blocks": lambda _, blocks: runner.clear_blocks(blocks),
+        "copy_blocks": lambda _, copies: runner.copy_blocks(copies),
+        "clear_blocks": lambda _, *what: runner.clear_blocks(*what),
         "share_cores": lambda _, sharing: runner.share_cores(sharing),
     }
 

@@ -23,7 +23,7 @@ from triptych_llm.ranks.watch import Watch, one_line
 from triptych_llm.worker.cuda_graphs import CudaRecorder
 from triptych_llm.worker.loader import EncoderGpuBytes, build_decoder
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.sizing import count_kv_blocks
+from triptych_llm.worker.sizing import count_kv_bytes, size_cache
 
 
 class Assignment(NamedTuple):
@@ -109,7 +109,8 @@ class Rank:
         if (first := group.from_first(own)) != own:
             raise StartupError(f"its device runs {own}, and that of rank 0 {first}")
         encoders = group.from_first(dict(encoder_gpu_bytes()) if group.device.type == "cuda" else {})
-        total_blocks = group.least(count_kv_blocks(settings, decoder, lambda: encoders))
+        kv_bytes = group.least(count_kv_bytes(settings, decoder, lambda: encoders))
+        size = size_cache(settings, decoder.cache_spec, kernels.dtype.itemsize, kv_bytes, kernels.device.type == "cpu")
         graphs = kernels.replays and not settings.enforce_eager
         record = on_all_ranks_or_none(CudaRecorder(), group) if graphs else None
-        return kind(decoder, total_blocks, settings.block_size, graphs, record)
+        return kind(decoder, size.total_blocks, size.block_size, graphs, record, size.total_states, frees_windows=True)

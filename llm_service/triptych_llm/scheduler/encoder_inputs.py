@@ -1,6 +1,7 @@
 """Which of a prompt's media embeddings have been requested from the encoder, and which have arrived."""
 
 import bisect
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -48,6 +49,10 @@ class EncoderInputTracker:
         """The items that begin before the token index `end`, and end at `start` or later."""
         first = bisect.bisect_left(self.items, start, key=lambda item: item.token_indices[-1])
         return self.items[first : bisect.bisect_left(self.items, end, first, key=lambda item: item.token_indices[0])]
+
+    def runs(self) -> list[range]:
+        """The token indices of each unbroken run of embeddings."""
+        return [range(*match.span()) for match in re.finditer(b"\1+", self._is_media)]
 
     def first_absent(self, start: int) -> int | None:
         """The first token index, from `start` on, whose embedding is not present."""

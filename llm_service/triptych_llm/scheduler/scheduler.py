@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from triptych_llm.scheduler.block_pool import BlockPool
+from triptych_llm.layers.cache_size import CacheSize
+from triptych_llm.scheduler.cache_manager import CacheManager, Claim
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.scheduler.step_builder import StepBuilder
@@ -20,13 +21,15 @@ _PASSING_SHARE = 16  # Those that pass a sequence which waits for blocks may hol
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    total_blocks: int
-    block_size: int
-    max_seqs: int  # In one step, like the next.
-    max_batched_tokens: int
+    cache: CacheSize
+    max_seqs: int  # In one step.
     prefix_caching: bool = True
     plain_context: float = math.inf  # Beyond it, chunks shrink so that a step takes no longer.
     max_adapters: float = math.inf  # Different ones in one step.
+
+    @property
+    def max_batched_tokens(self) -> int:
+        return self.cache.step_tokens
 
 
 class EncoderRequest(NamedTuple):
@@ -48,12 +51,12 @@ class Scheduler:
       come, and keeps them.
     - While a sequence waits for an adapter slot, those of the base pass it.
 
-    A running sequence holds blocks for all its known tokens, which also bounds the embeddings on their way.
+    A running sequence holds all the cache that its known tokens need, which also bounds the embeddings on their way.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.pool = BlockPool(config.total_blocks)
+        self.cache = CacheManager(config.cache, config.prefix_caching)
         self.running: list[Sequence] = []  # Both in order of arrival.
         self.waiting: list[Sequence] = []
         self.num_preemptions = 0
@@ -61,6 +64,8 @@ class Scheduler:
         self._by_request: dict[Hashable, list[Sequence]] = {}  # Each in order of arrival, which is their rank.
 
     def add(self, sequence: Sequence) -> None:
+        if self.config.cache.two_way_media:
+            sequence.keep_runs_whole()
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
         siblings = self._by_request.setdefault(sequence.request_key, [])
         bisect.insort(siblings, sequence, key=_ARRIVAL)
@@ -68,10 +73,11 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, whether it finished, failed, was cancelled or is being preempted."""
-        (self.running if sequence.block_table else self.waiting).remove(sequence)
-        self.pool.release(sequence.block_table)
-        sequence.block_table = []
-        sequence.num_computed_tokens = 0
+        if sequence.block_tables:
+            self.running.remove(sequence)
+            self.cache.release(sequence)
+        else:
+            self.waiting.remove(sequence)
         siblings = self._by_request[sequence.request_key]
         siblings.remove(sequence)
         _rank(siblings)
@@ -89,46 +95,24 @@ class Scheduler:
                 step.offer(sequence)
         ready = (each for each in self.running if not each.is_decoding and each.num_ready_tokens)
         self._prefill(step, list(filter(step.adapters.claim, ready)))
-        return step.build()
+        return SchedulerOutput(step.build(), self.cache.pool.take_copies())
 
     def take_encoder_requests(self) -> list[EncoderRequest]:
         """Those of the sequences that were admitted since the last call."""
         requests, self._encoder_requests = self._encoder_requests, []
         return requests
 
-    def update(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        """Records a sequence's progress, and offers the blocks that it has filled to the prefix cache."""
-        size = self.config.block_size
-        first = sequence.slots_for(sequence.num_computed_tokens) // size
-        end = sequence.slots_for(num_computed_tokens) // size
-        sequence.num_computed_tokens = num_computed_tokens
-        if end > first and self._caches(sequence):
-            hashes = sequence.block_hashes(first, end, size)
-            for block, block_hash in zip(sequence.block_table[first:end], hashes, strict=True):
-                self.pool.publish(block, block_hash)
-
-    def _caches(self, sequence: Sequence) -> bool:
-        return self.config.prefix_caching or sequence.shares_blocks
-
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-sequence.slots_for(len(sequence.token_ids)) // self.config.block_size)
-
-    def _tokens_in(self, sequence: Sequence, hits: list[int]) -> int:
-        return sequence.tokens_in(len(hits) * self.config.block_size)
-
-    def _grow(self, sequence: Sequence) -> None:
-        """Finds blocks for its newest tokens. If none is free, it preempts one: stalled, high in rank, or young."""
-        while 0 < len(sequence.block_table) < self._blocks_for(sequence):
-            if self.pool.num_free:
-                sequence.block_table += self.pool.take((), 1)
-            else:
-                self._preempt(max(self.running, key=lambda other: (not other.num_ready_tokens, other.rank, other.id)))
-
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
+        """Sends it back to the queue. It recomputes whatever the prefix cache has lost by the time it starts again."""
         self.remove(sequence)
         self.add(sequence)
         sequence.num_preemptions += 1
         self.num_preemptions += 1
+
+    def _grow(self, sequence: Sequence) -> None:
+        """Finds blocks for its newest tokens. If none is free, it preempts one: stalled, high in rank, or young."""
+        while sequence.block_tables and not self.cache.grow(sequence):
+            self.preempt(max(self.running, key=lambda other: (not other.num_ready_tokens, other.rank, other.id)))
 
     def _prefill(self, step: StepBuilder, prefills: list[Sequence], max_uncomputed: float = math.inf) -> None:
         """Offers the running `prefills`, and then waiting sequences with at most that many tokens to compute.
@@ -158,56 +142,50 @@ class Scheduler:
                 continue
             if not encoder_is_behind:  # Even if it cannot start yet, or those that pass it could keep it out.
                 step.adapters.claim(sequence)
-            if (num_blocks := self._blocks_for(sequence)) > spare_blocks:
+            if (num_blocks := self.cache.blocks_for(sequence)) > spare_blocks:
                 continue
-            hits = self._prefix_hits(sequence)
-            fresh = num_blocks - len(hits)
-            num_cached = self._tokens_in(sequence, hits)
-            needs_encoder = sequence.encoder_inputs.first_absent(num_cached) is not None
-            if len(sequence.token_ids) - num_cached > max_uncomputed or (needs_encoder and encoder_is_behind):
+            claim = self.cache.claim(sequence)
+            needs_encoder = sequence.encoder_inputs.first_absent(claim.num_cached_tokens) is not None
+            num_uncomputed = len(sequence.token_ids) - claim.num_cached_tokens
+            if num_uncomputed > max_uncomputed or (needs_encoder and encoder_is_behind):
                 continue
-            if self._stalled_hold(self.pool.shortfall(hits, fresh)):
+            if not (fits := self.cache.fits(claim)) and self.cache.is_kept_out_by(claim, self._stalled()):
                 encoder_is_behind = True
                 if needs_encoder:
                     continue
-                self._preempt_stalled(hits, fresh)
-            if self.pool.shortfall(hits, fresh):
-                spare_blocks = min(spare_blocks, self._spare_blocks_behind(sequence))
+                fits = self._preempt_stalled(claim)
+            if not fits:
+                spare_blocks = min(spare_blocks, self._spare_blocks_behind(claim))
                 continue
             spare_blocks -= num_blocks
-            self._start(sequence, hits, fresh)
+            self._start(claim)
             step.adapters.claim(sequence)
             step.offer(sequence)
 
     def _stalled(self) -> list[Sequence]:
+        """Those that wait for their encoder."""
         return [each for each in self.running if not each.num_ready_tokens]
 
-    def _stalled_hold(self, shortfall: int) -> bool:
-        """Whether blocks are lacking only because sequences that wait for their encoder hold them."""
-        return shortfall > 0 and sum(len(each.block_table) for each in self._stalled()) >= shortfall
-
-    def _preempt_stalled(self, hits: list[int], fresh: int) -> None:
-        """Frees blocks until those fit. They may still not, if the stalled shared their blocks with others."""
+    def _preempt_stalled(self, claim: Claim) -> bool:
+        """Frees blocks until the claim fits, and says whether it does. The stalled may have shared theirs."""
         stalled = self._stalled()
-        while stalled and self.pool.shortfall(hits, fresh):
-            self._preempt(stalled.pop())
+        while stalled and not self.cache.fits(claim):
+            self.preempt(stalled.pop())
+        return self.cache.fits(claim)
 
-    def _spare_blocks_behind(self, blocked: Sequence) -> int:
+    def _spare_blocks_behind(self, blocked: Claim) -> int:
         """The blocks that later sequences may still take. `blocked` then fits once the earlier ones have ended."""
-        held = sum(len(each.block_table) for each in self.running if each.id > blocked.id)
-        return min(self.pool.total // _PASSING_SHARE, self.pool.total - self._blocks_for(blocked)) - held
+        if self.cache.states_short(blocked):
+            return 0
+        total = self.config.cache.total_blocks
+        held = self.cache.blocks_held(each for each in self.running if each.id > blocked.sequence.id)
+        return min(total // _PASSING_SHARE, total - self.cache.blocks_for(blocked.sequence)) - held
 
-    def _prefix_hits(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that it can start from."""
-        size = self.config.block_size
-        reusable = sequence.slots_for(sequence.num_reusable_tokens) // size if self._caches(sequence) else 0
-        return self.pool.lookup(sequence.block_hashes(0, reusable, size))
-
-    def _start(self, sequence: Sequence, hits: list[int], fresh: int) -> None:
+    def _start(self, claim: Claim) -> None:
+        sequence = claim.sequence
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_ARRIVAL)
-        sequence.block_table = self.pool.take(hits, fresh)
-        sequence.num_computed_tokens = self._tokens_in(sequence, hits)
+        self.cache.start(claim)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         if ranges := sequence.encoder_inputs.request(sequence.num_computed_tokens):

@@ -1,15 +1,19 @@
 """A sequence as the scheduler sees it: tokens known, and tokens computed."""
 
+import bisect
 import copy
 import hashlib
 import itertools
 from array import array
 from collections import abc
+from operator import attrgetter
 from typing import Self
 
 from triptych_llm.scheduler.encoder_inputs import EncoderInput, EncoderInputTracker
+from triptych_llm.worker.protocol import StateSlots
 
 _ids = itertools.count()
+_STOP = attrgetter("stop")
 
 
 class Sequence:
@@ -37,12 +41,20 @@ class Sequence:
         self.token_ids = [0] * cross_len + list(prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.encoder_inputs = EncoderInputTracker(media, self.num_prompt_tokens)
-        self.block_table: list[int] = []
+        self.first_message_end = 0  # The index of the token that ends it, if the prompt is a conversation.
+        self.two_way_runs: list[range] = []  # Of embeddings that see each other. Nothing may end inside one.
+        self.longest_two_way_run = 0
         self.num_computed_tokens = 0  # Those whose keys and values are in its blocks.
         self.num_cached_tokens: int | None = None  # The prefix hit at its first admission.
         self.num_preemptions = 0
         self.unscored: list[int] = []  # The indices of the prompt tokens whose log probabilities are still wanted.
         self.shares_blocks = False  # With its forks, through the prefix cache, even if that is otherwise off.
+        # The cache manager's:
+        self.block_tables: list[list[int]] = []  # Empty unless it is running.
+        self.state_slots: StateSlots | None = None  # Of its next step.
+        self.branch_points: list[int] = []
+        self.step_ends: list[int] = []  # Ascending. No step runs past one, so that a snapshot can be taken there.
+        self.answer_snapshot = b""  # The hash of the last one that it took after its prompt.
         self._cross_len = cross_len
         self._cross_packing = cross_packing
         root = hashlib.sha256(f"{adapter} {cache_salt}".encode()).digest()
@@ -54,7 +66,7 @@ class Sequence:
         other = copy.copy(self)
         other.id = next(_ids)
         other.token_ids = self.token_ids.copy()
-        other.block_table = []
+        other.block_tables = []
         other.unscored = []
         other.encoder_inputs = copy.copy(self.encoder_inputs)
         other.encoder_inputs.reset()
@@ -64,6 +76,11 @@ class Sequence:
     def copy_block_hashes(self, parent: "Sequence") -> None:
         """Spares a fork from hashing the prompt again. `parent` must have computed nothing beyond the prompt."""
         self._hashes = parent._hashes.copy()
+
+    def keep_runs_whole(self) -> None:
+        """Says that the embeddings of each unbroken run attend both ways."""
+        self.two_way_runs = self.encoder_inputs.runs()
+        self.longest_two_way_run = max(map(len, self.two_way_runs), default=0)
 
     def append(self, token_id: int) -> None:
         """Adds a generated token. The worker has now dropped the embeddings, since all of them are computed."""
@@ -91,9 +108,21 @@ class Sequence:
 
     @property
     def num_ready_tokens(self) -> int:
-        """How many tokens could be computed now: those before the first absent embedding."""
-        absent = self.encoder_inputs.first_absent(self.num_computed_tokens)
-        return (len(self.token_ids) if absent is None else absent) - self.num_computed_tokens
+        """How many tokens could be computed now: those before the first absent embedding, or its two-way run."""
+        if (end := self.encoder_inputs.first_absent(self.num_computed_tokens)) is None:
+            end = len(self.token_ids)
+        elif run := self.run_around(end):
+            end = run.start
+        return end - self.num_computed_tokens
+
+    @property
+    def num_step_tokens(self) -> int:
+        """How many of those one step may take."""
+        num_ready = self.num_ready_tokens
+        for end in self.step_ends:
+            if end > self.num_computed_tokens:
+                return min(num_ready, end - self.num_computed_tokens)
+        return num_ready
 
     @property
     def is_decoding(self) -> bool:
@@ -107,15 +136,43 @@ class Sequence:
         """How many of its tokens the first `num_slots` hold."""
         return num_slots + min(num_slots, self._cross_len // self._cross_packing) * (self._cross_packing - 1)
 
+    def run_around(self, position: int) -> range | None:
+        """The two-way run that has tokens on both sides of a cut before the token `position`."""
+        runs = self.two_way_runs
+        number = bisect.bisect_right(runs, position, key=_STOP)
+        return runs[number] if number < len(runs) and runs[number].start < position else None
+
+    def hashed_points(self, start: int, end: int, block_size: int) -> abc.Sequence[int]:
+        """The positions in (start, end] at which prefixes are cached: the ends of blocks and of two-way runs."""
+        boundaries = range(start - start % block_size + block_size, end + 1, block_size)
+        run_ends = [run.stop for run in self.two_way_runs if start < run.stop <= end]
+        return sorted({*boundaries, *run_ends}) if run_ends else boundaries
+
+    def resume_points(self, limit: int, block_size: int) -> abc.Iterator[int]:
+        """The positions up to `limit` at which a prefix hit may end, from the last to the first."""
+        return (each for each in reversed(self.hashed_points(0, limit, block_size)) if not self.run_around(each))
+
+    def prefix_hash(self, position: int, block_size: int) -> bytes:
+        """Covers the adapter, and all tokens and media in the slots before `position`."""
+        block, rest = divmod(position, block_size)
+        self._hash_blocks(block, block_size)
+        return self._extended(self._hashes[block], position - rest, position) if rest else self._hashes[block]
+
     def block_hashes(self, first: int, end: int, block_size: int) -> list[bytes]:
-        """The hashes of the blocks [first, end). Each covers the adapter, and all tokens and media up to its end."""
-        for block in range(len(self._hashes) - 1, end):
-            start = self.tokens_in(block * block_size)
-            stop = self.tokens_in((block + 1) * block_size)
-            digest = hashlib.sha256(self._hashes[-1] + array("I", self.token_ids[start:stop]).tobytes())
-            for item in self.encoder_inputs.items_within(start, stop):
-                if within := item.embeddings_within(start, stop):
-                    ends = item.token_indices[within[0]], item.token_indices[within[-1]]
-                    digest.update(b"%d %d %d %d " % (*ends, within.start, len(within)) + item.key)
-            self._hashes.append(digest.digest())
+        """The prefix hashes at the ends of the blocks [first, end)."""
+        self._hash_blocks(end, block_size)
         return self._hashes[first + 1 : end + 1]
+
+    def _hash_blocks(self, num_blocks: int, block_size: int) -> None:
+        for block in range(len(self._hashes) - 1, num_blocks):
+            self._hashes.append(self._extended(self._hashes[-1], block * block_size, (block + 1) * block_size))
+
+    def _extended(self, prefix_hash: bytes, first_slot: int, end_slot: int) -> bytes:
+        start = self.tokens_in(first_slot)
+        stop = self.tokens_in(end_slot)
+        digest = hashlib.sha256(prefix_hash + array("I", self.token_ids[start:stop]).tobytes())
+        for item in self.encoder_inputs.items_within(start, stop):
+            if within := item.embeddings_within(start, stop):
+                ends = item.token_indices[within[0]], item.token_indices[within[-1]]
+                digest.update(b"%d %d %d %d " % (*ends, within.start, len(within)) + item.key)
+        return digest.digest()

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from triptych_llm.scheduler.adapter_slots import AdapterSlots
 from triptych_llm.scheduler.sequence import Sequence
-from triptych_llm.worker.protocol import PromptToken, SchedulerOutput, SequenceChunk
+from triptych_llm.worker.protocol import PromptToken, SequenceChunk
 
 _RANK = attrgetter("rank")
 _QUICK_TOKENS = 32  # A short request's steps are kept light until it has generated this many.
@@ -25,6 +25,7 @@ class StepBuilder:
     - While a short request has only just begun, the step is kept light. Long prompts then get as many tokens as the
       ordinary sequences have together, and so do the further choices of all requests.
     - A token after more than `plain_context` others counts as several, since its attention takes that much longer.
+    - No chunk ends inside a run of embeddings that attend both ways. One run a step may go beyond all the budgets.
     """
 
     def __init__(self, max_tokens: int, max_seqs: int, plain_context: float, max_adapters: float) -> None:
@@ -44,7 +45,7 @@ class StepBuilder:
     def offer(self, sequence: Sequence, most_tokens: int | None = None) -> None:
         """Takes as many of its ready tokens as fit, beyond those that it has taken before."""
         taken = self._num_tokens.get(sequence, 0)
-        wanted = sequence.num_ready_tokens - taken
+        wanted = sequence.num_step_tokens - taken
         if not (wanted and self.has_room_for(sequence)):
             return
         if not taken and len(self._num_tokens) == self._max_seqs:
@@ -63,7 +64,7 @@ class StepBuilder:
         yield
         self.tokens_left += held
 
-    def build(self) -> SchedulerOutput:
+    def build(self) -> list[SequenceChunk]:
         for sequence, count in self._num_tokens.items():
             if count > 1:
                 self._cut_to(self._max_tokens, [sequence])
@@ -74,7 +75,20 @@ class StepBuilder:
             share = max(ordinary_tokens, self._max_tokens // _LEAST_SHARE)
             self._cut_to(share, long_prompts)
             self._cut_to(share, self._further_choices)
-        return SchedulerOutput([_chunk(sequence, count) for sequence, count in self._num_tokens.items() if count])
+        self._keep_runs_whole()
+        return [_chunk(sequence, count) for sequence, count in self._num_tokens.items() if count]
+
+    def _keep_runs_whole(self) -> None:
+        """A chunk stops before the run. If that leaves nothing, the first such chunk takes all the run instead."""
+        may_overrun = True
+        for sequence, count in self._num_tokens.items():
+            if not (sequence.two_way_runs and (run := sequence.run_around(sequence.num_computed_tokens + count))):
+                continue
+            count = run.start - sequence.num_computed_tokens
+            if may_overrun and not count:
+                count = len(run)
+                may_overrun = False
+            self._num_tokens[sequence] = count
 
     def _is_long_prompt(self, sequence: Sequence) -> bool:
         return not sequence.is_decoding and sequence.num_uncached_tokens > _LONG_PROMPT_STEPS * self._max_tokens
@@ -100,8 +114,10 @@ def _chunk(sequence: Sequence, num_tokens: int) -> SequenceChunk:
         sequence.id,
         start,
         token_ids[start:end],
-        sequence.block_table.copy(),
+        sequence.block_tables[0].copy(),
         needs_logits=end == len(token_ids),
         to_score=[PromptToken(index, token_ids[index]) for index in due],
         adapter=sequence.adapter,
+        other_tables=[table.copy() for table in sequence.block_tables[1:]],
+        state_slots=sequence.state_slots,
     )

@@ -4,6 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import Sequence
 
+from triptych_common.errors import ContextLengthExceeded
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
@@ -56,6 +57,8 @@ class SequenceBuilder:
             prompt.token_ids, media, prompt.layout, first, detokenizer, stop_checker, salt, request.lora.number
         )
         sequence.request_key = request.group or sequence.id
+        closers = self._chat.eos_token_ids.intersection(prompt.token_ids)
+        sequence.first_message_end = min(map(prompt.token_ids.index, closers), default=0)
         if request.output_options.prompt_logprobs is not None:
             sequence.unscored = predicted_indices(prompt, self._chat.vocab_size)
         for sampler in others:
@@ -79,7 +82,14 @@ class SequenceBuilder:
         return self._tokenizer.silent_ids
 
     def _max_tokens(self, request: Request, prompt: Prompt) -> int:
-        room = self._limits.context(prompt.layout.cross_len) - len(prompt.token_ids)
+        largest_item = max((len(item.token_indices) for item in prompt.media), default=0)
+        context = self._limits.context(prompt.layout.cross_len, largest_item)
+        if (room := context - len(prompt.token_ids)) < 1:
+            raise ContextLengthExceeded(
+                f"The prompt has {len(prompt.token_ids)} tokens, but beside an image of {largest_item} the KV cache "
+                f"holds only {context}, the answer included (--kv-cache-memory).",
+                "messages",
+            )
         default = max(self._chat.default_max_tokens or room, request.stopping.min_tokens)
         asked = request.stopping.max_tokens
         return min(room, default if asked is None else asked, self._chat.max_tokens or room)

@@ -3,18 +3,19 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych_kernels import KvCache, PagedBatch
+from triptych_kernels import NO_SLOT, PagedBatch, StateBatch
 from triptych_kernels.low_rank import AdapterPlan, RowAdapters
 from triptych_llm.layers.batch import ForwardBatch
-from triptych_llm.layers.cache_spec import CacheKind, LayerCache
+from triptych_llm.layers.cache_spec import LayerCache
 from triptych_llm.models import Decoder
+from triptych_llm.worker.plans import KindBatches, plan_kinds, replan_kinds
 
 logger = logging.getLogger(__name__)
 
@@ -56,30 +57,28 @@ class _Graph(NamedTuple):
 class DecodeGraphs:
     """The graphs of a decoder. A step is padded to one of a few shapes, and each is recorded when it first comes."""
 
-    def __init__(
-        self, decoder: Decoder, kv_caches: Mapping[LayerCache, KvCache], record: Callable[[Work], Work]
-    ) -> None:
+    def __init__(self, decoder: Decoder, kv_caches: Mapping[LayerCache, Any], record: Callable[[Work], Work]) -> None:
         self._decoder = decoder
         self._kv_caches = kv_caches
         self._record = record
         self._graphs: dict[_Shape, _Graph] = {}
 
     def forward(
-        self, ids_and_positions: NDArray[np.int64], paged: Mapping[CacheKind, PagedBatch], adapters: RowAdapters | None
+        self, ids_and_positions: NDArray[np.int64], batches: KindBatches, adapters: RowAdapters | None
     ) -> Tensor:
         """Takes [4, sequences]: each one's new token and its three positions. The result includes the padding."""
         kernels = self._decoder.kernels
         count = ids_and_positions.shape[1]
         extra = min(_power_of_two(count) - count, -count % _BATCH_STEP)
         uploaded = kernels.upload(torch.from_numpy(np.pad(ids_and_positions, ((0, 0), (0, extra)))))
-        paged = {kind: _padded(batch, extra) for kind, batch in paged.items()}
+        batches = {kind: _padded(batch, extra) for kind, batch in batches.items()}
         adapters = None if adapters is None else np.pad(adapters, (0, extra))
-        shape = _Shape(tuple(batch.page_table.shape for batch in paged.values()), adapters is not None)
+        page_tables = tuple(batch.page_table.shape for batch in batches.values() if isinstance(batch, PagedBatch))
+        shape = _Shape(page_tables, adapters is not None)
         if not (graph := self._graphs.get(shape)):
-            return self._run_and_record(shape, uploaded, paged, self._decoder.adapters.plan(adapters))
+            return self._run_and_record(shape, uploaded, batches, self._decoder.adapters.plan(adapters))
         graph.ids_and_positions.copy_(uploaded)
-        for kind, batch in paged.items():
-            kernels.replan(graph.batch.plans[kind], batch)
+        replan_kinds(kernels, graph.batch.plans, batches)
         if graph.batch.adapters and adapters is not None:
             self._decoder.adapters.replan(graph.batch.adapters, adapters)
         return graph.replay()
@@ -88,10 +87,10 @@ class DecodeGraphs:
         self,
         shape: _Shape,
         ids_and_positions: Tensor,
-        paged: Mapping[CacheKind, PagedBatch],
+        batches: KindBatches,
         adapters: AdapterPlan | None,
     ) -> Tensor:
-        plans = {kind: self._decoder.kernels.plan(batch, kind.heads) for kind, batch in paged.items()}
+        plans = plan_kinds(self._decoder.kernels, batches)
         batch = ForwardBatch(ids_and_positions[0], ids_and_positions[1:], plans, self._kv_caches, adapters=adapters)
         work: Work = functools.partial(self._decoder.forward, batch)
         result = work()  # It also compiles the kernels, which cannot happen during a recording.
@@ -108,5 +107,9 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _padded(paged: PagedBatch, extra: int) -> PagedBatch:
-    return paged.padded(extra, max(_FEWEST_PAGES, _power_of_two(paged.page_table.shape[1])))
+def _padded(batch: PagedBatch | StateBatch, extra: int) -> PagedBatch | StateBatch:
+    """The batch with `extra` sequences that store nothing."""
+    if isinstance(batch, PagedBatch):
+        return batch.padded(extra, max(_FEWEST_PAGES, _power_of_two(batch.page_table.shape[1])))
+    slots = (np.pad(each, (0, extra), constant_values=NO_SLOT) for each in (batch.read_slots, batch.write_slots))
+    return StateBatch(np.arange(len(batch.query_starts) + extra, dtype=np.int32), *slots)

@@ -17,7 +17,7 @@ from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import Decoder, load_decoder
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.sizing import count_kv_blocks
+from triptych_llm.worker.sizing import count_kv_bytes, size_cache
 
 EncoderGpuBytes = Callable[[], Mapping[str, int]]
 """Gives the memory that encoders hold on each card, by its UUID. It may wait for them to load."""
@@ -43,5 +43,8 @@ def load_runner(
 ) -> ModelRunner:
     """The whole decoder on one device."""
     decoder = build_decoder(settings, checkpoint, adapters)
-    total_blocks = count_kv_blocks(settings, decoder, encoder_gpu_bytes)
-    return ModelRunner(decoder, total_blocks, settings.block_size, cuda_graphs=not settings.enforce_eager)
+    kernels = decoder.kernels
+    kv_bytes = count_kv_bytes(settings, decoder, encoder_gpu_bytes)
+    size = size_cache(settings, decoder.cache_spec, kernels.dtype.itemsize, kv_bytes, kernels.device.type == "cpu")
+    graphs = not settings.enforce_eager
+    return ModelRunner(decoder, size.total_blocks, size.block_size, graphs, None, size.total_states, frees_windows=True)

@@ -10,14 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych_kernels import PAGE, PagedBatch
+from triptych_kernels import PAGE, PagedBatch, StateBatch
 from triptych_llm.layers.batch import ForwardBatch, MediaTokens
-from triptych_llm.layers.cache_spec import CacheKind, SlidingWindow
+from triptych_llm.layers.block_layout import BlockLayout
+from triptych_llm.layers.cache_spec import SlidingWindow
 from triptych_llm.models import Decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs, Work
 from triptych_llm.worker.kv_cache import KvCacheMemory
 from triptych_llm.worker.layout import Layout
-from triptych_llm.worker.protocol import SequenceChunk
+from triptych_llm.worker.plans import KindBatches, plan_kinds
+from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
 
 
 class MediaEmbeddings(NamedTuple):
@@ -40,6 +42,12 @@ class ChunkInput(NamedTuple):
         cross_len = self.layout.cross_len
         return range(max(0, self.chunk.start - cross_len), self.chunk.end - cross_len)
 
+    @property
+    def state_slots(self) -> StateSlots:
+        """Where no scheduler gives any, the state is in the slot that has the number of the first block."""
+        chunk = self.chunk
+        return chunk.state_slots or StateSlots(chunk.block_table[0] if chunk.start else NO_STATE, chunk.block_table[0])
+
     def own_media(self) -> Iterator[MediaEmbeddings]:
         """The embeddings that stand within the chunk."""
         for token_indices, embeddings in self.media:
@@ -52,8 +60,8 @@ class ChunkInput(NamedTuple):
 class ModelRunner:
     """A decoder and its KV cache. From one step to the next it keeps only that, and the resident adapters.
 
-    Under tensor parallelism, the other ranks repeat each call of `hidden_states`, `logits`, `clear_blocks` and
-    `share_cores`. So all use of the weights and the cache goes through those.
+    Under tensor parallelism, the other ranks repeat each call of `hidden_states`, `logits`, `copy_blocks`,
+    `clear_blocks` and `share_cores`. So all use of the weights and the cache goes through those.
     """
 
     def __init__(
@@ -63,14 +71,23 @@ class ModelRunner:
         block_size: int,
         cuda_graphs: bool = False,
         record: Callable[[Work], Work] | None = None,
+        total_states: int | None = None,
+        frees_windows: bool = False,
     ) -> None:
+        """By default a sequence has one block table, and there is a state slot for each block if layers need them."""
+        spec = decoder.cache_spec
         self.decoder = decoder
         self.total_blocks = total_blocks
         self.block_size = block_size
-        self.kv_cache = KvCacheMemory(decoder.kernels, decoder.cache_spec, total_blocks, block_size)
+        self.total_states = (total_states or total_blocks) if spec.recurrent_layers else 0
+        self.block_layout = BlockLayout(spec, frees_windows)
+        self.kv_cache = KvCacheMemory(
+            decoder.kernels, spec, self.block_layout, total_blocks, block_size, self.total_states
+        )
         self._kernels = decoder.kernels
         self._adapters = decoder.adapters
-        self._self_kinds = {cache.kind for cache in decoder.cache_spec.self_layers}
+        self._self_kinds = {cache.kind: self.block_layout.placements[cache.kind].table for cache in spec.self_layers}
+        self._recurrent_kinds = list(dict.fromkeys(cache.kind for cache in spec.recurrent_layers))
         self._graphs: DecodeGraphs | None = None
         if cuda_graphs and decoder.kernels.replays:
             self._graphs = DecodeGraphs(decoder, self.kv_cache.by_layer, record or CudaRecorder())
@@ -106,8 +123,11 @@ class ModelRunner:
         rows = self._adapters.of_rows((adapter, len(hidden) // len(adapters)) for adapter in adapters)
         return self.decoder.logits(hidden, self._adapters.plan(rows))
 
-    def clear_blocks(self, blocks: Sequence[int]) -> None:
-        self.kv_cache.clear(blocks)
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        self.kv_cache.copy(*zip(*copies, strict=True))
+
+    def clear_blocks(self, blocks: Sequence[int], state_slots: Sequence[int]) -> None:
+        self.kv_cache.clear(blocks, state_slots)
 
     def share_cores(self, sharing: bool) -> None:
         self._kernels.share_cores(sharing)
@@ -116,23 +136,22 @@ class ModelRunner:
         token_ids = [token_id for each in inputs for token_id in each.chunk.token_ids[-len(each.tokens) :]]
         positions = np.concatenate([each.layout.positions(each.tokens.start, each.tokens.stop) for each in inputs], 1)
         ids_and_positions = np.concatenate([[token_ids], positions], dtype=np.int64)
-        paged = self._self_attention(inputs)
+        batches = self._self_attention(inputs) | self._recurrence(inputs)
         media = self._media_tokens(inputs)
         adapters = self._adapters.of_rows((each.chunk.adapter, len(each.tokens)) for each in inputs)
         cross_tokens = None
         cross_adapters = None
         if cross := self._cross_attention(inputs):
-            token_indices, paged[self.decoder.cache_spec.cross_layers[0].kind] = cross
+            token_indices, batches[self.decoder.cache_spec.cross_layers[0].kind] = cross
             cross_tokens = self._upload_indices(token_indices)
             cross_adapters = None if adapters is None else adapters[token_indices]
         if self._graphs and len(token_ids) == len(inputs) and not media and not cross:
-            return self._graphs.forward(ids_and_positions, paged, adapters)
+            return self._graphs.forward(ids_and_positions, batches, adapters)
         uploaded = self._upload_indices(ids_and_positions)
-        plans = {kind: self._kernels.plan(batch, kind.heads) for kind, batch in paged.items()}
         batch = ForwardBatch(
             token_ids=uploaded[0],
             positions=uploaded[1:],
-            plans=plans,
+            plans=plan_kinds(self._kernels, batches),
             kv_caches=self.kv_cache.by_layer,
             media=media,
             cross_tokens=cross_tokens,
@@ -141,16 +160,22 @@ class ModelRunner:
         )
         return self.decoder.forward(batch)
 
-    def _self_attention(self, inputs: Sequence[ChunkInput]) -> dict[CacheKind, PagedBatch]:
-        sequences = [
-            (each.tokens.start, len(each.tokens), each.chunk.block_table[self._num_cross_blocks(each) :])
-            for each in inputs
-        ]
-        causal = PagedBatch.build(sequences, self.block_size)
-        return {
-            kind: causal.windowed(kind.num_tokens) if isinstance(kind, SlidingWindow) else causal
-            for kind in self._self_kinds
-        }
+    def _self_attention(self, inputs: Sequence[ChunkInput]) -> KindBatches:
+        batches: KindBatches = {}
+        for kind, table in self._self_kinds.items():
+            sequences = [(each.tokens.start, len(each.tokens), self._token_blocks(each, table)) for each in inputs]
+            batch = self.kv_cache.paged_batch(kind, sequences)
+            if kind.two_way_media:
+                batch = batch.two_way(_media_runs(inputs))
+            batches[kind] = batch.windowed(kind.num_tokens) if isinstance(kind, SlidingWindow) else batch
+        return batches
+
+    def _recurrence(self, inputs: Sequence[ChunkInput]) -> KindBatches:
+        if not self._recurrent_kinds:
+            return {}
+        query_starts = np.cumsum([0, *(len(each.tokens) for each in inputs)], dtype=np.int32)
+        read_slots, write_slots = np.array([each.state_slots for each in inputs], np.int32).T.copy()
+        return dict.fromkeys(self._recurrent_kinds, StateBatch(query_starts, read_slots, write_slots))
 
     def _media_tokens(self, inputs: Sequence[ChunkInput]) -> MediaTokens | None:
         token_indices: list[int] = []
@@ -191,8 +216,12 @@ class ModelRunner:
         """A block table starts with the blocks of cross-attention embeddings, and goes on with those of tokens."""
         return each.layout.cross_slots // self.block_size
 
+    def _token_blocks(self, each: ChunkInput, table: int) -> Sequence[int]:
+        return each.chunk.other_tables[table - 1] if table else each.chunk.block_table[self._num_cross_blocks(each) :]
+
     def _cross_pages(self, each: ChunkInput) -> NDArray[np.int32]:
-        return self.kv_cache.cross_pages(each.chunk.block_table[: self._num_cross_blocks(each)])
+        kind = self.decoder.cache_spec.cross_layers[0].kind
+        return self.kv_cache.pages(kind, each.chunk.block_table[: self._num_cross_blocks(each)])
 
     def _upload_embeddings(self, media: Sequence[MediaEmbeddings]) -> Tensor:
         return self._kernels.upload(torch.cat([each.embeddings for each in media])).to(self._kernels.dtype)
@@ -204,3 +233,11 @@ class ModelRunner:
 def _with_offsets(inputs: Sequence[ChunkInput]) -> Iterator[tuple[ChunkInput, int]]:
     """Each chunk, with the index in the batch of its first real token."""
     return zip(inputs, itertools.accumulate((len(each.tokens) for each in inputs), initial=0), strict=False)
+
+
+def _media_runs(inputs: Sequence[ChunkInput]) -> Iterator[range]:
+    """The rows of the batch of each unbroken run of embeddings, in whatever pieces those came."""
+    for each, offset in _with_offsets(inputs):
+        if indices := sorted(index for media in each.own_media() for index in media.token_indices):
+            rows = np.array(indices) + (offset - each.chunk.start)
+            yield from (range(run[0], run[-1] + 1) for run in np.split(rows, 1 + np.flatnonzero(np.diff(rows) > 1)))

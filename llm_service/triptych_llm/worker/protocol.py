@@ -5,6 +5,15 @@ from typing import NamedTuple
 
 from triptych_common.errors import RequestError
 
+NO_STATE = -1
+
+
+class StateSlots(NamedTuple):
+    """Where a chunk finds its sequence's recurrent state, and where it leaves it. They may be the same."""
+
+    read: int  # With NO_STATE, it starts from zeros.
+    write: int  # With NO_STATE, the state is not kept.
+
 
 class PromptToken(NamedTuple):
     """A token of a prompt whose log probability is wanted. The logits of the token before it give that."""
@@ -23,16 +32,24 @@ class SequenceChunk(NamedTuple):
     needs_logits: bool  # Whether they end with the sequence's last token, so that the next can be sampled.
     to_score: Sequence[PromptToken] = ()  # Each follows one of them.
     adapter: int = 0  # The nth of the model's adapters, counted from 1. The base model is 0.
+    other_tables: Sequence[Sequence[int]] = ()  # If the model's layers have several block tables.
+    state_slots: StateSlots | None = None  # If some of them are recurrent.
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it can be computed twice, which it cannot if it updates a state in place."""
+        return not self.state_slots or self.state_slots.read != self.state_slots.write
 
 
 class SchedulerOutput(NamedTuple):
     """The work of one step."""
 
     chunks: Sequence[SequenceChunk]
+    block_copies: Sequence[tuple[int, int]] = ()  # Sources and targets. They are made at once, before the chunks.
 
 
 class Logprob(NamedTuple):
@@ -60,3 +77,4 @@ class WorkerOutput(NamedTuple):
     # For each chunk: its new tokens, or why its sequence failed. One that needed logits may have several.
     sampled: Mapping[int, Sequence[SampledToken] | RequestError]
     scored: Mapping[int, Sequence[ScoredToken]]  # For each chunk with tokens to score, unless it failed.
+    lost: Sequence[int] = ()  # Those whose state a failed step has spoilt. They have no results, and must recompute.

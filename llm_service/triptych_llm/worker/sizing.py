@@ -6,6 +6,9 @@ import torch
 
 from triptych_common.errors import StartupError
 from triptych_common.settings import GIB, MIB, LlmSettings
+from triptych_llm.layers.block_layout import BlockLayout
+from triptych_llm.layers.cache_size import CacheSize
+from triptych_llm.layers.cache_spec import KvCacheSpec
 from triptych_llm.models import Decoder
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.model_runner import ModelRunner
@@ -15,6 +18,8 @@ CPU_KV_BYTES = 2 * GIB
 CPU_PLAIN_CONTEXT = 2048  # From here on attention is much of a step, and smaller chunks are as efficient.
 CUDA_CONTEXT_BYTES = 768 * MIB  # An allowance for what each process takes outside torch's allocator.
 _NCCL_BYTES = GIB  # And for a rank's buffers.
+_FEWEST_STATES = 2  # A sequence's own, and a snapshot.
+_MOST_STATES_A_SEQUENCE = 4  # For each of --max-num-seqs.
 
 
 def outside_torch_bytes(settings: LlmSettings) -> int:
@@ -28,7 +33,7 @@ def step_limits(settings: LlmSettings, on_cpu: bool) -> tuple[int, int]:
     return max_tokens, min(settings.max_num_seqs or (64 if on_cpu else 256), max_tokens)
 
 
-def count_kv_blocks(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: Callable[[], Mapping[str, int]]) -> int:
+def count_kv_bytes(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: Callable[[], Mapping[str, int]]) -> int:
     """The size of the KV cache. Only to share out a GPU does it ask what encoders hold there, by the card's UUID."""
     kv_bytes = settings.kv_cache_memory
     device = decoder.kernels.device
@@ -38,14 +43,30 @@ def count_kv_blocks(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: 
             kv_bytes = _left_on_gpu(device, settings, encoder_gpu_bytes())
     elif kv_bytes is None:
         kv_bytes = CPU_KV_BYTES
-    blocks = kv_bytes // (decoder.cache_spec.token_bytes(decoder.kernels.dtype.itemsize) * settings.block_size)
-    if blocks < 1:
-        raise StartupError("no memory is left for the KV cache; raise --kv-cache-memory or --gpu-memory-utilization")
-    return blocks
+    return kv_bytes
+
+
+def size_cache(settings: LlmSettings, spec: KvCacheSpec, item_bytes: int, kv_bytes: int, on_cpu: bool) -> CacheSize:
+    """Divides memory into blocks and state slots. States get up to half, but leave room for --max-model-len."""
+    max_tokens, max_seqs = step_limits(settings, on_cpu)
+    layout = BlockLayout(spec)
+    block_bytes = layout.block_bytes(settings.block_size, item_bytes)
+    states = 0
+    if spec.state_bytes:
+        context_blocks = layout.size(settings.block_size, 0, 0, max_tokens).blocks_for(settings.max_model_len or 1)
+        room_bytes = min(kv_bytes // 2, kv_bytes - context_blocks * block_bytes)
+        states = max(_FEWEST_STATES, min(room_bytes // spec.state_bytes, _MOST_STATES_A_SEQUENCE * max_seqs))
+    blocks = (kv_bytes - states * spec.state_bytes) // block_bytes
+    if blocks < len(layout.tables):
+        beside = f" beside {states} recurrent states of {spec.state_bytes / MIB:.3g} MiB" if states else ""
+        raise StartupError(
+            f"no memory is left for the KV cache{beside}; raise --kv-cache-memory or --gpu-memory-utilization"
+        )
+    return layout.size(settings.block_size, blocks, states, max_tokens)
 
 
 def context_length(settings: LlmSettings, max_positions: int, kv_tokens: int) -> int:
-    """The most tokens in a sequence. It is never more than the cache holds, so that any accepted request can run."""
+    """The most tokens in a sequence. It is never more than `kv_tokens`, the longest that the cache holds."""
     asked = settings.max_model_len
     if asked and asked > max_positions:
         raise StartupError(f"--max-model-len {asked} is more than the model's {max_positions} positions")
@@ -60,7 +81,7 @@ def _run_largest_step(settings: LlmSettings, decoder: Decoder) -> None:
     """Raises torch's peak of reserved memory to what serving will need. Its sequences share a few blocks."""
     max_tokens, max_seqs = step_limits(settings, on_cpu=False)
     length = min(-(-max_tokens // max_seqs), decoder.cache_spec.max_positions)
-    runner = ModelRunner(decoder, length // settings.block_size + 2, settings.block_size)
+    runner = ModelRunner(decoder, length // settings.block_size + 2, settings.block_size, total_states=1)
     shape = StepShape(max_seqs, length, adapter=min(decoder.adapters.numbers, default=0))
     run_trial(runner, trial_inputs(runner, shape), SamplingParams(top_p=0.99))
 

@@ -10,7 +10,7 @@ import torch
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
-from triptych_llm.worker.protocol import SequenceChunk
+from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
 
 _GREEDY = SamplingParams(temperature=0)
@@ -33,7 +33,10 @@ def run_smallest_step(runner: ModelRunner, block: int = 0) -> None:
 
 
 def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = ()) -> list[ChunkInput]:
-    """Sequences of zeros in blocks that it clears: `blocks`, or else any. Where those are too few, they share them."""
+    """Sequences of zeros in blocks that it clears: `blocks`, or else any. Where those are too few, they share them.
+
+    Given `blocks`, it leaves all else as it is, and so keeps no recurrent state.
+    """
     layout = _trial_layout(runner, max(1, shape.num_new_embeddings))
     end = layout.cross_len + shape.num_cached_tokens + shape.num_new_tokens
     start = 0 if shape.num_new_embeddings else end - shape.num_new_tokens
@@ -43,13 +46,17 @@ def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = 
             MediaEmbeddings(range(layout.cross_len), torch.zeros(layout.cross_len, runner.decoder.hidden_size))
         )
     num_blocks = -(-(end - layout.cross_len + layout.cross_slots) // runner.block_size)
+    slots = range(0 if blocks else min(shape.num_sequences, runner.total_states))
     blocks = (blocks or range(runner.total_blocks))[: shape.num_sequences * num_blocks]
-    runner.clear_blocks(blocks)
+    runner.clear_blocks(blocks, slots)
     supply = itertools.cycle(blocks)
     inputs = []
     for number in range(shape.num_sequences):
         block_table = list(itertools.islice(supply, num_blocks))
         chunk = SequenceChunk(number, start, [0] * (end - start), block_table, True, adapter=shape.adapter)
+        slot = number if number in slots else NO_STATE
+        other_tables = [block_table] * (len(runner.block_layout.tables) - 1)
+        chunk = chunk._replace(other_tables=other_tables, state_slots=StateSlots(slot, slot))
         inputs.append(ChunkInput(chunk, layout, media))
     return inputs
 

@@ -37,6 +37,7 @@ class Worker:
         self.step_times = StepTimes()
         self.shared_step_times = StepTimes()  # Of the steps during which an encoder worked on the same cores.
         self._sequences: dict[int, _WorkerSequence] = {}
+        self._suspects: dict[int, int] = {}  # Those that were lost in a failed step, each with the end of its chunk.
         self._shares_cores = False
 
     def add_sequence(self, sequence_id: int, layout: Layout, sampler: SamplerConfig) -> None:
@@ -48,6 +49,7 @@ class Worker:
 
     def remove_sequence(self, sequence_id: int) -> None:
         del self._sequences[sequence_id]
+        self._suspects.pop(sequence_id, None)
 
     def share_cores(self, sharing: bool) -> None:
         """Says whether an encoder is at work on the same CPU cores."""
@@ -60,10 +62,18 @@ class Worker:
 
         A sequence's failure is returned. It raises only if no step can run any more, as after a fatal device error.
         """
-        return self._execute(scheduled.chunks) if scheduled.chunks else WorkerOutput({}, {})
+        if scheduled.block_copies:
+            self.runner.copy_blocks(scheduled.block_copies)
+        if not self._suspects:
+            return self._execute(scheduled.chunks)
+        alone = [chunk for chunk in scheduled.chunks if chunk.start < self._suspects.get(chunk.sequence_id, 0)]
+        together = [chunk for chunk in scheduled.chunks if chunk not in alone]
+        return _merged([self._execute(together), *(self._execute([chunk]) for chunk in alone)])
 
     def _execute(self, chunks: Sequence[SequenceChunk]) -> WorkerOutput:
         """If a step fails, as for lack of memory, each chunk gets a try of its own, so that only the cause ends."""
+        if not chunks:
+            return WorkerOutput({}, {})
         started = time.perf_counter()
         inputs = [self._input(chunk) for chunk in chunks]
         try:
@@ -78,11 +88,18 @@ class Worker:
             times.record(StepWork.of(inputs), time.perf_counter() - started)
             return output
         if len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
-            return _merged([self._execute([chunk]) for chunk in chunks])
+            return _merged([self._retry(chunk) for chunk in chunks])
         # If even this fails, the sequence was not the cause. Its last block is its own, and it needs that no more.
         run_smallest_step(self.runner, chunks[0].block_table[-1])
         error = RequestError("The decoder failed; the LLM service's log has the cause.")
         return WorkerOutput({chunks[0].sequence_id: error}, {})
+
+    def _retry(self, chunk: SequenceChunk) -> WorkerOutput:
+        """A state that may be half updated must be recomputed. Its sequence then runs alone, until past this chunk."""
+        if chunk.is_repeatable:
+            return self._execute([chunk])
+        self._suspects[chunk.sequence_id] = chunk.end
+        return WorkerOutput({}, {}, lost=[chunk.sequence_id])
 
     def _input(self, chunk: SequenceChunk) -> ChunkInput:
         sequence = self._sequences[chunk.sequence_id]
@@ -117,4 +134,5 @@ def _merged(outputs: Sequence[WorkerOutput]) -> WorkerOutput:
     return WorkerOutput(
         sampled={sequence_id: result for each in outputs for sequence_id, result in each.sampled.items()},
         scored={sequence_id: scores for each in outputs for sequence_id, scores in each.scored.items()},
+        lost=[sequence_id for each in outputs for sequence_id in each.lost],
     )

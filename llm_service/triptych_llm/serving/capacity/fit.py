@@ -70,10 +70,11 @@ def fit_workload(workload: Workload, processor: MediaProcessor | None, limits: P
     cross_embeddings = media.encoder_tokens if cross_attends else 0
     sequence_tokens = workload.prompt_tokens + media.sequence_tokens
     length = sequence_tokens + workload.output_tokens
-    blocks = -(-(length + limits.cross_slots(cross_embeddings)) // limits.block_size)
+    cross_slots = limits.cross_slots(cross_embeddings)
+    blocks = limits.cache.blocks_for(length + cross_slots, step_tokens=1)
     fits_context = length <= limits.max_model_len and media.sequence_tokens <= max(room, 0)
     bounds = {
-        "kv_cache": limits.kv_tokens // limits.block_size // blocks,
+        "kv_cache": limits.cache.max_sequences(sequence_tokens + cross_slots, length + cross_slots),
         "max_num_seqs": max_seqs,
         "max_model_len": max_seqs if fits_context else 0,
         "max_mm_tokens": max_seqs if media.encoder_tokens <= budget else 0,

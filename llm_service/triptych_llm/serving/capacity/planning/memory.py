@@ -1,17 +1,20 @@
 """How the memory of each device is spent."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
 from triptych_common.errors import StartupError
 from triptych_common.settings import GIB, LlmSettings
 from triptych_kernels.selection import AMPERE
+from triptych_llm.layers.block_layout import BlockLayout
+from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.ranks.placement import CPU, exact_device, rank_devices
 from triptych_llm.serving.capacity.planning.adapters import AdapterOutline
 from triptych_llm.serving.capacity.planning.backend import Backend, card_backend, cpu_backend
 from triptych_llm.serving.capacity.planning.model import ModelOutline
 from triptych_llm.serving.capacity.planning.weights import rank_weights, total_bytes, tower_weights
-from triptych_llm.worker.sizing import CPU_KV_BYTES, CUDA_CONTEXT_BYTES, outside_torch_bytes, step_limits
+from triptych_llm.worker.sizing import CPU_KV_BYTES, CUDA_CONTEXT_BYTES, outside_torch_bytes, size_cache, step_limits
 
 _SAMPLING_BYTES = 24  # For each logit: its copies in float32, and their running sum in float64.
 _ENCODER_BATCH_BYTES = GIB
@@ -63,11 +66,12 @@ class MemoryPlan:
         self.devices = self._with_encoder(self._ranks())
         self.fullest = max((each for each in self.devices if each.rank is not None), key=lambda each: each.fixed_bytes)
         self.overfull = self._find_overfull()
-        self.blocks = 0 if self.overfull else self._kv_bytes() // self.block_bytes
+        self.cache = self._size_cache()
+        self.blocks = self.cache.total_blocks
 
     @property
     def block_bytes(self) -> int:
-        return self.token_bytes * self.settings.block_size
+        return BlockLayout(self.spec).block_bytes(self.settings.block_size, self.backend.dtype.itemsize)
 
     @property
     def usable_bytes(self) -> int | None:
@@ -87,7 +91,7 @@ class MemoryPlan:
                 )
             except StartupError:  # Some matrix is too small for that many.
                 continue
-            if other.blocks * self.settings.block_size >= (self.settings.max_model_len or 1):
+            if other.cache.longest_sequence() >= (self.settings.max_model_len or 1):
                 return size
         return None
 
@@ -153,6 +157,15 @@ class MemoryPlan:
             if each.device != CPU
         }
         return max((each for each in needs if needs[each] > usable), key=needs.__getitem__, default=None)
+
+    def _size_cache(self) -> CacheSize:
+        settings = self.settings
+        on_cpu = settings.device == CPU
+        if not self.overfull:
+            kv_bytes = self._kv_bytes()
+            with contextlib.suppress(StartupError):  # Then nothing fits.
+                return size_cache(settings, self.spec, self.backend.dtype.itemsize, kv_bytes, on_cpu)
+        return BlockLayout(self.spec).size(settings.block_size, 0, 0, step_limits(settings, on_cpu)[0])
 
     def _kv_bytes(self) -> int:
         if self.settings.kv_cache_memory:

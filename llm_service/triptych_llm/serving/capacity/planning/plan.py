@@ -20,11 +20,12 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
     settings = memory.settings
     spec = memory.spec
     kv_tokens = memory.blocks * settings.block_size
-    kv_bytes = memory.blocks * memory.block_bytes
+    kv_bytes = memory.blocks * memory.block_bytes + memory.cache.total_states * spec.state_bytes
     context = _context_length(memory)
     _, max_seqs = step_limits(settings, on_cpu=settings.device == CPU)
     # With no cache at all, a request is still shown at its own size, and not shrunk to fit one.
-    limits = PromptLimits.of(settings, spec, context, ENDLESS if memory.overfull else kv_tokens)
+    cache = dataclasses.replace(memory.cache, total_blocks=ENDLESS) if memory.overfull else memory.cache
+    limits = PromptLimits.of(settings, spec, context, cache)
     fit = fit_workload(workload, processor, limits, max_seqs)
     if memory.overfull:
         fit = fit._replace(requests=0, limited_by="weights")
@@ -64,7 +65,7 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
 def _context_length(memory: MemoryPlan) -> int:
     positions = memory.spec.max_positions
     try:
-        return context_length(memory.settings, positions, memory.blocks * memory.settings.block_size or positions)
+        return context_length(memory.settings, positions, memory.cache.longest_sequence() or positions)
     except StartupError as error:
         if (memory.settings.max_model_len or 0) <= positions and (size := memory.smallest_parallel_size()):
             raise StartupError(f"{error}, or use -tp {size}") from None
