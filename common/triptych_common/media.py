@@ -42,6 +42,8 @@ class Size:
     samples: int = 0
     first_sample: int = 0  # Where an excerpt starts in its recording.
     split: bool | None = None  # Whether Idefics3 cuts the image into tiles. None leaves that to its settings.
+    frames_before: int = 0  # Those at a video's start that are left out before it is sampled.
+    frames_after: int = 0  # And those at its end.
 
     @property
     def sides(self) -> tuple[int, int]:

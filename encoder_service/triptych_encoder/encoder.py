@@ -77,12 +77,19 @@ class Encoder:
     """
 
     def __init__(
-        self, fingerprint: str, tower: Tower, batcher: TileBatcher, limits: EncoderSettings, metrics: EncoderMetrics
+        self,
+        fingerprint: str,
+        tower: Tower,
+        batcher: TileBatcher,
+        limits: EncoderSettings,
+        metrics: EncoderMetrics,
+        pairs_frames: bool = False,
     ) -> None:
         self._fingerprint = fingerprint
         self._tower = tower
         self._batcher = batcher
         self.limits = limits
+        self._pairs_frames = pairs_frames
         self._metrics = metrics
         self._lanes = Lanes()
         self._descriptions: LRUCache[tuple[Modality, bytes], Description] = LRUCache(
@@ -163,7 +170,7 @@ class Encoder:
         }
 
     def _decode(self, item: Item, data: bytes, wanted: Callable[[], bool]) -> tuple[Description, FileSource]:
-        return decode(item.file.modality, data, self.limits, wanted, item.wanted_background)
+        return decode(item.file.modality, data, self.limits, wanted, item.wanted_background, self._pairs_frames)
 
     async def _read_header(self, item: Item) -> Header:
         if item.header is None:

@@ -156,7 +156,7 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         batching = asyncio.create_task(batcher.run())
         exit_if_fails(batching, "the encoder")
         stack.callback(batching.cancel)
-        encoder = Encoder(tower_fingerprint, tower, batcher, settings, metrics)
+        encoder = Encoder(tower_fingerprint, tower, batcher, settings, metrics, processor.pairs_frames)
         budget = ByteBudget(settings.max_queued_bytes)
         metrics.gauge("encoder_queued_bytes", "Bytes that open streams hold.", lambda: budget.used_bytes)
         servicer = EncoderServicer(encoder, processor, tower.tensor_names, info, budget, metrics, tracer)

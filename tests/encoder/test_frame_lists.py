@@ -29,7 +29,7 @@ JPEGS = [saved(frame) for frame in FRAMES]
 def play(*files, **limits):
     """The size, and for each frame the one of FRAMES that it is most like."""
     data = b"".join(files)
-    description, _ = decode(Modality.VIDEO, data, EncoderSettings(model="", **limits), lambda: True)
+    description, _ = decode(Modality.VIDEO, data, EncoderSettings(model="", **limits), lambda: True, pairs_frames=True)
     source = FileSource(description, data)
     pictures = [np.asarray(source.picture(index), int) for index in range(description.size.frames)]
     return description.size, [np.abs(FRAMES - each).mean((1, 2, 3)).argmin() for each in pictures]

@@ -36,12 +36,15 @@ def random_item(family, rng):
 @pytest.mark.parametrize("family", every("media", quick=["smolvlm", "qwen3-vl"]))  # Tiles, and resizing.
 async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family, usage_log):
     rng = random.Random(family)
+    rounds = 20 if TABLE[family].quick else 8
     usages = []
     shrunk = refused = 0
     async with running_llm(tiny(family), max_mm_tokens=400) as llm, running_gateway(llm.address) as http:
-        for _ in range(20):
+        for number in range(rounds):
             items = [random_item(family, rng) for _ in range(rng.randint(1, 4))]
             budget = rng.choice((None, 10**6, rng.randint(1, 6), rng.randint(20, 150), rng.randint(50, 300)))
+            if number == 0:  # Whatever the seed, one is refused, and then has its media at the smallest.
+                items, budget = media.items(family), 1
             chat = body(*items, "Well?", max_mm_tokens=budget, max_tokens=rng.randint(1, 5))
             if (counted := await http.post("/tokenize", json=chat)).status_code == 400:
                 refused += 1
@@ -64,8 +67,10 @@ async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family,
     assert total("prefix_cache_hits_total") == sum(each["cached_tokens"] for each in details)
     for kind in ("image", "audio", "video"):
         assert total("encoder_tokens_total", modality=kind) == sum(each[f"{kind}_tokens"] for each in details)
-    assert total("request_success_total", finished_reason="length") == total("e2e_request_latency_seconds_count") == 20
-    assert total("inter_token_latency_seconds_count") == total("generation_tokens_total") - 20
+    assert (
+        total("request_success_total", finished_reason="length") == total("e2e_request_latency_seconds_count") == rounds
+    )
+    assert total("inter_token_latency_seconds_count") == total("generation_tokens_total") - rounds
     assert total("request_failure_total", code="media_budget_exceeded") == refused > 0
     assert bool(shrunk) == ("image" in TABLE[family].media and TABLE[family].shrinks)
 

@@ -43,6 +43,7 @@ _FRAMES = "oracle_frames:sampled_inputs"
 # By the name in `triptych tiny`.
 TABLE = {
     "smolvlm": Row("Idefics3ForConditionalGeneration", IMAGE, quick=True),
+    "smolvlm2": Row("SmolVLMForConditionalGeneration", VIDEO, inputs="oracle_smolvlm2:inputs"),
     "qwen2-vl": Row("Qwen2VLForConditionalGeneration", VIDEO, video_kwargs=_TWO_FPS),
     "qwen2.5-vl": Row("Qwen2_5_VLForConditionalGeneration", VIDEO, quick=True, video_kwargs=_TWO_FPS),
     "qwen3-vl": Row("Qwen3VLForConditionalGeneration", VIDEO, quick=True, video_kwargs=_TWO_FPS),

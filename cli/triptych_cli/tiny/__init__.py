@@ -15,6 +15,7 @@ from triptych_common.errors import StartupError, quoted
 # Named, not imported, so that listing the families needs no torch.
 _WRITERS = {
     "smolvlm": ("smolvlm", "write_smolvlm"),
+    "smolvlm2": ("smolvlm", "write_smolvlm2"),
     "qwen2-vl": ("qwen_vl", "write_qwen2_vl"),
     "qwen2.5-vl": ("qwen_vl", "write_qwen2_5_vl"),
     "qwen3-vl": ("qwen_vl", "write_qwen3_vl"),

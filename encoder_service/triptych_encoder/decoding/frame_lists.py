@@ -37,10 +37,10 @@ class _Jpeg(NamedTuple):
     has_companions: bool  # Such as a preview or a gain map, which follow it as JPEGs of their own.
 
 
-def measure_frame_list(data: bytes, limits: VideoLimits, wanted: Wanted) -> FrameList:
+def measure_frame_list(data: bytes, limits: VideoLimits, wanted: Wanted, in_pairs: bool) -> FrameList:
     """The frames' sides and number. It decodes them all, once their headers have passed the limits.
 
-    Models take frames in pairs, and some would drop an odd last one, so that one counts twice.
+    A model that takes frames `in_pairs` might drop an odd last one, so that one then counts twice.
     """
     frames: list[_Jpeg] = []
     pixels = 0
@@ -60,7 +60,7 @@ def measure_frame_list(data: bytes, limits: VideoLimits, wanted: Wanted) -> Fram
                 f"The video's frames must have one size, but frame 1 is {sides[0]}×{sides[1]} "
                 f"and frame {number} is {own[0]}×{own[1]}."
             )
-    count = len(frames) + len(frames) % 2 if len(frames) > 1 else 1
+    count = len(frames) + len(frames) % 2 if in_pairs and len(frames) > 1 else len(frames)
     return FrameList(Size(*own, count, count * _FRAME_S), max_frame_pixels=limits.frame_pixels)
 
 

@@ -58,7 +58,12 @@ class FileSource:
 
 
 def decode(
-    modality: Modality, data: bytes, limits: EncoderSettings, wanted: Callable[[], bool], background: Color = b""
+    modality: Modality,
+    data: bytes,
+    limits: EncoderSettings,
+    wanted: Callable[[], bool],
+    background: Color = b"",
+    pairs_frames: bool = False,
 ) -> tuple[Description, FileSource]:
     """Decodes a whole file, so that any fault in it is found before it is encoded.
 
@@ -71,14 +76,14 @@ def decode(
     if modality == Modality.AUDIO:
         description = measure_audio(data, limits.max_media_duration, wanted)
     else:
-        description = _describe_video(data, limits, wanted)
+        description = _describe_video(data, limits, wanted, pairs_frames)
     return description, FileSource(description, data)
 
 
-def _describe_video(data: bytes, settings: EncoderSettings, wanted: Callable[[], bool]) -> Description:
+def _describe_video(data: bytes, settings: EncoderSettings, wanted: Callable[[], bool], in_pairs: bool) -> Description:
     limits = VideoLimits(settings.max_media_duration, settings.max_image_pixels, settings.max_video_pixels)
     if is_frame_list(data):
-        return measure_frame_list(data, limits, wanted)
+        return measure_frame_list(data, limits, wanted, in_pairs)
     return Description(measure_video(data, limits, wanted))
 
 

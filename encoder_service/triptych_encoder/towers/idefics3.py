@@ -1,4 +1,4 @@
-"""The tower of Idefics3 and SmolVLM."""
+"""The towers of Idefics3, SmolVLM and SmolVLM2."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +10,14 @@ from torch import Tensor
 
 from triptych_common.media import Size
 from triptych_common.models.families.idefics3 import Idefics3Processor
+from triptych_common.models.families.smolvlm2 import SmolVlm2Processor
 from triptych_encoder.towers.base import Source, Tile, Tower
 from triptych_encoder.towers.blocks import BlockSpec, activation_of, split_by_tile, while_wanted, working_bytes
 from triptych_encoder.towers.pixels import PATCH_AXES, Normalizer, fold
 from triptych_encoder.towers.scope import Scope
 from triptych_kernels import CannotLoad, Heads, Run
+
+_PIXEL_SETTINGS = ("max_image_size", "resample", "image_mean", "image_std")
 
 
 class Idefics3Tower(Tower):
@@ -40,7 +43,7 @@ class Idefics3Tower(Tower):
         self._tile_bytes = working_bytes(kernels, num_patches, width, vision.intermediate_size)
 
         self._normalize = Normalizer(processor.image_processor, kernels)
-        model = scope / "model.vision_model"
+        model = scope.top("vision_model")
         filters = (width, 3, self._patch_size, self._patch_size)
         self._patch_embedding = model.convolution("embeddings.patch_embedding", filters, PATCH_AXES)
         positions = model.tensor("embeddings.position_embedding.weight", num_patches, width)
@@ -53,7 +56,7 @@ class Idefics3Tower(Tower):
         )
         self._blocks = spec.load(model / "encoder.layers", self.num_blocks, width)
         self._post_layernorm = model.layer_norm("post_layernorm", width, vision.layer_norm_eps)
-        projection = scope / "model.connector.modality_projection.proj"
+        projection = scope.top("connector") / "modality_projection.proj"
         self._modality_projection = projection.linear(shape=(self.hidden_size, width * self._shuffle_factor**2))
 
     def embeddings_per_tile(self, size: Size) -> list[int]:
@@ -96,6 +99,25 @@ class Idefics3Tower(Tower):
         shuffled = fold(self._post_layernorm(x).view(count, side, side, -1), self._shuffle_factor)
         embeddings = self._modality_projection(shuffled.flatten(1))
         return split_by_tile(embeddings, [self._processor.tokens_per_tile] * count)
+
+
+class SmolVlm2Tower(Idefics3Tower):
+    """A video's tile is one of its frames, squeezed into a square."""
+
+    _processor: SmolVlm2Processor
+
+    def __init__(self, config: Any, processor: SmolVlm2Processor, scope: Scope) -> None:
+        for name, own in processor.video_processor.items():
+            if name in _PIXEL_SETTINGS and own != processor.image_processor.get(name, own):
+                raise CannotLoad(f"the video processor's {name} must be the image processor's")
+        super().__init__(config, processor, scope)
+
+    def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
+        if not size.frames:
+            return super().cut(source, size, numbers)
+        indices = self._processor.frame_indices(source.original, size)
+        frames = (source.picture(indices[number]).resize(size.sides, self._resample) for number in numbers)
+        return [np.asarray(frame.resize(self._processor.canvas(size).sides, self._resample)) for frame in frames]
 
 
 def _position_ids(side: int) -> Tensor:

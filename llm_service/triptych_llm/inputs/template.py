@@ -17,6 +17,7 @@ from triptych_common.models.families import MediaProcessor
 from triptych_llm.inputs import variables
 from triptych_llm.inputs.conversation import Conversation, Turn
 from triptych_llm.inputs.template_files import default_template, read_template_flag
+from triptych_llm.request import MediaPart
 from triptych_llm.structured_output.call_format import BARE, TAGGED, CallFormat
 from triptych_llm.tokenizer import without_marks
 
@@ -69,10 +70,12 @@ class ChatTemplate:
         self._apply = apply
         self._processor = processor
         text = [{"type": "text", "text": "?"}]
-        self._takes_parts = processor is not None and any(
-            placeholder in self._probe(user=[_media(modality), *text])
-            for modality, placeholder in processor.placeholders.items()
-        )
+        self._placed = {  # The modalities whose parts it writes a placeholder for.
+            modality
+            for modality, placeholder in (processor.placeholders.items() if processor else ())
+            if placeholder in self._probe(user=[_media(modality), *text])
+        }
+        self._takes_parts = bool(self._placed)
         self._fault = self._find_fault() if source else "This model has no chat template"
         if self._fault and source and source.is_flag:
             raise StartupError(f"--chat-template: {self._fault}")
@@ -132,16 +135,15 @@ class ChatTemplate:
         if self._processor is None:
             return prompt
         prompt = self._processor.unwrap(prompt)
-        if (found := sum(map(prompt.count, self._processor.placeholders.values()))) != (
-            items := conversation.media_items
-        ):
+        found = sum(map(prompt.count, set(self._processor.placeholders.values())))
+        if found != (items := conversation.media_items):
             raise InvalidRequest(f"The chat template placed {found} of the {items} media items.", "messages")
         return prompt
 
     def _content(self, turn: Turn, as_parts: bool, numbers: Iterator[int]) -> Any:
         parts = turn.parts or ("",)
         if as_parts and (turn.role != "system" or self._system_takes_parts):
-            return [{"type": "text", "text": p} if isinstance(p, str) else _media(p.modality) for p in parts]
+            return [self._part(part, numbers) for part in parts]
         if (processor := self._processor) is None:
             return "\n".join(part for part in parts if isinstance(part, str))
         return "".join(p if isinstance(p, str) else processor.marker(p.modality, next(numbers)) for p in parts)
@@ -153,6 +155,14 @@ class ChatTemplate:
             return False
         prompt = self._probe(user=[_media(Modality.VIDEO), _media(Modality.IMAGE), {"type": "text", "text": "?"}])
         return 0 <= prompt.find(placeholders[Modality.IMAGE]) < prompt.find(placeholders[Modality.VIDEO])
+
+    def _part(self, part: str | MediaPart, numbers: Iterator[int]) -> dict[str, str]:
+        """An item of a modality that the template does not know goes as its marker."""
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        assert self._processor
+        marker = self._processor.marker(part.modality, next(numbers))
+        return _media(part.modality) if part.modality in self._placed else {"type": "text", "text": marker}
 
     def _find_fault(self) -> str | None:
         """Why the template would make a wrong prompt of any conversation, if it would."""

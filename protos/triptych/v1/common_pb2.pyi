@@ -87,6 +87,8 @@ class MediaSize(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     FIRST_SAMPLE_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
+    FRAMES_BEFORE_FIELD_NUMBER: builtins.int
+    FRAMES_AFTER_FIELD_NUMBER: builtins.int
     width: builtins.int
     """In pixels, with the picture upright."""
     height: builtins.int
@@ -103,6 +105,10 @@ class MediaSize(google.protobuf.message.Message):
     """Of an image for Idefics3 or SmolVLM: whether it is split into tiles, or squeezed into one.
     Unset means as the encoder's own do_image_splitting says.
     """
+    frames_before: builtins.int
+    """Of a video for SmolVLM2: the frames at its start that are left out before it is sampled."""
+    frames_after: builtins.int
+    """Of a video for SmolVLM2: the frames at its end that are left out before it is sampled."""
     def __init__(
         self,
         *,
@@ -113,9 +119,11 @@ class MediaSize(google.protobuf.message.Message):
         samples: builtins.int = ...,
         first_sample: builtins.int = ...,
         split: builtins.bool | None = ...,
+        frames_before: builtins.int = ...,
+        frames_after: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_split", b"_split", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_split", b"_split", "duration_s", b"duration_s", "first_sample", b"first_sample", "frames", b"frames", "height", b"height", "samples", b"samples", "split", b"split", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_split", b"_split", "duration_s", b"duration_s", "first_sample", b"first_sample", "frames", b"frames", "frames_after", b"frames_after", "frames_before", b"frames_before", "height", b"height", "samples", b"samples", "split", b"split", "width", b"width"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_split", b"_split"]) -> typing.Literal["split"] | None: ...
 
 global___MediaSize = MediaSize

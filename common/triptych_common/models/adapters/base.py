@@ -16,7 +16,11 @@ TOKEN_TABLES = ("embed_tokens", "decoder.embed_tokens")
 
 _WRAPPERS = re.compile(r"^((base_model|_orig_mod|model|language_model|text_model)\.)*")
 _TOWER_WRAPPER = re.compile(r"(?<=^vision_tower\.)vision_model\.")  # Of CLIP and SigLIP, before transformers 5.
-_NEVER_RENAMED = ("Idefics3ForConditionalGeneration", "WhisperForConditionalGeneration")
+_NEVER_RENAMED = (
+    "Idefics3ForConditionalGeneration",
+    "SmolVLMForConditionalGeneration",
+    "WhisperForConditionalGeneration",
+)
 _MLLAMA_EXTRA_ROWS = 8
 
 

@@ -15,6 +15,7 @@ from triptych_common.models.families.llava_onevision import OnevisionProcessor
 from triptych_common.models.families.mistral3 import Mistral3Processor
 from triptych_common.models.families.mllama import MllamaProcessor
 from triptych_common.models.families.qwen_vl import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
+from triptych_common.models.families.smolvlm2 import SmolVlm2Processor
 
 __all__ = ["FAMILIES", "Expansion", "Family", "Grid", "MediaProcessor", "family_of", "media_processor"]
 
@@ -46,6 +47,12 @@ FAMILIES = {
         decoders={"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"},
         processor=Idefics3Processor,
         tower="idefics3:Idefics3Tower",
+        tower_modules=("vision_model", "connector"),
+    ),
+    "SmolVLMForConditionalGeneration": Family(
+        decoders={"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"},
+        processor=SmolVlm2Processor,
+        tower="idefics3:SmolVlm2Tower",
         tower_modules=("vision_model", "connector"),
     ),
     "Qwen2VLForConditionalGeneration": Family(

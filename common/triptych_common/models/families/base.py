@@ -46,6 +46,7 @@ class MediaProcessor(ABC):
     adds_special_tokens = False  # Whether a chat gets the tokenizer's first token, where the template writes none.
     image_kwargs: Mapping[str, Any] = {}  # With which the general tower calls transformers' image processor.
     background: Color = b""  # Behind transparent pixels. If empty, the encoder chooses for each image.
+    pairs_frames = False  # Whether it takes frames in pairs. The last of an odd list of frames then counts twice.
     _server: Self | None = None  # Of a request's processor: the one whose settings are its ceilings.
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -14,6 +14,7 @@ from triptych_common.models.families.base import Expansion, MediaProcessor, proc
 _LONGEST_EDGE = 4096  # The ceiling of transformers' processor.
 _SEPARATOR = "<fake_token_around_image>"
 _PLACEHOLDER = "<image>"
+WHOLE_IMAGE = f"{_SEPARATOR}<global-img>{_PLACEHOLDER}{_SEPARATOR}"  # The text of the tile that shows all of a picture.
 
 
 class Edge(Arguments):
@@ -48,11 +49,7 @@ class Idefics3Processor(MediaProcessor):
         self._split: bool = self.image_processor.get("do_image_splitting", True)
         if not isinstance(self._split, bool):
             raise StartupError("the processor's do_image_splitting must be true or false")
-        match self.image_processor.get("size", {"longest_edge": 4 * self.tile}):
-            case {"longest_edge": int(edge)} if 0 < edge <= _LONGEST_EDGE:
-                self._edge = edge
-            case _:
-                raise StartupError(f'the processor\'s size must be {{"longest_edge": N}}, with N up to {_LONGEST_EDGE}')
+        self._edge = stored_edge(self.image_processor.get("size"), self.tile)
 
     def _take(self, arguments: Idefics3Arguments, io: IoArguments) -> None:
         for scope, layer in {"": arguments, "images_kwargs.": arguments.images_kwargs}.items():
@@ -66,9 +63,10 @@ class Idefics3Processor(MediaProcessor):
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         first = min(self._edge, self.tile) if detail == Detail.LOW else self._edge
-        sizes = [_scaled(original, first, self._split)]
+        sizes = [Size(*scaled(original, first), split=self._split)]
         for edge in range((first - 1) // self.tile * self.tile, 0, -self.tile):
-            if self.num_tokens(size := _scaled(original, edge, self._split)) < self.num_tokens(sizes[-1]):
+            size = Size(*scaled(original, edge), split=self._split)
+            if self.num_tokens(size) < self.num_tokens(sizes[-1]):
                 sizes.append(size)
         return sizes
 
@@ -99,12 +97,22 @@ class Idefics3Processor(MediaProcessor):
             "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{_PLACEHOLDER}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        text = "".join(lines) + ("\n" if lines else "") + f"{_SEPARATOR}<global-img>{_PLACEHOLDER}{_SEPARATOR}"
+        text = "".join(lines) + ("\n" if lines else "") + WHOLE_IMAGE
         return Expansion(text, [self.tokens_per_tile] * (columns * rows + 1))
 
     def _whole_tiles(self, pixels: int) -> int:
         """Rounds a side up to a whole number of tiles."""
         return max(1, math.ceil(pixels / self.tile)) * self.tile
+
+
+def stored_edge(size: object, tile: int) -> int:
+    """The long side that a processor's `size` gives a picture."""
+    match size:
+        case None:
+            return 4 * tile
+        case {"longest_edge": int(edge)} if 0 < edge <= _LONGEST_EDGE:
+            return edge
+    raise StartupError(f'the processor\'s size must be {{"longest_edge": N}}, with N up to {_LONGEST_EDGE}')
 
 
 def _short_side(size: Size, long: int) -> int:
@@ -113,9 +121,8 @@ def _short_side(size: Size, long: int) -> int:
     return int(long / aspect) if size.width >= size.height else int(long * aspect)
 
 
-def _scaled(original: Size, edge: int, split: bool) -> Size:
-    """The image scaled so that its long side is `edge`, with its short side rounded up to an even number."""
+def scaled(original: Size, edge: int) -> tuple[int, int]:
+    """The sides of the image when its long one is `edge`. The short one is rounded up to an even number."""
     short = _short_side(original, edge)
     short = max(1, short + short % 2)
-    sides = (edge, short) if original.width >= original.height else (short, edge)
-    return Size(*sides, split=split)
+    return (edge, short) if original.width >= original.height else (short, edge)

@@ -31,6 +31,7 @@ class Qwen2VlProcessor(MediaProcessor):
     """Rounds an image to whole cells near its own resolution, and samples a video's frames in pairs."""
 
     arguments = QwenArguments
+    pairs_frames = True
     _VIDEO_BOUNDS = Bounds(128 * 28 * 28, 768 * 28 * 28)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
