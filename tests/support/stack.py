@@ -165,7 +165,7 @@ def preempt_each(monkeypatch, *decodes):
         for sequence in [each for each in scheduler.running if each.is_decoding]:
             counts[sequence.id] += 1
             if counts[sequence.id] in decodes:
-                scheduler._preempt(sequence)
+                scheduler.preempt(sequence)
         return real_schedule(scheduler)
 
     monkeypatch.setattr(Scheduler, "schedule", schedule)
