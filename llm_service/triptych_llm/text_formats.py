@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from triptych_common.errors import StartupError
 from triptych_common.models.adapters import Adapter
@@ -23,6 +23,8 @@ from triptych_llm.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_TEKKEN_FILE = "tekken.json"
+_TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,7 @@ class _Reader:
         generation = read_generation_config(settings, checkpoint)
         if not _has_vocabulary(checkpoint):
             raise StartupError(f"{checkpoint.name} has no tokenizer.json")
-        self._hf_tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self._hf_tokenizer = _load_tokenizer(checkpoint)
         self._vocabulary = self._hf_tokenizer.get_vocab()
         self._speech = None
         if processor and processor.transcribes:
@@ -64,7 +66,8 @@ class _Reader:
                 raise StartupError(
                     f"--override-generation-config is for chat models, and {checkpoint.name} transcribes"
                 )
-        self._template = find_template(checkpoint, settings.chat_template, self._hf_tokenizer.chat_template)
+        last_resort = self._hf_tokenizer.chat_template or (processor and processor.chat_template)
+        self._template = find_template(checkpoint, settings.chat_template, last_resort)
         self._formats: list[tuple[object, TextFormat]] = []  # Each with all that it was made from.
         self.base = self._format(self._hf_tokenizer, self._vocabulary, self._template, generation)
 
@@ -109,7 +112,7 @@ class _Reader:
                 logger.warning("the adapter %s has no tokenizer.json, so its eos_token is not used", own.name)
             return self._hf_tokenizer
         try:
-            return AutoTokenizer.from_pretrained(own.folder, config=self._config, trust_remote_code=False)
+            return _load_tokenizer(own, config=self._config)
         except Exception as error:  # Each kind of damage has its own.
             cause = " ".join(str(error).split())[:200]
             raise StartupError(f"the adapter {own.name} has a tokenizer that cannot be read: {cause}") from None
@@ -143,7 +146,14 @@ def _report_unused(adapter: Checkpoint, title: str, own: dict[str, Any], bases: 
 
 
 def _has_vocabulary(checkpoint: Checkpoint) -> bool:
-    return any((checkpoint.folder / name).exists() for name in _VOCABULARY_FILES)
+    return any((checkpoint.folder / name).exists() for name in (*_VOCABULARY_FILES, _TEKKEN_FILE))
+
+
+def _load_tokenizer(checkpoint: Checkpoint, **options: Any) -> Any:
+    """Always one of the `tokenizers` library. transformers would take mistral-common's wherever that is installed."""
+    if not any((checkpoint.folder / name).exists() for name in _VOCABULARY_FILES):
+        return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, **_TEKKEN_SETTINGS)
+    return AutoTokenizer.from_pretrained(checkpoint.folder, mistral_format=False, trust_remote_code=False, **options)
 
 
 def _take_over(hf_tokenizer: Any, processor: MediaProcessor | None) -> Tokenizer:

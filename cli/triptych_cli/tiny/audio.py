@@ -19,7 +19,7 @@ _ENCODER: dict[str, Any] = {
     "scale_embedding": False,
     "max_source_positions": 1500,
 }
-_FEATURES: dict[str, Any] = {
+WHISPER_FEATURES: dict[str, Any] = {
     "feature_extractor_type": "WhisperFeatureExtractor",
     "sampling_rate": 16000,
     "chunk_length": 30,
@@ -67,7 +67,7 @@ def write_qwen2_audio(folder: Path, seed: int) -> None:
     }
     features = {"processor_class": "Qwen2AudioProcessor", "feature_size": 128, "return_attention_mask": True}
     generation = {"eos_token_id": [end_of_text, end_of_turn], "pad_token_id": end_of_text}
-    write_json(folder, config=config, generation_config=generation, preprocessor_config=_FEATURES | features)
+    write_json(folder, config=config, generation_config=generation, preprocessor_config=WHISPER_FEATURES | features)
     write_shards(folder, random_tensors(folder, seed, NESTED_DECODER))
 
 
@@ -109,7 +109,7 @@ def write_whisper(folder: Path, seed: int) -> None:
         folder,
         config=config | _ENCODER | decoding,
         generation_config=generation | decoding,
-        preprocessor_config=_FEATURES | features,
+        preprocessor_config=WHISPER_FEATURES | features,
     )
     write_tensors(folder / "model.safetensors", random_tensors(folder, seed, {}))
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.audio_utils import mel_filter_bank
 
 from triptych_common.media import SAMPLE_RATE, Size
-from triptych_common.models.families.audio import HOP_SAMPLES, WINDOW_POSITIONS, WINDOW_SAMPLES, AudioProcessor
+from triptych_common.models.families.audio import HOP_SAMPLES, WINDOW_POSITIONS, WINDOW_SAMPLES, WhisperTowerProcessor
 from triptych_encoder.towers.base import Source, Tile, Tower
 from triptych_encoder.towers.blocks import (
     BlockSpec,
@@ -62,7 +62,7 @@ class WhisperTower(Tower):
 
     _TOP_MODULE = "encoder"
 
-    def __init__(self, config: Any, processor: AudioProcessor, scope: Scope) -> None:
+    def __init__(self, config: Any, processor: WhisperTowerProcessor, scope: Scope) -> None:
         kernels = scope.kernels
         audio = getattr(config, "audio_config", config)
         if audio.max_source_positions != WINDOW_POSITIONS:
@@ -131,7 +131,7 @@ class Qwen2AudioTower(WhisperTower):
 
     _TOP_MODULE = "audio_tower"
 
-    def __init__(self, config: Any, processor: AudioProcessor, scope: Scope) -> None:
+    def __init__(self, config: Any, processor: WhisperTowerProcessor, scope: Scope) -> None:
         super().__init__(config, processor, scope)
         self.hidden_size = config.text_config.hidden_size
         shape = (self.hidden_size, config.audio_config.d_model)

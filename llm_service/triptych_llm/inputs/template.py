@@ -76,6 +76,8 @@ class ChatTemplate:
             if placeholder in self._probe(user=[_media(modality), *text])
         }
         self._takes_parts = bool(self._placed)
+        may_omit_text = processor is not None and processor.may_omit_text
+        self._omits_text = may_omit_text and "QUESTION" not in self._probe(user="QUESTION")
         self._fault = self._find_fault() if source else "This model has no chat template"
         if self._fault and source and source.is_flag:
             raise StartupError(f"--chat-template: {self._fault}")
@@ -134,6 +136,8 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {cause}", "messages") from None
         if self._processor is None:
             return prompt
+        if self._omits_text:
+            _check_text_is_written(conversation, prompt)
         prompt = self._processor.unwrap(prompt)
         found = sum(map(prompt.count, set(self._processor.placeholders.values())))
         if found != (items := conversation.media_items):
@@ -168,7 +172,7 @@ class ChatTemplate:
         """Why the template would make a wrong prompt of any conversation, if it would."""
         question = [{"type": "text", "text": "QUESTION"}] if self._takes_parts else "QUESTION"
         prompt = self._probe(user=question) or self._probe(system="?", user=question)
-        if "QUESTION" not in prompt.upper():
+        if "QUESTION" not in prompt.upper() and not (self._omits_text and self._takes_parts):
             advice = "" if prompt else " (if it needs variables, set --default-chat-template-kwargs)"
             return f"The chat template does not write the text of a user's message{advice}"
         if "\\n" in prompt and "\n" not in self.jinja.strip():
@@ -214,6 +218,16 @@ class ChatTemplate:
             **{**self._default_variables, **conversation.variables},
         )
         return str(prompt)
+
+
+def _check_text_is_written(conversation: Conversation, prompt: str) -> None:
+    texts = [part for turn in conversation.turns for part in turn.parts if isinstance(part, str)]
+    if not _has_words_of(prompt, " ".join(texts)):
+        raise InvalidRequest(
+            "This model's chat template would leave out some of the text. It takes audio, and text such as names to "
+            "expect only in a system message.",
+            "messages",
+        )
 
 
 def _has_words_of(prompt: str, text: str) -> bool:

@@ -20,8 +20,8 @@ from triptych_llm.layers.scope import Scope
 from triptych_llm.models.base import Decoder
 
 # Where checkpoints keep the text model and its head, by family and by the version of transformers that saved them.
-_MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
-_HEAD_PREFIXES = ("lm_head.", "language_model.lm_head.")
+_MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "thinker.model.", "model.")
+_HEAD_PREFIXES = ("lm_head.", "language_model.lm_head.", "thinker.lm_head.")
 
 
 def check_attention_shapes(config: Any, scope: Scope, head_dim: int) -> None:

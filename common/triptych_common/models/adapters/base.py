@@ -14,7 +14,7 @@ from triptych_common.models.tensors import StoredTensor, stored_tensors
 HEADS = ("lm_head", "proj_out")
 TOKEN_TABLES = ("embed_tokens", "decoder.embed_tokens")
 
-_WRAPPERS = re.compile(r"^((base_model|_orig_mod|model|language_model|text_model)\.)*")
+_WRAPPERS = re.compile(r"^((base_model|_orig_mod|model|language_model|text_model|thinker)\.)*")
 _TOWER_WRAPPER = re.compile(r"(?<=^vision_tower\.)vision_model\.")  # Of CLIP and SigLIP, before transformers 5.
 _NEVER_RENAMED = (
     "Idefics3ForConditionalGeneration",

@@ -8,14 +8,17 @@ from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.audio import Qwen2AudioProcessor, WhisperProcessor
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor
+from triptych_common.models.families.glm_ocr import GlmOcrProcessor
 from triptych_common.models.families.idefics3 import Idefics3Processor
 from triptych_common.models.families.internvl import InternVlProcessor
 from triptych_common.models.families.llava import llava_processor
 from triptych_common.models.families.llava_onevision import OnevisionProcessor
 from triptych_common.models.families.mistral3 import Mistral3Processor
 from triptych_common.models.families.mllama import MllamaProcessor
+from triptych_common.models.families.qwen3_asr import Qwen3AsrProcessor
 from triptych_common.models.families.qwen_vl import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
 from triptych_common.models.families.smolvlm2 import SmolVlm2Processor
+from triptych_common.models.families.voxtral import VoxtralProcessor
 
 __all__ = ["FAMILIES", "Expansion", "Family", "Grid", "MediaProcessor", "family_of", "media_processor"]
 
@@ -35,8 +38,8 @@ class Family:
     transcription: str | None = None  # In triptych_llm.serving.speech: the format of a chat model that transcribes too.
 
     def is_tower_tensor(self, name: str) -> bool:
-        """transformers has saved those modules both with and without `model.` before them."""
-        return name.removeprefix("model.").partition(".")[0] in self.tower_modules
+        """transformers has saved those modules both with and without `model.` before them, and Qwen with `thinker.`."""
+        return name.removeprefix("model.").removeprefix("thinker.").partition(".")[0] in self.tower_modules
 
 
 LLAMA_DECODERS = {"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"}
@@ -84,6 +87,26 @@ FAMILIES = {
         processor=Qwen2AudioProcessor,
         tower="whisper:Qwen2AudioTower",
         tower_modules=("audio_tower", "multi_modal_projector"),
+    ),
+    "Qwen3ASRForConditionalGeneration": Family(
+        decoders={"qwen3": "qwen3:Qwen3"},
+        processor=Qwen3AsrProcessor,
+        tower="qwen3_asr:Qwen3AsrTower",
+        tower_modules=("audio_tower", "multi_modal_projector"),
+        transcription="formats:Qwen3AsrFormat",
+    ),
+    "VoxtralForConditionalGeneration": Family(
+        decoders={"llama": "llama:Llama"},
+        processor=VoxtralProcessor,
+        tower="general:SpectrogramTower",
+        tower_modules=("audio_tower", "multi_modal_projector"),
+        transcription="formats:VoxtralFormat",
+    ),
+    "GlmOcrForConditionalGeneration": Family(
+        decoders={"glm_ocr_text": "glm_ocr:GlmOcr"},
+        processor=GlmOcrProcessor,
+        tower="glm_ocr:GlmOcrTower",
+        tower_modules=("visual",),
     ),
     "MllamaForConditionalGeneration": Family(
         decoders={"mllama_text_model": "mllama:Mllama"},

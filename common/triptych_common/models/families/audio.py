@@ -1,4 +1,4 @@
-"""The media processors of Whisper and Qwen2-Audio."""
+"""The base of the media processors for audio, and those of Whisper and Qwen2-Audio."""
 
 from abc import abstractmethod
 from typing import Literal
@@ -19,17 +19,19 @@ class AudioArguments(Arguments):
 
 
 class AudioProcessor(MediaProcessor):
-    """A processor that cuts a recording into windows of 30 seconds, each of which is encoded alone."""
+    """A processor that cuts a recording into windows, each of which is encoded alone."""
 
     arguments = AudioArguments
+    placeholder = ""
+    window_samples = WINDOW_SAMPLES
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.placeholders = {Modality.AUDIO: "" if self.transcribes else "<|AUDIO|>"}
+        self.placeholders = {Modality.AUDIO: self.placeholder}
 
-    @abstractmethod
-    def positions(self, samples: int) -> int:
-        """The number of positions that the tower attends to in a window of this many samples."""
+    def padded(self, samples: int) -> int:
+        """The length of a recording with the silence that is put after it, and heard like the rest."""
+        return samples
 
     @abstractmethod
     def window_tokens(self, samples: int) -> int:
@@ -37,8 +39,9 @@ class AudioProcessor(MediaProcessor):
 
     def windows(self, size: Size) -> list[range]:
         """The samples of each window. A last one that is too short to give an embedding is left out."""
-        samples = range(size.first_sample, size.first_sample + size.samples)
-        windows = (samples[start : start + WINDOW_SAMPLES] for start in range(0, size.samples, WINDOW_SAMPLES))
+        samples = range(size.first_sample, size.first_sample + self.padded(size.samples))
+        length = self.window_samples
+        windows = (samples[start : start + length] for start in range(0, len(samples), length))
         return [window for window in windows if self.window_tokens(len(window))]
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
@@ -50,7 +53,7 @@ class AudioProcessor(MediaProcessor):
     def allows(self, original: Size, size: Size) -> bool:
         within = size.first_sample + size.samples <= original.samples
         only_audio = size == Size(samples=size.samples, first_sample=size.first_sample)
-        return within and only_audio and self.num_tokens(size) > 0
+        return within and only_audio and size.samples > 0 and self.num_tokens(size) > 0
 
     def num_tiles(self, size: Size) -> int:
         return len(self.windows(size))
@@ -62,7 +65,15 @@ class AudioProcessor(MediaProcessor):
         return [self.window_tokens(len(window)) for window in self.windows(size)]
 
 
-class WhisperProcessor(AudioProcessor):
+class WhisperTowerProcessor(AudioProcessor):
+    """The processor of a family that runs on Whisper's tower."""
+
+    @abstractmethod
+    def positions(self, samples: int) -> int:
+        """The number of positions that the tower attends to in a window of this many samples."""
+
+
+class WhisperProcessor(WhisperTowerProcessor):
     """Whisper's processor. A short window is padded with silence, which is encoded and billed like the rest."""
 
     cross_attends = True
@@ -75,8 +86,10 @@ class WhisperProcessor(AudioProcessor):
         return WINDOW_POSITIONS
 
 
-class Qwen2AudioProcessor(AudioProcessor):
+class Qwen2AudioProcessor(WhisperTowerProcessor):
     """Qwen2-Audio's processor. A window's padding is masked, and each pair of positions gives one embedding."""
+
+    placeholder = "<|AUDIO|>"
 
     def positions(self, samples: int) -> int:
         return -(-samples // (2 * HOP_SAMPLES))

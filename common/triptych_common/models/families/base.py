@@ -42,7 +42,9 @@ class MediaProcessor(ABC):
     placeholders: Mapping[Modality, str]  # The token that stands for an item in a prompt, and then for each embedding.
     min_embeddings = 1  # The fewest that any item gives.
     cross_attends = False  # Whether the decoder cross-attends to embeddings, which then stay outside its sequence.
-    transcribes = False  # Whether the model answers Transcribe, and not Generate.
+    transcribes = False  # Whether the model answers only Transcribe, and not Generate.
+    chat_template = ""  # For a checkpoint that has none.
+    may_omit_text = False  # Whether the chat template may write only the system message and the media.
     adds_special_tokens = False  # Whether a chat gets the tokenizer's first token, where the template writes none.
     image_kwargs: Mapping[str, Any] = {}  # With which the general tower calls transformers' image processor.
     background: Color = b""  # Behind transparent pixels. If empty, the encoder chooses for each image.

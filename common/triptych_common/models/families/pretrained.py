@@ -30,7 +30,9 @@ def _load(transformers: Any, checkpoint: Checkpoint, part: str) -> Any:
         case "feature_extractor":
             return transformers.AutoFeatureExtractor.from_pretrained(checkpoint.folder, trust_remote_code=False)
         case "tokenizer":
-            return transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            return transformers.AutoTokenizer.from_pretrained(
+                checkpoint.folder, mistral_format=False, trust_remote_code=False
+            )
         case "processor":
             return _whole_processor(transformers, checkpoint)
     return None

@@ -29,6 +29,12 @@ class ImageArguments(Arguments):
     def most_pixels(self) -> float | None:
         return self.max_pixels or self.size.longest_edge
 
+    def check_areas(self, scope: str = "") -> None:
+        """Refuses a minimum that stands beside a lower maximum. `scope` is the path to these arguments."""
+        if (self.least_pixels or 0) > (self.most_pixels or math.inf):
+            param = f"{PROCESSOR_PARAM}{scope}.{'min_pixels' if self.min_pixels else 'size.shortest_edge'}"
+            raise InvalidRequest(f"{param} must be at most the maximum beside it, {self.most_pixels:.0f}.", param)
+
 
 class VideoArguments(FrameArguments, ImageArguments):
     pass
@@ -41,15 +47,9 @@ class QwenArguments(VideoArguments):
     videos_kwargs: VideoArguments = VideoArguments()
 
     def check_order(self) -> None:
-        """Refuses a minimum that stands beside a lower maximum."""
-        for scope, layer in {
-            "": self,
-            ".images_kwargs": self.images_kwargs,
-            ".videos_kwargs": self.videos_kwargs,
-        }.items():
-            if (layer.least_pixels or 0) > (layer.most_pixels or math.inf):
-                param = f"{PROCESSOR_PARAM}{scope}.{'min_pixels' if layer.min_pixels else 'size.shortest_edge'}"
-                raise InvalidRequest(f"{param} must be at most the maximum beside it, {layer.most_pixels:.0f}.", param)
+        self.check_areas()
+        self.images_kwargs.check_areas(".images_kwargs")
+        self.videos_kwargs.check_areas(".videos_kwargs")
 
 
 class Bounds(NamedTuple):

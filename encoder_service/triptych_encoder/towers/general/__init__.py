@@ -1,5 +1,6 @@
 """The general tower, which runs any transformers model's own encoder."""
 
+from triptych_encoder.towers.general.spectrogram import SpectrogramTower
 from triptych_encoder.towers.general.tower import GeneralTower, Inputs
 
-__all__ = ["GeneralTower", "Inputs"]
+__all__ = ["GeneralTower", "Inputs", "SpectrogramTower"]

@@ -17,13 +17,13 @@ from triptych_kernels import CannotLoad
 IsTowerTensor = Callable[[str], bool]
 
 
-def load_encoder(config: Any, scope: Scope, is_tower_tensor: IsTowerTensor) -> Any:
+def load_encoder(config: Any, scope: Scope, is_tower_tensor: IsTowerTensor, own_renamings: Mapping[str, str]) -> Any:
     """The model that has `get_image_features` or `get_audio_features`, with only the tower's modules left in it.
 
     It is built on the meta device, so the language model never takes memory. Raises CannotLoad if a tensor is missing.
     """
     model = _build_on_meta(config)
-    stored_names = _stored_names(model, [name for name in scope.weights.names if is_tower_tensor(name)])
+    stored_names = _stored_names(model, [name for name in scope.weights.names if is_tower_tensor(name)], own_renamings)
     _keep_only(model, is_tower_tensor)
     for module, owner in _with_owners(model, model):
         _compute_buffers(module, owner, scope.kernels.device)
@@ -52,14 +52,16 @@ def _unwrapped(name: str) -> str:
     return "" if name == "model" else name.removeprefix("model.")
 
 
-def _stored_names(model: Any, names: list[str]) -> dict[str, str]:
+def _stored_names(model: Any, names: list[str], own_renamings: Mapping[str, str]) -> dict[str, str]:
     """The checkpoint's name for each tensor, by its name in memory."""
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     stored_names = {}
     for name in sorted(names):
-        renamed, converter = rename_source_key(name, renamings, converters)
+        prefix = next(filter(name.startswith, own_renamings), "")
+        known = own_renamings.get(prefix, "") + name.removeprefix(prefix)
+        renamed, converter = rename_source_key(known, renamings, converters)
         if converter:
             raise CannotLoad(f"transformers would split or join {name} as it loads, which is not supported")
         stored_names[_unwrapped(renamed)] = name

@@ -60,12 +60,13 @@ class GeneralTower(Tower):
 
     stacks: ClassVar[bool] = False  # Whether tiles of one shape may be joined along their first axis, as one batch.
     unused_outputs: ClassVar[tuple[str, ...]] = ("last_hidden_state", "hidden_states", "attentions")  # By the decoder.
+    renamings: ClassVar[Mapping[str, str]] = {}  # From stored prefixes that transformers does not know to its own.
 
     def __init__(self, config: Any, processor: Any, scope: Scope) -> None:
         checkpoint = processor.checkpoint
         processor.prepare()
         self.processor = processor
-        self.model = load_encoder(config, scope, family_of(checkpoint).is_tower_tensor)
+        self.model = load_encoder(config, scope, family_of(checkpoint).is_tower_tensor, self.renamings)
         if Modality.IMAGE in processor.modalities:
             self.image_processor = load_pretrained(checkpoint, "image_processor")
         if Modality.AUDIO in processor.modalities:
