@@ -18,6 +18,8 @@ from support.recordings import sound, wav
 from support.rest import CHAT, body, error_of, events, running_gateway, scrape
 from support.stack import TowerGate, refusal, running_llm
 from triptych_common import errors
+from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import media_processor
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -39,7 +41,8 @@ async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family,
     rounds = 20 if TABLE[family].quick else 8
     usages = []
     shrunk = refused = 0
-    async with running_llm(tiny(family), max_mm_tokens=400) as llm, running_gateway(llm.address) as http:
+    ceiling = max(400, 4 * media_processor(Checkpoint("", tiny(family))).min_embeddings)
+    async with running_llm(tiny(family), max_mm_tokens=ceiling) as llm, running_gateway(llm.address) as http:
         for number in range(rounds):
             items = [random_item(family, rng) for _ in range(rng.randint(1, 4))]
             budget = rng.choice((None, 10**6, rng.randint(1, 6), rng.randint(20, 150), rng.randint(50, 300)))
@@ -57,7 +60,7 @@ async def test_count_usage_metrics_and_log_agree_within_any_budget(tiny, family,
             usages.append(usage := reply["usage"])
             assert counted.json()["count"] == usage["prompt_tokens"]
             assert usage["prompt_tokens_details"]["encoder_tokens"] == sum(item["tokens"] for item in reply["media"])
-            assert usage["prompt_tokens_details"]["encoder_tokens"] <= min(budget or 400, 400)
+            assert usage["prompt_tokens_details"]["encoder_tokens"] <= min(budget or ceiling, ceiling)
             shrunk += any(item["downsized"] for item in reply["media"])
         total = await scrape(http)
     assert [line["usage"] for line in usage_log() if line["outcome"] == "length"] == usages

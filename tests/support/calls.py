@@ -72,7 +72,8 @@ def speech_messages(data, **options):
 async def read_transcript(call):
     first, *middle, last = [event async for event in call]
     assert first.HasField("accepted") and last.HasField("finished")
-    return SimpleNamespace(accepted=first.accepted, segments=[e.segment for e in middle], finished=last.finished)
+    segments = [event.segment for event in middle if event.HasField("segment")]
+    return SimpleNamespace(accepted=first.accepted, segments=segments, finished=last.finished)
 
 
 async def eventually(condition):

@@ -69,7 +69,9 @@ def processor(folder):
         return transformers.AutoTokenizer.from_pretrained(folder)
     model_type = _config(folder)["model_type"]
     stored, _ = transformers.ProcessorMixin.get_processor_dict(folder)
-    kind = processor_class(stored.pop("processor_class", None) or PROCESSOR_MAPPING_NAMES[model_type])
+    name = stored.pop("processor_class", None) or PROCESSOR_MAPPING_NAMES.get(model_type)
+    name = name or json.loads((folder / "preprocessor_config.json").read_text())["processor_class"]
+    kind = processor_class(name)
     loaders = {
         "tokenizer": transformers.AutoTokenizer.from_pretrained,
         "image_processor": functools.partial(AutoImageProcessor.from_pretrained, backend="pil"),

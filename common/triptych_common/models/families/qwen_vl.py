@@ -35,6 +35,7 @@ class Qwen2VlProcessor(MediaProcessor):
     _VIDEO_BOUNDS = Bounds(128 * 28 * 28, 768 * 28 * 28)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         self.placeholders = {Modality.IMAGE: "<|image_pad|>", Modality.VIDEO: "<|video_pad|>"}
         self._vision = checkpoint.config.get("vision_config", {})
         self.cell: int = self._vision.get("patch_size", 14) * self._vision.get("spatial_merge_size", 2)  # In pixels.

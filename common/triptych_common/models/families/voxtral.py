@@ -25,7 +25,7 @@ _TEMPLATE = """<s>
     {{- '[TOOL_RESULTS]' ~ m.tool_call_id ~ '[TOOL_CONTENT]' if m.role == 'tool' }}
     {{- {'system': '[SYSTEM_PROMPT]', 'user': '[INST]'}.get(m.role, '') }}
   {%- endif %}
-  {%- for part in [{'text': m.content}] if m.content is string else m.content or [] %}
+  {%- for part in ([{'text': m.content}] if m.content is string else m.content or []) %}
     {%- if 'text' not in part %}
       {{- '[AUDIO]' }}
       {%- set state.after_text = false %}
