@@ -90,7 +90,7 @@ def _weight_bytes(deployment: Deployment) -> tuple[int, int]:
         num_bytes = tensor.size_bytes * (2 if is_widened else 1)
         if family.is_tower_tensor(module):
             tower_bytes += num_bytes
-        else:
+        elif family.is_decoder_tensor(module):
             rank_bytes += num_bytes / _divided_among(module, tensor, settings.tensor_parallel_size, kv_heads)
     growth = _PACKING_GROWTH if quantization_of(checkpoint) else 1
     return int(rank_bytes * growth), int(tower_bytes * growth)

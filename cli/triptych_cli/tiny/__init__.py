@@ -20,6 +20,8 @@ _WRITERS = {
     "qwen2.5-vl": ("qwen_vl", "write_qwen2_5_vl"),
     "qwen3-vl": ("qwen_vl", "write_qwen3_vl"),
     "qwen3-vl-moe": ("qwen3", "write_qwen3_vl_moe"),
+    "qwen3.5": ("qwen3_5", "write_qwen3_5"),
+    "qwen3.5-moe": ("qwen3_5", "write_qwen3_5_moe"),
     "qwen2-audio": ("audio", "write_qwen2_audio"),
     "qwen3-asr": ("qwen3_asr", "write_qwen3_asr"),
     "voxtral": ("voxtral", "write_voxtral"),
@@ -34,6 +36,8 @@ _WRITERS = {
     "qwen2": ("text", "write_qwen2"),
     "qwen3": ("qwen3", "write_qwen3"),
     "qwen3-moe": ("qwen3", "write_qwen3_moe"),
+    "qwen3.5-text": ("qwen3_5", "write_qwen3_5_text"),
+    "qwen3.5-moe-text": ("qwen3_5", "write_qwen3_5_moe_text"),
     "mistral": ("mistral", "write_mistral"),
     "ministral3": ("mistral", "write_ministral3"),
 }

@@ -14,12 +14,24 @@ _MIN_TOKENS = 4
 _MAX_TOKENS = 256
 _MAX_VIDEO_TOKENS = 512
 _WIDTH = DECODER_SIZES["hidden_size"]
-_MARKERS = {
+MARKERS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
     "vision_token_id": "<|vision_pad|>",
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
+}
+QWEN3_VISION = {
+    "hidden_act": "gelu_pytorch_tanh",
+    "hidden_size": 48,
+    "in_channels": 3,
+    "intermediate_size": 72,
+    "num_heads": 2,
+    "num_position_embeddings": 36,
+    "out_hidden_size": _WIDTH,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
 }
 
 
@@ -53,21 +65,7 @@ def write_qwen3_vl(folder: Path, seed: int) -> None:
         "num_hidden_layers": 4,
         "rope_scaling": {"mrope_interleaved": True, "mrope_section": [6, 5, 5], "rope_type": "default"},
     }
-    vision = {
-        "model_type": "qwen3_vl",
-        "deepstack_visual_indexes": [0, 2, 3],
-        "depth": 5,
-        "hidden_act": "gelu_pytorch_tanh",
-        "hidden_size": 48,
-        "in_channels": 3,
-        "intermediate_size": 72,
-        "num_heads": 2,
-        "num_position_embeddings": 36,
-        "out_hidden_size": _WIDTH,
-        "patch_size": 16,
-        "spatial_merge_size": 2,
-        "temporal_patch_size": 2,
-    }
+    vision = QWEN3_VISION | {"model_type": "qwen3_vl", "deepstack_visual_indexes": [0, 2, 3], "depth": 5}
     config = {
         "architectures": ["Qwen3VLForConditionalGeneration"],
         "model_type": "qwen3_vl",
@@ -75,6 +73,12 @@ def write_qwen3_vl(folder: Path, seed: int) -> None:
         "vision_config": vision,
         "tie_word_embeddings": True,
     }
+    write_json(folder, config=config | markers)
+    write_qwen3_processor(folder)
+    write_shards(folder, random_tensors(folder, seed, {}))
+
+
+def write_qwen3_processor(folder: Path) -> None:
     patches = {
         "processor_class": "Qwen3VLProcessor",
         "patch_size": 16,
@@ -91,13 +95,7 @@ def write_qwen3_vl(folder: Path, seed: int) -> None:
         "video_processor_type": "Qwen3VLVideoProcessor",
         "size": {"shortest_edge": _MIN_TOKENS * 32**2, "longest_edge": _MAX_VIDEO_TOKENS * 2 * 32**2},
     }
-    write_json(
-        folder,
-        config=config | markers,
-        preprocessor_config=patches | images,
-        video_preprocessor_config=patches | videos,
-    )
-    write_shards(folder, random_tensors(folder, seed, {}))
+    write_json(folder, preprocessor_config=patches | images, video_preprocessor_config=patches | videos)
 
 
 def _write_flat(folder: Path, seed: int, name: str, model_type: str, vision: dict[str, Any], tied: bool) -> None:
@@ -132,7 +130,7 @@ def _write_flat(folder: Path, seed: int, name: str, model_type: str, vision: dic
 
 def _write_text_files(folder: Path, template: str) -> tuple[dict[str, Any], dict[str, int]]:
     """Writes the tokenizer, template and generation config. Returns the decoder's config and the markers' ids."""
-    ids = write_qwen_tokenizer(folder, list(_MARKERS.values()))
+    ids = write_qwen_tokenizer(folder, list(MARKERS.values()))
     end_of_text = ids["<|endoftext|>"]
     end_of_turn = ids["<|im_end|>"]
     generation = {"bos_token_id": end_of_text, "pad_token_id": end_of_text, "eos_token_id": [end_of_turn, end_of_text]}
@@ -145,4 +143,4 @@ def _write_text_files(folder: Path, template: str) -> tuple[dict[str, Any], dict
         "rms_norm_eps": 1e-6,
         "rope_theta": 200.0,  # With the releases' million, 2-D positions would hardly rotate so short a head.
     }
-    return DECODER_SIZES | text, {key: ids[token] for key, token in _MARKERS.items()}
+    return DECODER_SIZES | text, {key: ids[token] for key, token in MARKERS.items()}

@@ -1,4 +1,4 @@
-"""The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL. A tile is a whole image, or a pair of frames.
+"""The towers of Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5. A tile is a whole image, or a pair of frames.
 
 A cell is the square of patches that merges into one embedding. Patches are kept in order cell by cell.
 """
@@ -229,12 +229,15 @@ class Qwen3VlTower(Qwen2VlTower):
     def _block_spec(self, vision: Any) -> BlockSpec:
         return replace(super()._block_spec(vision), up_proj=("mlp.linear_fc1",), down_proj="mlp.linear_fc2")
 
+    def _deepstack_blocks(self, vision: Any) -> Sequence[int]:
+        return list(vision.deepstack_visual_indexes)
+
     def _load_own_parts(self, vision: Any, model: Scope) -> None:
         def merger(scope: Scope, norm_size: int) -> _Merger:
             norm = scope.layer_norm("norm", norm_size, _EPS)
             return _Merger(scope, norm, "linear_fc1", "linear_fc2", self._cell_width, self.hidden_size)
 
-        blocks = vision.deepstack_visual_indexes
+        blocks = self._deepstack_blocks(vision)
         self.tensor_names = ("embeddings", *(f"deepstack_{i}" for i in range(len(blocks))))
         self._merger = merger(model / "merger", self._width)
         self._deepstack_mergers = {
@@ -256,3 +259,10 @@ class Qwen3VlTower(Qwen2VlTower):
             if number in self._deepstack_mergers:
                 deepstack.append(self._deepstack_mergers[number](x))
         return torch.cat([self._merger(x), *deepstack], dim=1)
+
+
+class Qwen35Tower(Qwen3VlTower):
+    """Qwen3-VL's tower without DeepStack."""
+
+    def _deepstack_blocks(self, vision: Any) -> Sequence[int]:
+        return []

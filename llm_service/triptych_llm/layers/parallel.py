@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from triptych_kernels import CannotLoad, Heads
+from triptych_kernels import CannotLoad, DeltaHeads, Heads
 
 _ALIGNMENT = 8  # Of an uneven share. A card's fastest matmuls need rows that start at multiples of 16 bytes.
 
@@ -46,6 +46,17 @@ class TensorParallel:
                 f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"
             )
         return replace(heads, query=heads.query // self.size, kv=max(1, heads.kv // self.size))
+
+    def own_hybrid_heads(self, heads: Heads, delta: DeltaHeads) -> tuple[Heads, DeltaHeads]:
+        """As `own_heads`, for a model that also has Gated DeltaNet. Its key heads divide as KV heads do."""
+        also = parallel_sizes(Heads(delta.value, delta.key, delta.key_dim))
+        if self.size not in (sizes := [size for size in parallel_sizes(heads) if size in also]):
+            raise CannotLoad(
+                f"{heads.query} attention heads with {heads.kv} KV heads, and Gated DeltaNet's {delta.value} heads "
+                f"with {delta.key} key heads, cannot be divided among {self.size} ranks; "
+                f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"
+            )
+        return self.own_heads(heads), replace(delta, value=delta.value // self.size, key=max(1, delta.key // self.size))
 
 
 ONE_RANK = TensorParallel()

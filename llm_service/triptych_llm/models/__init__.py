@@ -23,6 +23,6 @@ def decoder_class(family: Family, config: Any) -> type[Decoder]:
 def load_decoder(family: Family, config: Any, scope: Scope) -> Decoder:
     """`scope` is that of the whole checkpoint."""
     decoder = decoder_class(family, config)(config, scope)
-    scope.weights.check_all_read(name for name in scope.weights.names if not family.is_tower_tensor(name))
+    scope.weights.check_all_read(filter(family.is_decoder_tensor, scope.weights.names))
     decoder.adapters.finish()
     return decoder

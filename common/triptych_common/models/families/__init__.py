@@ -34,12 +34,16 @@ class Family:
     processor: Callable[[Checkpoint], MediaProcessor] | None = None
     tower: str | None = None  # In triptych_encoder.towers.
     tower_modules: tuple[str, ...] = ()  # The checkpoint's top modules that the encoder loads. The rest is the decoder.
+    unused_modules: tuple[str, ...] = ()  # Top modules that no answer depends on, which nobody loads.
     overflows_float16: bool = False  # Then a card computes in bfloat16, or else in float32.
     transcription: str | None = None  # In triptych_llm.serving.speech: the format of a chat model that transcribes too.
 
     def is_tower_tensor(self, name: str) -> bool:
         """transformers has saved those modules both with and without `model.` before them, and Qwen with `thinker.`."""
         return name.removeprefix("model.").removeprefix("thinker.").partition(".")[0] in self.tower_modules
+
+    def is_decoder_tensor(self, name: str) -> bool:
+        return name.removeprefix("model.").partition(".")[0] not in self.tower_modules + self.unused_modules
 
 
 LLAMA_DECODERS = {"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"}
@@ -81,6 +85,20 @@ FAMILIES = {
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen3VlTower",
         tower_modules=("visual",),
+    ),
+    "Qwen3_5ForConditionalGeneration": Family(
+        decoders={"qwen3_5_text": "qwen3_5:Qwen35"},
+        processor=Qwen3VlProcessor,
+        tower="qwen_vl:Qwen35Tower",
+        tower_modules=("visual",),
+        unused_modules=("mtp",),  # It drafts tokens for speculative decoding.
+    ),
+    "Qwen3_5MoeForConditionalGeneration": Family(
+        decoders={"qwen3_5_moe_text": "qwen3_5:Qwen35Moe"},
+        processor=Qwen3VlProcessor,
+        tower="qwen_vl:Qwen35Tower",
+        tower_modules=("visual",),
+        unused_modules=("mtp",),
     ),
     "Qwen2AudioForConditionalGeneration": Family(
         decoders={"qwen2": "qwen2:Qwen2"},
@@ -148,6 +166,10 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family(decoders={"qwen2": "qwen2:Qwen2"}),
     "Qwen3ForCausalLM": Family(decoders={"qwen3": "qwen3:Qwen3"}),
     "Qwen3MoeForCausalLM": Family(decoders={"qwen3_moe": "qwen3_moe:Qwen3Moe"}),
+    "Qwen3_5ForCausalLM": Family(decoders={"qwen3_5_text": "qwen3_5:Qwen35"}, unused_modules=("mtp", "visual")),
+    "Qwen3_5MoeForCausalLM": Family(
+        decoders={"qwen3_5_moe_text": "qwen3_5:Qwen35Moe"}, unused_modules=("mtp", "visual")
+    ),
     "MistralForCausalLM": Family(decoders=MISTRAL_DECODERS),
     "MinistralForCausalLM": Family(decoders=MISTRAL_DECODERS),
     "Ministral3ForCausalLM": Family(decoders=MISTRAL_DECODERS),

@@ -64,7 +64,15 @@ class ModelOutline:
 
     @property
     def parallel_sizes(self) -> list[int]:
-        return parallel_sizes(self.cache_spec().heads)
+        return [size for size in parallel_sizes(self.cache_spec().heads) if self._divides_among(size)]
+
+    def _divides_among(self, num_ranks: int) -> bool:
+        """Its other layers may have other heads than the first with attention."""
+        try:
+            self.cache_spec(num_ranks)
+        except StartupError:
+            return False
+        return True
 
     @property
     def decoder_parameters(self) -> list[Parameter]:
