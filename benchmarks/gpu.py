@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -19,10 +20,11 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from triton.testing import do_bench
 
 from triptych_common.models.families import FAMILIES
-from triptych_kernels import PAGE, Heads, Kernels, PagedBatch
+from triptych_kernels import PAGE, DeltaHeads, DeltaWeights, Heads, Kernels, PagedBatch, RecurrentState, StateBatch
 from triptych_kernels.cuda.backend import TritonKernels
 from triptych_kernels.packed_weight import BITS
 from triptych_kernels.quantized_weight import Encoding, QuantizedWeight
+from triptych_kernels.reference_recurrent import ReferenceRecurrence
 from triptych_kernels.weights import Index, Weights
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import load_decoder
@@ -35,6 +37,8 @@ TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "voc
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 ATTENTION = [(1, 1, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 2048), (1, 4096, 4096)]  # Sequences, new, context.
 STEPS = [(1, 1, 1024), (32, 1, 1024), (1, 2048, 2048)]
+DELTA_HEADS = DeltaHeads(16, 32, 128, 128, 4)  # Qwen3.5-9B's.
+TINY_DELTA_HEADS = DeltaHeads(1, 2, 16, 16, 4)
 TINY_SHAPES = [(3, 1, 32), (1, 16, 16)]
 QUANTIZED: list[tuple[Encoding, int, bool]] = [  # The encoding, the size of a group, and whether it is act-order.
     ("uint4", 128, False),
@@ -102,6 +106,24 @@ def attention(kernels: Kernels, heads: Heads, bytes_per_ms: float, sequences: in
     print(
         f"attention {sequences} × {new} of {context}: {ms:.3f} ms, {kernel_ms(theirs) / ms:.2f}× SDPA{limit}, {checked}"
     )
+
+
+def delta_net(kernels: Kernels, heads: DeltaHeads, bytes_per_ms: float, sequences: int, new: int) -> None:
+    """The timed steps update their states in place, and the checked one starts from states that are not zero."""
+    shapes = (heads.conv_size, heads.conv_width), (heads.value,), (heads.value,), (heads.value_dim,)
+    weights = DeltaWeights(*(torch.rand(shape, device=kernels.device) for shape in shapes), eps=1e-6)
+    projected = kernels.place(torch.randn(sequences * new, heads.input_width))
+    slots = np.arange(sequences, dtype=np.int32)
+    batch = StateBatch(np.arange(sequences + 1, dtype=np.int32) * new, slots, slots)
+    state = kernels.new_state(sequences, heads)
+    copy = RecurrentState(state.conv.normal_().clone(), state.matrices.normal_().clone())
+    ours = partial(kernels.plan_recurrent(batch, heads), projected, weights, state)
+    theirs = partial(ReferenceRecurrence(batch, heads, kernels.device), projected, weights, copy)
+    checked = error(ours(), theirs(), 0.02)
+    error(state.matrices, copy.matrices, 0.02)
+    ms = kernel_ms(ours)
+    limit = f", {2 * sequences * heads.state_bytes / bytes_per_ms / ms:.0%} of the limit" if new == 1 else ""
+    print(f"Gated DeltaNet {sequences} × {new}: {ms:.3f} ms, {kernel_ms(theirs) / ms:.2f}× PyTorch{limit}, {checked}")
 
 
 def random_weight(outputs: int, inputs: int, encoding: Encoding, group_size: int, act_order: bool) -> QuantizedWeight:
@@ -181,6 +203,8 @@ def main() -> None:
     count = config.num_attention_heads
     for shape in TINY_SHAPES if arguments.tiny else ATTENTION:
         attention(kernels, Heads(count, config.num_key_value_heads, config.hidden_size // count), bytes_per_ms, *shape)
+    for sequences, new, _ in TINY_SHAPES if arguments.tiny else STEPS:
+        delta_net(kernels, TINY_DELTA_HEADS if arguments.tiny else DELTA_HEADS, bytes_per_ms, sequences, new)
     hidden, wide = config.hidden_size, config.intermediate_size
     for encoding, group_size, act_order in QUANTIZED:
         name = f"{encoding} in {'shuffled ' if act_order else ''}groups of {group_size}"

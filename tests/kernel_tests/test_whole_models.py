@@ -236,7 +236,8 @@ def claimed_tensors(folder):
 @pytest.mark.parametrize("family", every("media", chats=None))
 def test_each_tensor_is_claimed_by_exactly_one_service(tiny, family):
     of_tower, of_decoder = claimed_tensors(tiny(family))
-    assert not of_tower & of_decoder and of_tower | of_decoder == set(open_folder(tiny(family))[2].names)
+    stored = {name for name in open_folder(tiny(family))[2].names if not name.startswith("mtp.")}  # Qwen3.5's drafts.
+    assert not of_tower & of_decoder and of_tower | of_decoder == stored
 
 
 @pytest.mark.parametrize("family", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen2-audio", "mllama"])
