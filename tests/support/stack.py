@@ -148,7 +148,7 @@ class Lockstep:
                 return SchedulerOutput([])
             before, step = scheduler.num_preemptions, real_schedule(scheduler)
             if any(sequence.encoder_inputs.num_awaited for sequence in scheduler.running):
-                step = SchedulerOutput([])
+                step = step._replace(chunks=[])
             self.widest = max(self.widest, len(step.chunks))
             self.preemptions += scheduler.num_preemptions - before
             return step

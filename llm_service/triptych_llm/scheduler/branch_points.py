@@ -9,8 +9,10 @@ from triptych_llm.scheduler.sequence import Sequence
 REWRITTEN_TOKENS = 8
 """A template may write this many of a prompt's last tokens differently in the next turn, as Qwen's do `<think>`."""
 
+LEAST_GAIN_BLOCKS = 4
+"""A guess must save this much, since a snapshot costs a slot and a step."""
+
 _QUESTION_TOKENS = 128  # A long text is often asked about again, with no more than this changed at its end.
-_LEAST_GAIN_BLOCKS = 4  # A guess must save this much, since a snapshot costs a slot and a step.
 
 
 def branch_points(sequence: Sequence, hit: int, seen: int, block_size: int) -> list[int]:
@@ -21,7 +23,7 @@ def branch_points(sequence: Sequence, hit: int, seen: int, block_size: int) -> l
     points = {hit, media_end}
     if seen > hit + block_size:
         points.add(seen)
-    least_gain = _LEAST_GAIN_BLOCKS * block_size
+    least_gain = LEAST_GAIN_BLOCKS * block_size
     if hit + least_gain <= sequence.first_message_end <= end - 2 * block_size:  # As a system prompt does.
         points.add(sequence.first_message_end)
     if max(points) + 2 * least_gain <= end - _QUESTION_TOKENS:

@@ -63,6 +63,12 @@ class CacheManager:
             if hits[0].position == limit:
                 return Claim(sequence, sequence.tokens_in(limit), hits, seen)
 
+    def is_early(self, claim: Claim, running: abc.Iterable[Sequence]) -> bool:
+        """Whether it should wait for a snapshot. Blocks can be shared as they fill, but that is all or nothing."""
+        if not (self._states and self._caches(claim.sequence)):
+            return False
+        return self._states.is_snapshot_coming(claim.sequence, claim.num_cached_tokens, running)
+
     def fits(self, claim: Claim) -> bool:
         return not (self._blocks_short(claim) or self.states_short(claim))
 

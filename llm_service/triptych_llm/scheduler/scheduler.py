@@ -149,6 +149,8 @@ class Scheduler:
             num_uncomputed = len(sequence.token_ids) - claim.num_cached_tokens
             if num_uncomputed > max_uncomputed or (needs_encoder and encoder_is_behind):
                 continue
+            if self.cache.is_early(claim, self.running):
+                continue
             if not (fits := self.cache.fits(claim)) and self.cache.is_kept_out_by(claim, self._stalled()):
                 encoder_is_behind = True
                 if needs_encoder:

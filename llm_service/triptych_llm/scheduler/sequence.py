@@ -130,6 +130,8 @@ class Sequence:
 
     def slots_for(self, num_tokens: int) -> int:
         """How many slots of its blocks its first `num_tokens` fill."""
+        if not self._cross_len:
+            return num_tokens
         return max(0, num_tokens - self._cross_len) + min(num_tokens, self._cross_len) // self._cross_packing
 
     def tokens_in(self, num_slots: int) -> int:

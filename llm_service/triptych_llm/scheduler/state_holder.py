@@ -1,7 +1,10 @@
 """How a sequence holds its recurrent state, and leaves snapshots of it in the prefix cache."""
 
+from collections import abc
+
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.scheduler.block_pool import BlockPool
+from triptych_llm.scheduler.branch_points import LEAST_GAIN_BLOCKS
 from triptych_llm.scheduler.holders import Hit, Holder
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.worker.protocol import NO_STATE, StateSlots
@@ -49,6 +52,17 @@ class StateHolder(Holder):
     def release(self, sequence: Sequence) -> None:
         self.pool.release([slot for slot in dict.fromkeys(sequence.state_slots or ()) if slot != NO_STATE])
         sequence.state_slots = None
+
+    def is_snapshot_coming(self, sequence: Sequence, after: int, running: abc.Iterable[Sequence]) -> bool:
+        """Whether one of those is on its way to a snapshot that would save the sequence much, and is not stalled."""
+        useful = range(after + LEAST_GAIN_BLOCKS * self._block_size, sequence.num_reusable_tokens + 1)
+        return any(
+            end in useful
+            and 0 < end - other.num_computed_tokens <= other.num_ready_tokens
+            and self.key(other, end) == self.key(sequence, end)
+            for other in running
+            for end in other.step_ends
+        )
 
     def _keep(self, sequence: Sequence, position: int, slot: int) -> bool:
         """Makes the slot a snapshot, if one is wanted here and another slot is free."""
