@@ -24,7 +24,7 @@ async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family
     line = " ".join(f"--{name} {value}" for name, value in workload.items())
     result = planned(folder, f"--device cpu --kv-cache-memory 4MiB --min-output-tokens 8 {line}")
     weights = Weights(folder.glob("*.safetensors"))
-    held = [*weights.names]
+    held = [name for name in weights.names if not name.startswith("mtp.")]  # Nobody loads Qwen3.5's drafting head.
     if not any(name.endswith(("lm_head.weight", "proj_out.weight")) for name in held):  # A tied head is a copy.
         held += [name for name in held if name.endswith("embed_tokens.weight")]
     assert result["decoder_weight_bytes"] + result["tower_weight_bytes"] == sum(weights[n].nbytes for n in held)

@@ -49,8 +49,9 @@ def assert_ranks_hold_what_is_planned(folder, size, line="", int8=False, toleran
 
 @pytest.mark.parametrize("family", every(chats=None))
 def test_each_rank_of_a_float_checkpoint(tiny, family):
+    tolerance = 0.02 if TABLE[family].recurrent else 0.005  # Its norms and convolutions are held in float32.
     for size in (1,) if "ranks" in TABLE[family].refuses else (1, 2):
-        assert_ranks_hold_what_is_planned(tiny(family), size)
+        assert_ranks_hold_what_is_planned(tiny(family), size, tolerance=tolerance)
 
 
 def test_repeated_kv_heads(tiny):
