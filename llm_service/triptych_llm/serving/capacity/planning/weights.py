@@ -16,6 +16,7 @@ from triptych_llm.serving.capacity.planning.model import Kind, ModelOutline, Par
 
 # How layers/linear.py divides the decoders' linear modules. The others, and tables, are divided by their rows.
 _HEAD_PARALLEL = (".q_proj", ".k_proj", ".v_proj")
+_REPLICATED = (".mlp.gate", ".shared_expert_gate")
 ROW_PARALLEL = (".o_proj", ".out_proj", ".down_proj", ".fc2")
 
 
@@ -53,7 +54,9 @@ def total_bytes(weights: Iterable[Weight]) -> int:
 
 def _own_part(whole: Parameter, parallel: TensorParallel, head_dim: int) -> Parameter:
     what = f"features of {whole.module}"
-    if whole.kind is Kind.OTHER:
+    if whole.module.endswith(".experts"):  # A row is an expert, of whose inner features each rank has a share.
+        return whole._replace(columns=whole.columns // parallel.size)
+    if whole.kind is Kind.OTHER or whole.module.endswith(_REPLICATED):
         return whole
     if whole.module.endswith(_HEAD_PARALLEL):
         return whole._replace(rows=_length(parallel.own_head_features(whole.rows, head_dim)))
