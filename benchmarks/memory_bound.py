@@ -22,6 +22,7 @@ configure_process("bench", "warning")  # As a service does, before torch is impo
 
 import numba  # noqa: E402
 import torch  # noqa: E402
+import transformers  # noqa: E402
 from random_decoder import RandomDecoder  # noqa: E402
 from shapes import DECODERS  # noqa: E402
 
@@ -96,6 +97,27 @@ def step_s(runner: ModelRunner, shape: StepShape) -> float:
     return run_trial(runner, inputs)
 
 
+def beside_transformers(runner: ModelRunner, model: RandomDecoder) -> None:
+    """Both take turns at a prompt and its next token. transformers holds its weights in the activations' type."""
+    kernels = runner.decoder.kernels
+    peer = model.in_transformers(kernels)
+    prompt = torch.randint(runner.decoder.vocab_size, (1, PROMPT_TOKENS), device=kernels.device)
+
+    def peer_s(ids: torch.Tensor, cache: Any) -> float:
+        return seconds(lambda: peer(ids, past_key_values=cache, logits_to_keep=1).logits.argmax().item())
+
+    rounds = []
+    for _ in range(3):
+        cache = transformers.DynamicCache(config=peer.config)
+        ours = step_s(runner, StepShape(1, PROMPT_TOKENS)), step_s(runner, StepShape(1, 1, PROMPT_TOKENS))
+        rounds.append((*ours, peer_s(prompt, cache), peer_s(prompt[:, :1], cache)))
+    prefill_s, decode_s, their_prefill_s, their_decode_s = map(min, zip(*rounds, strict=True))
+    print(
+        f"  transformers: prefill {PROMPT_TOKENS / their_prefill_s:.0f} tokens/s, decode {their_decode_s * 1e3:.0f} ms"
+    )
+    print(f"  against it: prefill {their_prefill_s / prefill_s:.2f}×, decode {their_decode_s / decode_s:.2f}×")
+
+
 def report(name: str, arguments: argparse.Namespace) -> float:
     """Prints a model's figures, and gives its share of the bound."""
     kernels = select_kernels(arguments.device, "auto", torch.bfloat16, "int8" if arguments.weights == "int8" else None)
@@ -132,6 +154,8 @@ def report(name: str, arguments: argparse.Namespace) -> float:
     prefill_s = min(step_s(runner, StepShape(1, PROMPT_TOKENS)) for _ in range(2))
     gflops = 2 * PROMPT_TOKENS * model.layer_weights_per_token / prefill_s / 1e9
     print(f"  prefill of {PROMPT_TOKENS}: {PROMPT_TOKENS / prefill_s:.0f} tokens/s, {gflops:.0f} GFLOP/s", flush=True)
+    if arguments.transformers:
+        beside_transformers(runner, model)
     return bound_s / decode_s
 
 
@@ -141,6 +165,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(DECODERS)}")
     parser.add_argument("--weights", choices=["bfloat16", "int8", "int4"], default="bfloat16")
     parser.add_argument("--layers", type=int, help="by default as many as fit")
+    parser.add_argument("--transformers", action="store_true", help="also time transformers, which must fit too")
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(DECODERS):

@@ -101,6 +101,10 @@ class RandomDecoder:
         family = FAMILIES[self._settings["architectures"][0]]
         return load_decoder(family, self._config, Scope(RandomWeights(stored), kernels))
 
+    def in_transformers(self, kernels: Kernels) -> Any:
+        with kernels.device:
+            return transformers.AutoModelForCausalLM.from_config(self._config, dtype=kernels.dtype).eval()
+
     def _is_rounded(self, name: str) -> bool:
         return len(self._shapes[name]) == 2 and "embed_tokens" not in name and not ROUTER.search(name)
 
