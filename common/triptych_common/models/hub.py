@@ -5,6 +5,7 @@ import errno
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import WEIGHTS, Checkpoint, usual_or_only
-from triptych_common.models.families import family_of
+from triptych_common.models.families import FAMILIES, family_of
+from triptych_common.models.families.names import with_head
 from triptych_common.models.hub_samples import download_samples
 from triptych_common.models.quantization import check_not_gguf, check_quantization, quantization_of
 from triptych_common.settings import ModelSettings
@@ -114,6 +116,8 @@ def _snapshot(settings: ModelSettings, files: list[str], access: dict[str, Any])
 def checkpoint_in(settings: ModelSettings, folder: Path) -> Checkpoint:
     """Opens what `folder_of` gave, and refuses an unsupported architecture or format."""
     checkpoint = Checkpoint(settings.model, folder, settings.hf_overrides or {})
+    if whole := with_head(checkpoint.architecture, FAMILIES):  # The decoder refuses it if its head is lost.
+        checkpoint = replace(checkpoint, overrides={**checkpoint.overrides, "architectures": [whole]})
     family_of(checkpoint)
     check_quantization(checkpoint, settings.quantization)
     return checkpoint

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from triptych_kernels import Heads, Layer
+from triptych_kernels import CannotLoad, Heads, Layer
 from triptych_kernels.low_rank import AdapterPlan
 from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
@@ -22,6 +22,7 @@ from triptych_llm.models.base import Decoder
 # Where checkpoints keep the text model and its head, by family and by the version of transformers that saved them.
 _MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "thinker.model.", "model.")
 _HEAD_PREFIXES = ("lm_head.", "language_model.lm_head.", "thinker.lm_head.")
+_BARE_PREFIXES = ("language_model.", "text_model.", "")  # In a model that was saved without its head.
 
 
 def check_attention_shapes(config: Any, scope: Scope, head_dim: int) -> None:
@@ -71,11 +72,16 @@ class Llama(Decoder):
         super().__init__(config, scope)
         self.config = config.get_text_config()
         self.hidden_size = self.config.hidden_size
-        model = scope / scope.weights.find(*_MODEL_PREFIXES).rstrip(".")
+        model = scope / scope.weights.find(*_MODEL_PREFIXES, *_BARE_PREFIXES).rstrip(".")
         head = scope / scope.weights.find(*_HEAD_PREFIXES).rstrip(".")
         tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, self.config))
         if tied and not head.exists():
             head = model / "embed_tokens"
+        elif not head.exists():
+            raise CannotLoad(
+                "the checkpoint has no lm_head, and its config does not tie that to the embeddings; "
+                "a model that was saved without its head cannot generate"
+            )
 
         self.rotary_emb = self.load_rotary()
         self.embed_tokens = Embedding(model / "embed_tokens", self.hidden_size)

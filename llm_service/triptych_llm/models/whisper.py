@@ -77,7 +77,7 @@ class Whisper(Decoder):
             raise CannotLoad(f"the activation {config.activation_function} is not supported")
         super().__init__(config, scope)
         self.hidden_size = width = config.d_model
-        model = scope / "model" / "decoder"
+        model = scope / scope.weights.find("model.decoder", "decoder")
         head = scope / "proj_out"
         caches = zip(self.cache_spec.self_layers, self.cache_spec.cross_layers, strict=True)
 

@@ -15,6 +15,7 @@ from triptych_common.models.families.llava import llava_processor
 from triptych_common.models.families.llava_onevision import OnevisionProcessor
 from triptych_common.models.families.mistral3 import Mistral3Processor
 from triptych_common.models.families.mllama import MllamaProcessor
+from triptych_common.models.families.names import listed
 from triptych_common.models.families.qwen3_asr import Qwen3AsrProcessor
 from triptych_common.models.families.qwen_vl import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
 from triptych_common.models.families.smolvlm2 import SmolVlm2Processor
@@ -179,9 +180,8 @@ FAMILIES = {
 def family_of(checkpoint: Checkpoint) -> Family:
     """Refuses a checkpoint that cannot be served."""
     if checkpoint.architecture not in FAMILIES:
-        raise StartupError(
-            f"{checkpoint.name} has the architecture {checkpoint.architecture}; supported: {', '.join(FAMILIES)}"
-        )
+        known = listed(FAMILIES, checkpoint.architecture)
+        raise StartupError(f"{checkpoint.name} has the architecture {checkpoint.architecture}; supported: {known}")
     return FAMILIES[checkpoint.architecture]
 
 
