@@ -9,8 +9,8 @@ from triptych_cli.tiny.general import text_config, write_model
 from triptych_cli.tiny.mistral import CONTROLS
 
 _NUM_CONTROLS = 40
-_CONTROLS = dict(enumerate(CONTROLS)) | {17: "[SYSTEM_PROMPT]", 18: "[/SYSTEM_PROMPT]", 19: "[TOOL_CONTENT]"}
-_CONTROLS |= {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
+_CONTROLS = dict(enumerate([*CONTROLS, "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]))
+_CONTROLS |= {19: "[TOOL_CONTENT]", 24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
 _WORDS = (" the", " cat", " sat", " on", " mat", "lang", "Describe")
 
 
