@@ -55,6 +55,7 @@ def test_every_tensor_is_read_and_the_decoder_runs(tiny, tmp_path, family):
     with torch.device("meta"):
         weights = ShapesOnly(getattr(transformers, checkpoint.architecture)(config))
     kernels, processor = ReferenceKernels(torch.device("meta"), torch.bfloat16), media_processor(checkpoint)
+    kernels.upload = lambda tensor: tensor.to(kernels.device)
 
     decoder = load_decoder(family_of(checkpoint), config, Scope(weights, kernels))
     tower = load_tower(family_of(checkpoint), config, processor, weights, kernels)

@@ -92,6 +92,19 @@ async def test_a_recording_is_offered_to_the_speech_model_and_a_repeat_hits_the_
     assert len((await ask(page, "Hello")).post_data_json["messages"]) == 1
 
 
+async def test_a_model_that_also_chats_has_a_choice_of_task(browser, tiny, page):
+    await expect(page.get_by_role("group", name="Task")).to_be_hidden()
+    async with running_llm(tiny("qwen3-asr")) as llm, playground(browser, llm) as own:
+        await attach(own, recording())
+        assert (await ask(own, "What is said?")).post_data_json["messages"]
+        await own.get_by_text("Transcribe", exact=True).click()
+        await own.reload()
+        await expect(own.get_by_label("Max tokens")).to_be_disabled()
+        await attach(own, recording())
+        await ask(own, "", TRANSCRIBE)
+        await expect(own.locator(".media").last).to_contain_text("cache")
+
+
 async def test_a_stopped_transcript_shows_its_usage_so_far(page, monkeypatch):
     await choose(page, "speech")
     Stall(monkeypatch, chunks=1, kind=TranscriptReply)
