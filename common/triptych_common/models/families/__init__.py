@@ -40,11 +40,15 @@ class Family:
     transcription: str | None = None  # In triptych_llm.serving.speech: the format of a chat model that transcribes too.
 
     def is_tower_tensor(self, name: str) -> bool:
-        """transformers has saved those modules both with and without `model.` before them, and Qwen with `thinker.`."""
-        return name.removeprefix("model.").removeprefix("thinker.").partition(".")[0] in self.tower_modules
+        return _top_module(name) in self.tower_modules
 
     def is_decoder_tensor(self, name: str) -> bool:
-        return name.removeprefix("model.").partition(".")[0] not in self.tower_modules + self.unused_modules
+        return _top_module(name) not in self.tower_modules + self.unused_modules
+
+
+def _top_module(name: str) -> str:
+    """transformers has saved those modules both with and without `model.` before them, and Qwen with `thinker.`."""
+    return name.removeprefix("model.").removeprefix("thinker.").partition(".")[0]
 
 
 LLAMA_DECODERS = {"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"}
