@@ -79,7 +79,9 @@ class RandomDecoder:
         self.head_bytes = self._bytes("lm_head.weight")
         self.token_bytes = sum(self._bytes(name) * self._share(name) for name in self._shapes)
         in_layers = [name for name in self._shapes if ".layers." in name]
-        self.layer_weights_per_token = sum(math.prod(self._shapes[name]) * self._share(name) for name in in_layers)
+        prefilling = self.num_layers - getattr(self._config, "num_kv_shared_layers", 0)  # A prompt skips the others.
+        in_prefill = [name for name in in_layers if int(name.split(".layers.")[1].partition(".")[0]) < prefilling]
+        self.layer_weights_per_token = sum(math.prod(self._shapes[name]) * self._share(name) for name in in_prefill)
         self._layer_bytes = sum(map(self._bytes, in_layers)) / self.num_layers
 
     def layers_within(self, num_bytes: float) -> int:

@@ -63,6 +63,18 @@ class PagedBatch:
         own_keys = np.arange(len(row_to_key), dtype=np.int32) + row_to_key
         return replace(self, first_keys=np.maximum(0, own_keys + 1 - num_tokens))
 
+    def only(self, rows: NDArray[np.int64]) -> Self:
+        """The same batch with only these rows, which ascend. A sequence that has none of them is left out."""
+        starts = np.searchsorted(rows, self.query_starts).astype(np.int32)
+        return replace(
+            self,
+            query_starts=np.unique(starts),
+            page_table=self.page_table[np.diff(starts) > 0],
+            slots=self.slots[rows],
+            first_keys=self.first_keys[rows],
+            end_keys=self.end_keys[rows],
+        )
+
     def padded(self, extra: int, pages: int) -> Self:
         """A batch of decodes with `extra` more, which read one key and store nothing, and a table of that width."""
         count, width = self.page_table.shape

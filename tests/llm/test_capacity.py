@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from support import media
+from support import media, oracle
 from support.calls import request
 from support.decoders import cache_spec
 from support.families import TABLE, every
@@ -25,6 +25,8 @@ async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family
     result = planned(folder, f"--device cpu --kv-cache-memory 4MiB --min-output-tokens 8 {line}")
     weights = Weights(folder.glob("*.safetensors"))
     held = [name for name in weights.names if not name.startswith("mtp.")]  # Nobody loads Qwen3.5's drafting head.
+    if family.startswith("gemma4"):  # A plan leaves out its few buffers, and the keys' projections that nobody loads.
+        held = [name for name, _ in oracle.model(folder).named_parameters()]
     if not any(name.endswith(("lm_head.weight", "proj_out.weight")) for name in held):  # A tied head is a copy.
         held += [name for name in held if name.endswith("embed_tokens.weight")]
     assert result["decoder_weight_bytes"] + result["tower_weight_bytes"] == sum(weights[n].nbytes for n in held)

@@ -49,7 +49,8 @@ def assert_ranks_hold_what_is_planned(folder, size, line="", int8=False, toleran
 
 @pytest.mark.parametrize("family", every(chats=None))
 def test_each_rank_of_a_float_checkpoint(tiny, family):
-    tolerance = 0.02 if TABLE[family].recurrent else 0.005  # Its norms and convolutions are held in float32.
+    has_more = TABLE[family].recurrent or family.startswith("gemma")  # Many norms, or convolutions, some in float32.
+    tolerance = 0.02 if has_more else 0.005
     for size in (1,) if "ranks" in TABLE[family].refuses else (1, 2):
         assert_ranks_hold_what_is_planned(tiny(family), size, tolerance=tolerance)
 

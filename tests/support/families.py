@@ -39,6 +39,11 @@ class Row:
 
 _TWO_FPS = {"fps": 2}
 _FRAMES = "oracle_frames:sampled_inputs"
+_GEMMA4 = {
+    "inputs": "oracle_gemma:inputs",
+    "correction": "oracle_gemma:same_ids_in_both_tables",
+    "other_sizes": {"vision_config.hidden_size": 48, "text_config.vocab_size_per_layer_input": 500},
+}
 
 # By the name in `triptych tiny`.
 TABLE = {
@@ -61,6 +66,8 @@ TABLE = {
     "qwen3-asr": Row("Qwen3ASRForConditionalGeneration", AUDIO, inputs="oracle_speech:qwen3_asr_inputs"),
     "voxtral": Row("VoxtralForConditionalGeneration", AUDIO, inputs="oracle_speech:voxtral_inputs"),
     "glm-ocr": Row("GlmOcrForConditionalGeneration", IMAGE),
+    "gemma4": Row("Gemma4ForConditionalGeneration", (*VIDEO, *AUDIO), **_GEMMA4),
+    "gemma4-moe": Row("Gemma4ForConditionalGeneration", VIDEO, **_GEMMA4),
     "mllama": Row("MllamaForConditionalGeneration", IMAGE, quick=True, correction="oracle_mllama:follow_meta"),
     "internvl": Row("InternVLForConditionalGeneration", VIDEO, inputs=_FRAMES),
     "llava": Row("LlavaForConditionalGeneration", IMAGE, shrinks=False),
@@ -73,6 +80,8 @@ TABLE = {
     "qwen3-moe": Row("Qwen3MoeForCausalLM"),
     "qwen3.5-text": Row("Qwen3_5ForCausalLM", recurrent=True, other_sizes={"linear_conv_kernel_dim": 2}),
     "qwen3.5-moe-text": Row("Qwen3_5MoeForCausalLM", recurrent=True),
+    "gemma3-text": Row("Gemma3ForCausalLM", other_sizes={"final_logit_softcapping": 6.0}),
+    "gemma4-text": Row("Gemma4ForCausalLM"),
     "mistral": Row("MistralForCausalLM"),
     "ministral3": Row("Ministral3ForCausalLM"),
 }

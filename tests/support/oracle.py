@@ -89,9 +89,9 @@ def tokenizer(folder):
 
 
 def placeholder_ids(folder):
-    """The tokens that embeddings replace."""
-    holders = (model(folder).config, processor(folder))
-    return {getattr(each, f"{kind}_token_id", None) for each in holders for kind in _PART_TYPES.values()} - {None}
+    """The tokens that embeddings replace. The config knows best: Gemma 3's processor names a marker."""
+    names = [f"{kind}_token_id" for kind in _PART_TYPES.values()]
+    return {getattr(model(folder).config, name, getattr(processor(folder), name, None)) for name in names} - {None}
 
 
 def inputs(folder, parts, longest_edge=None, system=None, **processor_kwargs):

@@ -26,6 +26,8 @@ _WRITERS = {
     "qwen3-asr": ("qwen3_asr", "write_qwen3_asr"),
     "voxtral": ("voxtral", "write_voxtral"),
     "glm-ocr": ("glm_ocr", "write_glm_ocr"),
+    "gemma4": ("gemma", "write_gemma4"),
+    "gemma4-moe": ("gemma", "write_gemma4_moe"),
     "mllama": ("mllama", "write_mllama"),
     "internvl": ("internvl", "write_internvl"),
     "llava": ("llava", "write_llava"),
@@ -38,6 +40,8 @@ _WRITERS = {
     "qwen3-moe": ("qwen3", "write_qwen3_moe"),
     "qwen3.5-text": ("qwen3_5", "write_qwen3_5_text"),
     "qwen3.5-moe-text": ("qwen3_5", "write_qwen3_5_moe_text"),
+    "gemma3-text": ("gemma", "write_gemma3_text"),
+    "gemma4-text": ("gemma", "write_gemma4_text"),
     "mistral": ("mistral", "write_mistral"),
     "ministral3": ("mistral", "write_ministral3"),
 }

@@ -16,6 +16,14 @@ class MediaTokens(NamedTuple):
     embeddings: Tensor  # [tokens, hidden size], with any deepstack features beside them.
 
 
+class OutputTokens(NamedTuple):
+    """The tokens of a batch whose last hidden states will be used, and their own plans."""
+
+    token_indices: Tensor
+    plans: Mapping[CacheKind, Any]
+    adapters: AdapterPlan | None
+
+
 class ForwardBatch(NamedTuple):
     token_ids: Tensor
     positions: Tensor  # [3, tokens]: time, row and column, which for text are equal.
@@ -25,3 +33,4 @@ class ForwardBatch(NamedTuple):
     cross_tokens: Tensor | None = None  # The indices of those that cross-attend, which that kind's plan covers.
     adapters: AdapterPlan | None = None  # Of all the tokens. None if they are all the base model's.
     cross_adapters: AdapterPlan | None = None  # Of `cross_tokens`.
+    outputs: OutputTokens | None = None  # Only for a decoder that `skips_unused_tokens`, and only if there are any.

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_kernels import PAGE, PagedBatch, StateBatch
-from triptych_llm.layers.batch import ForwardBatch, MediaTokens
+from triptych_kernels.low_rank import RowAdapters
+from triptych_llm.layers.batch import ForwardBatch, MediaTokens, OutputTokens
 from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.layers.cache_spec import SlidingWindow
 from triptych_llm.models import Decoder
@@ -97,7 +98,10 @@ class ModelRunner:
         return self.last_logits(inputs, self.hidden_states(inputs))
 
     def hidden_states(self, inputs: Sequence[ChunkInput]) -> Tensor:
-        """Computes the chunks, and gives a row for each of their real tokens, end to end. Padding may follow."""
+        """Computes the chunks, and gives a row for each of their real tokens, end to end. Padding may follow.
+
+        Only the rows that `last_logits` and `scoring_rows` take are sure to have passed through every layer.
+        """
         self._store_cross_kv([each for each in inputs if each.chunk.start < each.layout.cross_len])
         if inputs := [each for each in inputs if each.tokens]:
             return self._forward(inputs)
@@ -157,6 +161,7 @@ class ModelRunner:
             cross_tokens=cross_tokens,
             adapters=self._adapters.plan(adapters),
             cross_adapters=self._adapters.plan(cross_adapters),
+            outputs=self._output_tokens(inputs, batches, adapters) if self.decoder.skips_unused_tokens else None,
         )
         return self.decoder.forward(batch)
 
@@ -185,6 +190,21 @@ class ModelRunner:
                 token_indices += (offset + index - each.chunk.start for index in media.token_indices)
                 found.append(media)
         return MediaTokens(self._upload_indices(token_indices), self._upload_embeddings(found)) if found else None
+
+    def _output_tokens(
+        self, inputs: Sequence[ChunkInput], batches: Mapping[Any, Any], adapters: RowAdapters | None
+    ) -> OutputTokens | None:
+        """All tokens of a chunk that scores some, and the last of one that needs logits. None if that is all."""
+        rows: list[int] = []
+        for each, offset in _with_offsets(inputs):
+            end = offset + len(each.tokens)
+            rows += range(offset if each.chunk.to_score else end - each.chunk.needs_logits, end)
+        if len(rows) == end:
+            return None
+        indices = np.array(rows, np.int64)
+        plans = plan_kinds(self._kernels, {kind: batch.only(indices) for kind, batch in batches.items() if rows})
+        own_adapters = self._adapters.plan(adapters[indices]) if rows and adapters is not None else None
+        return OutputTokens(self._upload_indices(indices), plans, own_adapters)
 
     def _cross_attention(self, inputs: Sequence[ChunkInput]) -> tuple[list[int], PagedBatch] | None:
         """The indices of the tokens that cross-attend, and what they see. None if there are no such tokens."""

@@ -12,6 +12,7 @@ from triptych_llm.layers.cache_spec import KvCacheSpec
 from triptych_llm.models import Decoder
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.model_runner import ModelRunner
+from triptych_llm.worker.protocol import PromptToken
 from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs
 
 CPU_KV_BYTES = 2 * GIB
@@ -83,7 +84,9 @@ def _run_largest_step(settings: LlmSettings, decoder: Decoder) -> None:
     length = min(-(-max_tokens // max_seqs), decoder.cache_spec.max_positions)
     runner = ModelRunner(decoder, length // settings.block_size + 2, settings.block_size, total_states=1)
     shape = StepShape(max_seqs, length, adapter=min(decoder.adapters.numbers, default=0))
-    run_trial(runner, trial_inputs(runner, shape), SamplingParams(top_p=0.99))
+    scores = [PromptToken(1, 0)]  # So that every token passes through every layer.
+    inputs = [each._replace(chunk=each.chunk._replace(to_score=scores)) for each in trial_inputs(runner, shape)]
+    run_trial(runner, inputs, SamplingParams(top_p=0.99))
 
 
 def _left_on_gpu(device: torch.device, settings: LlmSettings, encoder_bytes: Mapping[str, int]) -> int:

@@ -8,6 +8,7 @@ from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.audio import Qwen2AudioProcessor, WhisperProcessor
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor
+from triptych_common.models.families.gemma4 import Gemma4Processor
 from triptych_common.models.families.glm_ocr import GlmOcrProcessor
 from triptych_common.models.families.idefics3 import Idefics3Processor
 from triptych_common.models.families.internvl import InternVlProcessor
@@ -131,6 +132,13 @@ FAMILIES = {
         tower="glm_ocr:GlmOcrTower",
         tower_modules=("visual",),
     ),
+    "Gemma4ForConditionalGeneration": Family(
+        decoders={"gemma4_text": "gemma4:Gemma4"},
+        processor=Gemma4Processor,
+        tower="gemma:Gemma4Tower",
+        tower_modules=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
+        overflows_float16=True,
+    ),
     "MllamaForConditionalGeneration": Family(
         decoders={"mllama_text_model": "mllama:Mllama"},
         processor=MllamaProcessor,
@@ -175,6 +183,8 @@ FAMILIES = {
     "Qwen3_5MoeForCausalLM": Family(
         decoders={"qwen3_5_moe_text": "qwen3_5:Qwen35Moe"}, unused_modules=("mtp", "visual")
     ),
+    "Gemma3ForCausalLM": Family(decoders={"gemma3_text": "gemma3:Gemma3"}, overflows_float16=True),
+    "Gemma4ForCausalLM": Family(decoders={"gemma4_text": "gemma4:Gemma4"}, overflows_float16=True),
     "MistralForCausalLM": Family(decoders=MISTRAL_DECODERS),
     "MinistralForCausalLM": Family(decoders=MISTRAL_DECODERS),
     "Ministral3ForCausalLM": Family(decoders=MISTRAL_DECODERS),

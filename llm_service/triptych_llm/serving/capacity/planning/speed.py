@@ -43,7 +43,7 @@ class DecodeStep:
         self._item_bytes = memory.backend.dtype.itemsize
         self._is_reference = memory.backend.name == "reference"
         self._caches = memory.spec.layers if request.cross_embeddings else memory.spec.self_layers
-        self._layers = {cache.layer for cache in self._caches}
+        self._skipped = {cache.layer for cache in memory.spec.cross_layers} - {cache.layer for cache in self._caches}
         self._weights = list(filter(self._is_read, rank_weights(memory.model, memory.settings, memory.backend, 0)))
 
     def seconds(self, num_requests: int) -> float:
@@ -54,7 +54,7 @@ class DecodeStep:
     def _is_read(self, weight: Weight) -> bool:
         """Media's keys and values are projected only once, and text alone skips a layer that only cross-attends."""
         layer = re.search(r"\.layers\.(\d+)\.", weight.part.module)
-        is_skipped = _CROSS_KV.search(weight.part.module) or (layer and int(layer[1]) not in self._layers)
+        is_skipped = _CROSS_KV.search(weight.part.module) or (layer and int(layer[1]) in self._skipped)
         return weight.part.kind is Kind.LINEAR and not is_skipped
 
     def _matmuls_s(self, num_requests: int) -> float:

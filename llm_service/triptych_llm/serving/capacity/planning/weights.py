@@ -16,7 +16,8 @@ from triptych_llm.serving.capacity.planning.model import Kind, ModelOutline, Par
 
 # How layers/linear.py divides the decoders' linear modules. The others, and tables, are divided by their rows.
 _HEAD_PARALLEL = (".q_proj", ".k_proj", ".v_proj")
-_REPLICATED = (".mlp.gate", ".shared_expert_gate")
+_ROUTERS = (".mlp.gate", ".shared_expert_gate", ".router.proj")
+_REPLICATED = (*_ROUTERS, ".per_layer_model_projection", ".per_layer_input_gate", ".per_layer_projection")
 ROW_PARALLEL = (".o_proj", ".out_proj", ".down_proj", ".fc2")
 
 
@@ -35,9 +36,14 @@ class Weight(NamedTuple):
 def rank_weights(model: ModelOutline, settings: LlmSettings, backend: Backend, rank: int) -> list[Weight]:
     """Raises StartupError if the decoder cannot be divided among --tensor-parallel-size ranks."""
     parallel = TensorParallel(rank, settings.tensor_parallel_size)
-    head_dim = model.cache_spec(parallel.size).heads.dim
+    spec = model.cache_spec(parallel.size)
+    head_dims = {f".layers.{cache.layer}.": cache.kind.heads.dim for cache in spec.self_layers}
+
+    def head_dim(module: str) -> int:
+        return next((dim for layer, dim in head_dims.items() if layer in module), spec.heads.dim)
+
     try:
-        parts = [_own_part(each, parallel, head_dim) for each in model.decoder_parameters]
+        parts = [_own_part(each, parallel, head_dim(each.module)) for each in model.decoder_parameters]
     except CannotLoad as error:
         raise StartupError(str(error)) from None
     tables = backend._replace(weight_dtype=backend.table_dtype)
