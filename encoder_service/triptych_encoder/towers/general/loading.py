@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from triptych_encoder.towers.general.matmuls import load_as_matmul
+from triptych_encoder.towers.general.attention import avoid_masks
+from triptych_encoder.towers.general.layers import load_with_kernels
 from triptych_encoder.towers.scope import Scope
 from triptych_kernels import CannotLoad
 
@@ -30,8 +31,9 @@ def load_encoder(config: Any, scope: Scope, is_tower_tensor: IsTowerTensor, own_
     stored_modules = {name.rpartition(".")[0]: stored.rpartition(".")[0] for name, stored in stored_names.items()}
     for name, module in model.named_modules():
         name = _unwrapped(name)
-        if not load_as_matmul(module, scope / stored_modules.get(name, name)):
+        if not load_with_kernels(module, scope / stored_modules.get(name, name)):
             _load_tensors(module, name, stored_names, scope)
+    avoid_masks(model)
     return model.base_model.eval()
 
 

@@ -1,33 +1,38 @@
-"""Gives torch's linear layers and patch convolutions the kernels' matmul, and so its weights' formats and adapters."""
+"""Runs torch's linear layers, patch convolutions and layer norms as kernels, with their formats and adapters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from triptych_encoder.towers.scope import Scope
-from triptych_kernels import CannotLoad, Linear
+from triptych_kernels import CannotLoad
 
 Forward = Callable[[Tensor], Tensor]
 
 
-def load_as_matmul(module: Any, scope: Scope) -> bool:
-    """Loads the module from `scope` if it is one matmul, and says whether it is.
+def load_with_kernels(module: Any, scope: Scope) -> bool:
+    """Loads the module from `scope` if it is one kernel, and says whether it is.
 
     It keeps its place and attributes. Its weight becomes empty, for code that asks for that one's type or device.
     """
+    top = replace(scope, name="")
+    dtype = scope.kernels.dtype
     if type(module) is nn.Linear:
-        forward = _linear(scope.linear(shape=(module.out_features, module.in_features)), scope.kernels.dtype)
+        forward = _by_rows(scope.linear(shape=(module.out_features, module.in_features)), dtype)
     elif _is_patch_convolution(module):
         shape = tuple(module.weight.shape)
-        layer = Scope(scope.weights, scope.kernels, scope.adapters).convolution(scope.name, shape, range(1, len(shape)))
-        forward = _patch_convolution(_linear(layer, scope.kernels.dtype), module.kernel_size)
+        layer = top.convolution(scope.name, shape, range(1, len(shape)))
+        forward = _patch_convolution(_by_rows(layer, dtype), module.kernel_size)
+    elif type(module) is nn.LayerNorm and module.bias is not None and module.bias.dim() == 1:
+        forward = _by_rows(top.layer_norm(scope.name, len(module.bias), module.eps), dtype)
     else:
         return False
     if module.bias is not None:
         scope.tensor("bias", len(module.bias))
-    elif scope.weights.bias({scope.name: ()}) is not None:
+    elif f"{scope.name}.bias" in scope.weights and scope.tensor("bias", len(module.weight)).any():
         raise CannotLoad(f"the checkpoint has tensors that its architecture does not use: {scope.name}.bias")
     module.forward = forward
     module.weight = nn.Parameter(scope.kernels.place(torch.empty(0)), requires_grad=False)
@@ -45,7 +50,7 @@ def _is_patch_convolution(module: Any) -> bool:
     )
 
 
-def _linear(layer: Linear, dtype: torch.dtype) -> Forward:
+def _by_rows(layer: Forward, dtype: torch.dtype) -> Forward:
     def forward(x: Tensor) -> Tensor:
         return layer(x.reshape(-1, x.shape[-1]).to(dtype).contiguous()).view(*x.shape[:-1], -1)
 
