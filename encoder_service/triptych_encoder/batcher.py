@@ -18,6 +18,7 @@ from triptych_common.errors import RequestError, overflow
 from triptych_common.media import Size
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import Abandoned, Tile, Tower
+from triptych_kernels import CannotLoad
 
 logger = logging.getLogger(__name__)
 
@@ -185,8 +186,10 @@ class TileBatcher:
             self._stages["tower"].observe(batch_s)
         except Abandoned:
             pass
-        except Exception:
+        except Exception as error:
             logger.exception("the encoder failed on a batch of %d tiles", len(batch))
+            if isinstance(error, CannotLoad) and len(batch) == 1:  # Its message is for users.
+                next(iter(batch)).result = RequestError(f"This model cannot be served with this item: {error}")
             failed = True
         if failed and len(batch) > 1:  # Outside the handler, whose traceback holds the batch's activations.
             for job, tile in batch.items():

@@ -234,6 +234,8 @@ def _read_chunk(reply: pb.EncodeResponse, start: int, end: int) -> EmbeddingChun
         raise Unavailable(_WRONG_EMBEDDINGS)
     by_name = {tensor.name: tensor for tensor in chunk.tensors}
     names = ["embeddings", *itertools.takewhile(by_name.__contains__, (f"deepstack_{i}" for i in itertools.count()))]
+    if unknown := by_name.keys() - names:
+        raise ModelMismatch(f"The encoder gives {', '.join(sorted(unknown))}, which this LLM service cannot use.")
     parts = [torch.frombuffer(bytearray(by_name[n].data), dtype=_DATA_TYPES[by_name[n].dtype]) for n in names]
     return EmbeddingChunk(
         start, parts[0].view(chunk.count, -1) if len(parts) == 1 else _side_by_side(parts, chunk.count)

@@ -68,7 +68,8 @@ class GeneralProcessor(MediaProcessor):
         return self._counted(*size.sides)
 
     def _count(self, width: int, height: int) -> int:
-        return int(self.pretrained._get_num_multimodal_tokens(image_sizes=[[height, width]]).num_image_tokens[0])
+        counts = self.pretrained._get_num_multimodal_tokens(image_sizes=[[height, width]], **self.image_kwargs)
+        return int(counts.num_image_tokens[0])
 
 
 def within(size: Size, side: int) -> Size:

@@ -11,15 +11,17 @@ class LlavaProcessor(GeneralProcessor):
 
     adds_special_tokens = True
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._side: int = checkpoint.config.get("vision_config", {}).get("image_size", 336)
+        if not self.image_settings.get("crop_size"):  # The processor counts by it, even where it crops nothing.
+            self.image_kwargs = {"crop_size": {"height": self._side, "width": self._side}}
+
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         return [bounded(original)]
 
     def canvas(self, size: Size) -> Size:
-        side = self.checkpoint.config.get("vision_config", {}).get("image_size", 336)
-        return Size(side, side)
-
-    def num_tokens(self, size: Size) -> int:
-        return super().num_tokens(self.canvas(size))
+        return Size(self._side, self._side)
 
 
 def llava_processor(checkpoint: Checkpoint) -> GeneralProcessor:

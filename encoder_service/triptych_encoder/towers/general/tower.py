@@ -60,6 +60,7 @@ class GeneralTower(Tower):
 
     stacks: ClassVar[bool] = False  # Whether tiles of one shape may be joined along their first axis, as one batch.
     unused_outputs: ClassVar[tuple[str, ...]] = ("last_hidden_state", "hidden_states", "attentions")  # By the decoder.
+    has_deepstack: ClassVar[bool] = False  # Whether the family's decoder takes `deepstack_features`.
     renamings: ClassVar[Mapping[str, str]] = {}  # From stored prefixes that transformers does not know to its own.
 
     def __init__(self, config: Any, processor: Any, scope: Scope) -> None:
@@ -132,9 +133,12 @@ class GeneralTower(Tower):
     def warm_up(self) -> None:
         """Also learns the model's outputs and its need of memory. Raises CannotLoad if the outputs cannot be served."""
         for modality in self.processor.modalities:
-            tile = self._blank(_SMALLEST[modality])
-            with self._blocks.trial():
-                names = tuple(self._encode([tile]))
+            try:
+                tile = self._blank(_SMALLEST[modality])
+                with self._blocks.trial():
+                    names = tuple(self._encode([tile]))
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise CannotLoad(f"cannot encode a blank {modality}: {' '.join(str(error).split())[:400]}") from error
             if self._working_ratios and names != self.tensor_names:
                 raise CannotLoad("the model's encoders give different kinds of features, which is not supported")
             self.tensor_names = names
@@ -161,9 +165,10 @@ class GeneralTower(Tower):
         inputs = {name: self._joined([tile.inputs[name] for tile in batch]) for name in batch[0].inputs}
         output = dict(self.features(batch[0].modality, inputs))
         features = {"embeddings": output.pop("pooler_output")}
-        features |= {f"deepstack_{i}": each for i, each in enumerate(output.pop("deepstack_features", None) or ())}
+        if self.has_deepstack:
+            features |= {f"deepstack_{number}": each for number, each in enumerate(output.pop("deepstack_features"))}
         if left := [name for name, value in output.items() if value is not None and name not in self.unused_outputs]:
-            raise CannotLoad(f"the encoder also gives {', '.join(left)}, which cannot be carried to the decoder")
+            raise CannotLoad(f"the encoder also gives {', '.join(left)}, which its decoder would not get")
         needed = [sum(tile.num_tokens for tile in batch), self.hidden_size]
         matrices = {name: _as_matrix(each) for name, each in features.items()}
         for name, matrix in matrices.items():
