@@ -74,4 +74,7 @@ def write_llama_tokenizer(folder: Path, controls: Sequence[str]) -> dict[str, in
     ).backend_tokenizer
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", ids["<s>"])])
     tokenizer.add_special_tokens(list(controls))
-    return write_tokenizer(folder, tokenizer, tokenizer_class="LlamaTokenizer", add_bos_token=True, legacy=False)
+    names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    return write_tokenizer(
+        folder, tokenizer, tokenizer_class="LlamaTokenizer", add_bos_token=True, legacy=False, **names
+    )

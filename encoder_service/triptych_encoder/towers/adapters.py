@@ -104,5 +104,6 @@ class _FactorFile:
         if left := [module.name for module in self._adapter.tower_modules if module.a not in self._tensors.read]:
             raise CannotLoad(
                 f"the adapter {self._adapter.name} adapts {first_and_count(left)}, but of an encoder only linear "
-                "layers and convolutions can be adapted (in transformers' own encoders, only those of patches); merge it into its base with peft, and serve that"
+                "layers and convolutions can be adapted (on the general tower, only those of patches); "
+                "merge it into its base with peft, and serve that"
             )

@@ -148,7 +148,7 @@ FAMILIES = {
     "InternVLForConditionalGeneration": Family(
         decoders=LLAMA_DECODERS | {"qwen3_moe": "qwen3_moe:Qwen3Moe"},
         processor=InternVlProcessor,
-        tower="internvl:InternVlTower",
+        tower="general:GridTower",
         tower_modules=("vision_tower", "multi_modal_projector"),
     ),
     "LlavaForConditionalGeneration": Family(

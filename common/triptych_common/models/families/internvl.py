@@ -41,6 +41,8 @@ class InternVlProcessor(GeneralVideoProcessor):
             self._most = 1 if layer.crop_to_patches is False else layer.max_patches or max(self._most, self._least)
             if self._server and self._most > (ceiling := self._server._most):
                 raise over_ceiling(f"{scope}{'max' if layer.max_patches else 'min'}_patches", f"at most {ceiling}")
+            if self._server and layer.crop_to_patches and self._server._most == 1:
+                raise over_ceiling(f"{scope}crop_to_patches", "false")
             self._least = min(self._least, self._most)
 
     def image_sizes(self, original: Size, detail: Detail) -> list[Size]:

@@ -111,5 +111,5 @@ def _load_tensors(module: nn.Module, prefix: str, stored_names: Mapping[str, str
     for name, parameter in list(module.named_parameters(recurse=False)):
         setattr(module, name, nn.Parameter(load(name, parameter), requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):
-        if buffer.is_meta:
+        if name not in module._non_persistent_buffers_set:
             setattr(module, name, load(name, buffer))

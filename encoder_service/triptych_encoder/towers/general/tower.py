@@ -26,12 +26,12 @@ Inputs = Mapping[str, Any]
 """What a processor gives for one tile, by the names that the model takes, as a batch of one."""
 
 _WORKING_COPIES = 24  # Of a block's input: its attention, its MLP, and the hidden states that are kept.
-_SMALLEST = {
-    Modality.IMAGE: Size(64, 64),
-    Modality.AUDIO: Size(samples=SAMPLE_RATE),
-    Modality.VIDEO: Size(64, 64, 1, 1.0),
+_TYPICAL = {
+    Modality.IMAGE: Size(640, 480),
+    Modality.AUDIO: Size(samples=30 * SAMPLE_RATE),
+    Modality.VIDEO: Size(640, 480, frames=1, duration_s=1.0),
 }
-_TYPICAL = {Modality.IMAGE: Size(640, 480), Modality.AUDIO: Size(samples=30 * SAMPLE_RATE)}
+_SMALLEST = _TYPICAL | {Modality.IMAGE: Size(64, 64), Modality.AUDIO: Size(samples=SAMPLE_RATE)}
 _LARGEST = _TYPICAL | {Modality.IMAGE: Size(4096, 4096)}
 
 
@@ -90,13 +90,6 @@ class GeneralTower(Tower):
         """The picture at that size, resampled as the image processor would."""
         return picture if picture.size == size.sides else picture.resize(size.sides, self.image_processor.resample)
 
-    def grid_tiles(self, picture: Image.Image, size: Size, tile: Size, numbers: Sequence[int]) -> list[Image.Image]:
-        """These tiles of the picture at `size`, in reading order. The one after the last shows the whole picture."""
-        stretched = self.resized(picture, size)
-        corners = [(x, y) for y in range(0, size.height, tile.height) for x in range(0, size.width, tile.width)]
-        boxes = [(x, y, x + tile.width, y + tile.height) for x, y in corners]
-        return [stretched.crop(boxes[n]) if n < len(boxes) else self.resized(picture, tile) for n in numbers]
-
     def image_inputs(self, picture: Any, **settings: Any) -> Inputs:
         """What the image processor makes of a picture, with `settings` over its own."""
         return dict(self.image_processor(picture, return_tensors="pt", **{**self.processor.image_kwargs, **settings}))
@@ -134,7 +127,7 @@ class GeneralTower(Tower):
         """Also learns the model's outputs and its need of memory. Raises CannotLoad if the outputs cannot be served."""
         for modality in self.processor.modalities:
             try:
-                tile = self._blank(_SMALLEST[modality])
+                tile = self._blank(_TYPICAL[modality])
                 with self._blocks.trial():
                     names = tuple(self._encode([tile]))
             except (ValueError, TypeError, RuntimeError) as error:

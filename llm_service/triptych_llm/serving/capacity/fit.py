@@ -96,5 +96,5 @@ def _ladders(workload: Workload, processor: MediaProcessor | None) -> list[list[
         if count and size != Size():
             if not processor or size.modality not in processor.modalities:
                 raise Unsupported(f"This model takes no {size.modality} input.", param)
-            ladders += [processor.sizes(size, workload.detail)] * count
+            ladders += [processor.among([size] * count).sizes(size, workload.detail)] * count
     return ladders
