@@ -63,14 +63,24 @@ def run(arguments: argparse.Namespace) -> None:
         "stream_options": {"include_usage": True},
     }
     started = False
+    is_thinking = False
     for chunk in _chunks(settings, body):
-        text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-        text = _TERMINAL_CONTROLS.sub("", text if started else text.lstrip())
+        if thinking := _delta_text(chunk, "reasoning"):  # Beside the answer, which alone goes down a pipe.
+            print(thinking if is_thinking else f"Thinking: {thinking}", end="", file=sys.stderr, flush=True)
+            is_thinking = True
+        text = _delta_text(chunk, "content")
+        text = text if started else text.lstrip()
+        if text and is_thinking and not started:
+            print("\n", file=sys.stderr, flush=True)
         started = started or bool(text)
         print(text, end="", flush=True)
         if chunk.get("usage"):
             print(flush=True)
             print(_summary(chunk), file=sys.stderr)
+
+
+def _delta_text(chunk: dict[str, Any], field: str) -> str:
+    return _TERMINAL_CONTROLS.sub("", "".join(choice["delta"].get(field) or "" for choice in chunk["choices"]))
 
 
 def _media_part(kind: str, source: str, detail: str) -> dict[str, Any]:
@@ -121,6 +131,8 @@ def _summary(chunk: dict[str, Any]) -> str:
         if details[f"{kind}_tokens"]
     ]
     lines = [f"\n{usage['prompt_tokens']} tokens in ({', '.join(kinds)}), {usage['completion_tokens']} out"]
+    if thought := usage.get("completion_tokens_details", {}).get("reasoning_tokens"):
+        lines[0] += f" ({thought} thinking)"
     for item in chunk["media"]:
         shrunk = ", downsized" if item["downsized"] else ""
         extent = f"{item['width']}x{item['height']}" if "width" in item else f"{item['duration_s']:.1f} s"

@@ -70,6 +70,7 @@ def _served_model(
         default_max_tokens=text.generation.default_max_tokens,
         eos_token_ids=frozenset(token_id for token_id in text.eos_token_ids if token_id < decoder.vocab_size),
         max_tokens=text.generation.max_tokens,
+        reasoning=text.reasoning,
     )
     return ServedModel(text.tokenizer, processor, limits, task, settings.seed)
 

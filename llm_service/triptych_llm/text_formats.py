@@ -17,6 +17,8 @@ from triptych_common.settings.generation import GENERATION_FILE
 from triptych_llm.generation_config import GenerationConfig, read_generation_config
 from triptych_llm.inputs.template import ChatTemplate, TemplateSource, find_template
 from triptych_llm.inputs.template_files import default_template, saved_template
+from triptych_llm.reasoning.formats import find_reasoning_format
+from triptych_llm.reasoning.parser import Markers
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 from triptych_llm.tokenizer import Tokenizer
 
@@ -37,6 +39,11 @@ class TextFormat:
     generation: GenerationConfig
     eos_token_ids: frozenset[int]
     speech: SpeechVocabulary | None  # If the model transcribes.
+
+    @property
+    def reasoning(self) -> Markers | None:
+        """None unless the model thinks."""
+        return self.template.reasoning_format and Markers.of(self.template.reasoning_format, self.tokenizer)
 
 
 def read_text_formats(
@@ -60,6 +67,7 @@ class _Reader:
             raise StartupError(f"{checkpoint.name} has no tokenizer.json")
         self._hf_tokenizer = _load_tokenizer(checkpoint)
         self._vocabulary = self._hf_tokenizer.get_vocab()
+        self._controls = _controls(self._hf_tokenizer)  # Before a `Tokenizer` adds to them.
         self._speech = None
         if processor and processor.transcribes:
             self._speech = SpeechVocabulary.of(self._vocabulary, checkpoint)
@@ -96,15 +104,38 @@ class _Reader:
         origin = (vocabulary, hf_tokenizer.bos_token, hf_tokenizer.eos_token, source, generation)
         if known := next((found for other, found in self._formats if other == origin), None):
             return known
-        variables = self._settings.default_chat_template_kwargs
-        template = ChatTemplate(source, hf_tokenizer.apply_chat_template, self._processor, variables)
+        template = self._chat_template(hf_tokenizer, vocabulary, source)
         listed = generation.eos_token_id
         eos = _as_set(self._config.get_text_config().eos_token_id if listed is None else listed)
-        is_like_the_base = bool(self._formats) and vocabulary == self._vocabulary
-        tokenizer = self.base.tokenizer if is_like_the_base else _take_over(hf_tokenizer, self._processor)
+        tokenizer = self._tokenizer(hf_tokenizer, vocabulary, template.markers)
         made = TextFormat(tokenizer, template, generation, eos | _as_set(hf_tokenizer.eos_token_id), self._speech)
         self._formats.append((origin, made))
         return made
+
+    def _chat_template(
+        self, hf_tokenizer: Any, vocabulary: dict[str, int], source: TemplateSource | None
+    ) -> ChatTemplate:
+        settings = self._settings
+        controls = self._controls if hf_tokenizer is self._hf_tokenizer else _controls(hf_tokenizer)
+        thinking = find_reasoning_format(
+            source.jinja if source else "", controls, vocabulary, settings.reasoning_parser
+        )
+        variables = settings.default_chat_template_kwargs
+        template = ChatTemplate(source, hf_tokenizer.apply_chat_template, self._processor, variables, thinking)
+        names = template.call_format.parser_names
+        if settings.tool_call_parser and settings.tool_call_parser not in names:
+            message = "ignoring --tool-call-parser %s: by its chat template, this model's calls are those of %s"
+            logger.warning(message, settings.tool_call_parser, names[0])
+        return template
+
+    def _tokenizer(self, hf_tokenizer: Any, vocabulary: dict[str, int], markers: frozenset[str]) -> Tokenizer:
+        """An adapter shares the base's, unless it has other tokens, or its template makes markers of other tokens."""
+        if self._formats and vocabulary == self._vocabulary:
+            differing = (markers ^ self.base.template.markers) - self._controls
+            if differing.isdisjoint(vocabulary):
+                return self.base.tokenizer
+            hf_tokenizer = AutoTokenizer.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
+        return _take_over(hf_tokenizer, self._processor, markers)
 
     def _tokenizer_of(self, own: Checkpoint) -> Any:
         if not _has_vocabulary(own):
@@ -157,12 +188,16 @@ def _load_tokenizer(checkpoint: Checkpoint, **options: Any) -> Any:
     return AutoTokenizer.from_pretrained(checkpoint.folder, mistral_format=False, trust_remote_code=False, **options)
 
 
-def _take_over(hf_tokenizer: Any, processor: MediaProcessor | None) -> Tokenizer:
+def _controls(hf_tokenizer: Any) -> frozenset[str]:
+    return frozenset(token.content for token in hf_tokenizer.added_tokens_decoder.values() if token.special)
+
+
+def _take_over(hf_tokenizer: Any, processor: MediaProcessor | None, markers: frozenset[str]) -> Tokenizer:
     """Media placeholders and Whisper's timestamps are control tokens, even where the checkpoint does not say so."""
     if not processor:
-        return Tokenizer(hf_tokenizer.backend_tokenizer)
+        return Tokenizer(hf_tokenizer.backend_tokenizer, markers=markers)
     controls = hf_tokenizer.get_added_vocab() if processor.transcribes else processor.placeholders.values()
-    return Tokenizer(hf_tokenizer.backend_tokenizer, controls)
+    return Tokenizer(hf_tokenizer.backend_tokenizer, controls, markers)
 
 
 def _as_set(ids: int | list[int] | None) -> frozenset[int]:

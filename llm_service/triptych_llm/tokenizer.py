@@ -45,7 +45,8 @@ class _Escape:
     It ignores case, which a template may change.
     """
 
-    def __init__(self, spellings: Iterable[str]) -> None:
+    def __init__(self, spellings: Iterable[str], tags: Iterable[str]) -> None:
+        """`tags` are those that `every_initial` leaves whole."""
         lowered = {text.lower() for text in spellings}
         self._initials = {initial for text in lowered for initial in (text[0], text[0].upper())}
         initials_of_spellings = (
@@ -53,7 +54,7 @@ class _Escape:
             for initial in self._initials
         )
         self._pattern = re.compile("|".join(initials_of_spellings) or "(?!)")
-        self._initial = re.compile(f"(?!{_any_of(_TOOL_TAGS)}){_any_of(self._initials)}")
+        self._initial = re.compile(f"(?!{_any_of(tags)}){_any_of(self._initials)}")
         self._starts = {text[:end] for text in lowered for end in range(1, len(text))}
         self._ends = {text[start:] for text in lowered for start in range(1, len(text))}
         self._rests = "\0".join(text[1:] for text in lowered)
@@ -70,7 +71,7 @@ class _Escape:
         return text
 
     def every_initial(self, text: str) -> str:
-        """Marks whatever could begin a spelling, however the text after it is edited. Tool tags stay whole."""
+        """Marks whatever could begin a spelling, however the text after it is edited. Tags stay whole."""
         return self._initial.sub(lambda initial: initial[0] + _MARK, text)
 
     def at_start(self, text: str) -> str:
@@ -86,13 +87,18 @@ class Tokenizer:
     """Encodes prompts and decodes outputs. Safe on any thread.
 
     `escape` is for messages. It lets a tool tag be its token, since prompts that describe their own tools rely on
-    that. `escape_data` is for what tools are, take and return, which must not pass for a tag either.
+    that. `escape_answer` is for the assistant's own messages, and also lets through the markers that an answer's text
+    can have. `escape_data` is for what tools are, take and return, which must not pass for any tag.
 
-    `silent_ids` are the control tokens that an answer's text leaves out by default: all but the tool tags.
+    `silent_ids` are the control tokens that an answer's text leaves out by default: all but the tool tags, and the
+    markers that the checkpoint has as ordinary tokens.
     """
 
-    def __init__(self, backend: Backend, placeholders: Iterable[str] = ()) -> None:
-        """Takes over `backend`. `placeholders` are control tokens even if the checkpoint does not say so."""
+    def __init__(self, backend: Backend, placeholders: Iterable[str] = (), markers: Iterable[str] = ()) -> None:
+        """Takes over `backend`.
+
+        `placeholders` and `markers`, of thinking and calls, are control tokens even if the checkpoint does not say so.
+        """
         self._backend = backend
         backend.no_truncation()
         backend.no_padding()
@@ -100,9 +106,11 @@ class Tokenizer:
         self.longest_token = max(map(len, vocabulary))
         self.size = max(vocabulary.values()) + 1
         backend.add_special_tokens([text for text in placeholders if text in vocabulary])
-        backend.add_special_tokens([tag for tag in _TOOL_TAGS if tag in vocabulary])
+        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        tags = sorted({*_TOOL_TAGS, *(set(markers) - special)})
+        backend.add_special_tokens([tag for tag in tags if tag in vocabulary])
         controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        self.silent_ids = frozenset(i for i, token in controls.items() if token.content not in _TOOL_TAGS)
+        self.silent_ids = frozenset(i for i, token in controls.items() if token.content not in tags)
 
         secret = secrets.token_hex(8)
         self._aliases = {token.content: f"\ue002{secret}{i}\ue003" for i, token in controls.items()}
@@ -114,8 +122,9 @@ class Tokenizer:
         )
         backend.encode_special_tokens = True  # Which means: as text.
         self._real_ids = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
-        self.escape = _Escape(self._aliases.keys() - _TOOL_TAGS)
-        self.escape_data = _Escape(self._aliases)
+        self.escape = _Escape(self._aliases.keys() - _TOOL_TAGS, tags)
+        self.escape_answer = _Escape(self._aliases.keys() - tags, tags)
+        self.escape_data = _Escape(self._aliases, tags)
         self._control = re.compile(_any_of(self._aliases))
         self._absorbs_space = any(token.lstrip or token.rstrip for token in backend.get_added_tokens_decoder().values())
 

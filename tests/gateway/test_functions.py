@@ -7,7 +7,7 @@ from support.rest import CHAT, body, error_of, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
 from support.translations import chat
-from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.calls import TAGGED
 
 PAINT = {
     "name": "paint",

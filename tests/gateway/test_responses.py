@@ -12,7 +12,7 @@ from support.pictures import data_url, noise
 from support.rest import CHAT, error_of, image, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
-from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.calls import TAGGED
 from triptych_llm.worker import worker
 
 PATH = "/v1/responses"

@@ -16,7 +16,7 @@ from support.pictures import noise
 from support.rest import CHAT, body, error_of, events, image, running_gateway
 from support.scripts import BARE_TEMPLATE, TAGGED_TEMPLATE, TOOL_TAGS, Script, with_tool_tags
 from support.stack import running_llm
-from triptych_llm.structured_output.call_format import BARE, TAGGED
+from triptych_llm.structured_output.calls import BARE, TAGGED
 
 SCHEMAS = {
     "paint": {"type": "object", "properties": {"hue": {"enum": ["red", "blå"]}}, "required": ["hue"]},

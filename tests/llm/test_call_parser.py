@@ -3,15 +3,18 @@ import random
 
 import pytest
 
-from triptych_llm.structured_output.call_format import BARE, TAGGED
-from triptych_llm.structured_output.call_parser import CallParser
+from triptych_llm.structured_output.calls import BARE, TAGGED
+from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
+from triptych_llm.structured_output.calls.parser import CallParser
+from triptych_llm.structured_output.calls.stream import CallStream
 
 TRICKY = json.dumps({"text": 'a "}" \\', "tag": "</tool_call>", "inner": {"list": [{}, "{"]}})
 F, G = TAGGED.write("f", TRICKY), TAGGED.write("g", "{}")
+TOOLS = dict.fromkeys("fg", ParameterTypes())
 
 
 def parsed(form, pieces):
-    parser, text, calls = CallParser(form, {"f", "g"}), "", []
+    parser, text, calls = CallParser(form, TOOLS), "", []
     for number, piece in enumerate(pieces, 1):
         more, deltas = parser.add(piece, number == len(pieces))
         text += more
@@ -66,15 +69,22 @@ def test_any_cut_of_an_answer_parses_alike(form, answer, text, calls):
 
 
 def test_text_and_arguments_are_not_held_back():
-    assert CallParser(TAGGED, {"f"}).add("a < b <tool", False) == ("a < b", [])
-    assert CallParser(BARE, {"f"}).add('{"city": "Os', False) == ('{"city": "Os', [])
-    _, (delta,) = CallParser(BARE, {"f"}).add('{"name": "f", "parameters": {"ci', False)
+    assert CallParser(TAGGED, TOOLS).add("a < b <tool", False) == ("a < b", [])
+    assert CallParser(BARE, TOOLS).add('{"city": "Os', False) == ('{"city": "Os', [])
+    _, (delta,) = CallParser(BARE, TOOLS).add('{"name": "f", "parameters": {"ci', False)
     assert (delta.name, delta.arguments) == ("f", '{"ci')
 
 
 @pytest.mark.parametrize("form", [TAGGED, BARE], ids=["tagged", "bare"])
 def test_any_cut_of_random_markup_parses_alike_and_loses_no_text(form):
-    words = ["<tool_call>", "</tool_call>", form.head("f"), form.write("g", "{}"), '{"name": "f"', *'{}"\\<, \n;a']
+    words = [
+        "<tool_call>",
+        "</tool_call>",
+        form.head("f"),
+        form.write("g", "{}"),
+        '{"name": "f"',
+        *'{}"\\<, \n;a',
+    ]
     rng = random.Random(0)
     for _ in range(300):
         answer = "".join(rng.choices(words, k=10))
@@ -96,8 +106,8 @@ def test_any_cut_of_random_markup_parses_alike_and_loses_no_text(form):
     ],
 )
 def test_no_character_is_read_more_than_a_few_times(monkeypatch, start, repeated):
-    reads, real_next = [], CallParser._next
-    monkeypatch.setattr(CallParser, "_next", lambda parser: reads.append(None) or real_next(parser))
+    reads, real_peek = [], CallStream.peek
+    monkeypatch.setattr(CallStream, "peek", lambda stream: reads.append(None) or real_peek(stream))
     answer = start + repeated * 200 + "}" * 200
     parsed(TAGGED, list(answer))
     assert len(answer) <= len(reads) <= 5 * len(answer)

@@ -13,7 +13,7 @@ from support.scripts import TOOL_TAGS
 from triptych_common.errors import InvalidRequest
 from triptych_llm.request import Message, Request, ResponseFormat, SamplingParams, Tool, Tools
 from triptych_llm.structured_output import trial
-from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.calls import TAGGED
 from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.structured_output.lane import Lane
 from triptych_llm.structured_output.masks import Budget, Position

@@ -12,7 +12,7 @@ from triptych_common.models.checkpoint import Checkpoint
 from triptych_llm.inputs.conversation import Conversation, Turn
 from triptych_llm.inputs.template import ChatTemplate, find_template
 from triptych_llm.request import MediaPart
-from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.calls import TAGGED
 
 JINJA = '{% for m in messages %}{{ m["role"] }}: {{ m.content }}\n{% endfor %}'
 UNQUOTED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"  # As JSON, it is still valid Jinja.

@@ -13,7 +13,7 @@ from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.request import Message, Request, ResponseFormat, SamplingParams, Stopping, Tool, Tools
-from triptych_llm.structured_output.call_format import TAGGED
+from triptych_llm.structured_output.calls import TAGGED
 from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.layout import Layout

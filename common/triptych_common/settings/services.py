@@ -150,6 +150,10 @@ class LlmSettings(ModelSettings, CallerSettings):
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, json_object, "JSON", "Variables for the chat template. A request's own come first."
     )
+    reasoning_parser: str | None = setting(
+        None, str, "NAME", "vLLM's name for the markers of thinking. Needed only if the template does not show them."
+    )
+    tool_call_parser: str | None = setting(None, str, "NAME", "vLLM's name for the calls' format. It is only checked.")
     seed: int | None = setting(None, whole(0), "N", "Makes the requests that have no seed repeat from run to run.")
     generation_config: str = setting(
         "auto", generation_source, "SOURCE", "Sampling defaults: auto for the model's, vllm for none, or a folder."

@@ -19,6 +19,7 @@ class Usage:
     media_tokens: Mapping[Modality, int] = field(default_factory=dict)
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # They are among the completion's.
 
     @property
     def encoder_tokens(self) -> int:
@@ -32,10 +33,11 @@ class Usage:
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
-    def with_more(self, completion_tokens: int) -> "Usage":
+    def with_more(self, completion_tokens: int, reasoning_tokens: int = 0) -> "Usage":
         """It runs for every token, and `dataclasses.replace` takes twice as long."""
         generated = self.completion_tokens + completion_tokens
-        return Usage(self.text_tokens, self.media_tokens, self.cached_tokens, generated)
+        thought = self.reasoning_tokens + reasoning_tokens
+        return Usage(self.text_tokens, self.media_tokens, self.cached_tokens, generated, thought)
 
     def as_dict(self) -> dict[str, Any]:
         """The counts, in the shape that every path shows."""
@@ -46,6 +48,7 @@ class Usage:
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.total_tokens,
             "prompt_tokens_details": {"text_tokens": self.text_tokens} | media | totals,
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
 
 

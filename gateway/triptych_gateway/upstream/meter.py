@@ -23,6 +23,7 @@ class Meter:
         self._prompt = pb.PromptUsage()
         self._cached_tokens = 0
         self._completion_tokens = 0
+        self._reasoning_tokens: dict[int, int] = {}  # By choice.
         self._started_at = time.perf_counter()
         self._accepted_at = 0.0
         self._first_token_at = 0.0
@@ -34,6 +35,7 @@ class Meter:
             case "delta":
                 delta = event.delta
                 self._cached_tokens = delta.cached_tokens
+                self._reasoning_tokens[delta.index] = delta.reasoning_tokens
                 self._add_tokens(len(delta.token_ids))
             case "segment" if not event.segment.HasField("usage"):  # From an older replica.
                 self._add_tokens(len(event.segment.token_ids))
@@ -51,7 +53,8 @@ class Meter:
         """The usage so far. Stages that cannot be seen from outside the replica have a time of zero."""
         now = time.perf_counter()
         media_tokens = {modality: getattr(self._prompt, f"{modality}_tokens") for modality in Modality}
-        usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens, self._completion_tokens)
+        usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens)
+        usage = usage.with_more(self._completion_tokens, sum(self._reasoning_tokens.values()))
         timings = Timings(
             preprocess_s=(self._accepted_at or now) - self._started_at,
             decode_s=self._last_token_at - self._first_token_at,

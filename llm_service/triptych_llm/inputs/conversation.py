@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from triptych_llm.request import MediaPart, Message, Request, Tool, ToolCall, require
-from triptych_llm.structured_output.call_format import CallFormat
+from triptych_llm.structured_output.calls import CallFormat
 from triptych_llm.structured_output.json_text import read_object, read_parameters
 from triptych_llm.tokenizer import Tokenizer
 
@@ -35,6 +35,7 @@ class Turn:
     name: str = ""
     calls: Sequence[Json] = ()
     call_id: str = ""
+    reasoning: str = ""
 
     @property
     def has_media(self) -> bool:
@@ -42,12 +43,17 @@ class Turn:
 
     def escaped(self, escape: Callable[[str], str]) -> "Turn":
         parts, name, calls, call_id = escaped([list(self.parts), self.name, list(self.calls), self.call_id], escape)
-        return Turn(self.role, parts, name, calls, call_id)
+        return Turn(self.role, parts, name, calls, call_id, escape(self.reasoning))
 
     def fields(self) -> Json:
         """Its fields but the content. Empty ones are left out, since templates ask whether a key is there."""
         fields = {"role": self.role, "name": self.name, "tool_calls": self.calls, "tool_call_id": self.call_id}
         return {key: value for key, value in fields.items() if value}
+
+    def with_call_ids(self, renamed: Callable[[str], str]) -> "Turn":
+        calls = [call | {"id": renamed(call["id"])} for call in self.calls]
+        call_id = renamed(self.call_id) if self.role == "tool" else self.call_id
+        return dataclasses.replace(self, calls=calls, call_id=call_id)
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,18 @@ class Conversation:
     def has_tools(self) -> bool:
         return bool(self.tools) or any(turn.calls or turn.role == "tool" for turn in self.turns)
 
+    @property
+    def has_stray_result(self) -> bool:
+        """Whether a tool's result follows neither a call nor another result."""
+        pairs = itertools.pairwise([Turn("", ()), *self.turns])
+        return any(turn.role == "tool" and before.role != "tool" and not before.calls for before, turn in pairs)
+
+    @property
+    def open_reasoning(self) -> str:
+        """The thinking that the output is to continue: that of a final message which has nothing else."""
+        last = self.turns[-1]
+        return last.reasoning if self.continue_final_message and not any(last.parts) else ""
+
     def tool_names(self) -> Iterator[str]:
         """The name of each tool and of each call."""
         return (each["function"]["name"] for each in itertools.chain(self.tools, *(turn.calls for turn in self.turns)))
@@ -89,10 +107,13 @@ class Conversation:
         variables = {name: escaped(value, escape) for name, value in self.variables.items()}
         return dataclasses.replace(self, turns=turns, tools=escaped(list(self.tools), escape), variables=variables)
 
-    def split(self) -> "Conversation":
-        """The same with each call in a turn of its own, since Llama's templates take one and drop text beside it."""
+    def for_template(self, form: CallFormat) -> "Conversation":
+        """The same as the templates of this format take it."""
         turns = []
-        for turn in self.turns:
+        for turn in (each.with_call_ids(form.template_id) for each in self.turns):
+            if not form.one_per_turn:
+                turns.append(turn)
+                continue
             if any(turn.parts) or not turn.calls:
                 turns.append(dataclasses.replace(turn, calls=()))
             turns += (Turn(turn.role, (), calls=[call]) for call in turn.calls)
@@ -106,10 +127,9 @@ class Conversation:
                 results = [_joined("\n", ["<tool_response>"], turn.parts, ["</tool_response>"]) for turn in run]
                 turns.append(Turn("user", _joined("\n", *results)))
             else:
-                turns += (Turn(turn.role, _joined("\n", turn.parts, _written(turn, form)), turn.name) for turn in run)
+                turns += (_with_calls_in_words(turn, form) for turn in run)
         if self.tools:
-            example = form.write("<the function's name>", "<a JSON object>")
-            text = [_TOOLS.format(tools="\n".join(map(_dumped, self.tools)), example=example)]
+            text = [_TOOLS.format(tools="\n".join(map(_dumped, self.tools)), example=form.example)]
             role = "system" if has_system else "user"
             first = turns.pop(0) if turns[0].role == role else Turn(role, ())
             parts = _joined("\n\n", first.parts, text) if has_system else _joined("\n\n", text, first.parts)
@@ -118,10 +138,11 @@ class Conversation:
 
 
 def _turn(message: Message, tokenizer: Tokenizer) -> Turn:
-    escape = tokenizer.escape_data if message.role == "tool" else tokenizer.escape
+    escape = {"tool": tokenizer.escape_data, "assistant": tokenizer.escape_answer}.get(message.role, tokenizer.escape)
     parts = [escape(part) if isinstance(part, str) else part for part in message.parts]
     calls = [escaped(_call(call), tokenizer.escape_data) for call in message.calls]
-    return Turn(message.role, parts, escape(message.name), calls, escape(message.call_id))
+    reasoning = tokenizer.escape(message.reasoning)
+    return Turn(message.role, parts, escape(message.name), calls, escape(message.call_id), reasoning)
 
 
 def _description(tool: Tool) -> Json:
@@ -149,9 +170,10 @@ def _dumped(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _written(turn: Turn, form: CallFormat) -> list[str]:
+def _with_calls_in_words(turn: Turn, form: CallFormat) -> Turn:
     functions = (call["function"] for call in turn.calls)
-    return [form.separator.join(form.write(each["name"], _dumped(each["arguments"])) for each in functions)]
+    calls = form.separator.join(form.write(each["name"], _dumped(each["arguments"])) for each in functions)
+    return Turn(turn.role, _joined("\n", turn.parts, [calls]), turn.name, reasoning=turn.reasoning)
 
 
 def _joined(separator: str, *groups: Parts) -> Parts:

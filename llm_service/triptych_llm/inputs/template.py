@@ -17,12 +17,16 @@ from triptych_common.models.families import MediaProcessor
 from triptych_llm.inputs import variables
 from triptych_llm.inputs.conversation import Conversation, Turn
 from triptych_llm.inputs.template_files import default_template, read_template_flag
+from triptych_llm.reasoning.formats import ReasoningFormat
 from triptych_llm.request import MediaPart
-from triptych_llm.structured_output.call_format import BARE, TAGGED, CallFormat
+from triptych_llm.structured_output.calls import FORMATS, TAGGED, CallFormat
+from triptych_llm.structured_output.calls.base import SAMPLE_ID
 from triptych_llm.tokenizer import without_marks
 
 _REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _MAX_CAUSE_CHARS = 400
+_REASONING_KEYS = ("reasoning", "reasoning_content")
+_THINK = {"enable_thinking": True}
 _WORD = re.compile(r"\w+")
 
 
@@ -48,6 +52,7 @@ class ChatTemplate:
 
     Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in.
     Tools go to the template if it writes calls in a format that can be parsed. Otherwise they are put into words.
+    Earlier thinking goes to it as a part if it takes that, as Mistral's do, and otherwise under both usual keys.
     """
 
     def __init__(
@@ -56,6 +61,7 @@ class ChatTemplate:
         apply: Callable[..., Any],
         processor: MediaProcessor | None,
         default_variables: Mapping[str, Any] | None = None,
+        reasoning_format: ReasoningFormat | None = None,
     ) -> None:
         """`apply` is a transformers tokenizer's apply_chat_template, which runs Jinja in a sandbox.
 
@@ -69,6 +75,7 @@ class ChatTemplate:
             raise StartupError(f"--default-chat-template-kwargs cannot set {name!r}, which the server sets")
         self._apply = apply
         self._processor = processor
+        self.reasoning_format = reasoning_format
         text = [{"type": "text", "text": "?"}]
         self._placed = {  # The modalities whose parts it writes a placeholder for.
             modality
@@ -82,32 +89,54 @@ class ChatTemplate:
         if self._fault and source and source.is_flag:
             raise StartupError(f"--chat-template: {self._fault}")
         self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
+        self._takes_thinking_parts = (
+            reasoning_format is not None
+            and reasoning_format.opener + "THOUGHT" in self._probe(user="?", assistant=[_thinking("THOUGHT"), *text])
+        )
         self._shows_system = "ORDERS" in self._attempt(Conversation([Turn("system", ["ORDERS"]), Turn("user", ["?"])]))
         self.example = self._attempt(Conversation([Turn("user", ["?"])]))  # Of a prompt.
         self.places_images_first = self._places_images_first()
         own_format = self._own_call_format()
         self._knows_tools = own_format is not None
+        stray = Conversation([Turn("user", ["?"]), Turn("tool", ["RESULT"], call_id=SAMPLE_ID)])
+        self._shows_stray_results = "RESULT" in self._attempt(stray)
         self.call_format = own_format or TAGGED
+
+    @property
+    def markers(self) -> frozenset[str]:
+        """The markup of thinking and of calls, for which the model may have tokens."""
+        return frozenset((*self.call_format.tags, *(self.reasoning_format.markers if self.reasoning_format else ())))
 
     def render(self, conversation: Conversation) -> str:
         """The prompt up to the start of the answer, with one placeholder for each media item."""
         if self._fault:
             raise Unsupported(f"{self._fault}; start it with --chat-template.", "messages")
         try:
-            return self._render_with_tools(conversation)
+            return self._render_with_thinking(conversation)
         except InvalidRequest as error:
             if not conversation.variables:
                 raise
             without_variables = dataclasses.replace(conversation, variables={})
-            self._render_with_tools(without_variables)  # Raises if they are not the cause.
+            self._render_with_thinking(without_variables)  # Raises if they are not the cause.
             raise InvalidRequest(error.message, variables.PARAM) from None
+
+    def _render_with_thinking(self, conversation: Conversation) -> str:
+        """No template leaves thinking open, so a final message that has only that is written here."""
+        if not (form := self.reasoning_format) or not (thinking := conversation.open_reasoning):
+            return self._render_with_tools(conversation)
+        if len(conversation.turns) == 1:
+            raise InvalidRequest("Thinking that is continued needs a message before it.", "messages")
+        earlier = Conversation(conversation.turns[:-1], conversation.tools, {**conversation.variables, **_THINK})
+        prompt = self._render_with_tools(earlier)
+        is_open = prompt.rstrip().endswith((form.opener + form.label).rstrip())
+        return prompt + ("" if is_open else form.opener + form.label) + thinking
 
     def _render_with_tools(self, conversation: Conversation) -> str:
         if not conversation.has_tools:
             return self._render_with_media(conversation)
-        if self._knows_tools:
+        if self._knows_tools and (self._shows_stray_results or not conversation.has_stray_result):
             with contextlib.suppress(InvalidRequest):
-                prompt = self._render_with_media(conversation.split() if self.call_format is BARE else conversation)
+                prompt = self._render_with_media(conversation.for_template(self.call_format))
                 if _has_words_of(prompt, " ".join(conversation.tool_names())):  # It left out no tool or call.
                     return prompt
         return self._render_with_media(conversation.in_words(self.call_format, self._shows_system))
@@ -126,7 +155,7 @@ class ChatTemplate:
         has_tools = conversation.has_tools
         turns = [
             # The branches of a template that handle tools tend to take only strings.
-            turn.fields() | {"content": self._content(turn, as_parts and (turn.has_media or not has_tools), numbers)}
+            self._message(turn, self._content(turn, as_parts and (turn.has_media or not has_tools), numbers))
             for turn in conversation.turns
         ]
         try:
@@ -143,6 +172,14 @@ class ChatTemplate:
         if found != (items := conversation.media_items):
             raise InvalidRequest(f"The chat template placed {found} of the {items} media items.", "messages")
         return prompt
+
+    def _message(self, turn: Turn, content: Any) -> dict[str, Any]:
+        if not turn.reasoning:
+            return turn.fields() | {"content": content}
+        if not self._takes_thinking_parts:
+            return turn.fields() | {"content": content} | dict.fromkeys(_REASONING_KEYS, turn.reasoning)
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return turn.fields() | {"content": [_thinking(turn.reasoning), *parts]}
 
     def _content(self, turn: Turn, as_parts: bool, numbers: Iterator[int]) -> Any:
         parts = turn.parts or ("",)
@@ -180,16 +217,16 @@ class ChatTemplate:
         return None
 
     def _own_call_format(self) -> CallFormat | None:
-        call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": {"a": 1}}}
+        call = {"id": SAMPLE_ID, "type": "function", "function": {"name": "CALLED", "arguments": {"a": 1}}}
         turns = [
             Turn("user", ["?"]),
             Turn("assistant", [], calls=[call]),
-            Turn("tool", ["RESULT"], call_id="123456789"),
+            Turn("tool", ["RESULT"], call_id=SAMPLE_ID),
         ]
         tool = {"type": "function", "function": {"name": "OFFERED", "description": "?", "parameters": {}}}
         if "OFFERED" not in (prompt := self._attempt(Conversation(turns, [tool]))) or "RESULT" not in prompt:
             return None
-        return next((form for form in (TAGGED, BARE) if form.write("CALLED", '{"a": 1}') in prompt), None)
+        return next((form for form in FORMATS if form.write("CALLED", '{"a": 1}') in prompt), None)
 
     def _attempt(self, conversation: Conversation) -> str:
         try:
@@ -239,6 +276,10 @@ def _has_words_of(prompt: str, text: str) -> bool:
         if (count := missing.pop(match[0], 0)) > 1:
             missing[match[0]] = count - 1
     return not missing
+
+
+def _thinking(text: str) -> dict[str, str]:
+    return {"type": "thinking", "thinking": text}
 
 
 def _media(modality: str) -> dict[str, str]:

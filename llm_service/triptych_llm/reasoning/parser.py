@@ -55,11 +55,11 @@ class ReasoningParser:
     def __init__(self, markers: Markers, phase: Phase, splits: bool = True, silent_ids: Container[int] = ()) -> None:
         """Unless it `splits`, it only counts. Out of place, a marker among `silent_ids` has no text."""
         self.markers = markers
+        self.splits = splits
         self.phase = phase
         self.held = ""
         self.num_tokens = 0  # Of the thinking with its markers. They are the output's first.
         self.gap = MAX_GAP  # What may still come of it.
-        self._splits = splits
         self._silent_ids = silent_ids
         self._opener = markers.form.opener if markers.opener_id is None else _OPENER_TOKEN
         self._closer = markers.form.closer if markers.closer_id is None else _CLOSER_TOKEN
@@ -70,7 +70,7 @@ class ReasoningParser:
         """Takes a token with its text, and gives the thinking and the answer that can be sent now."""
         self._num_read += 1
         split = self._split(self._marked(token_id, text), is_last)
-        return split if self._splits else ("", text)
+        return split if self.splits else ("", text)
 
     def _marked(self, token_id: int, text: str) -> str:
         form = self.markers.form

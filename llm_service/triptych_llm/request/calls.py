@@ -57,7 +57,8 @@ class Request:
         """The length of all the text that goes into the prompt."""
         texts = [text for tool in self.tools.offered for text in (tool.name, tool.description, tool.parameters)]
         for message in self.messages:
-            texts += (part for part in (message.name, message.call_id, *message.parts) if isinstance(part, str))
+            texts += (message.name, message.call_id, message.reasoning)
+            texts += (part for part in message.parts if isinstance(part, str))
             texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
         return len(self.raw_prompt or ()) + sum(map(len, texts))
 

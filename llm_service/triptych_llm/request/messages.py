@@ -31,3 +31,4 @@ class Message:
     name: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # Of the call whose result it is.
+    reasoning: str = ""  # What the assistant thought before it.

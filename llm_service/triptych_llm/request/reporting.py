@@ -9,13 +9,14 @@ _MAX_TOP_LOGPROBS = 20
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """What the events of an answer hold. None of it changes which tokens are chosen."""
+    """What the events of an answer hold."""
 
     skip_special_tokens: bool = True
     top_logprobs: int | None = None  # How many of the likeliest tokens come with each of the answer's.
     prompt_logprobs: int | None = None  # The same for the prompt's.
     return_token_ids: bool = False  # The prompt's. The answer's always come.
     return_prompt_text: bool = False
+    split_reasoning: bool = False  # Thinking then comes apart from the text, and only the text is held to a format.
 
     def __post_init__(self) -> None:
         require((self.top_logprobs or 0) <= _MAX_TOP_LOGPROBS, "top_logprobs", f"from 0 to {_MAX_TOP_LOGPROBS}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from triptych_llm.encoder.client import EncoderClient
@@ -17,9 +17,12 @@ from triptych_llm.serving.output_processor import ChoiceFinishReason, Delta, NoO
 from triptych_llm.serving.prompt_logprobs import PromptLogprobs, prompt_logprobs_events
 from triptych_llm.serving.sequences import SequenceBuilder
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
+from triptych_llm.serving.thinking import reasoning_parser, splits_reasoning
 from triptych_llm.serving.token_rules import TokenRules
-from triptych_llm.structured_output.call_parser import CallParser
+from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
+from triptych_llm.structured_output.calls.parser import CallParser
 from triptych_llm.structured_output.compiler import GrammarCompiler
+from triptych_llm.structured_output.json_text import read_parameters
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import CacheOutcome, MediaReport, Timings, Usage
 
@@ -34,6 +37,7 @@ class Accepted:
     usage: Usage
     prompt_token_ids: Sequence[int]  # This and the text are empty unless they were asked for.
     prompt_text: str
+    splits_reasoning: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,16 @@ class ChatService:
         outline = await self._outline(request)
         processors = await self._rules.logits_processors(request)
         token_bytes = await self._grammars.token_bytes() if request.output_options.has_logprobs else None
-        outputs = [self._output_processor(request, token_bytes) for _ in range(request.num_choices)]
+        tools = await self._callable_tools(request)
+        outputs = [self._output_processor(request, tools, token_bytes) for _ in range(request.num_choices)]
         reasons: dict[int, ChoiceFinishReason] = {}
+        thought = [0] * request.num_choices
         with self._media_session(request, stats.request_id, stats) as media:
             prompt = await self._build_prompt(request, outline, media)
             accepted = await self._accepted(request, prompt)
-            sequence = self._sequences.build(request, prompt, media.place(prompt.media), processors)
+            if reasoning := reasoning_parser(request, prompt.token_ids, self._chat.reasoning, self._model.tokenizer):
+                await self._rules.leave_thinking_free(processors, reasoning)
+            sequence = self._sequences.build(request, prompt, media.place(prompt.media), processors, reasoning)
             stats.accept(accepted.usage)
             try:
                 async with self._engine.generate(sequence, media, stats) as batches:
@@ -95,7 +103,7 @@ class ChatService:
                         for event in prompt_logprobs_events(prompt, sequence.prompt_scores, token_bytes):
                             yield event
                     while batch:
-                        for delta in _deltas(batch, outputs, stats):
+                        for delta in _deltas(batch, outputs, thought, stats):
                             if delta.finish_reason:
                                 reasons[delta.index] = delta.finish_reason
                             yield delta
@@ -123,35 +131,48 @@ class ChatService:
         text = ""
         if options.return_prompt_text:
             text = await self.lanes.run(request, lambda: self._model.tokenizer.spell(prompt.token_ids))
-        return Accepted(prompt.usage(), prompt.token_ids if options.return_token_ids else (), text)
+        token_ids = prompt.token_ids if options.return_token_ids else ()
+        return Accepted(prompt.usage(), token_ids, text, splits_reasoning(request, self._chat.reasoning))
+
+    async def _callable_tools(self, request: Request) -> Mapping[str, ParameterTypes]:
+        """By name. Their schemas are read only for a format that needs them."""
+        tools = request.tools.allowed
+        if not tools or not self._chat.call_format.needs_types:
+            return dict.fromkeys((tool.name for tool in tools), ParameterTypes())
+        return await self.lanes.run(request, lambda: {t.name: ParameterTypes.of(read_parameters(t)) for t in tools})
 
     def _output_processor(
-        self, request: Request, token_bytes: Callable[[int], bytes] | None
+        self, request: Request, tools: Mapping[str, ParameterTypes], token_bytes: Callable[[int], bytes] | None
     ) -> OutputProcessor | NoOutput:
         if request.stopping.max_tokens == 0:
             return NoOutput()
-        tool_names = {tool.name for tool in request.tools.allowed}
-        return OutputProcessor(CallParser(self._chat.call_format, tool_names) if tool_names else None, token_bytes)
+        return OutputProcessor(CallParser(self._chat.call_format, tools) if tools else None, token_bytes)
 
 
 def _deltas(
-    batch: Iterable[TokenOutput], outputs: Sequence[OutputProcessor | NoOutput], stats: RequestStats
+    batch: Iterable[TokenOutput], outputs: Sequence[OutputProcessor | NoOutput], thought: list[int], stats: RequestStats
 ) -> Iterator[Delta]:
-    """One for each choice that has tokens in the batch. Each is counted as it is taken."""
+    """One for each choice that has tokens in the batch. Each is counted as it is taken.
+
+    `thought` has the reasoning tokens of each choice that were counted before, and is kept up to date.
+    """
     by_choice = defaultdict(list)
     for token in batch:
         by_choice[token.choice].append(token)
     for choice, tokens in by_choice.items():
         delta = outputs[choice].process(tokens)
-        stats.update(stats.usage.with_more(len(delta.token_ids)))
+        stats.update(stats.usage.with_more(len(delta.token_ids), delta.num_reasoning_tokens - thought[choice]))
+        thought[choice] = delta.num_reasoning_tokens
         delta.usage = stats.usage
         yield delta
 
 
 def _final_usage(request: Request, prompt: Prompt, sequence: SequenceState) -> Usage:
     """It counts tokens that a cancelled call never sent, but not those that `NoOutput` drops."""
-    generated = sum(each.num_output_tokens for each in sequence.with_forks)
-    return prompt.usage(sequence.num_cached_tokens or 0, 0 if request.stopping.max_tokens == 0 else generated)
+    choices = [] if request.stopping.max_tokens == 0 else sequence.with_forks
+    thought = sum(each.num_reasoning_tokens for each in choices)
+    generated = sum(each.num_output_tokens for each in choices)
+    return prompt.usage(sequence.num_cached_tokens or 0).with_more(generated, thought)
 
 
 def _reports(prompt: Prompt, media: MediaSession) -> list[MediaReport]:

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from triptych_llm.engine.sequence_state import TokenOutput
 from triptych_llm.engine.stop_checker import StopReason
-from triptych_llm.structured_output.call_parser import CallDelta, CallParser
+from triptych_llm.structured_output.calls.parser import CallParser
+from triptych_llm.structured_output.calls.stream import CallDelta
 from triptych_llm.usage import Usage
 
 ChoiceFinishReason = Literal["stop", "length", "tool_calls"]
@@ -31,6 +32,8 @@ class Delta:
     finish_reason: ChoiceFinishReason | None = None
     stop_reason: StopReason | None = None
     usage: Usage | None = None
+    reasoning: str = ""  # More of the thinking, which comes before `text`.
+    num_reasoning_tokens: int = 0  # Of the whole choice so far.
 
 
 @dataclass
@@ -46,6 +49,9 @@ class OutputProcessor:
         delta = Delta(last.choice, "".join(token.text for token in tokens), [token.token_id for token in tokens])
         delta.finish_reason = last.finish_reason
         delta.stop_reason = last.stop_reason
+        if last.num_reasoning_tokens:
+            delta.reasoning = "".join(token.reasoning for token in tokens)
+            delta.num_reasoning_tokens = last.num_reasoning_tokens
         if self.call_parser:
             delta.text, delta.calls = self.call_parser.add(delta.text, last.finish_reason is not None)
             if last.finish_reason == "stop" and self.call_parser.has_whole_calls:

@@ -9,12 +9,12 @@ from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.inputs.prompt import Prompt
+from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request, SamplingParams
 from triptych_llm.scheduler.encoder_inputs import EncoderInput
 from triptych_llm.serving.prompt_logprobs import predicted_indices
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
-from triptych_llm.structured_output.call_format import BARE_LEAD
 from triptych_llm.worker.sampler import LogitsProcessor, SamplerConfig
 
 
@@ -34,6 +34,7 @@ class SequenceBuilder:
         prompt: Prompt,
         media: Sequence[EncoderInput],
         processors: Sequence[Sequence[LogitsProcessor]],
+        reasoning: ReasoningParser | None,
     ) -> SequenceState:
         """The first choice, which has the others as its forks. `processors` has those of each choice."""
         params = self._seeds.seeded(self._sampling_params(request), prompt.token_ids, media)
@@ -49,13 +50,14 @@ class SequenceBuilder:
             )
             for choice, own in enumerate(processors)
         )
-        detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, self._shown_controls(request))
+        detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, self._shown_controls(request, reasoning))
         stop_checker = StopChecker(request.stopping, self._chat.eos_token_ids, self._max_tokens(request, prompt))
         # Choices share blocks through the prefix cache. Where that is off, no other request may find them.
         salt = request.cache_salt if self._prefix_caching else secrets.token_hex()
         sequence = SequenceState(
             prompt.token_ids, media, prompt.layout, first, detokenizer, stop_checker, salt, request.lora.number
         )
+        sequence.reasoning = reasoning
         sequence.request_key = request.group or sequence.id
         closers = self._chat.eos_token_ids.intersection(prompt.token_ids)
         sequence.first_message_end = min(map(prompt.token_ids.index, closers), default=0)
@@ -73,13 +75,16 @@ class SequenceBuilder:
             return dataclasses.replace(params, logit_bias={**params.logit_bias, opener: -100})
         return params
 
-    def _shown_controls(self, request: Request) -> frozenset[int]:
-        """The control tokens that the answer's text spells out. A call's lead is markup, and would hide the call."""
-        if request.output_options.skip_special_tokens:
-            return frozenset()
+    def _shown_controls(self, request: Request, reasoning: ReasoningParser | None) -> frozenset[int | None]:
+        """The control tokens that the detokenizer spells out. Parsers need their markup, but a lead hides a call."""
+        form = self._chat.call_format
+        shown: set[int | None] = set() if request.output_options.skip_special_tokens else {*self._tokenizer.silent_ids}
         if request.tools.allowed:
-            return self._tokenizer.silent_ids - {self._tokenizer.control_id(BARE_LEAD)}
-        return self._tokenizer.silent_ids
+            shown.update(map(self._tokenizer.control_id, form.tags))
+            shown.discard(self._tokenizer.control_id(form.lead))
+        if reasoning and reasoning.splits:
+            shown.update(reasoning.markers.token_ids)
+        return frozenset(shown)
 
     def _max_tokens(self, request: Request, prompt: Prompt) -> int:
         largest_item = max((len(item.token_indices) for item in prompt.media), default=0)

@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import Collection, Sequence
 
+from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request, require
 from triptych_llm.serving.served_model import ChatConfig
 from triptych_llm.structured_output.compiler import GrammarCompiler
+from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor
+from triptych_llm.structured_output.thinking import ThinkingLogitsProcessor
 from triptych_llm.worker.sampler import LogitsProcessor
 from triptych_llm.worker.token_limits import (
     AllowedTokensLogitsProcessor,
@@ -39,6 +42,12 @@ class TokenRules:
             [each for each in (allowed, words and BadWordsLogitsProcessor(words), grammar) if each]
             for grammar in await self._grammars.logits_processors(request)
         ]
+
+    async def leave_thinking_free(self, processors: list[list[LogitsProcessor]], parser: ReasoningParser) -> None:
+        """Has the grammar of each choice wait for its answer."""
+        for own in processors:
+            if own and isinstance(grammar := own[-1], GrammarLogitsProcessor):
+                own[-1] = ThinkingLogitsProcessor(grammar, parser, await self._grammars.markup_tokens(parser.markers))
 
     def _check_listed(self, token_ids: Collection[int], param: str) -> None:
         size = self._chat.vocab_size

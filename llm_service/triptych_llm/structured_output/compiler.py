@@ -8,14 +8,17 @@ from llguidance import LLTokenizer
 
 from triptych_common.cpus import num_cores
 from triptych_common.errors import Unsupported
+from triptych_llm.reasoning.parser import Markers
 from triptych_llm.request import Request
-from triptych_llm.structured_output.call_format import CallFormat
+from triptych_llm.structured_output.calls import CallFormat
 from triptych_llm.structured_output.constraint import Rule
 from triptych_llm.structured_output.grammar import constraints, grammars, needs_grammar
 from triptych_llm.structured_output.lane import Lane
+from triptych_llm.structured_output.lark import Tags
 from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Vocabulary
 from triptych_llm.structured_output.masks import Budget, MaskThreads, Position
 from triptych_llm.structured_output.matcher import Matcher
+from triptych_llm.structured_output.thinking import MarkupTokens
 from triptych_llm.structured_output.trial import Trials, Verdict
 from triptych_llm.tokenizer import Tokenizer
 
@@ -28,17 +31,20 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._eos = eos
         self._form = form
+        token_ids = {tag: tokenizer.control_id(tag) for tag in (*form.tags, form.lead)}
+        self._tags = Tags(tuple((tag, token_id) for tag, token_id in token_ids.items() if token_id is not None))
         self._trials = Trials()
         self._quick = Lane(2, "grammar")
         self._slow = Lane(1, "slow-grammar")  # For those whose trial was slow, so that they delay only each other.
         self._lock = threading.Lock()
         self._indexed: Vocabulary | None = None
+        self._markup_tokens: MarkupTokens | None = None
 
     async def logits_processors(self, request: Request) -> Sequence[GrammarLogitsProcessor | None]:
         """One for each choice. They are None if the request needs no grammar."""
         if not needs_grammar(request):
             return [None] * request.num_choices
-        wanted = constraints(request)
+        wanted = constraints(request, self._form, self._tags)
         verdict = await self._trials.verdict(wanted, request.cache_salt) if wanted else Verdict([], is_quick=True)
         rules = {constraint.param: rule for constraint, rule in zip(wanted, verdict.rules, strict=True)}
         lane = self._quick if verdict.is_quick else self._slow
@@ -49,6 +55,16 @@ class GrammarCompiler:
         """A function that gives a token's bytes, which need not be whole characters."""
         index = (self._indexed or await asyncio.to_thread(self._vocabulary)).index
         return lambda token_id: index.decode_bytes([token_id]) if token_id < self._tokenizer.size else b""
+
+    async def markup_tokens(self, markers: Markers) -> MarkupTokens:
+        """For the model's own markers."""
+        return self._markup_tokens or await asyncio.to_thread(self._find_markup_tokens, markers)
+
+    def _find_markup_tokens(self, markers: Markers) -> MarkupTokens:
+        vocabulary = self._vocabulary()
+        with self._lock:
+            self._markup_tokens = self._markup_tokens or MarkupTokens(markers, vocabulary, self._tokenizer, self._eos)
+            return self._markup_tokens
 
     def _vocabulary(self) -> Vocabulary:
         with self._lock:
@@ -72,7 +88,7 @@ class GrammarCompiler:
 
     def _compile(self, request: Request, rules: Mapping[str, Rule]) -> list[GrammarLogitsProcessor]:
         vocabulary = self._vocabulary()
-        wanted = grammars(request.tools, rules, self._form, self._tokenizer, self._tag_id)
+        wanted = grammars(request.tools, rules, self._form, self._tags, self._tag_id)
         if request.token_limits.allowed_token_ids:
             wanted = [grammar.with_any_spelling() for grammar in wanted]
         position = Position([Matcher.of(grammar, vocabulary.index) for grammar in wanted], Budget())

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from triptych_common.errors import InvalidRequest
+from triptych_llm.structured_output.calls import TAGGED, CallFormat
+from triptych_llm.structured_output.lark import Tags
 
 WHITESPACE_PARAM = "response_format.whitespace_pattern"
 
@@ -25,6 +27,8 @@ class Constraint(NamedTuple):
     texts: tuple[str, ...]
     param: str
     json_options: JsonOptions = JsonOptions()
+    call_format: CallFormat = TAGGED  # This and the tags say how arguments are written.
+    tags: Tags = Tags()
 
     @property
     def characters(self) -> int:

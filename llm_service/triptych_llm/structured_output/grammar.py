@@ -1,20 +1,19 @@
 """What a request lets its answer be, as llguidance's grammars."""
 
-import json
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from triptych_common.errors import InvalidRequest, quoted
 from triptych_llm.request import Request, Tool, Tools, require
-from triptych_llm.structured_output.call_format import BARE_LEAD, CallFormat
+from triptych_llm.structured_output.calls import CallFormat
+from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
 from triptych_llm.structured_output.constraint import WHITESPACE_PARAM, Constraint, JsonOptions, Rule, Suspect
 from triptych_llm.structured_output.json_text import MAX_CHARS, check_schema_size
-from triptych_llm.structured_output.lark import ANY_TEXT, ON_ONE_LINE, json_rule
+from triptych_llm.structured_output.lark import ANY_TEXT, Tags, text_without
 from triptych_llm.structured_output.schema import patterns
-from triptych_llm.tokenizer import Tokenizer
 
 _FORMAT_PARAM = "response_format"
-_ANY_ARGUMENTS = Rule(json_rule({"type": "object"}, ON_ONE_LINE))
 
 
 class Grammar(NamedTuple):
@@ -37,12 +36,15 @@ def needs_grammar(request: Request) -> bool:
     return request.response_format is not None or any(enforced or tool.strict for tool in tools.allowed)
 
 
-def constraints(request: Request) -> tuple[Constraint, ...]:
+def constraints(request: Request, form: CallFormat, tags: Tags) -> tuple[Constraint, ...]:
     """All that the caller wrote and the answer must keep to. Each has a `param` of its own."""
     tools = request.tools
     is_required = tools.mode == "required"
     enforced = [tool for tool in tools.allowed if tool.strict or is_required]
-    result = [Constraint("arguments", (tool.parameters or "{}",), _param(tool)) for tool in enforced]
+    result = [
+        Constraint("arguments", (tool.parameters or "{}",), _param(tool), call_format=form, tags=tags)
+        for tool in enforced
+    ]
     if (output := request.response_format) and not is_required:
         whitespace = output.whitespace_pattern or ""
         require(len(whitespace) <= patterns.MAX_CHARS, WHITESPACE_PARAM, f"at most {patterns.MAX_CHARS} characters")
@@ -63,7 +65,7 @@ def constraints(request: Request) -> tuple[Constraint, ...]:
 
 
 def grammars(
-    tools: Tools, rules: Mapping[str, Rule], form: CallFormat, tokenizer: Tokenizer, tag_id: Callable[[str], int | None]
+    tools: Tools, rules: Mapping[str, Rule], form: CallFormat, tags: Tags, tag_id: Callable[[str], int | None]
 ) -> list[Grammar]:
     """The grammars of which the answer must match one. A single lexer could not tell an object from a bare call.
 
@@ -73,8 +75,8 @@ def grammars(
     output = rules.get(_FORMAT_PARAM)
     result = [_format_grammar(output, tag_id)] if output else []
     if tools.allowed:
-        arguments = {tool.name: rules.get(_param(tool), _ANY_ARGUMENTS) for tool in tools.allowed}
-        calls = _calls(arguments, form, tokenizer, tools.single_call, or_text=tools.mode == "auto" and not output)
+        arguments = {tool.name: rules.get(_param(tool)) or _any_arguments(form, tags) for tool in tools.allowed}
+        calls = _calls(arguments, form, tags, tools.single_call, or_text=tools.mode == "auto" and not output)
         suspects = (
             each._replace(keys=(name, *each.keys)) for name, rule in arguments.items() for each in rule.suspects
         )
@@ -94,32 +96,34 @@ def _format_grammar(rule: Rule, tag_id: Callable[[str], int | None]) -> Grammar:
     return Grammar(f"start: {rule.body}", _FORMAT_PARAM, rule.suspects, tag_ids)
 
 
+@functools.cache
+def _any_arguments(form: CallFormat, tags: Tags) -> Rule:
+    return Rule(form.arguments_rule({"type": ["object"]}, ParameterTypes(), tags))
+
+
 def _param(tool: Tool) -> str:
     return f"{tool.param}.parameters"
 
 
-def _calls(
-    arguments: Mapping[str, Rule], form: CallFormat, tokenizer: Tokenizer, single_call: bool, or_text: bool
-) -> str:
-    def tag(text: str) -> str:
-        token = tokenizer.control_id(text)
-        return f"<[{token}]>" if token is not None else json.dumps(text) if text else ""
-
-    opener = tag(form.opener)
-    spelled = json.dumps(form.opener)
-    more = "" if single_call else f"({json.dumps(form.separator)} {opener} call)*"
+def _calls(arguments: Mapping[str, Rule], form: CallFormat, tags: Tags, single_call: bool, or_text: bool) -> str:
+    bodies = {body: f"arguments{i}" for i, body in enumerate(dict.fromkeys(rule.body for rule in arguments.values()))}
     rules = [
-        f"calls: call {more}",
-        f"call: ({' | '.join(f'tool{i}' for i in range(len(arguments)))}) {tag('}' + form.gap)} {tag(form.closer)}",
-        *(f"tool{i}: {tag(form.head(name))} {rule.body}" for i, (name, rule) in enumerate(arguments.items())),
+        f"calls: {form.calls_rule('call', tags, single_call)}",
+        f"call: {' | '.join(f'tool{i}' for i in range(len(arguments)))}",
+        *(
+            f"tool{i}: {form.call_rule(name, bodies[rule.body], tags)}"
+            for i, (name, rule) in enumerate(arguments.items())
+        ),
+        *(f"{name}: {body}" for body, name in bodies.items()),
     ]
+    opener = tags(form.opener)
     if not form.opener:
-        lead = "" if tokenizer.control_id(BARE_LEAD) is None else tag(BARE_LEAD) + "?"
+        lead = tags(form.lead) + "?" if tags.is_token(form.lead) else ""
         rules += [f"start: {lead} calls" + " | TEXT" * or_text, r"TEXT: /\s*([^{\s](?s:.*))?/"]
     elif not or_text:
         rules += [f"start: {opener} calls"]
-    elif opener == spelled:
-        rules += ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", f"TEXT: {ANY_TEXT}"]
+    elif tags.is_token(form.opener):
+        rules += [f"start: TEXT ({opener} calls)?", f"TEXT: {text_without([form.opener])}"]
     else:
-        rules += [f"start: TEXT ({opener} calls)?", f"TEXT: {ANY_TEXT} & ~({ANY_TEXT} {spelled} {ANY_TEXT})"]
+        rules += ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", f"TEXT: {ANY_TEXT}"]
     return "\n".join(rules)

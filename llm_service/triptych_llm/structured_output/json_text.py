@@ -13,6 +13,24 @@ _SCHEMA = f"a JSON object of at most 1 MiB that nests at most {MAX_DEPTH} deep"
 _NO_PARAMETERS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
 
+class JsonNesting:
+    """Follows the braces and strings of JSON."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.in_string = False
+        self._escaped = False
+
+    def add(self, char: str) -> None:
+        if self.in_string:
+            self.in_string = self._escaped or char != '"'
+            self._escaped = char == "\\" and not self._escaped
+        elif char == '"':
+            self.in_string = True
+        elif char in "{}":
+            self.depth += 1 if char == "{" else -1
+
+
 def read_object(text: str) -> dict[str, Any] | None:
     """None if it is not a JSON object, or nests too deeply."""
     try:

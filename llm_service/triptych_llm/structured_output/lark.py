@@ -2,6 +2,9 @@
 
 import functools
 import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -24,6 +27,31 @@ _LIMITS = LLParserLimits(
 )
 
 
+@dataclass(frozen=True)
+class Tags:
+    """Writes markup for one model: as its token where it has one, and otherwise as text."""
+
+    token_ids: tuple[tuple[str, int], ...] = ()  # By spelling.
+
+    def __call__(self, text: str) -> str:
+        if self.is_token(text):
+            return f"<[{dict(self.token_ids)[text]}]>"
+        return json.dumps(text) if text else ""
+
+    def is_token(self, text: str) -> bool:
+        return text in dict(self.token_ids)
+
+
+def without_token_ids(body: str) -> str:
+    """A rule that `Tags` helped to write, as `error_of` takes it."""
+    return re.sub(r"<\[\d+\]>", A_TOKEN, body)
+
+
+def text_without(texts: Sequence[str]) -> str:
+    """A lexeme for any text that contains none of these."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(json.dumps, texts))}) {ANY_TEXT})"
+
+
 def json_rule(schema: dict[str, Any], spacing: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': spacing})}"
 
@@ -43,6 +71,17 @@ def error_of(body: str) -> str:
     matcher = new_matcher(_bytes(), f"start: {body}")
     matcher.compute_bitmask()  # It shows a grammar that nothing matches.
     return matcher.get_error()
+
+
+def matching(body: str, texts: Sequence[str]) -> set[str]:
+    """Those of the texts that a rule or a lexeme allows. Only the trial's process may ask."""
+    matcher = new_matcher(_bytes(), f"start: {body}" if body.startswith("%") else f"start: LEXEME\nLEXEME: {body}")
+
+    def matches(text: bytes) -> bool:
+        own = matcher.deep_copy()
+        return own.try_consume_tokens(list(text)) == len(text) and own.is_accepting()
+
+    return {text for text in texts if matches(text.encode())}
 
 
 @functools.cache

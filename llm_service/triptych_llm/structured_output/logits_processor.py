@@ -62,7 +62,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         matching = [each for each in self.position.matchers if each.consume(token_id)]
         if not matching:
             self.check()
-            raise self._failure("cannot be continued")
+            raise self.failure("cannot be continued")
         self.token_ids.append(token_id)
         self.position = Position(matching, self.position.budget)
         return all(matcher.is_complete for matcher in matching)
@@ -70,13 +70,13 @@ class GrammarLogitsProcessor(LogitsProcessor):
     def check(self) -> None:
         """Raises an InvalidRequest if the grammars could not be followed this far."""
         if self.position.budget.is_spent:
-            raise self._failure("is too complex: following it takes too much time")
+            raise self.failure("is too complex: following it takes too much time")
         for matcher in self.position.matchers:
             if error := matcher.error:
                 is_dead_end = "NoExtension" in error
-                raise self._failure("cannot be continued" if is_dead_end else "is too complex to follow")
+                raise self.failure("cannot be continued" if is_dead_end else "is too complex to follow")
 
-    def _failure(self, problem: str) -> InvalidRequest:
+    def failure(self, problem: str) -> InvalidRequest:
         """Says where the answer stands, and what the caller wrote for that place. llguidance's own words stay out."""
         answer = self.vocabulary.index.decode_str(self.token_ids)
         where = f"after {answer[-_QUOTED_CHARS:]!r}" if answer else "at the answer's start"

@@ -49,6 +49,10 @@ class Position:
     budget: Budget
     mask: bytes | None = None  # A bit for each token that any of them allows next, once that is known.
 
+    def allows(self, token_id: int) -> bool:
+        """By its mask. Without one, the budget is spent, and any token is taken and then fails."""
+        return self.mask is None or bool(self.mask[token_id // 8] >> token_id % 8 & 1)
+
     def compute_mask(self) -> None:
         masks = [matcher.compute_bitmask() for matcher in self.matchers]
         if len(masks) > 1:

@@ -34,7 +34,9 @@ def make_rule(constraint: Constraint) -> Rule:
             case "json_schema":
                 return schema_rule.value_rule(read_schema(text, param), constraint.json_options, param)
             case "arguments":
-                return schema_rule.arguments_rule(read_schema(text, param), param)
+                return schema_rule.arguments_rule(
+                    read_schema(text, param), constraint.call_format, constraint.tags, param
+                )
             case "grammar":
                 return _with_tags(_grammar_rule(text.removeprefix("\ufeff"), constraint), text)
             case "structural_tag":

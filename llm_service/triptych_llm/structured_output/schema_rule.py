@@ -5,12 +5,22 @@ import re
 from collections.abc import Iterator
 
 from triptych_common.errors import InvalidRequest, quoted
+from triptych_llm.structured_output.calls import CallFormat
+from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
 from triptych_llm.structured_output.constraint import WHITESPACE_PARAM, JsonOptions, Rule, Suspect
-from triptych_llm.structured_output.lark import COMPACT, INDENTED, ON_ONE_LINE, error_of, json_rule
+from triptych_llm.structured_output.lark import (
+    COMPACT,
+    INDENTED,
+    ON_ONE_LINE,
+    Tags,
+    error_of,
+    json_rule,
+    without_token_ids,
+)
 from triptych_llm.structured_output.regex_lexeme import as_lexeme, lexeme_problem
 from triptych_llm.structured_output.schema import reader
-from triptych_llm.structured_output.schema.diagnosis import diagnose
-from triptych_llm.structured_output.schema.node import Json, Node, shortened
+from triptych_llm.structured_output.schema.diagnosis import diagnose, pattern_problem
+from triptych_llm.structured_output.schema.node import Json, Node, SchemaError, shortened
 from triptych_llm.structured_output.schema.writer import WrittenSchema
 
 _MANY = 32  # Entries or characters, from which a keyword other than a pattern is a suspect.
@@ -30,15 +40,21 @@ def value_rule(document: Json, options: JsonOptions, param: str) -> Rule:
         spacing = COMPACT
     elif options.whitespace_pattern is not None:
         spacing = {"whitespace_pattern": _checked_whitespace(options.whitespace_pattern)}
-    return _rule(reader.read(document, closes_objects=options.disable_additional_properties), spacing, param)
+    root = reader.read(document, closes_objects=options.disable_additional_properties)
+    schema, suspects = _checked(root, spacing, param)
+    return Rule(json_rule(schema, spacing), suspects)
 
 
-def arguments_rule(document: Json, param: str) -> Rule:
+def arguments_rule(document: Json, form: CallFormat, tags: Tags, param: str) -> Rule:
     """Arguments are an object. A tool that declares none, and does not say that it takes others, gets none."""
     root = reader.read(document)
     is_silent = all(key == "type" or (key in ("properties", "required") and not value) for key, value in root.items())
     closed = {"additionalProperties": False} if is_silent else {}
-    return _rule(Node(root.place, root | {"type": ["object"]} | closed), ON_ONE_LINE, param)
+    schema, suspects = _checked(Node(root.place, root | {"type": ["object"]} | closed), ON_ONE_LINE, param)
+    body = form.arguments_rule(schema, ParameterTypes.of(document), tags)
+    if body != json_rule(schema, ON_ONE_LINE) and (error := error_of(without_token_ids(body))):
+        raise SchemaError(f"In this model's markup for calls, the schema {pattern_problem(error)}.")
+    return Rule(body, suspects)
 
 
 @functools.cache  # A grammar may have many schemas.
@@ -54,7 +70,8 @@ def _checked_whitespace(pattern: str) -> str:
     return narrowed
 
 
-def _rule(root: Node, spacing: Json, param: str) -> Rule:
+def _checked(root: Node, spacing: Json, param: str) -> tuple[Json, tuple[Suspect, ...]]:
+    """The schema as llguidance takes it."""
     schema = WrittenSchema(root)
 
     def check(keywords: Json) -> str:
@@ -64,7 +81,7 @@ def _rule(root: Node, spacing: Json, param: str) -> Rule:
     if error := check(whole):
         raise diagnose(schema, error, check)
     by_size = sorted(_suspects(schema, param), reverse=True)[:_MAX_SUSPECTS]
-    return Rule(json_rule(whole, spacing), tuple(suspect for _, suspect in by_size))
+    return whole, tuple(suspect for _, suspect in by_size)
 
 
 def _suspects(schema: WrittenSchema, param: str) -> Iterator[tuple[int, Suspect]]:

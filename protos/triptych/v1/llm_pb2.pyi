@@ -194,6 +194,7 @@ class GenerateRequest(google.protobuf.message.Message):
     RETURN_TOKEN_IDS_FIELD_NUMBER: builtins.int
     RETURN_PROMPT_TEXT_FIELD_NUMBER: builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    SPLIT_REASONING_FIELD_NUMBER: builtins.int
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means the first of them. An adapter is chosen
     by its name.
@@ -253,6 +254,11 @@ class GenerateRequest(google.protobuf.message.Message):
     skip_special_tokens: builtins.bool
     """Whether Delta.text leaves out control tokens. Default true. Stop strings match only the text that
     is left. A call's markup is never in it.
+    """
+    split_reasoning: builtins.bool
+    """Sends a model's thinking as Delta.reasoning. Formats, calls and stop strings then apply only to the
+    answer after it. Otherwise the thinking is in Delta.text, and a format binds from the first token.
+    It has no effect on a `prompt`, or where a grammar or a stop string itself names a marker of thinking.
     """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
@@ -317,9 +323,10 @@ class GenerateRequest(google.protobuf.message.Message):
         return_token_ids: builtins.bool = ...,
         return_prompt_text: builtins.bool = ...,
         skip_special_tokens: builtins.bool | None = ...,
+        split_reasoning: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "response_format", b"response_format", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
     @typing.overload
@@ -531,12 +538,17 @@ class Message(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     """Its author."""
     name: builtins.str
     """The author's name, for templates that use one."""
     tool_call_id: builtins.str
     """Of ROLE_TOOL: the call that it answers. Results reach the model in the order of their calls."""
+    reasoning: builtins.str
+    """Of ROLE_ASSISTANT: what it thought first. The chat template decides whether the model sees it again.
+    With `continue_final_message` and no content, the answer continues it.
+    """
     @property
     def content(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """Its parts, which keep their order."""
@@ -553,8 +565,9 @@ class Message(google.protobuf.message.Message):
         name: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -888,12 +901,15 @@ class Accepted(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROMPT_TEXT_FIELD_NUMBER: builtins.int
+    SPLITS_REASONING_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """GenerateRequest.request_id, or the one made up for it."""
     model: builtins.str
     """The served name of the model that answers."""
     prompt_text: builtins.str
     """If asked for: the text of those tokens, with control tokens spelled out."""
+    splits_reasoning: builtins.bool
+    """Whether the model can think, and GenerateRequest.split_reasoning takes effect."""
     @property
     def usage(self) -> global___Usage:
         """The prompt's usage. Its cached_tokens is not known yet, and is zero."""
@@ -910,9 +926,10 @@ class Accepted(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_text: builtins.str = ...,
+        splits_reasoning: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "splits_reasoning", b"splits_reasoning", "usage", b"usage"]) -> None: ...
 
 global___Accepted = Accepted
 
@@ -932,6 +949,8 @@ class Delta(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     STOP_STRING_FIELD_NUMBER: builtins.int
     STOP_TOKEN_ID_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Which choice it continues, from 0."""
     text: builtins.str
@@ -946,6 +965,10 @@ class Delta(google.protobuf.message.Message):
     """One of Stopping.stop."""
     stop_token_id: builtins.int
     """One of Stopping.stop_token_ids."""
+    reasoning: builtins.str
+    """With `split_reasoning`: more of the thinking, without its markers. All of it comes before any `text`."""
+    reasoning_tokens: builtins.int
+    """How many of this choice's tokens so far are thinking or its markers. They are its first."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens generated since the last delta of this choice."""
@@ -975,9 +998,11 @@ class Delta(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         stop_string: builtins.str = ...,
         stop_token_id: builtins.int = ...,
+        reasoning: builtins.str = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "reasoning", b"reasoning", "reasoning_tokens", b"reasoning_tokens", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["stop_reason", b"stop_reason"]) -> typing.Literal["stop_string", "stop_token_id"] | None: ...
 
 global___Delta = Delta
@@ -1140,6 +1165,7 @@ class Usage(google.protobuf.message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_DETAILS_FIELD_NUMBER: builtins.int
+    COMPLETION_TOKENS_DETAILS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """text_tokens + encoder_tokens."""
     completion_tokens: builtins.int
@@ -1150,6 +1176,10 @@ class Usage(google.protobuf.message.Message):
     def prompt_tokens_details(self) -> global___PromptUsage:
         """The parts of prompt_tokens."""
 
+    @property
+    def completion_tokens_details(self) -> global___CompletionUsage:
+        """Parts of completion_tokens. Unset if they are all zero."""
+
     def __init__(
         self,
         *,
@@ -1157,11 +1187,30 @@ class Usage(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         total_tokens: builtins.int = ...,
         prompt_tokens_details: global___PromptUsage | None = ...,
+        completion_tokens_details: global___CompletionUsage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["prompt_tokens_details", b"prompt_tokens_details"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "prompt_tokens_details", b"prompt_tokens_details", "total_tokens", b"total_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["completion_tokens_details", b"completion_tokens_details", "prompt_tokens_details", b"prompt_tokens_details"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "completion_tokens_details", b"completion_tokens_details", "prompt_tokens", b"prompt_tokens", "prompt_tokens_details", b"prompt_tokens_details", "total_tokens", b"total_tokens"]) -> None: ...
 
 global___Usage = Usage
+
+@typing.final
+class CompletionUsage(google.protobuf.message.Message):
+    """Generated tokens by their use."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    reasoning_tokens: builtins.int
+    """Thinking, with its markers."""
+    def __init__(
+        self,
+        *,
+        reasoning_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reasoning_tokens", b"reasoning_tokens"]) -> None: ...
+
+global___CompletionUsage = CompletionUsage
 
 @typing.final
 class PromptUsage(google.protobuf.message.Message):

@@ -3,7 +3,7 @@
 IGNORED = {
     "no code from a checkpoint is run, and the supported models need none": "trust-remote-code code-revision=",
     "tool calls are always on": "enable-auto-tool-choice",
-    "the format of calls is read from the chat template": "tool-call-parser=",
+    "thinking is always split from the answer": "enable-reasoning",
     "the format of content is read from the chat template": "chat-template-content-format=",
     "media always keeps its place among the text": "interleave-mm-strings",
     "a request may always set them, within the server's limits": "trust-request-mm-kwargs",

@@ -26,8 +26,8 @@ REFUSED = {
     "models generate or transcribe, and none embeds or classifies": """
         task=auto|generate|transcription runner=auto|generate convert=auto|none pooler-config=
         override-pooler-config=""",
-    "thinking is not split from the answer; leave it out, and it stays in `content`": """
-        reasoning-parser= enable-reasoning reasoning-config= reasoning-effort-map=""",
+    "thinking has the model's own markers, and `reasoning_effort` goes to its template as it is": """
+        reasoning-config= reasoning-effort-map=""",
     "no plugin is loaded": """
         middleware= logits-processors=… logits-processor-pattern= io-processor-plugin= tool-parser-plugin= tool-server=
         reasoning-parser-plugin= model-class-overrides= worker-cls=auto worker-extension-cls= scheduler-cls=

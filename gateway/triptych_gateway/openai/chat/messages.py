@@ -91,6 +91,10 @@ class ToolCall(BaseModel):
     function: FunctionCall
 
 
+# Other servers return their thinking as objects, which no template can read.
+Thinking = Annotated[str | None, BeforeValidator(lambda value: value if isinstance(value, str) else None)]
+
+
 class Message(SpellChecked):
     """One turn of a conversation."""
 
@@ -106,6 +110,8 @@ class Message(SpellChecked):
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: Thinking = Field(default=None, description="An assistant's thinking, for the chat template.")
+    reasoning_content: Thinking = Field(default=None, description="The older name of `reasoning`.")
     function_call: Annotated[FunctionCall | None, BeforeValidator(lambda call: call or None)] = Field(
         default=None, description="The older form of `tool_calls`. The role `function` gives its result."
     )

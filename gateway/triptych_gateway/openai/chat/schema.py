@@ -57,6 +57,7 @@ class ChatRequest(RenderingFields, ChoicesRequest):
 
     messages: Messages
     max_completion_tokens: Positive | None = None
+    include_reasoning: bool | None = Field(None, description="`false` leaves the thinking out of the reply.")
     logprobs: bool | None = None
     top_logprobs: Count | None = None
     tools: Many[Tool] | None = None

@@ -48,6 +48,7 @@ def chat_request(chat: ChatRequest, request_id: str) -> tuple[pb.GenerateRequest
     request = shared_fields(chat, request_id, (chat.top_logprobs or 0) if chat.logprobs else None)
     if chat.max_completion_tokens:
         request.stopping.max_tokens = chat.max_completion_tokens
+    request.split_reasoning = True
     _add_rendering(request, chat)
     _add_tools(request, chat)
     sources = [
@@ -109,6 +110,8 @@ def _add_message(request: pb.GenerateRequest, message: Message, param: str) -> l
     if message.role == "function" and not message.name:
         raise InvalidRequest(f"{param} needs the function's `name`.", f"{param}.name")
     added = request.messages.add(role=_ROLES[message.role], name=message.name, tool_call_id=message.tool_call_id)
+    if message.role == "assistant":
+        added.reasoning = message.reasoning or message.reasoning_content or ""
     for call in message.tool_calls or ():
         added.tool_calls.add(id=call.id, name=call.function.name, arguments=as_text(call.function.arguments))
     if message.function_call or message.role == "function":

@@ -92,7 +92,8 @@ class ChoicesReply(ABC):
                     for block in self._first_chunks(range(num_started, num_started + self._n)):
                         yield block
                     num_started += self._n
-                if delta.text or delta.tool_calls or delta.logprobs or (self._wants_token_ids and delta.token_ids):
+                has_output = delta.text or delta.reasoning or delta.tool_calls or delta.logprobs
+                if has_output or (self._wants_token_ids and delta.token_ids):
                     yield sse_event(self._chunk(self._choice(delta.index, self._chunk_fields(delta), [delta])))
                 if delta.finish_reason:
                     last = self._chunk(self._choice(delta.index, self._chunk_fields(pb.Delta())) | self._ending(delta))

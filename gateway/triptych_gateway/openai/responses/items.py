@@ -2,16 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, model_validator
 
-from triptych_common.errors import InvalidRequest
+from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_common.rpc.wire import check_part_count
 from triptych_gateway.openai import spellings
 from triptych_gateway.openai.chat import messages as chat
 from triptych_gateway.openai.fields import Many
 from triptych_gateway.openai.spellings import SpellChecked
 
-_PART_FIELDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
+_PART_FIELDS = {"input_text": "text", "output_text": "text", "reasoning_text": "text", "input_image": "image_url"}
 MEDIA_ADVICE = 'send media in an item\'s `content`, as parts such as {"type": "input_image", "image_url": ...}'
 
 
@@ -22,7 +22,7 @@ class InputPart(SpellChecked):
         (*spellings.PART_FIELDS, "audio_url", "video_url"), MEDIA_ADVICE
     )
 
-    type: Literal["input_text", "output_text", "refusal", "input_image", "input_audio"]
+    type: Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image", "input_audio"]
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
@@ -51,31 +51,43 @@ def _as_parts(content: Any) -> Any:
 Content = Annotated[Many[InputPart] | None, BeforeValidator(_as_parts, str | Many[InputPart] | None)]
 
 
+class ReasoningSummary(BaseModel):
+    text: str
+
+
 class InputItem(SpellChecked):
-    """One item of the input: a message, a function call or a call's output."""
+    """One item of the input: a message, the assistant's thinking, a function call or a call's output."""
 
     advice = dict.fromkeys(spellings.MEDIA_FIELDS, MEDIA_ADVICE)
 
-    type: Literal["message", "function_call", "function_call_output"] = "message"
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
     output: Content = None
+    summary: Many[ReasoningSummary] | None = None
+    encrypted_content: str | None = None
     status: str | None = None
 
     @property
     def content_field(self) -> str:
-        return "content" if self.type == "message" else "output"
+        return "output" if self.type == "function_call_output" else "content"
 
     @property
     def is_assistants(self) -> bool:
-        return self.type == "function_call" or (self.type == "message" and self.role == "assistant")
+        return self.type in ("reasoning", "function_call") or (self.type == "message" and self.role == "assistant")
 
     @property
     def is_unfinished_answer(self) -> bool:
-        return self.type == "message" and self.role == "assistant" and self.status in ("in_progress", "incomplete")
+        return self.is_assistants and self.type != "function_call" and self.status in ("in_progress", "incomplete")
+
+    def continues(self, earlier: "InputItem") -> bool:
+        """Whether it belongs to the same assistant's message as the item before it."""
+        if self.type == "function_call":
+            return earlier.is_assistants
+        return self.is_assistants and earlier.type == "reasoning"
 
     def as_chat(self, param: str) -> chat.Message:
         def needed(field: str) -> Any:
@@ -86,16 +98,30 @@ class InputItem(SpellChecked):
         if self.type == "function_call":
             function = chat.FunctionCall(name=needed("name"), arguments=self.arguments)
             return chat.Message(role="assistant", tool_calls=[chat.ToolCall(id=self.call_id, function=function)])
+        if self.type == "reasoning":
+            return chat.Message(role="assistant", reasoning=self._thinking(param))
         role: Any = needed("role") if self.type == "message" else "tool"
         field = self.content_field
         content = [part.as_chat(f"{param}.{field}[{i}]") for i, part in enumerate(needed(field))]
         return chat.Message(role=role, content=content, tool_call_id=self.call_id)
 
+    def _thinking(self, param: str) -> str:
+        """Its text, or else its summary."""
+        for index, part in enumerate(self.content or ()):
+            if part.text is None:
+                raise InvalidRequest("A part of a reasoning item needs `text`.", f"{param}.content[{index}].text")
+        texts = [part.text or "" for part in self.content or self.summary or ()]
+        if self.encrypted_content and not texts:
+            raise Unsupported(
+                "This server cannot read `encrypted_content`; leave the item out.", f"{param}.encrypted_content"
+            )
+        return "\n".join(texts)
+
 
 def _as_items(given: Any) -> Any:
     """Turns text into one item, and limits the number of parts before pydantic builds them."""
     if isinstance(given, list):
-        check_part_count(chat.count_parts(item, ("content", "output")) for item in given)
+        check_part_count(chat.count_parts(item, ("content", "output", "summary")) for item in given)
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 

@@ -12,6 +12,7 @@ from triptych_gateway.openai.logprobs import LogprobsArray, token_text
 from triptych_gateway.openai.reports import fields_json, report_json
 from triptych_gateway.openai.responses.schema import ResponsesRequest
 from triptych_gateway.openai.sse import event_blocks
+from triptych_gateway.openai.thinking import ThinkingCounter
 from triptych_gateway.openai.turns import EVENTS_PER_TURN, taking_turns
 from triptych_gateway.openai.types import GenerateStream, Json
 
@@ -25,7 +26,7 @@ def _usage_json(usage: pb.Usage) -> Json:
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": fields_json(usage.prompt_tokens_details) | {"cache_write_tokens": 0},
         "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": fields_json(usage.completion_tokens_details),
         "total_tokens": usage.total_tokens,
     }
 
@@ -41,6 +42,9 @@ class ResponsesReply:
         self._fetch_ms = fetch_ms
         self._output: list[Json] = []
         self._logprobs: list[pb.TokenLogprobs] = []  # Of tokens whose text has not come yet.
+        self._thinking = ThinkingCounter()
+        self._shows_reasoning = body.include_reasoning is not False
+        self._splits_reasoning = accepted.splits_reasoning
         self._numbers = itertools.count()
         self._response: Json = {
             "id": body.request_id or f"resp_{accepted.request_id}",
@@ -86,8 +90,13 @@ class ResponsesReply:
                 yield event
 
     def _add(self, delta: pb.Delta) -> Iterator[Json]:
-        """Appends a delta's text and tool calls to the output, and yields the events that say so."""
-        self._logprobs += delta.logprobs
+        """Appends a delta's thinking, text and tool calls to the output, and yields the events that say so."""
+        self._keep_logprobs(delta)
+        if delta.reasoning and self._shows_reasoning:
+            if not self._output:
+                yield from self._open_reasoning()
+            self._output[-1]["content"][0]["text"] += delta.reasoning
+            yield self._event("reasoning_text.delta", content_index=0, delta=delta.reasoning)
         if delta.text:
             if not self._output or self._output[-1]["type"] != "message":
                 yield from self._open_message()
@@ -104,11 +113,27 @@ class ResponsesReply:
             self._output[-1]["arguments"] += piece.arguments
             yield self._event("function_call_arguments.delta", delta=piece.arguments)
 
+    def _keep_logprobs(self, delta: pb.Delta) -> None:
+        """Those of the thinking have no place, nor have those of the line breaks after it."""
+        if not self._splits_reasoning:
+            self._logprobs += delta.logprobs
+            return
+        answered = self._thinking.answer_logprobs(delta)
+        self._logprobs = [*answered] if len(answered) < len(delta.logprobs) else [*self._logprobs, *answered]
+        is_first_text = delta.text and not any(item["type"] == "message" for item in self._output)
+        while (
+            is_first_text
+            and delta.text[0] != "\n"
+            and self._logprobs
+            and not self._logprobs[0].chosen.text.strip(b"\n")
+        ):
+            del self._logprobs[0]
+
     def _end(self, finished: pb.Finished) -> Iterator[Json]:
         """Closes the last item, and yields the events that end the response."""
         cut_off = finished.choices[0].finish_reason == pb.FINISH_REASON_LENGTH
         status = "incomplete" if cut_off else "completed"
-        if not self._output:
+        if not self._output or (self._output[-1]["type"] == "reasoning" and not cut_off):
             yield from self._open_message()
         yield from self._close(status)
         self._response |= {"status": status, "usage": _usage_json(finished.usage)}
@@ -130,11 +155,21 @@ class ResponsesReply:
         self._output[-1]["content"].append(part)
         yield self._event("content_part.added", content_index=0, part=part)
 
+    def _open_reasoning(self) -> Iterator[Json]:
+        yield from self._open("rs", type="reasoning", summary=[], content=[])
+        part = {"type": "reasoning_text", "text": ""}
+        self._output[-1]["content"].append(part)
+        yield self._event("content_part.added", content_index=0, part=part)
+
     def _close(self, status: str) -> Iterator[Json]:
         item = self._output[-1]
         if item["type"] == "message":
             part = item["content"][0]
             yield self._event("output_text.done", content_index=0, text=part["text"], logprobs=part["logprobs"])
+            yield self._event("content_part.done", content_index=0, part=part)
+        elif item["type"] == "reasoning":
+            part = item["content"][0]
+            yield self._event("reasoning_text.done", content_index=0, text=part["text"])
             yield self._event("content_part.done", content_index=0, part=part)
         else:
             yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])

@@ -94,6 +94,7 @@ class ResponsesRequest(RenderingFields, GenerationRequest):
     include: Many[str] | None = Field(None, description="Only `message.output_text.logprobs` adds anything.")
     top_logprobs: Count | None = None
     reasoning: Reasoning | None = None
+    include_reasoning: bool | None = Field(None, description="`false` leaves the thinking out of the reply.")
     truncation: Literal["auto", "disabled"] | None = Field(None, description="`auto` cuts an input that does not fit.")
     metadata: Annotated[dict[str, str], FAIL_FAST] | None = None
 
@@ -151,39 +152,43 @@ class ResponsesRequest(RenderingFields, GenerationRequest):
         if not match:
             return _RENAMED.get(param, param)
         message_index, in_content, rest, _ = match.groups()
-        item_index = self._first_items()[int(message_index)]
-        if item_index is None:
+        indexes = self._items_by_message()[int(message_index)]
+        if not indexes:
             return "instructions"
+        item_index = next((index for index in indexes if self.input[index].type != "reasoning"), indexes[0])
         field = f".{self.input[item_index].content_field}" if in_content else ""
         return f"input[{item_index}]{field}{rest}"
 
-    def _first_items(self) -> list[int | None]:
-        """For each chat message, the index of the input item that it starts at, or None for `instructions`.
-
-        A function call is merged into the assistant message before it, if there is one.
-        """
-        indexes: list[int | None] = [None] if self.instructions else []
+    def _items_by_message(self) -> list[list[int]]:
+        """For each chat message, the indexes of the input items that make it up. `instructions` has none."""
+        groups: list[list[int]] = [[]] if self.instructions else []
         for index, item in enumerate(self.input):
-            if not (item.type == "function_call" and index and self.input[index - 1].is_assistants):
-                indexes.append(index)
-        return indexes
+            if not (index and item.continues(self.input[index - 1])):
+                groups.append([])
+            groups[-1].append(index)
+        return groups
 
     def _messages(self) -> list[chat.Message]:
-        messages = []
-        if self.instructions:
-            messages.append(chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)]))
-        first_items = set(self._first_items())
-        for index, item in enumerate(self.input):
-            message = item.as_chat(f"input[{index}]")
-            if index in first_items:
-                messages.append(message)
-            else:
-                messages[-1].tool_calls = messages[-1].tool_calls or []
-                messages[-1].tool_calls += message.tool_calls or []
-        return messages
+        instructions = chat.Message(role="system", content=[chat.Part(type="text", text=self.instructions)])
+        return [
+            _merged([self.input[index].as_chat(f"input[{index}]") for index in indexes]) if indexes else instructions
+            for indexes in self._items_by_message()
+        ]
 
     def _chat_tool_choice(self) -> chat_tools.ToolMode | chat_tools.Tool | chat_tools.SomeTools | None:
         if isinstance(choice := self.tool_choice, AllowedFunctions):
             allowed = chat_tools.AllowedTools(mode=choice.mode, tools=[tool.as_chat() for tool in choice.tools])
             return chat_tools.SomeTools(type="allowed_tools", allowed_tools=allowed)
         return choice.as_chat() if isinstance(choice, FunctionTool) else choice
+
+
+def _merged(pieces: list[chat.Message]) -> chat.Message:
+    """The thinking, the text and the calls of one message. At most one piece has content."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return chat.Message(
+        role="assistant",
+        reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning),
+        content=next((piece.content for piece in pieces if piece.content is not None), None),
+        tool_calls=[call for piece in pieces for call in piece.tool_calls or ()] or None,
+    )

@@ -31,7 +31,7 @@ function messagesOf(turns, kindOf) {
     if (turn.text || !content.length) content.push({ type: "text", text: turn.text });
     return [
       { role: "user", content },
-      { role: "assistant", content: turn.answer },
+      { role: "assistant", content: turn.answer, reasoning: turn.reasoning || undefined },
     ];
   });
   return messages.slice(0, -1);
@@ -73,7 +73,7 @@ export async function countMedia(model, turns, signal) {
   return new Map(files.map((file, i) => [file, media[i]]));
 }
 
-/** Yields `{text, tokens, timings, media, isCut}` for each chunk of the answer to the last of `turns`. */
+/** Yields `{reasoning, text, tokens, timings, media, isCut}` for each chunk of the answer to the last of `turns`. */
 export async function* chat(model, turns, signal) {
   const fields = {
     max_tokens: numberSetting("max_tokens"),
@@ -90,6 +90,7 @@ export async function* chat(model, turns, signal) {
     media,
   } of events(response)) {
     yield {
+      reasoning: choice?.delta.reasoning ?? "",
       text: choice?.delta.content ?? "",
       tokens: usage && {
         ...usage.prompt_tokens_details,

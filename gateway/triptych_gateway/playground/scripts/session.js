@@ -41,8 +41,8 @@ function snapshot(kept) {
   };
   const question = ({ text, attachments }) => ({ text, attachments: attachments.map(file) });
   const turn = (each) => {
-    const { modelName, transcribes, answer, cost, ending = "stopped", error } = each;
-    return { ...question(each), modelName, transcribes, answer, cost, ending, error };
+    const { modelName, transcribes, reasoning, answer, cost, ending = "stopped", error } = each;
+    return { ...question(each), modelName, transcribes, reasoning, answer, cost, ending, error };
   };
   return JSON.stringify({ settings: savedSettings(), draft: question(draft()), turns: allTurns().map(turn) });
 }

@@ -8,6 +8,13 @@ const TICK_MS = 250;
 
 export class Turn {
   #answerText = new Text();
+  #reasoningText = new Text();
+  #thinking = el(
+    "details",
+    { className: "thinking" },
+    el("summary", {}, "Thinking"),
+    el("div", { dir: "auto" }, this.#reasoningText),
+  );
   #progress = el("span", {});
   #status = el("div", { className: "status" });
   #figures;
@@ -17,16 +24,18 @@ export class Turn {
    * `ending` is undefined while the answer comes, and then "done", "cut", "stopped" or "failed".
    * `cost` gains the server's `tokens`, `timings` and `media` as they arrive.
    */
-  constructor({ text, attachments, modelName, transcribes, answer = "", cost = {} }) {
-    Object.assign(this, { text, attachments, modelName, transcribes, answer, cost });
+  constructor({ text, attachments, modelName, transcribes, reasoning = "", answer = "", cost = {} }) {
+    Object.assign(this, { text, attachments, modelName, transcribes, reasoning, answer, cost });
     this.#figures = el("div", { className: "files" });
     this.showFiles();
     this.#answerText.data = answer.trimStart();
+    this.#reasoningText.data = reasoning;
     const words = text && el("p", { dir: "auto" }, text);
     this.element = el(
       "article",
       {},
       el("div", { className: "question", role: "group", ariaLabel: "Question" }, this.#figures, words),
+      reasoning && this.#thinking,
       el("div", { className: "answer", role: "group", ariaLabel: "Answer", dir: "auto" }, this.#answerText),
       this.#status,
     );
@@ -43,7 +52,9 @@ export class Turn {
     const isEmpty = !this.answer.trim();
     switch (this.ending) {
       case "cut":
-        return "The answer reached its token limit.";
+        return isEmpty && this.reasoning
+          ? "The model was still thinking at its token limit."
+          : "The answer reached its token limit.";
       case "stopped":
         return `${isEmpty ? "Stopped before the answer began." : "Stopped."}${this.#consequence}`;
       case "failed":
@@ -80,16 +91,19 @@ export class Turn {
   }
 
   /** Takes in one event of the answer's stream. */
-  update({ text = "", tokens = this.cost.tokens, timings, media }) {
+  update({ reasoning = "", text = "", tokens = this.cost.tokens, timings, media }) {
+    if (reasoning && !this.reasoning) this.#answerText.parentNode.before(this.#thinking);
+    this.reasoning += reasoning;
+    this.#reasoningText.appendData(reasoning);
     this.answer += text;
     this.#answerText.appendData(this.#answerText.length ? text : text.trimStart());
     this.cost = { tokens, timings, media };
     this.showFiles();
     if (!tokens) return;
-    this.#progress.textContent =
-      this.answer || this.transcribes
-        ? `${this.transcribes ? "Transcribing" : "Writing"}, ${counted(tokens.output_tokens, "token")} so far…`
-        : `Waiting for the model to read ${counted(tokens.input_tokens, "token")}…`;
+    const activity = this.transcribes ? "Transcribing" : this.answer ? "Writing" : this.reasoning && "Thinking";
+    this.#progress.textContent = activity
+      ? `${activity}, ${counted(tokens.output_tokens, "token")} so far…`
+      : `Waiting for the model to read ${counted(tokens.input_tokens, "token")}…`;
   }
 
   /** Shows how the answer ended, with the `error` as text and with the `actions`, which are buttons. */

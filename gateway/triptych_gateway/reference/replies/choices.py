@@ -67,6 +67,8 @@ class AnswerToolCall(Described):
 class AnswerMessage(Described):
     role: Literal["assistant"]
     content: str | None
+    reasoning: NotRequired[str | None]
+    """What the model thought first. Only a model that can think has it."""
     refusal: None
     tool_calls: NotRequired[list[AnswerToolCall]]
     function_call: NotRequired[AnswerFunction]
@@ -107,6 +109,7 @@ class ToolCallDelta(Described):
 
 class MessageDelta(Described):
     role: NotRequired[Literal["assistant"]]
+    reasoning: NotRequired[str]
     content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCallDelta]]
     function_call: NotRequired[FunctionDelta]

@@ -23,6 +23,21 @@ class OutputMessage(Described):
     content: list[OutputText]
 
 
+class ReasoningText(Described):
+    type: Literal["reasoning_text"]
+    text: str
+
+
+class OutputReasoning(Described):
+    """What the model thought before its answer."""
+
+    type: Literal["reasoning"]
+    id: str
+    status: ItemStatus
+    summary: list[Any]
+    content: list[ReasoningText]
+
+
 class OutputFunctionCall(Described):
     type: Literal["function_call"]
     id: str
@@ -62,7 +77,7 @@ class Response(Described):
     created_at: int
     model: str
     status: Literal[ItemStatus, "failed"]
-    output: list[OutputMessage | OutputFunctionCall]
+    output: list[OutputReasoning | OutputMessage | OutputFunctionCall]
     usage: ResponseUsage | None
     media: NotRequired[list[MediaReport]]
     timings: NotRequired[Timings]
@@ -107,13 +122,13 @@ class ResponseStatusEvent(_Event):
 class OutputItemEvent(_Event):
     type: Literal["response.output_item.added", "response.output_item.done"]
     output_index: int
-    item: OutputMessage | OutputFunctionCall
+    item: OutputReasoning | OutputMessage | OutputFunctionCall
 
 
 class ContentPartEvent(_WithinItemEvent):
     type: Literal["response.content_part.added", "response.content_part.done"]
     content_index: int
-    part: OutputText
+    part: OutputText | ReasoningText
 
 
 class TextDeltaEvent(_WithinItemEvent):
@@ -128,6 +143,18 @@ class TextDoneEvent(_WithinItemEvent):
     content_index: int
     text: str
     logprobs: list[ChosenLogprob]
+
+
+class ReasoningDeltaEvent(_WithinItemEvent):
+    type: Literal["response.reasoning_text.delta"]
+    content_index: int
+    delta: str
+
+
+class ReasoningDoneEvent(_WithinItemEvent):
+    type: Literal["response.reasoning_text.done"]
+    content_index: int
+    text: str
 
 
 class ArgumentsDeltaEvent(_WithinItemEvent):
@@ -157,6 +184,8 @@ ResponseEvent = (
     | ContentPartEvent
     | TextDeltaEvent
     | TextDoneEvent
+    | ReasoningDeltaEvent
+    | ReasoningDoneEvent
     | ArgumentsDeltaEvent
     | ArgumentsDoneEvent
     | ResponseErrorEvent

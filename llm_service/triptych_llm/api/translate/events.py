@@ -51,12 +51,16 @@ class EventWriter:
             usage=self._usage,
             prompt_token_ids=accepted.prompt_token_ids,
             prompt_text=accepted.prompt_text,
+            splits_reasoning=accepted.splits_reasoning,
         )
 
     def _fill_delta(self, message: pb.Delta, delta: Delta) -> None:
         message.index = delta.index
         message.text = delta.text
         message.token_ids.extend(delta.token_ids)
+        if delta.num_reasoning_tokens:
+            message.reasoning = delta.reasoning
+            message.reasoning_tokens = delta.num_reasoning_tokens
         for call in delta.calls:
             message.tool_calls.add(**call._asdict())
         if delta.logprobs:
@@ -77,6 +81,8 @@ class EventWriter:
         message.completion_tokens = usage.completion_tokens
         message.total_tokens = message.prompt_tokens + usage.completion_tokens
         message.prompt_tokens_details.cached_tokens = usage.cached_tokens
+        if usage.reasoning_tokens:
+            message.completion_tokens_details.reasoning_tokens = usage.reasoning_tokens
 
 
 def _write_finished(finished: Finished) -> pb.Finished:
@@ -95,7 +101,10 @@ def _write_logprobs(positions: Iterable[Sequence[TokenLogprob]]) -> list[pb.Toke
 
 
 def write_usage(usage: Usage) -> pb.Usage:
-    return pb.Usage(**usage.as_dict())
+    message = pb.Usage(**usage.as_dict())
+    if not usage.reasoning_tokens:
+        message.ClearField("completion_tokens_details")  # An older caller would keep it as an unknown field.
+    return message
 
 
 def write_media(report: MediaReport) -> pb.MediaReport:

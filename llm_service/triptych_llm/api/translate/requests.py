@@ -90,6 +90,7 @@ def _read_output_options(request: pb.GenerateRequest) -> OutputOptions:
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
         return_token_ids=request.return_token_ids,
         return_prompt_text=request.return_prompt_text,
+        split_reasoning=request.split_reasoning,
     )
 
 
@@ -145,9 +146,10 @@ def _read_raw_prompt(prompt: pb.RawPrompt) -> str | tuple[int, ...]:
 def _read_message(message: pb.Message, param: str) -> Message:
     require(message.role in _ROLES, f"{param}.role", "system, user, assistant or tool")
     require(not message.tool_calls or message.role == pb.ROLE_ASSISTANT, f"{param}.tool_calls", "an assistant's")
+    require(not message.reasoning or message.role == pb.ROLE_ASSISTANT, f"{param}.reasoning", "an assistant's")
     calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
     parts = tuple(_read_part(part, f"{param}.content[{i}]") for i, part in enumerate(message.content))
-    return Message(_ROLES[message.role], parts, message.name, calls, message.tool_call_id)
+    return Message(_ROLES[message.role], parts, message.name, calls, message.tool_call_id, message.reasoning)
 
 
 def _read_part(part: pb.Part, param: str) -> str | MediaPart:

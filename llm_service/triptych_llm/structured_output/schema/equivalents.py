@@ -11,7 +11,34 @@ _IN_PLACE = _CONDITIONAL | {"$ref", "allOf"}
 _UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-V[0-9a-fA-F]{3}-[89abAB][0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"  # V: its version.
 _VERSIONED_UUID = re.compile("uuid([1-8])")
 
-FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")  # Built in.
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_DATE = f"((000[1-9]|00[1-9][0-9]|0[1-9][0-9]{{2}}|[1-9][0-9]{{3}})-({_DAY})|({_LEAP_YEAR})-02-29)"
+_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_MINUTE})"
+_CLOCK_SPAN = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_GROUP = "[0-9a-fA-F]{1,4}"
+_URI_CHAR = r"([a-zA-Z0-9._~!$&'()*+,;=:@-]|%[0-9a-fA-F]{2})"
+_URI_PATH = rf"\/\/({_LABEL}(\.{_LABEL})*(:[0-9]+)?)?(\/{_URI_CHAR}*)*|\/?({_URI_CHAR}+(\/{_URI_CHAR}*)*)?"
+_SHORT_IPV6 = "|".join(
+    (f"({_GROUP}:){{{before}}}" if before else ":") + f"((:{_GROUP}){{1,{7 - before}}}|:)" for before in range(7)
+)
+
+# Those that llguidance has built in for JSON. Each has a pattern for a string that stands outside JSON.
+FORMATS = {
+    "date-time": f"{_DATE}T{_TIME}",
+    "date": _DATE,
+    "time": _TIME,
+    "duration": f"P(([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({_CLOCK_SPAN})?|{_CLOCK_SPAN}|[0-9]+W)",
+    "email": rf"[a-zA-Z0-9_%+'-]+(\.[a-zA-Z0-9_%+'-]+)*@{_LABEL}(\.{_LABEL})*",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"({_GROUP}:){{7}}({_GROUP}|:)|{_SHORT_IPV6}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_URI_PATH})(\?({_URI_CHAR}|[\/?])*)?(#({_URI_CHAR}|[\/?])*)?",
+}
 
 
 def format_pattern(name: str) -> str | None:

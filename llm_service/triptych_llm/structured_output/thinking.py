@@ -1,0 +1,115 @@
+"""Lets an output think before its grammars bind it."""
+
+import copy
+import functools
+from collections.abc import Collection, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from triptych_llm.reasoning.parser import MAX_GAP, Markers, Phase, ReasoningParser
+from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Vocabulary
+from triptych_llm.tokenizer import Tokenizer
+from triptych_llm.worker.sampler import LogitsProcessor
+
+_LEAD = "\n"  # GLM writes it before the opener.
+
+
+class MarkupTokens:
+    """The tokens that spell the markup around a model's thinking. Making it reads the whole vocabulary."""
+
+    def __init__(self, markers: Markers, vocabulary: Vocabulary, tokenizer: Tokenizer, eos: Collection[int]) -> None:
+        self.eos_token_ids = sorted(eos)
+        self._markers = markers
+        self._index = vocabulary.index
+        self._tokenizer = tokenizer
+        form = markers.form
+        texts = {token_id: self.text(token_id) for token_id in range(tokenizer.size)}
+        spelled = MAX_GAP + (form.opener if markers.opener_id is None else "")
+        self._parts = {token_id: text for token_id, text in texts.items() if text and text in spelled}
+        closer_end = form.closer[-1] if markers.closer_id is None else None
+        self._past_end = {token_id: text for token_id, text in texts.items() if closer_end in set(text[:-1])}
+        self.overrunning = functools.cache(self._overrunning)
+
+    def text(self, token_id: int) -> str:
+        has_text = self._tokenizer.has_text(token_id)
+        return self._index.decode_bytes([token_id]).decode(errors="replace") if has_text else ""
+
+    def beginning(self, text: str) -> list[int]:
+        """Those with which a text of markup can begin."""
+        return [token_id for token_id, own in self._parts.items() if text.startswith(own)]
+
+    def opening(self, held: str) -> list[int]:
+        """Those that lead on to the opener, after an output's start that may be a part of it."""
+        opener = self._markers.form.opener
+        lead = "" if held else _LEAD
+        if self._markers.opener_id is not None:
+            return [*self.beginning(lead), self._markers.opener_id]
+        return self.beginning(lead + opener * bool(lead)) + self.beginning(opener.removeprefix(held.lstrip()))
+
+    def _overrunning(self, held: str) -> list[int]:
+        """Those that would finish a closer of plain text, and go on into the answer."""
+        closer = self._markers.form.closer
+        rests = {token_id: (held + text).partition(closer)[2] for token_id, text in self._past_end.items()}
+        return [token_id for token_id, rest in rests.items() if not MAX_GAP.startswith(rest)]
+
+
+class ThinkingLogitsProcessor(LogitsProcessor):
+    """Leaves the thinking free, and holds the answer to its grammars.
+
+    The output cannot end while it thinks, unless the grammars allow an empty answer.
+    """
+
+    def __init__(self, grammar: GrammarLogitsProcessor, parser: ReasoningParser, tokens: MarkupTokens) -> None:
+        """`parser` is at the output's start."""
+        self._answer = grammar  # It sees nothing before the answer.
+        self._parser = copy.copy(parser)
+        self._tokens = tokens
+        # While it is undecided whether the output thinks: the grammars if it does not, or None if it must.
+        self._direct: GrammarLogitsProcessor | None = grammar
+
+    @classmethod
+    def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
+        positions = [(each._direct or each._answer).position for each in processors]
+        allowed = processors[0]._answer.vocabulary.allowed(positions, logits.shape[1])
+        for processor, own in zip(processors, allowed, strict=True):
+            processor._allow_thinking(own)
+        logits.masked_fill_(~allowed.to(logits.device), -torch.inf)
+
+    def accept(self, token_id: int, logits: Tensor) -> bool:
+        parser = self._parser
+        if parser.phase is not Phase.ANSWER:
+            parser.add(token_id, self._tokens.text(token_id))
+        if parser.phase is Phase.UNDECIDED:
+            return self._accept_undecided(token_id, logits)
+        if parser.phase is not Phase.ANSWER:
+            self._direct = self._answer
+            return False
+        if self._direct is None:
+            raise self._answer.failure("cannot be continued")
+        return self._direct.accept(token_id, logits)
+
+    def _accept_undecided(self, token_id: int, logits: Tensor) -> bool:
+        if self._direct is None or not self._direct.position.allows(token_id):
+            self._direct = None
+            return False
+        if self._direct is self._answer:
+            self._direct = self._answer.copy()
+        return self._direct.accept(token_id, logits)
+
+    def _allow_thinking(self, allowed: Tensor) -> None:
+        """`allowed` has what the grammars allow, for each token of the vocabulary."""
+        parser = self._parser
+        tokens = self._tokens
+        if parser.phase is Phase.UNDECIDED:
+            if self._direct is None:
+                allowed[:] = False
+            allowed[tokens.opening(parser.held)] = True
+        elif parser.phase is Phase.GAP:
+            allowed[tokens.beginning(parser.gap)] = True
+        elif parser.phase.is_thinking:
+            may_end = allowed[tokens.eos_token_ids]
+            allowed[: self._answer.vocabulary.num_real_tokens] = True
+            allowed[tokens.eos_token_ids] = may_end
+            allowed[tokens.overrunning(parser.held.lstrip("\n"))] = False
