@@ -12,6 +12,7 @@ from support.pictures import noise
 from support.processes import free_ports
 from support.rest import CHAT, body, image, running_gateway
 from support.stack import running_llm
+from support.thinkers import THINKERS
 from triptych_common.errors import RequestError
 from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry.tracing import Tracer
@@ -35,9 +36,11 @@ async def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-async def others(tiny, brief_whisper):
+async def others(tiny, brief_whisper, tmp_path_factory):
     """The addresses of a model of each other kind, by its name."""
     folders = {"speech": brief_whisper} | {name: tiny(name) for name in ("smolvlm", "qwen2-vl", "qwen2-audio")}
+    plain = checkpoints.write_text_model(tmp_path_factory.mktemp("plain"), "llama")
+    folders["thinker"] = THINKERS["qwen"].write(plain, tmp_path_factory.mktemp("thinker") / "copy")
     async with contextlib.AsyncExitStack() as stack:
         services = {name: running_llm(folder, served_model_name=(name,)) for name, folder in folders.items()}
         yield {name: (await stack.enter_async_context(service)).address for name, service in services.items()}
@@ -144,6 +147,8 @@ def requests_with_every_field():
         ),
         (CHAT, chat | {"functions": [FUNCTION], "function_call": {"name": "ring"}, "max_tokens": 99}),
         (CHAT, chat | {"allowed_token_ids": [97], "stop_token_ids": [97]}),
+        (CHAT, body("a", model="thinker")),
+        (RESPONSES, {"model": "thinker", "input": "a", "max_output_tokens": 8, "temperature": 0}),
         (CHAT, body(image(noise(0), "low"), model="smolvlm", max_tokens=1)),
         (COMPLETIONS, vllms | {"model": "alias", "prompt": ["ab", "cd"], "max_tokens": 2, "echo": True, "logprobs": 1}),
         (RESPONSES, response | echoed | {"reasoning": {"effort": None}, "truncation": "auto"}),

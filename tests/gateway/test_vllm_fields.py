@@ -145,7 +145,6 @@ HINTS = {
     "prompt_cache_key": "k",
     "prompt_cache_retention": "24h",
     "prompt_cache_options": {"mode": "explicit"},
-    "include_reasoning": False,
     "spaces_between_special_tokens": False,
     "guided_decoding_backend": "outlines",
     "mm_payload": "none",
@@ -190,13 +189,13 @@ def test_a_text_completion_has_no_use_for_the_fields_of_templates_and_media():
     assert completion(fields) == completion({})
 
 
-@pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "task"])
+@pytest.mark.parametrize("field", [{"reasoning": {"text": "Hm."}}, {"reasoning_content": None}, {"task": "Hm."}])
 def test_an_agent_may_send_back_its_whole_message_with_a_calls_result(field):
     def turn(**fields):
         call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
         return {"messages": [*said()["messages"], call | fields, {"role": "tool", "tool_call_id": "1", "content": "b"}]}
 
-    assert chat(turn(**{field: "Hm."})) == chat(turn())
+    assert chat(turn(**field)) == chat(turn())
 
 
 @pytest.mark.parametrize(("translate", "tool"), [(chat, {"function": FUNCTION}), (response, FUNCTION)])

@@ -44,8 +44,8 @@ def config(tmp_path):
         (
             """Qwen/Qwen2.5-VL-7B-Instruct --port 8000 --host 0.0.0.0 --dtype bfloat16 --enable-auto-tool-choice
             --tool-call-parser hermes --limit-mm-per-prompt image=5,video=5""",
-            "--enable-auto-tool-choice --tool-call-parser",
-            {"limit_mm_per_prompt": {"image": 5, "video": 5}},
+            "--enable-auto-tool-choice",
+            {"limit_mm_per_prompt": {"image": 5, "video": 5}, "tool_call_parser": "hermes"},
         ),
         (
             """Qwen/Qwen3-VL-8B-Instruct --mm-encoder-tp-mode data --async-scheduling --mm-processor-cache-gb 0 -tp 1

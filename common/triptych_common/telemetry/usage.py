@@ -19,7 +19,7 @@ class Usage:
     media_tokens: Mapping[Modality, int] = field(default_factory=dict)
     cached_tokens: int = 0
     completion_tokens: int = 0
-    reasoning_tokens: int = 0  # They are among the completion's.
+    reasoning_tokens: int | None = None  # They are among the completion's. None unless the model can think.
 
     @property
     def encoder_tokens(self) -> int:
@@ -36,20 +36,22 @@ class Usage:
     def with_more(self, completion_tokens: int, reasoning_tokens: int = 0) -> "Usage":
         """It runs for every token, and `dataclasses.replace` takes twice as long."""
         generated = self.completion_tokens + completion_tokens
-        thought = self.reasoning_tokens + reasoning_tokens
+        thought = None if self.reasoning_tokens is None else self.reasoning_tokens + reasoning_tokens
         return Usage(self.text_tokens, self.media_tokens, self.cached_tokens, generated, thought)
 
     def as_dict(self) -> dict[str, Any]:
         """The counts, in the shape that every path shows."""
         media = {f"{modality}_tokens": self.media_tokens.get(modality, 0) for modality in Modality}
         totals = {"encoder_tokens": self.encoder_tokens, "cached_tokens": self.cached_tokens}
-        return {
+        counts: dict[str, Any] = {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.total_tokens,
             "prompt_tokens_details": {"text_tokens": self.text_tokens} | media | totals,
-            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
+        if self.reasoning_tokens is not None:
+            counts["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        return counts
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,14 @@ def fields_json(message: Any) -> Json:
     }
 
 
+def usage_json(usage: pb.Usage) -> Json:
+    """Only a model that can think has `completion_tokens_details`."""
+    fields = fields_json(usage)
+    if not usage.HasField("completion_tokens_details"):
+        del fields["completion_tokens_details"]
+    return fields
+
+
 def media_json(report: pb.MediaReport) -> Json:
     """One media item's entry in a reply: its tokens, its size as encoded, and the cache's outcome."""
     cache = {"cache": pb.CacheOutcome.Name(report.cache).removeprefix("CACHE_OUTCOME_").lower()} if report.cache else {}

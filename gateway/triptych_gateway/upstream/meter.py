@@ -24,6 +24,7 @@ class Meter:
         self._cached_tokens = 0
         self._completion_tokens = 0
         self._reasoning_tokens: dict[int, int] = {}  # By choice.
+        self._can_think = False
         self._started_at = time.perf_counter()
         self._accepted_at = 0.0
         self._first_token_at = 0.0
@@ -45,6 +46,7 @@ class Meter:
                 self._add_tokens(usage.completion_tokens - self._completion_tokens)
             case "accepted":
                 self._prompt = event.accepted.usage.prompt_tokens_details
+                self._can_think = isinstance(event, pb.GenerateResponse) and event.accepted.splits_reasoning
                 self._accepted_at = time.perf_counter()
             case "finished":
                 self.is_finished = True
@@ -53,8 +55,8 @@ class Meter:
         """The usage so far. Stages that cannot be seen from outside the replica have a time of zero."""
         now = time.perf_counter()
         media_tokens = {modality: getattr(self._prompt, f"{modality}_tokens") for modality in Modality}
-        usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens)
-        usage = usage.with_more(self._completion_tokens, sum(self._reasoning_tokens.values()))
+        thought = sum(self._reasoning_tokens.values()) if self._can_think else None
+        usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens, self._completion_tokens, thought)
         timings = Timings(
             preprocess_s=(self._accepted_at or now) - self._started_at,
             decode_s=self._last_token_at - self._first_token_at,

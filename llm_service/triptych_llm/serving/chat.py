@@ -98,7 +98,7 @@ class ChatService:
                 async with self._engine.generate(sequence, media, stats) as batches:
                     yield accepted
                     batch = await anext(batches)  # With the first token, all about the prompt is known.
-                    stats.update(prompt.usage(sequence.num_cached_tokens or 0))
+                    stats.update(self._prompt_usage(request, prompt, sequence))
                     if token_bytes and request.output_options.prompt_logprobs is not None:
                         for event in prompt_logprobs_events(prompt, sequence.prompt_scores, token_bytes):
                             yield event
@@ -109,7 +109,7 @@ class ChatService:
                             yield delta
                         batch = await anext(batches, [])
             finally:
-                stats.update(_final_usage(request, prompt, sequence))
+                stats.update(_final_usage(request, self._prompt_usage(request, prompt, sequence), sequence))
         timings = stats.close("length" if "length" in reasons.values() else "stop")
         reports = sent.in_own_order(request, _reports(prompt, media))
         yield Finished([reasons[choice] for choice in sorted(reasons)], stats.usage, reports, timings)
@@ -133,6 +133,10 @@ class ChatService:
             text = await self.lanes.run(request, lambda: self._model.tokenizer.spell(prompt.token_ids))
         token_ids = prompt.token_ids if options.return_token_ids else ()
         return Accepted(prompt.usage(), token_ids, text, splits_reasoning(request, self._chat.reasoning))
+
+    def _prompt_usage(self, request: Request, prompt: Prompt, sequence: SequenceState) -> Usage:
+        usage = prompt.usage(sequence.num_cached_tokens or 0)
+        return dataclasses.replace(usage, reasoning_tokens=0) if self._chat.reasoning and request.messages else usage
 
     async def _callable_tools(self, request: Request) -> Mapping[str, ParameterTypes]:
         """By name. Their schemas are read only for a format that needs them."""
@@ -167,12 +171,12 @@ def _deltas(
         yield delta
 
 
-def _final_usage(request: Request, prompt: Prompt, sequence: SequenceState) -> Usage:
+def _final_usage(request: Request, prompt_usage: Usage, sequence: SequenceState) -> Usage:
     """It counts tokens that a cancelled call never sent, but not those that `NoOutput` drops."""
     choices = [] if request.stopping.max_tokens == 0 else sequence.with_forks
     thought = sum(each.num_reasoning_tokens for each in choices)
     generated = sum(each.num_output_tokens for each in choices)
-    return prompt.usage(sequence.num_cached_tokens or 0).with_more(generated, thought)
+    return prompt_usage.with_more(generated, thought)
 
 
 def _reports(prompt: Prompt, media: MediaSession) -> list[MediaReport]:

@@ -1178,7 +1178,7 @@ class Usage(google.protobuf.message.Message):
 
     @property
     def completion_tokens_details(self) -> global___CompletionUsage:
-        """Parts of completion_tokens. Unset if they are all zero."""
+        """Parts of completion_tokens. Only in the answer to `messages`, from a model that can think."""
 
     def __init__(
         self,

@@ -29,7 +29,8 @@ def _numbers_schema(descriptor: Any) -> Json:
 
 def _described(descriptor: Any, description: str, **more_fields: Json) -> WithJsonSchema:
     properties = more_fields | _numbers_schema(descriptor)["properties"]
-    schema = {"type": "object", "description": description, "properties": properties, "required": list(properties)}
+    required = [name for name in properties if name != "completion_tokens_details"]  # Only a model that thinks has it.
+    schema = {"type": "object", "description": description, "properties": properties, "required": required}
     return WithJsonSchema(schema)
 
 

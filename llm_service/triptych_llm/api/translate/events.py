@@ -81,7 +81,7 @@ class EventWriter:
         message.completion_tokens = usage.completion_tokens
         message.total_tokens = message.prompt_tokens + usage.completion_tokens
         message.prompt_tokens_details.cached_tokens = usage.cached_tokens
-        if usage.reasoning_tokens:
+        if usage.reasoning_tokens is not None:
             message.completion_tokens_details.reasoning_tokens = usage.reasoning_tokens
 
 
@@ -101,10 +101,7 @@ def _write_logprobs(positions: Iterable[Sequence[TokenLogprob]]) -> list[pb.Toke
 
 
 def write_usage(usage: Usage) -> pb.Usage:
-    message = pb.Usage(**usage.as_dict())
-    if not usage.reasoning_tokens:
-        message.ClearField("completion_tokens_details")  # An older caller would keep it as an unknown field.
-    return message
+    return pb.Usage(**usage.as_dict())
 
 
 def write_media(report: MediaReport) -> pb.MediaReport:
