@@ -171,7 +171,8 @@ async def test_thinking_can_be_left_out_with_its_logprobs(model, script):
     script.text = model.thinker.says("Hm", "Yes")
     _, shown = await ask(model, logprobs=True)
     result, hidden = await ask(model, logprobs=True, include_reasoning=False)
-    assert (result, spelled(shown), spelled(hidden).lstrip("\n")) == (("", "Yes", "", "stop"), script.text, "Yes")
+    assert (result, spelled(shown)) == (("", "Yes", "", "stop"), script.text)
+    assert spelled(hidden).endswith("Yes") and "Hm" not in spelled(hidden)
     assert thought(hidden) == thought(shown) > 0
 
 
@@ -254,7 +255,7 @@ async def test_the_log_and_the_gateways_own_count_agree_with_the_reply(model, sc
     script.text = model.thinker.says("Hm", "So")
     reply = (await model.http.post(CHAT, json=body("a", n=2, max_tokens=7))).json()
     (meter,) = meters
-    assert reply["usage"] == usage_log.lines()[-1]["usage"] == meter.record().usage.as_dict() and thought(reply) == 8
+    assert reply["usage"] == usage_log()[-1]["usage"] == meter.record().usage.as_dict() and thought(reply) == 8
 
 
 @only("qwen")

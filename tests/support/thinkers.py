@@ -85,7 +85,8 @@ THINKERS = {
             "{{ raise_exception('Nine.') if m.role == 'tool' and m.tool_call_id | length != 9 }}"
             "{% for p in ([{'text': m.content}] if m.content is string else m.content) %}"
             "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}{% endfor %}",
-            "{{ raise_exception('Nine.') if c.id | length != 9 }}[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+            "{{ raise_exception('Nine.') if c.id | length != 9 }}"
+            "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
             reply="",
             off="",
         ),
