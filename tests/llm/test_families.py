@@ -122,7 +122,7 @@ async def test_a_checkpoint_that_transformers_saved_at_other_sizes(tiny, family,
 async def test_usage_is_the_same_on_every_path(tiny, family):
     folder, parts = tiny(family), media.prompt(family)
     async with running_llm(folder, enable_prefix_caching=False) as llm, rest.running_gateway(llm.address) as http:
-        direct = await llm.generate(request(*parts))
+        direct = await llm.generate(request(*parts, split_reasoning=True))
         whole = (await http.post(rest.CHAT, json=rest.body(*parts))).json()
         streamed = await http.post(
             rest.CHAT, json=rest.body(*parts, stream=True, stream_options={"include_usage": True})
