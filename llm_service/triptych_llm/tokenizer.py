@@ -14,6 +14,8 @@ from collections.abc import Container, Iterable, Sequence
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from triptych_llm.doctags import doctags_among
+
 _TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _PIECE_CHARS = 1 << 15
 _SPARE_TOKENS_PER_CUT = 64  # For a cut through a mark, and for the merges that change around a cut.
@@ -92,6 +94,8 @@ class Tokenizer:
 
     `silent_ids` are the control tokens that an answer's text leaves out by default: all but the tool tags, and the
     markers that the checkpoint has as ordinary tokens.
+
+    DocTags are what their models answer with and are asked with, so they pass every escape. `doctag_ids` has them.
     """
 
     def __init__(self, backend: Backend, placeholders: Iterable[str] = (), markers: Iterable[str] = ()) -> None:
@@ -112,6 +116,9 @@ class Tokenizer:
         controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self.silent_ids = frozenset(i for i, token in controls.items() if token.content not in tags)
 
+        doctags = doctags_among(special)
+        self.doctag_ids = frozenset(i for i, token in controls.items() if token.content in doctags)
+
         secret = secrets.token_hex(8)
         self._aliases = {token.content: f"\ue002{secret}{i}\ue003" for i, token in controls.items()}
         backend.add_tokens(
@@ -122,9 +129,11 @@ class Tokenizer:
         )
         backend.encode_special_tokens = True  # Which means: as text.
         self._real_ids = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
-        self.escape = _Escape(self._aliases.keys() - _TOOL_TAGS, tags)
-        self.escape_answer = _Escape(self._aliases.keys() - tags, tags)
-        self.escape_data = _Escape(self._aliases, tags)
+        guarded = self._aliases.keys() - doctags
+        whole = [*tags, *doctags]
+        self.escape = _Escape(guarded.difference(_TOOL_TAGS), whole)
+        self.escape_answer = _Escape(guarded.difference(tags), whole)
+        self.escape_data = _Escape(guarded, whole)
         self._control = re.compile(_any_of(self._aliases))
         self._absorbs_space = any(token.lstrip or token.rstrip for token in backend.get_added_tokens_decoder().values())
 

@@ -1,6 +1,7 @@
 """What an answer shows: control tokens, its stop, and its prompt."""
 
 import json
+import shutil
 
 import pytest
 from transformers import AutoTokenizer
@@ -51,6 +52,19 @@ async def test_control_tokens_and_stops_show_as_asked(tiny_llama, monkeypatch):
         for stopping in ({}, include):
             choice = await answer(llm, stopping, skip_special_tokens=False, top_logprobs=0)
             assert b"".join(each.chosen.text for each in choice.logprobs).decode() == choice.text
+
+
+async def test_doctags_are_text_unless_the_request_skips_them(tiny_llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_llama, tmp_path / "docling")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<doctag>", "<text>", "</text>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    Script(monkeypatch, folder).text = "<doctag><text>the cat<image></text>"
+    async with running_llm(folder) as llm:
+        texts = [(await answer(llm, skip_special_tokens=skip)).text for skip in (None, True)]
+        typed = (await llm.count(request("<text><image>"))).token_ids
+    assert texts == ["<doctag><text>the cat</text>", "the cat"]
+    assert [tokenizer.convert_tokens_to_ids(each) in typed for each in ("<text>", "<image>")] == [True, False]
 
 
 @pytest.mark.slow

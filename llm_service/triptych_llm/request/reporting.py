@@ -12,6 +12,7 @@ class OutputOptions:
     """What the events of an answer hold."""
 
     skip_special_tokens: bool = True
+    shows_doctags: bool = True  # They are skipped only if the request itself says to skip special tokens.
     top_logprobs: int | None = None  # How many of the likeliest tokens come with each of the answer's.
     prompt_logprobs: int | None = None  # The same for the prompt's.
     return_token_ids: bool = False  # The prompt's. The answer's always come.

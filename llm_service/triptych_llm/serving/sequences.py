@@ -79,6 +79,8 @@ class SequenceBuilder:
         """The control tokens that the detokenizer spells out. Parsers need their markup, but a lead hides a call."""
         form = self._chat.call_format
         shown: set[int | None] = set() if request.output_options.skip_special_tokens else {*self._tokenizer.silent_ids}
+        if request.output_options.shows_doctags:
+            shown.update(self._tokenizer.doctag_ids)
         if request.tools.allowed:
             shown.update(map(self._tokenizer.control_id, form.tags))
             shown.discard(self._tokenizer.control_id(form.lead))

@@ -253,7 +253,7 @@ class GenerateRequest(google.protobuf.message.Message):
     """Fills Accepted.prompt_text."""
     skip_special_tokens: builtins.bool
     """Whether Delta.text leaves out control tokens. Default true. Stop strings match only the text that
-    is left. A call's markup is never in it.
+    is left. A call's markup is never in it. DocTags are left out only if this is set to true.
     """
     split_reasoning: builtins.bool
     """Sends a model's thinking as Delta.reasoning. Formats, calls and stop strings then apply only to the

@@ -86,6 +86,7 @@ def _read_stopping(stopping: pb.Stopping) -> Stopping:
 def _read_output_options(request: pb.GenerateRequest) -> OutputOptions:
     return OutputOptions(
         skip_special_tokens=request.skip_special_tokens or not request.HasField("skip_special_tokens"),
+        shows_doctags=not request.skip_special_tokens,
         top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
         return_token_ids=request.return_token_ids,
