@@ -34,7 +34,8 @@ from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs  # noq
 
 GOAL = 0.7
 PROBE_BYTES = 1 << 30
-STREAMS = (1, 2, 3, 4, 6, 8)  # That each thread reads side by side. Which is fastest depends on the processor.
+STREAMS = (1, 2, 3, 4, 6)  # That each thread reads side by side. Which is fastest depends on the processor.
+STAGGER_FLOATS = 5 * LANES  # So that the streams do not fall into the same sets of the cache.
 MEMORY_SHARE = 0.8  # Of what is free, for the weights.
 CONTEXT_TOKENS = 128
 PROMPT_TOKENS = 512
@@ -43,19 +44,25 @@ ROUNDS = 5
 DECODES_PER_ROUND = 8
 
 
-@numba.njit(parallel=True)
-def sum_streams(data: Any, threads: int, streams: int) -> float:
-    length = len(data) // (threads * streams * LANES) * LANES
-    total = 0.0
-    for thread in numba.prange(threads):
-        sums = splat(0.0)
-        for i in range(0, length, LANES):
-            line = splat(0.0)
-            for stream in range(streams):
-                line = line + load(pointer(data), (thread * streams + stream) * length + i)
-            sums = sums + line
-        total += lane_sum(sums)
-    return total
+@functools.cache
+def stream_reader(streams: int) -> Callable[[Any, int], float]:
+    """Compiles a sum of an array, of which each thread reads so many parts side by side."""
+
+    @numba.njit(parallel=True)
+    def read(data: Any, threads: int) -> float:
+        length = len(data) // (threads * streams * LANES) * LANES - STAGGER_FLOATS
+        total = 0.0
+        for thread in numba.prange(threads):
+            sums = splat(0.0)
+            for i in range(0, length, LANES):
+                line = load(pointer(data), thread * streams * length + i)
+                for stream in range(1, streams):
+                    line = line + load(pointer(data), (thread * streams + stream) * length + i)
+                sums = sums + line
+            total += lane_sum(sums)
+        return total
+
+    return read
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -71,8 +78,8 @@ class MemoryProbe:
     def __init__(self, kernels: Kernels) -> None:
         self._readers: list[Callable[[], object]] = []
         if kernels.device.type == "cpu":
-            data = Arena().empty((PROBE_BYTES // 4,), torch.float32).fill_(1)
-            self._readers += [functools.partial(sum_streams, data.numpy(), kernels.threads, n) for n in STREAMS]
+            data = Arena().empty((PROBE_BYTES // 4,), torch.float32).uniform_()
+            self._readers += [functools.partial(stream_reader(n), data.numpy(), kernels.threads) for n in STREAMS]
         else:
             data = torch.ones(PROBE_BYTES // 4, device=kernels.device)
         self._readers.append(lambda: data.sum().item())

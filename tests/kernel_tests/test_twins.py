@@ -110,7 +110,7 @@ def poisoned_cache(kernels, pages, heads):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("inputs", "outputs", "biased"), [(64, 96, False), (37, 50, True), (2500, 2, True)])
+@pytest.mark.parametrize(("inputs", "outputs", "biased"), [(64, 608, False), (37, 50, True), (2500, 2, True)])
 def test_linear(kernels, stored, activation, inputs, outputs, biased):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored)
     bias = random(kernels, outputs).float() if biased else None

@@ -30,9 +30,9 @@ from triptych_kernels.cpu.simd import (
     splat,
     store,
 )
-from triptych_kernels.cpu.target import STRIP, TILE_ROWS, helper, kernel, native
+from triptych_kernels.cpu.target import IS_ZEN, STRIP, TILE_ROWS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
-from triptych_kernels.cpu.weight_tiles import SPAN, UNROLL, resumed_tile, weight_tile, widen
+from triptych_kernels.cpu.weight_tiles import ROW_STRIPS, SPAN, UNROLL, resumed_tile, row_tile, weight_tile, widen
 
 PANEL = 2 * LANES
 NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU, GEGLU = range(6)  # The gated ones come last.
@@ -62,7 +62,10 @@ SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
 _WIDE_DEPTH = 96  # So many widened lines of two strips stay in L1.
 _WIDE_FLOATS = _WIDE_DEPTH * SPAN
 _WIDENING_TILES = 6  # Fewer tiles widen float weights in their registers.
-_LINES_AHEAD = 48
+_AHEAD = 48 * STRIP  # How many elements ahead of itself a lone tile prefetches.
+_SHORT_ROWS = 2  # So few only wait for memory. Zen then reads more slowly with a prefetch beyond 1 KiB than with none.
+_SHORT_AHEAD = 256 if IS_ZEN else _AHEAD
+_ROW_SPAN = ROW_STRIPS * STRIP
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -199,9 +202,10 @@ def _sum(
         _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last)
         return
     pace = ceil_div(STRIP, tiles)
+    lone_ahead = _SHORT_AHEAD if rows <= _SHORT_ROWS else _AHEAD
     for tile in range(tiles):
         start, height = _tile(tile, rows, inputs)
-        ahead = _LINES_AHEAD * STRIP if tiles == 1 else 0 if last else 2 * strip_size + tile * pace * inputs
+        ahead = lone_ahead if tiles == 1 else 0 if last else 2 * strip_size + tile * pace * inputs
         weight_tile(
             height, strips, at(sums, start * SPAN), at(x, start * inputs), inputs, inputs,
             lines, strip_size, at(lines, ahead), strip_size, pace,
@@ -252,6 +256,14 @@ def float_task(
 ) -> None:
     sums = scratch(SUM_FLOATS)
     start, height, first, end = share_of(task, matmul, rows, threads)
+    while height == 1 and end - first >= _ROW_SPAN:
+        lines = at(weight, first // STRIP * matmul.strip_size)
+        row_tile(
+            1, ROW_STRIPS, sums, at(x, start * matmul.inputs), matmul.inputs, matmul.inputs,
+            lines, matmul.strip_size, at(lines, _SHORT_AHEAD), matmul.strip_size, STRIP,
+        )  # fmt: skip
+        finish(sums, start, 1, first, _ROW_SPAN, matmul, out, add)
+        first += _ROW_SPAN
     for column in range(first, end, SPAN):
         width = min(SPAN, end - column)
         _sum(

@@ -33,8 +33,10 @@ STRIP = 32 if _WIDE else 16  # Outputs whose weights lie side by side: in bfloat
 
 # x86 without F16C would call a runtime library for each float16, and the JIT has none.
 READS_FLOAT16 = has("f16c") or has("neon") or has("fp-armv8")
+IS_ZEN = _NAME.startswith("znver")
+
 # AMD's Zen multiplies subnormal floats at full speed. Intel's cores take over a hundred cycles for each.
-FAST_SUBNORMALS = _NAME.startswith("znver")
+FAST_SUBNORMALS = IS_ZEN
 
 _CACHE = CacheFolder(f"{_WIDE},{SHORTEST_RUN},{PAGE}")
 HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}

@@ -18,6 +18,7 @@ from triptych_kernels.cpu.target import STRIP, TILE_ROWS, TILE_VECTORS
 from triptych_kernels.cpu.tile import Tile, by_shape, prefetch, step
 
 SPAN = 2 * STRIP
+ROW_STRIPS = 4
 UNROLL = 4
 """A tile of UNROLL rows or more may add TILE_ROWS to its height. Its loop then takes UNROLL inputs a turn, which must
 divide the depth, and prefetches at half the rate."""
@@ -43,7 +44,7 @@ def read_line(builder: Any, address: Any, element: Any) -> list[Any]:
     return [emit_load(builder, part) for part in parts]
 
 
-def _codegen(element: Any, resume: bool) -> Callable[..., None]:
+def _codegen(element: Any, resume: bool, lone_row: bool) -> Callable[..., None]:
     def body(builder: Any, height: int, strips: int, *operands: Any) -> None:
         c, a, a_stride, depth, lines, strip_size, ahead, ahead_gap, pace = operands
         rows, unroll = (height - TILE_ROWS, UNROLL) if height > TILE_ROWS else (height, 1)
@@ -63,19 +64,21 @@ def _codegen(element: Any, resume: bool) -> Callable[..., None]:
                     tile.add(builder.gep(a, [index]), a_stride, line)
             tile.save()
 
+    if lone_row:
+        return by_shape(f"row_{element}", [1], [ROW_STRIPS], body)
     heights = [*range(1, TILE_ROWS + 1), *range(TILE_ROWS + UNROLL, 2 * TILE_ROWS + 1)]
     widths = (1, 2) if STRIP > LANES else (2,)
     return by_shape(f"weights_{element}_{resume}", heights, widths, body)
 
 
-def _define(resume: bool = False) -> Any:
+def _define(resume: bool = False, lone_row: bool = False) -> Any:
     @intrinsic
     def tile(
         _: Any, rows: Any, strips: Any, c: Any, a: Any, a_stride: Any, depth: Any,
         lines: Any, strip_size: Any, ahead: Any, ahead_gap: Any, pace: Any,
     ) -> Any:  # fmt: skip
         signature = types.none(_SIZE, _SIZE, c, a, _SIZE, _SIZE, lines, _SIZE, ahead, _SIZE, _SIZE)
-        return signature, _codegen(lines.dtype, resume)
+        return signature, _codegen(lines.dtype, resume, lone_row)
 
     return tile
 
@@ -87,6 +90,8 @@ Meanwhile, for each strip, it prefetches pace * depth elements: from `ahead`, an
 """
 resumed_tile = _define(resume=True)
 """The same, but it adds to C."""
+row_tile = _define(lone_row=True)
+"""`weight_tile` for one row and ROW_STRIPS strips. A core reads memory faster in more streams at once."""
 
 
 @intrinsic
