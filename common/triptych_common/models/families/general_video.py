@@ -1,6 +1,7 @@
 """The media processor for a family on the general tower that sees a video as separate frames of one size."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ class VideoArguments(FrameArguments):
 class GeneralVideoProcessor(GeneralProcessor):
     """Each sampled frame is one tile, so a budget can only drop frames. The methods named `image_…` are for images."""
 
-    arguments: type[VideoArguments] = VideoArguments
+    arguments: ClassVar[type[VideoArguments]] = VideoArguments
     frame_tokens: int
     closing_tokens = 0  # Embeddings after the last frame's.
 

@@ -1,4 +1,7 @@
-"""transformers' own processors for a checkpoint. They need no torchvision, and run no code from the checkpoint."""
+"""transformers' own processors for a checkpoint. They need no torchvision, and run no code from the checkpoint.
+
+transformers is imported within the functions, so that the commands start without it.
+"""
 
 import inspect
 from typing import Any
@@ -12,21 +15,22 @@ def load_pretrained(checkpoint: Checkpoint, part: str = "processor") -> Any:
 
     The whole has no video processor, since each of those needs torchvision.
     """
-    import transformers  # Only here, so that the commands start without it.
-
     try:
-        return _load(transformers, checkpoint, part)
+        return _load(checkpoint, part)
     except Exception as error:  # Its loaders raise errors of many kinds.
         cause = " ".join(str(error).split())[:300]
         raise StartupError(f"cannot load the {part.replace('_', ' ')} of {checkpoint.name}: {cause}") from None
 
 
-def _load(transformers: Any, checkpoint: Checkpoint, part: str) -> Any:
+def _load(checkpoint: Checkpoint, part: str) -> Any:
+    import transformers
+
+    # Older versions hide this name at their top unless torchvision is there.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     match part:
         case "image_processor":
-            return transformers.AutoImageProcessor.from_pretrained(
-                checkpoint.folder, backend="pil", trust_remote_code=False
-            )
+            return AutoImageProcessor.from_pretrained(checkpoint.folder, backend="pil", trust_remote_code=False)
         case "feature_extractor":
             return transformers.AutoFeatureExtractor.from_pretrained(checkpoint.folder, trust_remote_code=False)
         case "tokenizer":
@@ -34,16 +38,19 @@ def _load(transformers: Any, checkpoint: Checkpoint, part: str) -> Any:
                 checkpoint.folder, mistral_format=False, trust_remote_code=False
             )
         case "processor":
-            return _whole_processor(transformers, checkpoint)
+            return _whole_processor(checkpoint)
     return None
 
 
-def _whole_processor(transformers: Any, checkpoint: Checkpoint) -> Any:
+def _whole_processor(checkpoint: Checkpoint) -> Any:
+    import transformers
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
     stored = checkpoint.read_json("processor_config.json")
     name = stored.get("processor_class") or checkpoint.read_json("preprocessor_config.json").get("processor_class")
-    usual = transformers.models.auto.processing_auto.PROCESSOR_MAPPING_NAMES.get(checkpoint.config["model_type"])
+    usual = PROCESSOR_MAPPING_NAMES.get(checkpoint.config["model_type"])
     whole = getattr(transformers, name or usual)
     options = {key: stored[key] for key in inspect.signature(whole.__init__).parameters if key in stored}
-    parts = {part: _load(transformers, checkpoint, part) for part in whole.get_attributes()}
+    parts = {part: _load(checkpoint, part) for part in whole.get_attributes()}
     without_video = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
     return without_video(**options | parts)

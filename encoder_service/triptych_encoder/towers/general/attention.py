@@ -24,7 +24,7 @@ def _attend_by_image(
     starts = options.get("cu_seq_lens_q")
     later_starts = [] if starts is None or len(starts) == 2 else starts[1:-1].tolist()  # Which would wait for a card.
     images = zip(*(each.tensor_split(later_starts, dim=2) for each in (query, key, value)), strict=True)
-    mixed = [functional.scaled_dot_product_attention(*image, scale=scaling).transpose(1, 2) for image in images]
+    mixed = [functional.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2) for q, k, v in images]
     return torch.cat(mixed, dim=1), None
 
 

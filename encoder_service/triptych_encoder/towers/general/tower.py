@@ -156,7 +156,8 @@ class GeneralTower(Tower):
     def _encode(self, batch: Sequence[GeneralTile]) -> dict[str, Tensor]:
         """All that the model gives for its decoder, by the protocol's names, each [tokens, hidden_size]."""
         inputs = {name: self._joined([tile.inputs[name] for tile in batch]) for name in batch[0].inputs}
-        output = dict(self.features(batch[0].modality, inputs))
+        given = self.features(batch[0].modality, inputs)
+        output = {**given, **getattr(given, "__dict__", {})}  # What a model adds to its output's fields is no key.
         features = {"embeddings": output.pop("pooler_output")}
         if self.has_deepstack:
             features |= {f"deepstack_{number}": each for number, each in enumerate(output.pop("deepstack_features"))}
