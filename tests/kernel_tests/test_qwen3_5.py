@@ -189,10 +189,12 @@ def test_real_sizes_on_the_meta_device(monkeypatch, release, ranks, changes, sta
     config = real_config(release, **changes)
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(config)
-    parallel = TensorParallel(ranks - 1, ranks, all_gather=lambda x: x.repeat(1, ranks))
+    sums = []
+    parallel = TensorParallel(ranks - 1, ranks, lambda x: sums.append(x) or x, lambda x: x.repeat(1, ranks))
     scope = Scope(EmptyWeights(model.state_dict()), kernels, parallel)
     decoder = models.load_decoder(FAMILIES[type(model).__name__], config, scope)
 
     logits = ModelRunner(decoder, 64, 16).execute([chunk(0, [5] * 300, range(32)), chunk(500, [5], range(32, 64))])
     assert (logits.shape, logits.dtype) == ((2, 248320), torch.float32)
+    assert len(sums) == (1 + 2 * len(decoder.layers) if ranks > 1 else 0)
     assert decoder.cache_spec.state_bytes / 2**20 == pytest.approx(state_mib, abs=0.01)

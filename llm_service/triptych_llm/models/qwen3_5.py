@@ -67,6 +67,8 @@ class Qwen35SparseMoeBlock(Qwen3MoeSparseMoeBlock):
     """Qwen3's experts, and a shared one that every token takes, scaled by a gate of its own."""
 
     def __init__(self, config: Any, scope: Scope) -> None:
+        self.parallel = scope.parallel  # The ranks add up once, for both kinds of expert.
+        scope = dataclasses.replace(scope, parallel=TensorParallel(scope.parallel.rank, scope.parallel.size))
         super().__init__(config, scope)
         scope.check_shapes(shared_expert_gate=(1, config.hidden_size))
         self.shared_expert = GatedMlp(scope / "shared_expert", config.hidden_size, config.hidden_act)
@@ -74,6 +76,12 @@ class Qwen35SparseMoeBlock(Qwen3MoeSparseMoeBlock):
         self.kernels = scope.kernels
 
     def __call__(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
+        if self.parallel.size == 1:
+            return self._own_share(x, adapters, residual)
+        total = self.parallel.all_reduce(self._own_share(x, adapters))
+        return total if residual is None else residual.add_(total)
+
+    def _own_share(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
         """The gate goes before `down_proj`, which is linear, so that this can add straight to the residual."""
         inner = self.shared_expert.gate_up_proj(x, adapters)
         gated = self.kernels.sigmoid_gate(inner, self.shared_expert_gate(x, adapters))
