@@ -27,7 +27,12 @@ logger = logging.getLogger(__name__)
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _TEKKEN_FILE = "tekken.json"
 # That file names no special tokens. Its pattern is the right one, though transformers warns of every Mistral's.
-_TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True, "fix_mistral_regex": False}
+_TEKKEN_SETTINGS: dict[str, Any] = {
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "add_bos_token": True,
+    "fix_mistral_regex": False,
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ A cell is the square of pixels that gives one embedding, in an image or in a pai
 
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _LEGIBLE_CELLS = 128  # A budget shrinks frames to this before it drops any.
 class Qwen2VlProcessor(MediaProcessor):
     """Rounds an image to whole cells near its own resolution, and samples a video's frames in pairs."""
 
-    arguments = QwenArguments
+    arguments: ClassVar[type[ImageArguments]] = QwenArguments
     pairs_frames = True
     _VIDEO_BOUNDS = Bounds(128 * 28 * 28, 768 * 28 * 28)
 

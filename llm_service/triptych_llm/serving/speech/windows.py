@@ -58,8 +58,7 @@ class Timeline:
 
     def cut_at_pauses(self, most_samples: int) -> list[range]:
         """Windows that cover the recording exactly once. Each ends where the last part of its longest is quietest."""
-        quietness = np.frombuffer(self._loudness, np.uint8).astype(np.int32)
-        quietness = np.convolve(quietness, _CUT_WEIGHTS, "same")
+        quietness = np.convolve(np.frombuffer(self._loudness, np.uint8), _CUT_WEIGHTS, "same")
         cuts = [0]
         while self._samples - cuts[-1] > most_samples:
             latest = min(cuts[-1] + most_samples, self._samples - _LEAST_ADVANCE)
