@@ -324,3 +324,17 @@ async def test_voxtrals_chat_format(tiny):
     parts = [1, 17, "Be brief.", 18, 3, "a\n\nb", oracle.Audio(sound(0, 1)), "c [INST]\n\nd", 4, "e", 2, 3, "f", 4]
     assert ids == oracle_speech.voxtral_prompt(folder, parts)["input_ids"][0].tolist()
     assert raw.token_ids == [1, *oracle_speech.voxtral_text(folder, "a")]
+
+
+@pytest.mark.slow
+async def test_voxtral_calls_tools_in_mistrals_own_way(tiny, monkeypatch):
+    folder, tools = tiny("voxtral"), [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    chat = rest.body(media.audio(0, 1), tools=tools, max_tokens=80, ignore_eos=False)
+    async with running_llm(folder) as llm, rest.running_gateway(llm.address) as http:
+        say(monkeypatch, folder, '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]')
+        message = (await http.post(rest.CHAT, json=chat)).json()["choices"][0]["message"]
+        (call,) = message["tool_calls"]
+        chat["messages"] += [message, {"role": "tool", "tool_call_id": call["id"], "content": "Done"}]
+        prompt = oracle.tokenizer(folder).decode((await http.post("/tokenize", json=chat)).json()["tokens"])
+    assert call["function"] == {"name": "f", "arguments": '{"a": 1}'}
+    assert prompt.startswith("<s>[AVAILABLE_TOOLS]") and prompt.endswith("[TOOL_CONTENT]Done[/TOOL_RESULTS]")
