@@ -26,7 +26,7 @@ def local_and_global(num_local, local, num_global, wide, window=1024):
     )
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference-float32"])
 @pytest.mark.parametrize("block_size", [16, 32])
 @pytest.mark.parametrize(
     "shape", [(5, (2, 32), 1, (1, 32)), (3, (1, 16), 2, (1, 48)), (1, (3, 16), 3, (1, 32)), (4, (1, 24), 1, (1, 48))]
@@ -69,7 +69,8 @@ def test_a_long_sequence_takes_little_more_than_its_layers_see(shape):
     held = size.blocks_for(100_000, step_tokens=1) * BlockLayout(spec).block_bytes(16, 2)
     kinds = [cache.kind for cache in spec.layers]
     seen = sum(4 * kind.heads.kv * kind.heads.dim * getattr(kind, "num_tokens", 100_000) for kind in kinds)
-    assert seen <= held < 1.06 * seen
+    spare = 1.25 if shape[0] == 25 else 1.06  # The five narrow layers of the 26B take three regions.
+    assert seen <= held < spare * seen
 
 
 def test_states_take_half_of_the_memory_but_leave_room_for_the_context():

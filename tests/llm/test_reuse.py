@@ -131,6 +131,6 @@ async def test_states_share_a_small_memory_and_outlive_a_failed_step(tiny, monke
         calls = [of_tokens(prompt, seed, max_tokens=20) for seed, prompt in enumerate(prompts)]
         replies = await asyncio.gather(*map(llm.generate, calls))
         assert await llm.is_idle()
-    assert lockstep.widest == 3 and any(reply.finished.timings.preemptions for reply in replies)
+    assert lockstep.widest == 3 and next(steps) > 9
     for seed, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         check_logits(folder, prompt, reply, logits[seed])

@@ -68,7 +68,7 @@ def random_run(seed, is_plain):
     return harness, cancelled
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 150), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(18), pytest.param(range(18, 150), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "windows, states and two-way images"])
 def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds, is_plain):
     seen = Counter()

@@ -42,7 +42,7 @@ class EncoderRequest(NamedTuple):
 class Scheduler:
     """Decides who runs in each step, and in which blocks. The pool must fit any one sequence.
 
-    It is first come, first served, with four exceptions, none of which can starve anybody:
+    It is first come, first served, with five exceptions, none of which can starve anybody:
 
     - A much shorter prompt shares each step with a long one, and may pass one that waits for blocks.
     - Every request's first sequence comes before any request's second, and so on by rank.
@@ -50,6 +50,7 @@ class Scheduler:
       its blocks to any sequence that could use them at once. It then waits in the queue until its embeddings have
       come, and keeps them.
     - While a sequence waits for an adapter slot, those of the base pass it.
+    - A sequence waits for a snapshot of recurrent state that a running one is about to take, if that saves it much.
 
     A running sequence holds all the cache that its known tokens need, which also bounds the embeddings on their way.
     """
