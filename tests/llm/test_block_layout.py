@@ -3,13 +3,18 @@
 import pytest
 import torch
 
-from support.backends import make_kernels
+from support import oracle
+from support.backends import BACKENDS, assert_close, make_kernels
+from support.decoders import load_decoder
 from triptych_common.errors import StartupError
 from triptych_common.settings import GIB, MIB, LlmSettings
 from triptych_kernels import DeltaHeads, Heads
 from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.layers.cache_spec import FullAttention, KvCacheSpec, LayerCache, Recurrent, SlidingWindow
+from triptych_llm.scheduler.holders import FREED
 from triptych_llm.worker.kv_cache import KvCacheMemory
+from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
+from triptych_llm.worker.protocol import SequenceChunk
 from triptych_llm.worker.sizing import size_cache
 
 
@@ -50,6 +55,34 @@ def test_a_block_serves_either_table_and_no_layer_overwrites_another(backend, bl
     memory.copy([5, 0, 1, 4], [0, 5, 2, 3])
     copied = [page for cache, table in own for page in pages_of(cache, [[0, 5], [2, 3]][table])]
     assert all(torch.all(page == number) for number, page in enumerate(copied))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference-float32"])
+def test_replayed_steps_read_no_freed_block_and_go_on_in_copied_ones(tiny, backend):
+    """With no GPU, a recording is the work itself."""
+    folder, kernels = tiny("gemma4-text"), make_kernels(backend)
+    record = None if kernels.device.type == "cuda" else lambda work: work
+    runner = ModelRunner(load_decoder(folder, kernels), 12, 16, True, record, frees_windows=True)
+    assert [each.window for each in runner.block_layout.tables] == [None, 20]
+    tokens = list(range(40, 100))
+    expected = oracle.logits(folder, {"input_ids": torch.tensor([tokens])})
+    tables = [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+    def check(start, end):
+        chunk = SequenceChunk(0, start, tokens[start:end], tables[0], True, other_tables=tables[1:])
+        assert_close(runner.execute([ChunkInput(chunk)]), expected[[end - 1]], kernels.dtype, slack=5)
+
+    check(0, 56)
+    check(56, 57)
+    for table, fresh, (window, packing) in zip(tables, (8, 9), runner.block_layout.tables, strict=True):
+        last, freed = 57 // (16 * packing), (58 - window) // (16 * packing) if window else 0
+        runner.copy_blocks([(table[last], fresh)])
+        runner.clear_blocks([table[last], *table[:freed]], [])
+        table[last], table[:freed] = fresh, [FREED] * freed
+    assert FREED in tables[1]
+    check(57, 58)
+    check(58, 60)
 
 
 @pytest.mark.parametrize(
