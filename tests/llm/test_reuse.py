@@ -73,7 +73,7 @@ async def check_reuse(llm):
     assert await llm.is_idle()
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "gemma3", *slow("qwen3.5-moe", "gemma4", "gemma4-moe")])
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4-moe", *slow("qwen3.5-moe", "gemma3", "gemma4")])
 async def test_a_next_turn_a_new_question_and_a_system_prompt_are_reused(tiny, family):
     async with running_llm(tiny(family), max_num_batched_tokens=30) as llm:
         await check_reuse(llm)
