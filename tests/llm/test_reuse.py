@@ -9,6 +9,7 @@ import torch
 from support import oracle
 from support.calls import read_choices, request
 from support.decoders import cache_spec
+from support.families import names
 from support.pictures import noise
 from support.ranks import machines
 from support.stack import Lockstep, record_logits_by_tag, refusal, running_encoder, running_llm
@@ -22,6 +23,13 @@ SYSTEM = "You are a patient guide in a museum. " * 8
 
 def slow(*families):
     return [pytest.param(family, marks=pytest.mark.slow) for family in families]
+
+
+HYBRIDS = [
+    pytest.param(name, marks=() if name in ("qwen3.5", "gemma4-moe") else pytest.mark.slow)
+    for name in names("image")
+    if name.startswith(("qwen3.5", "gemma"))
+]
 
 
 def of_tokens(token_ids, seed=0, **fields):
@@ -73,14 +81,14 @@ async def check_reuse(llm):
     assert await llm.is_idle()
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "gemma4-moe", *slow("qwen3.5-moe", "gemma3", "gemma4")])
+@pytest.mark.parametrize("family", HYBRIDS)
 async def test_a_next_turn_a_new_question_and_a_system_prompt_are_reused(tiny, family):
     async with running_llm(tiny(family), max_num_batched_tokens=30) as llm:
         await check_reuse(llm)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4-moe"])
 async def test_they_are_reused_on_several_ranks(tiny, family, tmp_path):
     async with running_encoder(tiny(family)) as encoder:
         flags = "--encoder", encoder, "--kv-cache-memory", 16 << 20, "--served-model-name", "tiny"
@@ -108,8 +116,8 @@ async def test_a_context_fits_only_because_its_windows_are_freed(tiny, family, m
 
 @pytest.mark.slow
 async def test_an_image_that_one_step_cannot_hold_beside_its_prompt_is_refused(tiny):
-    folder = tiny("gemma3")
-    memory = 9 * BlockLayout(cache_spec(folder)).block_bytes(16, 4)
+    folder = tiny("gemma4-moe")
+    memory = 20 * BlockLayout(cache_spec(folder)).block_bytes(16, 4)
     async with running_llm(folder, kv_cache_memory=memory, max_num_batched_tokens=8, min_output_tokens=1) as llm:
         asked = request(noise(0, 48, 48), "")
         room = (await llm.info()).max_model_len - (await llm.count(asked)).usage.prompt_tokens

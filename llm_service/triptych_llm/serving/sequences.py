@@ -11,7 +11,7 @@ from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.inputs.prompt import Prompt
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request, SamplingParams
-from triptych_llm.scheduler.encoder_inputs import EncoderInput
+from triptych_llm.scheduler.encoder_inputs import EncoderInput, EncoderInputTracker
 from triptych_llm.serving.prompt_logprobs import predicted_indices
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
@@ -51,7 +51,7 @@ class SequenceBuilder:
             for choice, own in enumerate(processors)
         )
         detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, self._shown_controls(request, reasoning))
-        stop_checker = StopChecker(request.stopping, self._chat.eos_token_ids, self._max_tokens(request, prompt))
+        stop_checker = StopChecker(request.stopping, self._chat.eos_token_ids, self._max_tokens(request, prompt, media))
         # Choices share blocks through the prefix cache. Where that is off, no other request may find them.
         salt = request.cache_salt if self._prefix_caching else secrets.token_hex()
         sequence = SequenceState(
@@ -88,12 +88,13 @@ class SequenceBuilder:
             shown.update(reasoning.markers.token_ids)
         return frozenset(shown)
 
-    def _max_tokens(self, request: Request, prompt: Prompt) -> int:
-        largest_item = max((len(item.token_indices) for item in prompt.media), default=0)
-        context = self._limits.context(prompt.layout.cross_len, largest_item)
+    def _max_tokens(self, request: Request, prompt: Prompt, media: Sequence[EncoderInput]) -> int:
+        runs = EncoderInputTracker(media, len(prompt.token_ids)).runs() if self._limits.cache.two_way_media else []
+        longest_run = max(map(len, runs), default=0)
+        context = self._limits.context(prompt.layout.cross_len, longest_run)
         if (room := context - len(prompt.token_ids)) < 1:
             raise ContextLengthExceeded(
-                f"The prompt has {len(prompt.token_ids)} tokens, but beside an image of {largest_item} the KV cache "
+                f"The prompt has {len(prompt.token_ids)} tokens, but beside an image of {longest_run} the KV cache "
                 f"holds only {context}, the answer included (--kv-cache-memory).",
                 "messages",
             )
