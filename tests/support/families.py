@@ -66,6 +66,9 @@ TABLE = {
     "qwen3-asr": Row("Qwen3ASRForConditionalGeneration", AUDIO, inputs="oracle_speech:qwen3_asr_inputs"),
     "voxtral": Row("VoxtralForConditionalGeneration", AUDIO, inputs="oracle_speech:voxtral_inputs"),
     "glm-ocr": Row("GlmOcrForConditionalGeneration", IMAGE),
+    "gemma3": Row(
+        "Gemma3ForConditionalGeneration", IMAGE, shrinks=False, other_sizes={"vision_config.hidden_size": 48}
+    ),
     "gemma4": Row("Gemma4ForConditionalGeneration", (*VIDEO, *AUDIO), **_GEMMA4),
     "gemma4-moe": Row("Gemma4ForConditionalGeneration", VIDEO, **_GEMMA4),
     "mllama": Row("MllamaForConditionalGeneration", IMAGE, quick=True, correction="oracle_mllama:follow_meta"),

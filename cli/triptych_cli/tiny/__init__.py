@@ -26,6 +26,7 @@ _WRITERS = {
     "qwen3-asr": ("qwen3_asr", "write_qwen3_asr"),
     "voxtral": ("voxtral", "write_voxtral"),
     "glm-ocr": ("glm_ocr", "write_glm_ocr"),
+    "gemma3": ("gemma", "write_gemma3"),
     "gemma4": ("gemma", "write_gemma4"),
     "gemma4-moe": ("gemma", "write_gemma4_moe"),
     "mllama": ("mllama", "write_mllama"),

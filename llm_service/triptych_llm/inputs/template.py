@@ -237,7 +237,8 @@ class ChatTemplate:
     def _probe(self, **contents: Any) -> str:
         try:
             turns = [{"role": role, "content": content} for role, content in contents.items()]
-            return self._render(turns, Conversation(())) if self.jinja else ""
+            prompt = self._render(turns, Conversation(())) if self.jinja else ""
+            return self._processor.unwrap(prompt) if self._processor else prompt
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from None
         except _REFUSALS:

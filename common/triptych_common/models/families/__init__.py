@@ -8,6 +8,7 @@ from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.audio import Qwen2AudioProcessor, WhisperProcessor
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor
+from triptych_common.models.families.gemma3 import Gemma3Processor
 from triptych_common.models.families.gemma4 import Gemma4Processor
 from triptych_common.models.families.glm_ocr import GlmOcrProcessor
 from triptych_common.models.families.idefics3 import Idefics3Processor
@@ -131,6 +132,13 @@ FAMILIES = {
         processor=GlmOcrProcessor,
         tower="glm_ocr:GlmOcrTower",
         tower_modules=("visual",),
+    ),
+    "Gemma3ForConditionalGeneration": Family(
+        decoders={"gemma3_text": "gemma3:Gemma3"},
+        processor=Gemma3Processor,
+        tower="gemma:Gemma3Tower",
+        tower_modules=("vision_tower", "multi_modal_projector"),
+        overflows_float16=True,
     ),
     "Gemma4ForConditionalGeneration": Family(
         decoders={"gemma4_text": "gemma4:Gemma4"},
