@@ -26,7 +26,7 @@ def slow(*families):
 
 
 HYBRIDS = [
-    pytest.param(name, marks=() if name in ("qwen3.5", "gemma4-moe") else pytest.mark.slow)
+    pytest.param(name, marks=() if name == "qwen3.5" else pytest.mark.slow)
     for name in names("image")
     if name.startswith(("qwen3.5", "gemma"))
 ]

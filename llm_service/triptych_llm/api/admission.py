@@ -34,7 +34,7 @@ class AdmissionController:
         self._num_open = 0
         metrics.gauge("num_requests_running", "Requests that hold KV blocks.", lambda: engine.load().num_running)
         metrics.gauge("num_requests_waiting", "Requests that wait for their turn.", self._num_waiting)
-        metrics.gauge("kv_cache_usage_perc", "The share of blocks held, 0 to 1.", self._kv_cache_usage)
+        metrics.gauge("kv_cache_usage_perc", "The share of the cache held, 0 to 1.", self._kv_cache_usage)
         metrics.gauge("queued_bytes", "Bytes that open requests hold.", lambda: self._bytes.used_bytes)
 
     @contextlib.contextmanager
