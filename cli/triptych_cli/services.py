@@ -122,6 +122,8 @@ def _run(service: AbstractAsyncContextManager[int], settings: ServerSettings) ->
 
         async with service:
             gc.freeze()  # A full collection would otherwise walk all of torch in the middle of a stream.
+            if "triton" in sys.modules:  # Its bindings would report what stays frozen as leaked.
+                atexit.register(gc.unfreeze)
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
             await stopped.wait()

@@ -44,12 +44,12 @@ def _load(checkpoint: Checkpoint, part: str) -> Any:
 
 def _whole_processor(checkpoint: Checkpoint) -> Any:
     import transformers
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+    from transformers.models.auto import processing_auto
 
     stored = checkpoint.read_json("processor_config.json")
     name = stored.get("processor_class") or checkpoint.read_json("preprocessor_config.json").get("processor_class")
-    usual = PROCESSOR_MAPPING_NAMES.get(checkpoint.config["model_type"])
-    whole = getattr(transformers, name or usual)
+    usual: Any = processing_auto.PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
+    whole = getattr(transformers, name or usual[checkpoint.config["model_type"]])
     options = {key: stored[key] for key in inspect.signature(whole.__init__).parameters if key in stored}
     parts = {part: _load(checkpoint, part) for part in whole.get_attributes()}
     without_video = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
