@@ -80,7 +80,10 @@ class CpuKernels(Kernels):
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
         layers = [(self.linear(gate_up, None, activation), self.linear(down)) for gate_up, down in experts]
-        return expert_bank.PackedExperts(layers, self.threads)
+        bank = expert_bank.PackedExperts(layers, self.threads)
+        if self._uses_blas:  # As in `fuse`.
+            self.route(torch.zeros(1, 1), 1, True)
+        return bank
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         return expert_bank.route(logits, top_k, normalize)

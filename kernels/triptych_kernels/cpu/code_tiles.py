@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 
 from triptych_kernels.cpu import codes
 from triptych_kernels.cpu.codes import READINGS, STEP
-from triptych_kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, emit_across, emit_load, emit_store
+from triptych_kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, emit_across, emit_load, emit_store, record_reader
 from triptych_kernels.cpu.target import READS_FLOAT16, STRIP, TILE_ROWS, TILE_VECTORS
 from triptych_kernels.cpu.tile import Tile, by_shape, forget_memory, prefetch, step
 from triptych_kernels.cpu.weight_tiles import SPAN, read_line
@@ -265,7 +265,4 @@ def prepare(_: Any, weight: Any, x: Any, count: Any, out: Any) -> Any:
     return types.float32(weight, x, _SIZE, out), codegen
 
 
-@intrinsic
-def groups_at(_: Any, address: Any) -> Any:
-    kind = from_dtype(GROUPS)
-    return kind(_SIZE), lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(kind))
+groups_at = record_reader(GROUPS)

@@ -1,156 +1,150 @@
-"""A layer's experts in one native call, and the choice of each token's experts.
+"""The tasks of a mixture of experts: three `NativeOp`s, which route, group and multiply.
 
 A *choice* is one of a token's experts. The choices are sorted by expert, so that each expert multiplies all its rows
 at once, with the tasks of `matmul`. A token's sum then runs in the order of its own choices, whatever its batch is.
+
+- A routing has for each token its experts and then their weights. Like the rows below, those are whole floats.
+- A workspace has four parts in turn, each with an entry for every choice: its row, its weight, and by row the
+  expert's input, which its output replaces, and its inner activations.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from triptych_kernels.cpu import matmul
-from triptych_kernels.cpu.simd import Pointer, at, ceil_div, pointer
-from triptych_kernels.cpu.target import helper, kernel
-from triptych_kernels.cpu.tasks import count, wait_for
+from triptych_kernels.cpu.simd import Pointer, at, ceil_div, longs_at, record_reader
+from triptych_kernels.cpu.target import helper
+from triptych_kernels.cpu.tasks import TOKENS_PER_TASK, count, task_tokens, wait_for
 
-_TOKENS_PER_TASK = 8
+ROUTER = np.dtype([(name, np.int64) for name in ("experts", "top_k", "normalize")])
+LAYER = np.dtype([(name, np.int64) for name in ("matmuls", "state", "experts", "top_k", "width", "inner", "threads")])
+"""The first two are addresses: of `matmul.MATMUL` [2, experts], for gate and up and then for down, and of the state."""
+
+# A call's state, in int64s. The counters of tasks taken and done have a cache line each.
+_TAKEN, _DONE, _SPLITS, BOUNDS = 0, 16, 32, 33  # Expert i has the rows from BOUNDS + i to BOUNDS + i + 1.
+
 _TASKS_PER_THREAD = 8  # At least, in each of the two matmuls. With fewer, threads would wait long for the last one.
-_THREADED_TOKENS = 32
-_DONE = 16  # Where the second counter is, on a cache line of its own.
+
+_matmul_at = record_reader(matmul.MATMUL)
 
 
 @helper
-def _route_token(logits: Any, normalize: bool, expert_ids: Any, weights: Any) -> None:
+def _choose(logits: Pointer, experts: int, top_k: int, chosen: Pointer) -> None:
     """Keeps the best so far in order. Ties go to the first expert, and NaNs still give experts that exist."""
-    top_k = len(expert_ids)
-    for expert in range(len(logits)):
+    for expert in range(experts):
         place = min(expert, top_k)
-        while place > 0 and logits[expert] > logits[expert_ids[place - 1]]:
+        while place > 0 and logits[expert] > logits[int(chosen[place - 1])]:
             if place < top_k:
-                expert_ids[place] = expert_ids[place - 1]
+                chosen[place] = chosen[place - 1]
             place -= 1
         if place < top_k:
-            expert_ids[place] = expert
-    best = logits[expert_ids[0]]
-    total = 0.0
-    for i in range(top_k if normalize else len(logits)):
-        total += math.exp(logits[expert_ids[i] if normalize else i] - best)
-    for i in range(top_k):
-        weights[i] = math.exp(logits[expert_ids[i]] - best) / total
+            chosen[place] = expert
 
 
-@kernel
-def route(logits: Any, normalize: bool, expert_ids: Any, weights: Any) -> None:
-    if len(logits) < _THREADED_TOKENS:
-        for token in range(len(logits)):
-            _route_token(logits[token], normalize, expert_ids[token], weights[token])
-    else:
-        for token in prange(len(logits)):
-            _route_token(logits[token], normalize, expert_ids[token], weights[token])
+def route(task: int, router: Any, logits: Pointer, _: Pointer, routing: Pointer, tokens: int, add: int) -> None:
+    top_k = router.top_k
+    for token in task_tokens(task, tokens):
+        scores = at(logits, token * router.experts)
+        chosen = at(routing, token * 2 * top_k)
+        _choose(scores, router.experts, top_k, chosen)
+        best = scores[int(chosen[0])]
+        total = 0.0
+        for i in range(top_k if router.normalize else router.experts):
+            total += math.exp(scores[int(chosen[i]) if router.normalize else i] - best)
+        for i in range(top_k):
+            chosen[top_k + i] = math.exp(scores[int(chosen[i])] - best) / total
 
 
-@helper
-def _sort(expert_ids: Any, ends: Any, rows: Any) -> int:
-    """Gives each choice its row, and each expert the end of its rows. Returns how many experts have any, or -1."""
-    for expert in range(len(ends)):
+def group(task: int, layer: Any, routing: Pointer, _: Pointer, workspace: Pointer, tokens: int, add: int) -> None:
+    """The one task of a counting sort, which also readies the state for `multiply`."""
+    top_k = layer.top_k
+    state = longs_at(layer.state)
+    ends = at(state, BOUNDS + 1)
+    for expert in range(layer.experts):
         ends[expert] = 0
-    for expert in expert_ids.flat:
-        if not 0 <= expert < len(ends):
-            return -1
-        ends[expert] += 1
-    start = chosen = 0
-    for expert in range(len(ends)):
-        chosen += ends[expert] > 0
-        ends[expert], start = start, start + ends[expert]
-    for token in range(len(rows)):
-        for choice in range(rows.shape[1]):
-            rows[token, choice] = ends[expert_ids[token, choice]]
-            ends[expert_ids[token, choice]] += 1
-    return chosen
+    for token in range(tokens):
+        for i in range(top_k):
+            ends[int(routing[token * 2 * top_k + i])] += 1
+    start = num_chosen = 0
+    for expert in range(layer.experts):
+        height = ends[expert]
+        ends[expert] = start
+        start += height
+        num_chosen += height > 0
+    for token in range(tokens):
+        for i in range(top_k):
+            expert = int(routing[token * 2 * top_k + i])
+            workspace[token * top_k + i] = ends[expert]
+            workspace[(tokens + token) * top_k + i] = routing[(2 * token + 1) * top_k + i]
+            ends[expert] += 1
+    state[_TAKEN] = state[_DONE] = 0
+    state[_SPLITS] = ceil_div(_TASKS_PER_THREAD * layer.threads, max(1, num_chosen))
 
 
 @helper
-def _spread(x: Any, token: int, rows: Any, wide: Any) -> None:
-    for row in rows[token]:
-        for i in range(x.shape[1]):
-            wide[row, i] = x[token, i]
+def _spread(x: Pointer, layer: Any, rows: Pointer, wide: Pointer) -> None:
+    width = layer.width
+    for choice in range(layer.top_k):
+        row = at(wide, int(rows[choice]) * width)
+        for i in range(width):
+            row[i] = x[i]
 
 
 @helper
-def _combine(wide: Any, token: int, rows: Any, weights: Any, out: Any, add: int) -> None:
+def _combine(wide: Pointer, layer: Any, rows: Pointer, weights: Pointer, out: Pointer, add: int) -> None:
     """The sum gathers in the row of the token's first choice."""
-    total = wide[rows[token, 0]]
-    for choice in range(rows.shape[1]):
-        row = wide[rows[token, choice]]
-        weight = weights[token, choice]
-        for i in range(len(total)):
-            total[i] = total[i] + row[i] * weight if choice else row[i] * weight
-    for i in range(len(total)):
-        out[token, i] = out[token, i] + total[i] if add else total[i]
+    width = layer.width
+    total = at(wide, int(rows[0]) * width)
+    for choice in range(layer.top_k):
+        row = at(wide, int(rows[choice]) * width)
+        weight = weights[choice]
+        for i in range(width):
+            total[i] = total[i] + row[i] * weight if choice else total[i] * weight
+    for i in range(width):
+        out[i] = out[i] + total[i] if add else total[i]
 
 
 @helper
-def _next_task(counters: Pointer) -> int:
-    count(at(counters, _DONE))
-    return count(counters)
+def _next_task(state: Pointer) -> int:
+    count(at(state, _DONE))
+    return count(at(state, _TAKEN))
 
 
-@helper
-def _work(
-    counters: Pointer, matmuls: Any, ends: Any, rows: Any, weights: Any, x: Any, wide: Any, inner: Any, out: Any,
-    add: int, splits: int,
-) -> None:  # fmt: skip
-    """One thread's loop. The tasks of all four stages are numbered in one sequence, as in `fused_loop`."""
-    number = count(counters)
-    token_tasks = end = ceil_div(len(x), _TOKENS_PER_TASK)
+def multiply(thread: int, layer: Any, x: Pointer, workspace: Pointer, out: Pointer, tokens: int, add: int) -> None:
+    """One thread's loop. The tasks of its four stages are numbered in one sequence, as in `fused_loop`."""
+    state = longs_at(layer.state)
+    choices = tokens * layer.top_k
+    wide = at(workspace, 2 * choices)
+    inner = at(wide, choices * layer.width)
+    number = count(at(state, _TAKEN))
+    token_tasks = end = ceil_div(tokens, TOKENS_PER_TASK)
     while number < end:
-        for token in range(number * _TOKENS_PER_TASK, min(len(x), (number + 1) * _TOKENS_PER_TASK)):
-            _spread(x, token, rows, wide)
-        number = _next_task(counters)
+        for token in task_tokens(number, tokens):
+            _spread(at(x, token * layer.width), layer, at(workspace, token * layer.top_k), wide)
+        number = _next_task(state)
 
     for stage in range(2):
-        source, target = (inner, wide) if stage else (wide, inner)
         earlier_tasks = end
-        for expert in range(len(ends)):
-            start = ends[expert - 1] if expert else 0
-            height = ends[expert] - start
+        for expert in range(layer.experts):
+            start = state[BOUNDS + expert]
+            height = state[BOUNDS + expert + 1] - start
             if not height:
                 continue
-            weight = matmuls[stage, expert]
-            first, end = end, end + matmul.task_count(weight, height, splits)
+            weight = _matmul_at(layer.matmuls, stage * layer.experts + expert)
+            source = at(inner if stage else wide, start * weight.inputs)
+            target = at(wide if stage else inner, start * weight.outputs)
+            first = end
+            end += matmul.task_count(weight, height, state[_SPLITS])
             while number < end:
-                wait_for(at(counters, _DONE), earlier_tasks)
-                own_source = at(pointer(source), start * source.shape[1])
-                own_target = at(pointer(target), start * target.shape[1])
-                matmul.run_task(number - first, weight, own_source, height, own_target, 0, splits)
-                number = _next_task(counters)
+                wait_for(at(state, _DONE), earlier_tasks)
+                matmul.run_task(number - first, weight, source, height, target, 0, state[_SPLITS])
+                number = _next_task(state)
 
     while number < end + token_tasks:
-        wait_for(at(counters, _DONE), end)
-        first_token = (number - end) * _TOKENS_PER_TASK
-        for token in range(first_token, min(len(x), first_token + _TOKENS_PER_TASK)):
-            _combine(wide, token, rows, weights, out, add)
-        number = _next_task(counters)
-
-
-@kernel
-def run(
-    matmuls: Any, expert_ids: Any, weights: Any, x: Any, wide: Any, inner: Any, out: Any, add: int, threads: int
-) -> bool:
-    """out (+)= the weighted sum of each token's experts. False, with nothing done, if one of those does not exist.
-
-    `matmuls` is [2, experts]: gate and up, and then down. `wide` and `inner` are scratch, with a row for each choice.
-    """
-    ends = np.empty(matmuls.shape[1], np.int64)
-    rows = np.empty(expert_ids.shape, np.int64)
-    chosen = _sort(expert_ids, ends, rows)
-    if chosen < 0:
-        return False
-    splits = ceil_div(_TASKS_PER_THREAD * threads, max(1, chosen))
-    counters = np.empty(_DONE + 1, np.int64)
-    counters[0] = counters[_DONE] = 0
-    for _ in prange(threads):
-        _work(pointer(counters), matmuls, ends, rows, weights, x, wide, inner, out, add, splits)
-    return True
+        wait_for(at(state, _DONE), end)
+        for token in task_tokens(number - end, tokens):
+            rows = at(workspace, token * layer.top_k)
+            _combine(wide, layer, rows, at(rows, choices), at(out, token * layer.width), add)
+        number = _next_task(state)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from triptych_kernels.cpu import attention, delta_rule, gates, kv_store, low_rank, matmul, norms
+from triptych_kernels.cpu import attention, delta_rule, gates, kv_store, low_rank, matmul, native_op, norms
 from triptych_kernels.cpu.simd import Pointer, at, ceil_div, floats_at, pointer
 from triptych_kernels.cpu.target import helper, kernel
-from triptych_kernels.cpu.tasks import count, wait_for
+from triptych_kernels.cpu.tasks import TOKENS_PER_TASK, count, task_tokens, wait_for
 
-NORM, MATMUL, LOW_RANK, ADD, SCALE, MULTIPLY, ROTATE, ROTATE_AND_STORE, ATTEND, GATE, RECUR = range(11)
+NORM, MATMUL, LOW_RANK, ADD, SCALE, MULTIPLY, ROTATE, ROTATE_AND_STORE, ATTEND, GATE, RECUR, NATIVE = range(12)
 HIDDEN = -1  # The buffer that is the layers' input and output. The others are numbered from 0.
 
 OP = np.dtype(
@@ -23,12 +23,15 @@ OP = np.dtype(
         ("source", np.int64),  # Buffers.
         ("target", np.int64),
         ("entry", np.int64),  # In the table of norms, matmuls, factors, plans or recurrences, by the code.
-        ("adds", np.int64),  # Whether a matmul adds to its target.
+        ("adds", np.int64),  # Whether a matmul or a NativeOp adds to its target.
         ("cache", np.int64),  # In the table of KV caches and recurrent states.
         ("modules", np.int64),  # How many rows of the table of factors are a low-rank term's.
         ("weights", np.int64),  # In the table of Gated DeltaNet's weights.
-        ("gates", np.int64),  # A buffer, and the width of a token's gates.
-        ("gates_width", np.int64),
+        ("second", np.int64),  # A buffer: the gates, or a NativeOp's second input.
+        ("gates_width", np.int64),  # Of a token's gates.
+        ("function", np.int64),  # A NativeOp's two addresses, and its number of tasks if that is fixed.
+        ("record", np.int64),
+        ("tasks", np.int64),
         ("width", np.int64),  # Of a token's activations in the target.
         ("input", np.int64),  # In the table of inputs: a rotation, or what to multiply by.
         ("factor", np.float32),
@@ -46,18 +49,12 @@ NORM_ENTRY = np.dtype(
     ]
 )
 
-_TOKENS_PER_TASK = 8
 _DONE = 16  # Where the second counter is, on a cache line of its own.
 
 
 @helper
-def _task_tokens(task: int, tokens: int) -> Any:
-    return range(task * _TOKENS_PER_TASK, min(tokens, (task + 1) * _TOKENS_PER_TASK))
-
-
-@helper
 def _normalize(task: int, norm: Any, source: Pointer, target: Pointer, tokens: int) -> None:
-    for token in _task_tokens(task, tokens):
+    for token in task_tokens(task, tokens):
         for part in range(norm.parts):
             start = token * norm.width + part * norm.size
             weight = at(floats_at(norm.weight), part * norm.size)
@@ -68,8 +65,8 @@ def _normalize(task: int, norm: Any, source: Pointer, target: Pointer, tokens: i
 
 @helper
 def _elementwise(task: int, op: Any, source: Pointer, target: Pointer, inputs: Any, tokens: int) -> None:
-    start = task * _TOKENS_PER_TASK * op.width
-    size = len(_task_tokens(task, tokens)) * op.width
+    start = task * TOKENS_PER_TASK * op.width
+    size = len(task_tokens(task, tokens)) * op.width
     out = at(target, start)
     if op.code == ADD:
         for i in range(size):
@@ -93,7 +90,7 @@ def _task_count(op: Any, matmuls: Any, groups: Any, plans: Any, recurrences: Any
         return attention.task_count(plans[op.entry])
     if op.code == RECUR:
         return delta_rule.task_count(recurrences[op.entry])
-    return ceil_div(tokens, _TOKENS_PER_TASK)
+    return op.tasks or ceil_div(tokens, TOKENS_PER_TASK)
 
 
 @helper
@@ -128,11 +125,14 @@ def _work(
                 _elementwise(task, op, source, target, inputs, tokens)
             elif op.code == ROTATE:
                 rotation = floats_at(inputs[op.input])
-                for token in _task_tokens(task, tokens):
+                for token in task_tokens(task, tokens):
                     kv_store.rotate_queries(plans[op.entry], token, at(source, token * op.width), rotation, target)
             elif op.code == GATE:
-                for token in _task_tokens(task, tokens):
-                    gates.gate_token(token, target, op.width, _buffer(op.gates, hidden, buffers), op.gates_width)
+                for token in task_tokens(task, tokens):
+                    gates.gate_token(token, target, op.width, _buffer(op.second, hidden, buffers), op.gates_width)
+            elif op.code == NATIVE:
+                second = _buffer(op.second, hidden, buffers)
+                native_op.run_task(task, op.function, op.record, source, second, target, tokens, op.adds)
             elif op.code == RECUR:
                 conv, matrices = floats_at(caches[op.cache, 0]), floats_at(caches[op.cache, 1])
                 weights = delta_weights[op.weights]
@@ -144,7 +144,7 @@ def _work(
                     attention.run_task(task, plan, source, plan.heads * plan.dim, target, keys, values)
                 else:
                     rotation = floats_at(inputs[op.input])
-                    for token in _task_tokens(task, tokens):
+                    for token in task_tokens(task, tokens):
                         kv_store.rotate_and_store_token(plan, token, source, rotation, target, keys, values)
             count(at(counters, _DONE))
             number = count(counters)

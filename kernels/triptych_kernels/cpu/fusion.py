@@ -151,7 +151,10 @@ class _Tables:
             case tracer.Multiply(factors):
                 return {"code": fused_loop.MULTIPLY, "input": _place(self.inputs, factors)}
             case tracer.Gate(gates):
-                return {"code": fused_loop.GATE, "gates": buffers[gates], "gates_width": gates.width}
+                return {"code": fused_loop.GATE, "second": buffers[gates], "gates_width": gates.width}
+            case tracer.Native(native, second, adds):
+                code = {"function": native.function, "record": native.record.ctypes.data, "tasks": native.num_tasks}
+                return {"code": fused_loop.NATIVE, "second": buffers[second or op.source], "adds": adds, **code}
             case tracer.Recur(kind, cache_key, weights):
                 self.delta_weights.append(weight_fields(weights))
                 places = {"entry": _place(self.recurrent_kinds, kind), "cache": _place(self.cache_keys, cache_key)}

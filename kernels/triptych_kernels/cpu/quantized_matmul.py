@@ -69,7 +69,7 @@ def _sum(sums: Pointer, a: Pointer, rows: int, groups: Any, weight: Pointer, str
 
 
 def task(task: int, matmul: Any, weight: Pointer, x: Pointer, rows: int, out: Pointer, add: int, threads: int) -> None:
-    groups = groups_at(matmul.groups)
+    groups = groups_at(matmul.groups, 0)
     start, height, column, end = share_of(task, matmul, rows, threads)
     mode = honour_subnormals()
     row_floats = groups.columns + groups.segments

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -229,6 +229,22 @@ def floats_at(_: Any, address: Any) -> Any:
 @intrinsic
 def ints_at(_: Any, address: Any) -> Any:
     return _pointer_at(types.int32)
+
+
+@intrinsic
+def longs_at(_: Any, address: Any) -> Any:
+    return _pointer_at(types.int64)
+
+
+def record_reader(dtype: np.dtype[np.void]) -> Any:
+    """A function of (an array's address, an index) that gives a record of this type."""
+    record = from_dtype(dtype)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.add(args[0], builder.mul(args[1], I64(dtype.itemsize)))
+        return builder.inttoptr(address, context.get_value_type(record))
+
+    return intrinsic(lambda _, address, index: (record(types.int64, types.int64), codegen))
 
 
 @intrinsic

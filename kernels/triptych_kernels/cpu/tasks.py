@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from triptych_kernels.cpu.simd import I32, I64, Pointer, emit_call
 from triptych_kernels.cpu.target import helper
 
+TOKENS_PER_TASK = 8  # Of an operation that takes each token by itself.
 _SPINS = 256  # Some microseconds. A longer wait means that the other thread has lost its core.
 
 
@@ -42,6 +43,11 @@ def _pause(_: Any) -> Any:
 @intrinsic
 def _yield_core(_: Any) -> Any:
     return types.int32(), lambda context, builder, signature, args: emit_call(builder, "sched_yield", I32)
+
+
+@helper
+def task_tokens(task: int, tokens: int) -> Any:
+    return range(task * TOKENS_PER_TASK, min(tokens, (task + 1) * TOKENS_PER_TASK))
 
 
 @helper

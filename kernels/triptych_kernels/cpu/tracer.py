@@ -124,7 +124,13 @@ class Recur(NamedTuple):
     weights: DeltaWeights
 
 
-Work = Norm | Matmul | LowRank | Add | Scale | Multiply | Rotate | RotateAndStore | Attend | Gate | Recur
+class Native(NamedTuple):
+    op: Any  # A NativeOp.
+    second: Traced | None
+    adds: bool
+
+
+Work = Norm | Matmul | LowRank | Add | Scale | Multiply | Rotate | RotateAndStore | Attend | Gate | Recur | Native
 
 
 class Op(NamedTuple):
@@ -137,6 +143,8 @@ class Op(NamedTuple):
         """What it reads besides its source."""
         if isinstance(self.work, Gate):
             return self.work.gates
+        if isinstance(self.work, Native):
+            return self.work.second
         return self.work.term if isinstance(self.work, Matmul) else None
 
 
@@ -153,7 +161,7 @@ def trace(layer: Layer, hidden_size: int, adapted: bool) -> Trace | None:
     hidden: Any = Traced(hidden_size, ops)
     try:
         layer(hidden, Input(), _TracedBatch(_ADAPTERS if adapted else None))
-    except (AttributeError, TypeError):
+    except (AttributeError, TypeError, IndexError):
         return None
     return Trace(hidden, ops) if ops else None
 
