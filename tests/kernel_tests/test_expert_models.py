@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from support.adapters import oracle_with, read_adapters, write_adapter
+from support import adapters
+from support.adapters import read_adapters, write_adapter
 from support.backends import TWIN, assert_close, make_kernels
 from support.checkpoints import write_text_model
 from support.decoders import expected_logits, is_fused, load_decoder, logits_of, on_ranks, with_tensors
@@ -119,3 +120,38 @@ def test_experts_that_do_not_fit_the_config_are_refused(tiny, tmp_path, change, 
     edit_config(folder, lambda config: config.update(settings))
     with pytest.raises(CannotLoad, match=message):
         load_decoder(folder, TWIN)
+
+
+def factors_of(module, outputs):
+    """A term for that module, as peft saved it when experts and routers were linear."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"A": (4, 96), "B": (outputs, 4)}
+    return {f"base_model.model.{module}.lora_{s}.weight": torch.randn(shapes[s], generator=generator) / 4 for s in "AB"}
+
+
+def test_an_adapter_of_the_router(tiny, tmp_path):
+    base, router = tiny("qwen3-moe"), "model.layers.0.mlp.gate"
+    a, b = (factors := factors_of(router, 6)).values()
+    folder = write_adapter(base, tmp_path / "adapter", target_modules=["o_proj"], lora_alpha=4)
+    adapters.edit_tensors(adapters.edit_config(folder, target_modules=["gate"]), lambda _: factors)
+
+    def merge(stored):
+        stored[f"{router}.weight"] = stored[f"{router}.weight"] + b @ a
+
+    expected = logits_of(load_decoder(with_tensors(base, tmp_path / "merged", merge), TWIN))
+    kernels = make_kernels("cpu")
+    decoder = load_decoder(base, kernels, adapters=DecoderAdapters(read_adapters(base, tuned=folder), kernels))
+    assert_close(logits_of(decoder, adapter=1), expected, torch.float32, slack=5)
+    assert not torch.allclose(logits_of(decoder), expected, atol=0.05)
+
+
+def test_an_adapter_of_experts_is_refused(tiny, tmp_path):
+    base = tiny("qwen3-moe")
+    folder = write_adapter(base, tmp_path, target_modules=["o_proj"])
+    adapters.edit_tensors(folder, lambda stored: stored | factors_of(f"{EXPERTS}.2.up_proj", 40))
+    adapters.edit_config(folder, target_modules=["o_proj", "up_proj"])
+    with pytest.raises(StartupError, match=r"adapted experts \(layers.0.mlp.experts.2.up_proj\)"):
+        read_adapters(base, tuned=folder)
+    adapters.edit_config(folder, target_parameters=["mlp.experts.gate_up_proj"])
+    with pytest.raises(StartupError, match="fused experts"):
+        read_adapters(base, tuned=folder)

@@ -73,6 +73,13 @@ def test_a_quantized_checkpoint(tiny, tmp_path, format):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("format", ["awq", "fp8-block", None])
+def test_quantized_experts(tiny, tmp_path, format):
+    folder = quantize(tiny("qwen3-moe"), tmp_path, format).folder if format else tiny("qwen3-moe")
+    assert_ranks_hold_what_is_planned(folder, 1, "" if format else "--quantization int8", not format, tolerance=0.03)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "mllama"])
 def test_the_tower(tiny, family):
     """Small constants are not planned, such as the table that normalizes pixels."""

@@ -49,6 +49,8 @@ class Base:
 
     def check_matrix(self, module: str, shape: tuple[int, ...]) -> None:
         """Refuses a term of this shape, unless the base has a matrix of that name and shape."""
+        if ".experts." in module:
+            raise unsupported(f"adapted experts ({module})")
         self._check_vocabulary(module, shape[0])
         stored_as = self._stored_as(module)
         if self._modules and stored_as not in self._modules:

@@ -20,7 +20,7 @@ _VARIANTS = {
     "trainable_token_indices": "trainable tokens",
     "alora_invocation_tokens": "activated LoRA (aLoRA)",
     "layer_replication": "replicated layers",
-    "target_parameters": "adapted parameters outside linear layers",
+    "target_parameters": "adapted parameters outside linear layers, such as fused experts",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
     "arrow_config": "Arrow routing",

@@ -27,7 +27,7 @@ class AdapterOutline:
 
     def rank_bytes(self, weights: Sequence[Weight], backend: Backend) -> int:
         """On the rank that has these weights. A card has --max-loras slots, each of which fits the largest adapter."""
-        parts = [weight.part for weight in weights]
+        parts = [weight.part for weight in weights if weight.part.num_experts == 1]  # Experts are never adapted.
         if self.assumed_rank:
             in_layers = (part for part in parts if part.kind is Kind.LINEAR and ".layers." in part.module)
             sizes = [self.assumed_rank * sum(part.rows + part.columns for part in in_layers)] * self.count

@@ -41,6 +41,8 @@ class Parameter(NamedTuple):
     rows: int
     columns: int
     scheme: Scheme | None  # None unless the checkpoint stores it quantized.
+    num_experts: int = 1  # There is such a matrix for each.
+    experts_per_token: int = 1
 
 
 class ModelOutline:
@@ -97,9 +99,21 @@ class ModelOutline:
         stored_as: dict[torch.Tensor, str] = {}  # A tied head is read from its table, and so is quantized if that is.
         for module_name, module in model.named_modules():
             for name, tensor in module.named_parameters(recurse=False):
+                if module_name.endswith(".experts"):
+                    yield from self._expert_parameters(module_name, name, tensor)
+                    continue
                 kind = _kind_of(module, name)
                 scheme = self._scheme_of(stored_as.setdefault(tensor, module_name), kind)
                 yield Parameter(module_name, kind, tensor.shape[:1].numel(), tensor.shape[1:].numel(), scheme)
+
+    def _expert_parameters(self, experts: str, name: str, fused: torch.Tensor) -> Iterator[Parameter]:
+        """transformers holds them fused, but a quantization_config names each expert's own modules."""
+        count, rows, columns = fused.shape
+        per_token = getattr(self.text_config, "top_k_experts", None) or self.text_config.num_experts_per_tok
+        projections = name.removesuffix("_proj").split("_")
+        for module in (f"{experts}.0.{projection}_proj" for projection in projections):
+            scheme = self._scheme_of(module, Kind.LINEAR)
+            yield Parameter(module, Kind.LINEAR, rows // len(projections), columns, scheme, count, per_token)
 
     def _scheme_of(self, module: str, kind: Kind) -> Scheme | None:
         return self.quantization.scheme_of(module) if self.quantization and kind in (Kind.LINEAR, Kind.TABLE) else None

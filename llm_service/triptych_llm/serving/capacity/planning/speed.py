@@ -58,10 +58,12 @@ class DecodeStep:
         return weight.part.kind is Kind.LINEAR and not is_skipped
 
     def _matmuls_s(self, num_requests: int) -> float:
-        moved_bytes = sum(weight.num_bytes for weight in self._weights)
+        moved_bytes = sum(weight.num_bytes * weight.share_read(num_requests) for weight in self._weights)
         if self._is_reference or num_requests > MOST_FUSED_TOKENS:  # The widened copy is written, and read.
-            moved_bytes += 2 * self._item_bytes * sum(each.num_elements for each in self._weights if each.is_packed)
-        return self._kernel_s(moved_bytes, 2 * num_requests * sum(weight.num_elements for weight in self._weights))
+            widened = sum(each.num_elements * each.share_read(num_requests) for each in self._weights if each.is_packed)
+            moved_bytes += 2 * self._item_bytes * widened
+        elements_per_token = sum(weight.num_elements * weight.share_read(1) for weight in self._weights)
+        return self._kernel_s(moved_bytes, 2 * num_requests * elements_per_token)
 
     def _attention_s(self, num_requests: int) -> float:
         heads = self._memory.spec.heads

@@ -30,7 +30,11 @@ class Weight(NamedTuple):
 
     @property
     def num_elements(self) -> int:
-        return self.part.rows * self.part.columns
+        return self.part.num_experts * self.part.rows * self.part.columns
+
+    def share_read(self, num_tokens: int) -> float:
+        """The share of its bytes that a step of so many tokens reads, if they choose their experts at random."""
+        return 1 - (1 - self.part.experts_per_token / self.part.num_experts) ** num_tokens
 
 
 def rank_weights(model: ModelOutline, settings: LlmSettings, backend: Backend, rank: int) -> list[Weight]:
@@ -60,8 +64,6 @@ def total_bytes(weights: Iterable[Weight]) -> int:
 
 def _own_part(whole: Parameter, parallel: TensorParallel, head_dim: int) -> Parameter:
     what = f"features of {whole.module}"
-    if whole.module.endswith(".experts"):  # A row is an expert, of whose inner features each rank has a share.
-        return whole._replace(columns=whole.columns // parallel.size)
     if whole.kind is Kind.OTHER or whole.module.endswith(_REPLICATED):
         return whole
     if whole.module.endswith(_HEAD_PARALLEL):
@@ -78,11 +80,12 @@ def _length(features: slice) -> int:
 
 
 def _loaded(part: Parameter, settings: LlmSettings, backend: Backend, num_ranks: int = 1) -> Weight:
+    count = part.num_experts
     if part.scheme:
-        return Weight(part, _packed_bytes(part, part.scheme, num_ranks), is_packed=True)
+        return Weight(part, count * _packed_bytes(part, part.scheme, num_ranks), is_packed=True)
     if settings.quantization == "int8" and part.kind in (Kind.LINEAR, Kind.CONVOLUTION):
-        return Weight(part, int8_bytes(part.rows, part.columns), is_packed=True)
-    return Weight(part, part.rows * part.columns * backend.weight_dtype.itemsize, is_packed=False)
+        return Weight(part, count * int8_bytes(part.rows, part.columns), is_packed=True)
+    return Weight(part, count * part.rows * part.columns * backend.weight_dtype.itemsize, is_packed=False)
 
 
 def _packed_bytes(part: Parameter, scheme: Scheme, num_ranks: int) -> int:
