@@ -138,5 +138,5 @@ def _random_tensors(folder: Path, seed: int) -> dict[str, torch.Tensor]:
             tensor += torch.linspace(-6, 0, len(tensor))
         elif name.endswith("norm.weight") and "visual" not in name and "linear_attn" not in name:
             tensor -= 1  # These scale by 1 + weight.
-    width = _TEXT["hidden_size"]
+    width = DECODER_SIZES["hidden_size"]
     return tensors | {"mtp.fc.weight": torch.randn(width, 2 * width)}

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 from numba import prange
 
 from triptych_kernels.cpu.simd import LANES, Pointer, Vector, at, exp2, load, pointer, scratch, splat, store
@@ -54,4 +53,4 @@ def gate_token(token: int, x: Pointer, width: int, gates: Pointer, gates_width: 
 @kernel
 def sigmoid_gate(x: Any, gates: Any) -> None:
     for token in prange(len(x)):
-        gate_token(np.int64(token), pointer(x), x.shape[1], pointer(gates), gates.shape[1])
+        gate_token(token, pointer(x), x.shape[1], pointer(gates), gates.shape[1])
