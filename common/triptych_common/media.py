@@ -41,7 +41,7 @@ class Size:
     duration_s: float = 0.0  # Of a video.
     samples: int = 0
     first_sample: int = 0  # Where an excerpt starts in its recording.
-    split: bool | None = None  # Whether Idefics3 cuts the image into tiles. None leaves that to its settings.
+    split: bool | None = None  # Whether Idefics3 or Gemma 3 cuts the image into tiles. None: as its settings say.
     frames_before: int = 0  # Those at a video's start that are left out before it is sampled.
     frames_after: int = 0  # And those at its end.
 
