@@ -47,6 +47,11 @@ def test_every_architecture_has_a_tiny_checkpoint_and_a_row():
     assert not [architecture for architecture, family in FAMILIES.items() if family not in tested]
 
 
+def test_the_manuals_table_has_each_architecture_and_tiny_checkpoint_once():
+    table = (pictures.ROOT / "docs" / "models.md").read_text().split("\n\n")[1]
+    assert not [name for name in (*FAMILIES, *FAMILY_NAMES) if table.count(f"`{name}`") != 1]
+
+
 @pytest.mark.parametrize("family", names())
 async def test_chunked_prefill_and_a_prefix_hit(tiny, family, monkeypatch):
     """The one check that `make test` gives every family."""
