@@ -22,8 +22,10 @@ from triton.testing import do_bench
 from triptych_common.models.families import FAMILIES
 from triptych_kernels import PAGE, DeltaHeads, DeltaWeights, Heads, Kernels, PagedBatch, RecurrentState, StateBatch
 from triptych_kernels.cuda.backend import TritonKernels
+from triptych_kernels.experts import ExpertWeights
 from triptych_kernels.packed_weight import BITS
 from triptych_kernels.quantized_weight import Encoding, QuantizedWeight
+from triptych_kernels.reference import ReferenceKernels
 from triptych_kernels.reference_recurrent import ReferenceRecurrence
 from triptych_kernels.weights import Index, Weights
 from triptych_llm.layers.scope import Scope
@@ -39,6 +41,8 @@ ATTENTION = [(1, 1, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 2048), (1, 409
 STEPS = [(1, 1, 1024), (32, 1, 1024), (1, 2048, 2048)]
 DELTA_HEADS = DeltaHeads(16, 32, 128, 128, 4)  # Qwen3.5-9B's.
 TINY_DELTA_HEADS = DeltaHeads(1, 2, 16, 16, 4)
+EXPERTS = (128, 8, 2048, 768)  # Qwen3-30B-A3B's: how many, how many a token takes, their width and their inner width.
+TINY_EXPERTS = (4, 2, 64, 32)
 TINY_SHAPES = [(3, 1, 32), (1, 16, 16)]
 QUANTIZED: list[tuple[Encoding, int, bool]] = [  # The encoding, the size of a group, and whether it is act-order.
     ("uint4", 128, False),
@@ -153,6 +157,32 @@ def matmuls(kernels: Kernels, name: str, weight: QuantizedWeight, bytes_per_ms: 
         )
 
 
+def experts(kernels: Kernels, shape: tuple[int, ...], quantized: bool, bytes_per_ms: float, counts: list[int]) -> None:
+    count, top_k, width, inner = shape
+
+    def matrix(outputs: int, inputs: int) -> torch.Tensor | QuantizedWeight:
+        if quantized:
+            return random_weight(outputs, inputs, "uint4", 128, act_order=False)
+        return (torch.randn(outputs, inputs) / inputs**0.5).to(kernels.dtype)
+
+    weights = [ExpertWeights(matrix(2 * inner, width), matrix(width, inner)) for _ in range(count)]
+    twin = ReferenceKernels(kernels.device, kernels.dtype)
+    bank, twin_bank = (each.expert_bank(weights, count, "swiglu") for each in (kernels, twin))
+    expert_bytes = 3 * inner * width * (0.5 if quantized else 2)
+    for tokens in counts:
+        x = kernels.place(torch.randn(tokens, width))
+        logits = kernels.place(torch.rand(tokens, count).argsort() / 8)  # With no ties.
+        routing = kernels.route(logits, top_k, normalize=True)
+        ours = partial(bank, x, routing)
+        theirs = partial(twin_bank, x, twin.route(logits, top_k, normalize=True))
+        ms = kernel_ms(ours)
+        limit_ms = len(routing.expert_ids.unique()) * expert_bytes / bytes_per_ms
+        print(
+            f"{'uint4' if quantized else '16-bit'} experts, {tokens} tokens: {ms:.3f} ms, "
+            f"{step_ms(theirs) / ms:.2f}× a loop, {limit_ms / ms:.0%} of the limit, {error(ours(), theirs(), 0.03)}"
+        )
+
+
 def steps(kernels: Kernels, model: torch.nn.Module, bytes_per_ms: float, shapes: list[tuple[int, int, int]]) -> None:
     decoder = load_decoder(FAMILIES["Qwen2ForCausalLM"], model.config, Scope(InMemory(model.state_dict()), kernels))
     weight_bytes = sum(weight.nbytes for name, weight in model.named_parameters() if "embed" not in name)
@@ -211,6 +241,9 @@ def main() -> None:
         for outputs, inputs in ((2 * wide, hidden), (hidden, wide)):
             weight = random_weight(outputs, inputs, encoding, group_size, act_order)
             matmuls(kernels, name, weight, bytes_per_ms, [1, 20] if arguments.tiny else MATMUL_TOKENS)
+    for quantized in (False, True):
+        shape, counts = (TINY_EXPERTS, [1, 20]) if arguments.tiny else (EXPERTS, MATMUL_TOKENS)
+        experts(kernels, shape, quantized, bytes_per_ms, counts)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     steps(kernels, model, bytes_per_ms, TINY_SHAPES if arguments.tiny else STEPS)
