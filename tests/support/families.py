@@ -86,6 +86,7 @@ TABLE = {
     "gemma3-text": Row("Gemma3ForCausalLM", other_sizes={"final_logit_softcapping": 6.0}),
     "gemma4-text": Row("Gemma4ForCausalLM"),
     "mistral": Row("MistralForCausalLM"),
+    "ministral": Row("MinistralForCausalLM"),
     "ministral3": Row("Ministral3ForCausalLM"),
 }
 

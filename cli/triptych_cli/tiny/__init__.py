@@ -44,6 +44,7 @@ _WRITERS = {
     "gemma3-text": ("gemma", "write_gemma3_text"),
     "gemma4-text": ("gemma", "write_gemma4_text"),
     "mistral": ("mistral", "write_mistral"),
+    "ministral": ("mistral", "write_ministral"),
     "ministral3": ("mistral", "write_ministral3"),
 }
 FAMILY_NAMES = tuple(_WRITERS)

@@ -1,4 +1,4 @@
-"""Tiny Mistral and Ministral 3. Their templates have the older and the newer of Mistral's two ways to call tools."""
+"""Tiny Mistral, Ministral and Ministral 3. The last one's template has the newer of two ways to call tools."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +55,12 @@ def write_mistral(folder: Path, seed: int) -> None:
     """With a sliding window, as the first release has."""
     config = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 24}
     _write(folder, seed, write_mistral_tokenizer(folder, MISTRAL_TEMPLATE) | config | {"rope_theta": 200.0})
+
+
+def write_ministral(folder: Path, seed: int) -> None:
+    config = {"architectures": ["MinistralForCausalLM"], "model_type": "ministral", "rope_theta": 200.0}
+    windows = {"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]}
+    _write(folder, seed, write_mistral_tokenizer(folder, MISTRAL_TEMPLATE) | config | windows)
 
 
 def write_ministral3(folder: Path, seed: int) -> None:
