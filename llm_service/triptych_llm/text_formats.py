@@ -44,11 +44,7 @@ class TextFormat:
     generation: GenerationConfig
     eos_token_ids: frozenset[int]
     speech: SpeechVocabulary | None  # If the model transcribes.
-
-    @property
-    def reasoning(self) -> Markers | None:
-        """None unless the model thinks."""
-        return self.template.reasoning_format and Markers.of(self.template.reasoning_format, self.tokenizer)
+    reasoning: Markers | None  # If it can think.
 
 
 def read_text_formats(
@@ -113,7 +109,8 @@ class _Reader:
         listed = generation.eos_token_id
         eos = _as_set(self._config.get_text_config().eos_token_id if listed is None else listed)
         tokenizer = self._tokenizer(hf_tokenizer, vocabulary, template.markers)
-        made = TextFormat(tokenizer, template, generation, eos | _as_set(hf_tokenizer.eos_token_id), self._speech)
+        eos |= _as_set(hf_tokenizer.eos_token_id)
+        made = TextFormat(tokenizer, template, generation, eos, self._speech, self._markers(template, tokenizer))
         self._formats.append((origin, made))
         return made
 
@@ -139,8 +136,15 @@ class _Reader:
             differing = (markers ^ self.base.template.markers) - self._controls
             if differing.isdisjoint(vocabulary):
                 return self.base.tokenizer
-            hf_tokenizer = AutoTokenizer.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
+            hf_tokenizer = _load_tokenizer(self._checkpoint)
         return _take_over(hf_tokenizer, self._processor, markers)
+
+    def _markers(self, template: ChatTemplate, tokenizer: Tokenizer) -> Markers | None:
+        if not (form := template.reasoning_format):
+            return None
+        return Markers.of(
+            form, tokenizer, are_expected=form.is_in(template.jinja) or bool(self._settings.reasoning_parser)
+        )
 
     def _tokenizer_of(self, own: Checkpoint) -> Any:
         if not _has_vocabulary(own):

@@ -4,13 +4,14 @@ import asyncio
 import json
 from types import SimpleNamespace
 
+import jsonschema
 import openai
 import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
-from support import calls, checkpoints
+from support import calls, checkpoints, oracle
 from support.rest import CHAT, body, error_of, events, running_gateway
 from support.scripts import Script
 from support.stack import running_llm
@@ -109,6 +110,16 @@ async def test_a_model_may_answer_without_thinking(model, script):
         assert reply["choices"][0]["message"]["reasoning"] is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "off"), [("gemma4", {}), ("ministral3", {"reasoning_effort": "none"})])
+async def test_a_format_leads_no_model_into_thinking_that_is_off(tiny, family, off):
+    vocabulary = oracle.tokenizer(tiny(family)).get_vocab()
+    bias = {vocabulary[opener]: 50 for opener in ("<|channel>", "[THINK]") if opener in vocabulary}
+    async with running_llm(tiny(family)) as llm, running_gateway(llm.address) as http:
+        chats = (body("a", logit_bias=bias, **JSON, **fields) for fields in (off, {"reasoning_effort": "high"}))
+        assert [thought((await http.post(CHAT, json=chat)).json()) for chat in chats] == [0, 8]
+
+
 async def test_a_format_begins_after_the_thinking_which_cannot_end_the_answer(model, script):
     script.text = model.thinker.says("{a<end_of_utterance>b", "wrong")
     ((thinking, text, _, reason), _) = await ask(model, **JSON)
@@ -123,6 +134,28 @@ async def test_calls_begin_after_the_thinking(model, script, fields):
     script.text = model.thinker.says(draft, form.write("trip", ARGUMENTS))
     (thinking, *rest), _ = await ask(model, tools=TOOLS, max_tokens=300, **fields)
     assert (thinking, rest) == (draft, ["", "trip" + ARGUMENTS, "tool_calls"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gemma4", "mistral", "mistral3"])
+async def test_a_random_model_of_each_family_is_made_to_call(tiny, family):
+    """It would like to write the markers of thinking everywhere, even within its call."""
+    vocabulary = oracle.tokenizer(tiny(family)).get_vocab()
+    markers = {marker for thinker in THINKERS.values() for marker in thinker.tokens[:2]}
+    schema = {
+        "properties": {"city": {"maxLength": 4, "type": "string"}, "days": {"enum": [1, 2]}},
+        "required": ["city"],
+    }
+    chat = body("a", n=6, temperature=3, seed=0, max_tokens=250, ignore_eos=False, reasoning_effort="high")
+    chat["logit_bias"] = {vocabulary[marker]: 12 for marker in markers & vocabulary.keys()}
+    chat["tools"] = [{"function": {"name": "trip", "parameters": schema | {"additionalProperties": False}}}]
+    async with running_llm(tiny(family), max_model_len=None) as llm, running_gateway(llm.address) as http:
+        reply = await http.post(CHAT, json=chat | {"tool_choice": {"type": "function", "function": {"name": "trip"}}})
+    assert family == "mistral" or thought(reply.json())
+    for choice in reply.json()["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
 
 
 async def test_markup_that_is_no_call_is_content(model, script):

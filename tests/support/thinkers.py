@@ -95,7 +95,7 @@ THINKERS = {
     ),
     "glm in plain text": Thinker(
         GLM_ON_LINES,
-        opening="\n<think>",
+        opening="<think>",
         closing="</think>\n",
         template=_template(
             _THINK_TAGS,

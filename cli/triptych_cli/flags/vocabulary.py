@@ -47,7 +47,7 @@ class Vocabulary:
     def has(self, name: str) -> bool:
         """Whether the command line may have this flag, as opposed to only a file that other commands share."""
         setting = vllm.SYNONYMS[name].setting if name in vllm.SYNONYMS else name
-        return name in self._takes and setting not in self.others
+        return name in self._takes and (setting not in self.others or name in vllm.RULES)
 
     def takes(self, spelling: Spelling) -> Takes:
         return Takes.ONE if spelling.keys else self._takes[spelling.name]

@@ -112,6 +112,11 @@ def hub_token(text: str) -> str | None:
     return None if text.lower() in ("true", "false") else one_key(text)[0]
 
 
+def parser_name(text: str) -> str | None:
+    """Parses vLLM's name for a parser of thinking or of calls. The ways to write that there is none give None."""
+    return None if text.lower() in ("", "none", "null") else text
+
+
 def url_prefix(text: str) -> str:
     """Parses the path that stands before every route, into "" or "/prefix" with no slash at its end."""
     segments = [segment for segment in text.split("/") if segment]

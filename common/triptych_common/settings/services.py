@@ -28,6 +28,7 @@ from triptych_common.settings.parsers import (
     names,
     one_key,
     one_of,
+    parser_name,
     positive,
     request_size,
     token_count,
@@ -151,9 +152,14 @@ class LlmSettings(ModelSettings, CallerSettings):
         None, json_object, "JSON", "Variables for the chat template. A request's own come first."
     )
     reasoning_parser: str | None = setting(
-        None, str, "NAME", "vLLM's name for the markers of thinking. Needed only if the template does not show them."
+        None,
+        parser_name,
+        "NAME",
+        "vLLM's name for the markers of thinking. Needed only if the template does not show them.",
     )
-    tool_call_parser: str | None = setting(None, str, "NAME", "vLLM's name for the calls' format. It is only checked.")
+    tool_call_parser: str | None = setting(
+        None, parser_name, "NAME", "vLLM's name for the calls' format. It is only checked."
+    )
     seed: int | None = setting(None, whole(0), "N", "Makes the requests that have no seed repeat from run to run.")
     generation_config: str = setting(
         "auto", generation_source, "SOURCE", "Sampling defaults: auto for the model's, vllm for none, or a folder."

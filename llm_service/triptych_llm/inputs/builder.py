@@ -115,6 +115,10 @@ class PromptBuilder:
         asked = request.prompt_options.add_special_tokens
         return self._adds_by_default if asked is None else asked
 
+    def turns_thinking_off(self, request: Request) -> bool:
+        """Whether its variables or the server's say so. Not every template then shows it in the prompt."""
+        return self._template.turns_thinking_off(self._variables.read(request.prompt_options.chat_template_kwargs))
+
     def _with_placeholders(self, expanded: list[int], items: Sequence[SizedMedia]) -> Prompt:
         """The prompt in which each placeholder is repeated for the embeddings of its run."""
         runs = ((number, run) for number, item in enumerate(items) for run in range(len(item.expansion.runs)))

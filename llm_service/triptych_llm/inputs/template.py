@@ -26,7 +26,7 @@ from triptych_llm.tokenizer import without_marks
 _REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _MAX_CAUSE_CHARS = 400
 _REASONING_KEYS = ("reasoning", "reasoning_content")
-_THINK = {"enable_thinking": True}
+_ENABLE_THINKING = "enable_thinking"
 _WORD = re.compile(r"\w+")
 
 
@@ -107,6 +107,9 @@ class ChatTemplate:
         """The markup of thinking and of calls, for which the model may have tokens."""
         return frozenset((*self.call_format.tags, *(self.reasoning_format.markers if self.reasoning_format else ())))
 
+    def turns_thinking_off(self, own_variables: Mapping[str, Any]) -> bool:
+        return {**self._default_variables, **own_variables}.get(_ENABLE_THINKING) is False
+
     def render(self, conversation: Conversation) -> str:
         """The prompt up to the start of the answer, with one placeholder for each media item."""
         if self._fault:
@@ -126,10 +129,11 @@ class ChatTemplate:
             return self._render_with_tools(conversation)
         if len(conversation.turns) == 1:
             raise InvalidRequest("Thinking that is continued needs a message before it.", "messages")
-        earlier = Conversation(conversation.turns[:-1], conversation.tools, {**conversation.variables, **_THINK})
+        earlier = Conversation(
+            conversation.turns[:-1], conversation.tools, {**conversation.variables, _ENABLE_THINKING: True}
+        )
         prompt = self._render_with_tools(earlier)
-        is_open = prompt.rstrip().endswith((form.opener + form.label).rstrip())
-        return prompt + ("" if is_open else form.opener + form.label) + thinking
+        return prompt + ("" if form.is_opened_by(prompt) else form.opener + form.label) + thinking
 
     def _render_with_tools(self, conversation: Conversation) -> str:
         if not conversation.has_tools:

@@ -14,14 +14,21 @@ class ReasoningFormat:
     closer: str
     parser_names: tuple[str, ...]  # vLLM's, for --reasoning-parser.
     label: str = ""  # It follows the opener, and is no part of the thinking.
+    switch: str = ""  # A token without which in its prompt the model does not mean to think.
 
     @property
     def markers(self) -> tuple[str, str]:
         return self.opener, self.closer
 
+    def is_in(self, text: str) -> bool:
+        return self.opener in text or self.closer in text
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith((self.opener + self.label).rstrip())
+
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>", ("qwen3", "deepseek_r1", "glm45", "glm47", "olmo3"))
-THOUGHT_CHANNEL = ReasoningFormat("<|channel>", "<channel|>", ("gemma4",), label="thought\n")
+THOUGHT_CHANNEL = ReasoningFormat("<|channel>", "<channel|>", ("gemma4",), label="thought\n", switch="<|think|>")
 THINK_BRACKETS = ReasoningFormat("[THINK]", "[/THINK]", ("mistral",))
 
 _FORMATS = (THINK_TAGS, THOUGHT_CHANNEL, THINK_BRACKETS)
@@ -35,7 +42,7 @@ def find_reasoning_format(
     Ordinary tokens do not show that a model thinks: Qwen's instruct models have `<think>` too. There it takes
     `parser_name`, which is --reasoning-parser.
     """
-    written = [form for form in _FORMATS if any(marker in jinja for marker in form.markers)]
+    written = [form for form in _FORMATS if form.is_in(jinja)]
     own = written or [form for form in _FORMATS if all(marker in controls for marker in form.markers)]
     if not parser_name:
         return own[0] if own else None

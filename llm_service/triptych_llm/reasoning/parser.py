@@ -35,10 +35,11 @@ class Markers:
     form: ReasoningFormat
     opener_id: int | None
     closer_id: int | None
+    are_expected: bool = True  # False if only the vocabulary has them, as for Mistral's models that do not think.
 
     @classmethod
-    def of(cls, form: ReasoningFormat, tokenizer: Tokenizer) -> "Markers":
-        return cls(form, tokenizer.control_id(form.opener), tokenizer.control_id(form.closer))
+    def of(cls, form: ReasoningFormat, tokenizer: Tokenizer, are_expected: bool = True) -> "Markers":
+        return cls(form, tokenizer.control_id(form.opener), tokenizer.control_id(form.closer), are_expected)
 
     @property
     def token_ids(self) -> frozenset[int]:

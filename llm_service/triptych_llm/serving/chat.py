@@ -12,12 +12,13 @@ from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
 from triptych_llm.inputs.builder import Outline
 from triptych_llm.inputs.lanes import PromptLanes
 from triptych_llm.inputs.prompt import Prompt
+from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request
 from triptych_llm.serving.output_processor import ChoiceFinishReason, Delta, NoOutput, OutputProcessor
 from triptych_llm.serving.prompt_logprobs import PromptLogprobs, prompt_logprobs_events
 from triptych_llm.serving.sequences import SequenceBuilder
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
-from triptych_llm.serving.thinking import reasoning_parser, splits_reasoning
+from triptych_llm.serving.thinking import ThinkingRules
 from triptych_llm.serving.token_rules import TokenRules
 from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
 from triptych_llm.structured_output.calls.parser import CallParser
@@ -65,6 +66,7 @@ class ChatService:
         self._encoders = encoders
         self._grammars = GrammarCompiler(model.tokenizer, chat.vocab_size, chat.eos_token_ids, chat.call_format)
         self._rules = TokenRules(chat, self._grammars)
+        self._thinking = chat.reasoning and ThinkingRules(chat.reasoning, model.tokenizer, chat.prompts)
         self._sequences = SequenceBuilder(model, chat, engine.config.prefix_caching)
 
     async def count(self, request: Request, request_id: str) -> Prompt:
@@ -90,8 +92,9 @@ class ChatService:
         with self._media_session(request, stats.request_id, stats) as media:
             prompt = await self._build_prompt(request, outline, media)
             accepted = await self._accepted(request, prompt)
-            if reasoning := reasoning_parser(request, prompt.token_ids, self._chat.reasoning, self._model.tokenizer):
-                await self._rules.leave_thinking_free(processors, reasoning)
+            if reasoning := await self._reasoning_parser(request, prompt):
+                shown = self._sequences.shown_controls(request, reasoning)
+                await self._rules.leave_thinking_free(processors, reasoning, shown)
             sequence = self._sequences.build(request, prompt, media.place(prompt.media), processors, reasoning)
             stats.accept(accepted.usage)
             try:
@@ -132,11 +135,16 @@ class ChatService:
         if options.return_prompt_text:
             text = await self.lanes.run(request, lambda: self._model.tokenizer.spell(prompt.token_ids))
         token_ids = prompt.token_ids if options.return_token_ids else ()
-        return Accepted(prompt.usage(), token_ids, text, splits_reasoning(request, self._chat.reasoning))
+        return Accepted(prompt.usage(), token_ids, text, bool(self._thinking and self._thinking.splits(request)))
+
+    async def _reasoning_parser(self, request: Request, prompt: Prompt) -> ReasoningParser | None:
+        if not (thinking := self._thinking):
+            return None
+        return await self.lanes.run(request, lambda: thinking.parser(request, prompt.token_ids))
 
     def _prompt_usage(self, request: Request, prompt: Prompt, sequence: SequenceState) -> Usage:
         usage = prompt.usage(sequence.num_cached_tokens or 0)
-        return dataclasses.replace(usage, reasoning_tokens=0) if self._chat.reasoning and request.messages else usage
+        return dataclasses.replace(usage, reasoning_tokens=0) if self._thinking and request.messages else usage
 
     async def _callable_tools(self, request: Request) -> Mapping[str, ParameterTypes]:
         """By name. Their schemas are read only for a format that needs them."""

@@ -50,7 +50,7 @@ class SequenceBuilder:
             )
             for choice, own in enumerate(processors)
         )
-        detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, self._shown_controls(request, reasoning))
+        detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, self.shown_controls(request, reasoning))
         stop_checker = StopChecker(request.stopping, self._chat.eos_token_ids, self._max_tokens(request, prompt, media))
         # Choices share blocks through the prefix cache. Where that is off, no other request may find them.
         salt = request.cache_salt if self._prefix_caching else secrets.token_hex()
@@ -67,15 +67,7 @@ class SequenceBuilder:
             sequence.add_fork(sampler)
         return sequence
 
-    def _sampling_params(self, request: Request) -> SamplingParams:
-        """Where tools are shown but may not be called, the call's opener is banned."""
-        params = request.sampling
-        opener = self._tokenizer.control_id(self._chat.call_format.opener)
-        if request.tools.offered and not request.tools.allowed and opener is not None:
-            return dataclasses.replace(params, logit_bias={**params.logit_bias, opener: -100})
-        return params
-
-    def _shown_controls(self, request: Request, reasoning: ReasoningParser | None) -> frozenset[int | None]:
+    def shown_controls(self, request: Request, reasoning: ReasoningParser | None) -> frozenset[int | None]:
         """The control tokens that the detokenizer spells out. Parsers need their markup, but a lead hides a call."""
         form = self._chat.call_format
         shown: set[int | None] = set() if request.output_options.skip_special_tokens else {*self._tokenizer.silent_ids}
@@ -87,6 +79,14 @@ class SequenceBuilder:
         if reasoning and reasoning.splits:
             shown.update(reasoning.markers.token_ids)
         return frozenset(shown)
+
+    def _sampling_params(self, request: Request) -> SamplingParams:
+        """Where tools are shown but may not be called, the call's opener is banned."""
+        params = request.sampling
+        opener = self._tokenizer.control_id(self._chat.call_format.opener)
+        if request.tools.offered and not request.tools.allowed and opener is not None:
+            return dataclasses.replace(params, logit_bias={**params.logit_bias, opener: -100})
+        return params
 
     def _max_tokens(self, request: Request, prompt: Prompt, media: Sequence[EncoderInput]) -> int:
         runs = EncoderInputTracker(media, len(prompt.token_ids)).runs() if self._limits.cache.two_way_media else []

@@ -1,7 +1,7 @@
 """Turns a request's rules for its tokens into logits processors, or refuses them."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request, require
@@ -43,11 +43,14 @@ class TokenRules:
             for grammar in await self._grammars.logits_processors(request)
         ]
 
-    async def leave_thinking_free(self, processors: list[list[LogitsProcessor]], parser: ReasoningParser) -> None:
+    async def leave_thinking_free(
+        self, processors: list[list[LogitsProcessor]], parser: ReasoningParser, shown: Container[int | None]
+    ) -> None:
         """Has the grammar of each choice wait for its answer."""
         for own in processors:
             if own and isinstance(grammar := own[-1], GrammarLogitsProcessor):
-                own[-1] = ThinkingLogitsProcessor(grammar, parser, await self._grammars.markup_tokens(parser.markers))
+                tokens = await self._grammars.markup_tokens(parser.markers)
+                own[-1] = ThinkingLogitsProcessor(grammar, parser, tokens, shown)
 
     def _check_listed(self, token_ids: Collection[int], param: str) -> None:
         size = self._chat.vocab_size

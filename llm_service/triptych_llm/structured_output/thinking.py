@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Self
 
 import torch
@@ -12,8 +12,6 @@ from triptych_llm.reasoning.parser import MAX_GAP, Markers, Phase, ReasoningPars
 from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Vocabulary
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.sampler import LogitsProcessor
-
-_LEAD = "\n"  # GLM writes it before the opener.
 
 
 class MarkupTokens:
@@ -32,8 +30,8 @@ class MarkupTokens:
         self._past_end = {token_id: text for token_id, text in texts.items() if closer_end in set(text[:-1])}
         self.overrunning = functools.cache(self._overrunning)
 
-    def text(self, token_id: int) -> str:
-        has_text = self._tokenizer.has_text(token_id)
+    def text(self, token_id: int, shown: Container[int | None] = ()) -> str:
+        has_text = self._tokenizer.has_text(token_id, shown)
         return self._index.decode_bytes([token_id]).decode(errors="replace") if has_text else ""
 
     def beginning(self, text: str) -> list[int]:
@@ -42,11 +40,9 @@ class MarkupTokens:
 
     def opening(self, held: str) -> list[int]:
         """Those that lead on to the opener, after an output's start that may be a part of it."""
-        opener = self._markers.form.opener
-        lead = "" if held else _LEAD
         if self._markers.opener_id is not None:
-            return [*self.beginning(lead), self._markers.opener_id]
-        return self.beginning(lead + opener * bool(lead)) + self.beginning(opener.removeprefix(held.lstrip()))
+            return [self._markers.opener_id]
+        return self.beginning(self._markers.form.opener.removeprefix(held.lstrip()))
 
     def _overrunning(self, held: str) -> list[int]:
         """Those that would finish a closer of plain text, and go on into the answer."""
@@ -61,11 +57,18 @@ class ThinkingLogitsProcessor(LogitsProcessor):
     The output cannot end while it thinks, unless the grammars allow an empty answer.
     """
 
-    def __init__(self, grammar: GrammarLogitsProcessor, parser: ReasoningParser, tokens: MarkupTokens) -> None:
-        """`parser` is at the output's start."""
+    def __init__(
+        self,
+        grammar: GrammarLogitsProcessor,
+        parser: ReasoningParser,
+        tokens: MarkupTokens,
+        shown: Container[int | None] = (),
+    ) -> None:
+        """`parser` is at the output's start. Its copy here must read what it reads, so `shown` is the detokenizer's."""
         self._answer = grammar  # It sees nothing before the answer.
         self._parser = copy.copy(parser)
         self._tokens = tokens
+        self._shown = shown
         # While it is undecided whether the output thinks: the grammars if it does not, or None if it must.
         self._direct: GrammarLogitsProcessor | None = grammar
 
@@ -80,7 +83,7 @@ class ThinkingLogitsProcessor(LogitsProcessor):
     def accept(self, token_id: int, logits: Tensor) -> bool:
         parser = self._parser
         if parser.phase is not Phase.ANSWER:
-            parser.add(token_id, self._tokens.text(token_id))
+            parser.add(token_id, self._tokens.text(token_id, self._shown))
         if parser.phase is Phase.UNDECIDED:
             return self._accept_undecided(token_id, logits)
         if parser.phase is not Phase.ANSWER:

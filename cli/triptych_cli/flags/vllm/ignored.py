@@ -4,6 +4,7 @@ IGNORED = {
     "no code from a checkpoint is run, and the supported models need none": "trust-remote-code code-revision=",
     "tool calls are always on": "enable-auto-tool-choice",
     "thinking is always split from the answer": "enable-reasoning",
+    "only the LLM service reads it": "tool-call-parser= reasoning-parser=",
     "the format of content is read from the chat template": "chat-template-content-format=",
     "media always keeps its place among the text": "interleave-mm-strings",
     "a request may always set them, within the server's limits": "trust-request-mm-kwargs",
