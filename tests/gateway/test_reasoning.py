@@ -17,7 +17,7 @@ from support.scripts import Script
 from support.stack import running_llm
 from support.thinkers import THINKERS
 from triptych_cli import chat as chat_command
-from triptych_cli import main
+from triptych_cli import flags, main
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.settings import LlmSettings
@@ -69,6 +69,7 @@ async def ask(model, **fields):
     *chunks, last, _ = events(streamed)
     assert reply["usage"]["completion_tokens_details"] == last["usage"]["completion_tokens_details"]
     assert chunks[-1]["usage"] == last["usage"]
+    assert "reasoning" not in reply["choices"][0]["message"] or thought(chunks[0]) == 0
     for choice in reply["choices"]:
         own = [each for chunk in chunks for each in chunk["choices"] if each["index"] == choice["index"]]
         assert gist(own[-1], [each["delta"] for each in own]) == gist(choice, [choice["message"]])
@@ -303,10 +304,12 @@ async def test_the_chat_command_prints_the_thinking_beside_the_answer(model, scr
 def test_vllms_parser_flags_are_checked_against_the_template(plain, tmp_path, caplog):
     folder = THINKERS["gemma"].write(plain, tmp_path / "copy")
 
-    def read(**flags):
-        (text,) = read_text_formats(LlmSettings(**flags), Checkpoint("", folder), None, [])
+    def read(**settings):
+        (text,) = read_text_formats(LlmSettings(**settings), Checkpoint("", folder), None, [])
         return text.template.call_format
 
+    assert flags.read_launch(main.parse(["gateway", "--tool-call-parser", "hermes"])).texts == {}
+    caplog.clear()
     assert read(reasoning_parser="gemma4", tool_call_parser="gemma4") is THINKERS["gemma"].form and not caplog.text
     assert read(tool_call_parser="hermes") is THINKERS["gemma"].form and "--tool-call-parser hermes" in caplog.text
     with pytest.raises(StartupError, match="--reasoning-parser qwen3 does not fit"):

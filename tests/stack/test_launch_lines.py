@@ -95,7 +95,8 @@ def test_no_ignored_flag_swallows_the_model_or_gives_its_value_as_one():
         words = [flags.flag(name), *values[rule.takes], "maker/model"]
         line, left = flags.command_line.read_command_line(words, vocabulary, ())
         assert (left, line.faults, [given.name for given in line.flags]) == (["maker/model"], [], [name])
-    assert not (vllm.RULES.keys() | vllm.SYNONYMS.keys()) & {field.name for field in lineup.SERVER_FIELDS}
+    also_settings = (vllm.RULES.keys() | vllm.SYNONYMS.keys()) & {field.name for field in lineup.SERVER_FIELDS}
+    assert also_settings == {"tool_call_parser", "reasoning_parser"}  # The gateway and the encoder ignore them.
     assert all(vocabulary.has(name) for name in vllm.SHORT.values())
 
 

@@ -19,7 +19,7 @@ async def test_thinking_is_folded_above_the_answer(browser, tmp_path, monkeypatc
     Script(monkeypatch, folder).text = thinker.says(MARKUP, "Yes")
     async with running_llm(folder) as llm, playground(browser, llm) as page:
         await ask(page, "a")
-        await expect(page.get_by_text("still thinking at its token limit")).to_be_visible()
+        await expect(page.locator(".status")).to_contain_text("still thinking at its token limit")
         await page.get_by_label("Max tokens").fill("60")
         await ask(page, "b")
         for _ in ("live", "after a reload"):

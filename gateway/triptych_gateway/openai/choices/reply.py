@@ -46,6 +46,8 @@ class ChoicesReply(ABC):
         reply_id = f"{self.id_prefix}-{body.request_id or first.request_id}"
         self._head = {"id": reply_id, "created": int(time.time()), "model": first.model}
         self._usages = [accepted.usage for accepted, _ in streams]
+        if first.splits_reasoning:  # So that every chunk's usage has the same fields.
+            first.usage.completion_tokens_details.SetInParent()
         self._slowest = pb.Finished()  # The reply reports the timings of the slowest prompt.
 
     @abstractmethod
