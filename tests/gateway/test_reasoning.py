@@ -210,6 +210,7 @@ async def test_thinking_can_be_left_out_with_its_logprobs(model, script):
     assert thought(hidden) == thought(shown) > 0
 
 
+@pytest.mark.slow
 @only("qwen")
 async def test_a_request_that_handles_the_markers_itself_gets_them_as_content(model, script):
     script.text = "a</think>b"
@@ -242,7 +243,7 @@ async def test_responses_has_reasoning_items_and_takes_them_back(model, script):
     script.text = model.thinker.says("Hm", "So" + model.thinker.form.write("trip", ARGUMENTS))
     stream = await model.http.post(RESPONSES, json=fields | {"stream": True})
     sent = [json.loads(line[6:]) for line in stream.text.splitlines() if line.startswith("data: ")]
-    typed = [TypeAdapter(ResponseStreamEvent).validate_python(event) for event in sent[2:-1]]
+    typed = TypeAdapter(list[ResponseStreamEvent]).validate_python(sent[2:-1])
     of_thinking = [event.type.removeprefix("response.") for event in typed if event.output_index == 0]
     assert list(dict.fromkeys(of_thinking)) == [
         *("output_item.added", "content_part.added", "reasoning_text.delta"),

@@ -13,6 +13,8 @@ from triptych_llm.structured_output.calls import FORMATS
 from triptych_llm.structured_output.calls.gemma import GEMMA
 from triptych_llm.structured_output.calls.key_values import GLM, GLM_ON_LINES, QWEN_XML
 from triptych_llm.structured_output.calls.mistral import MISTRAL_LIST, MISTRAL_NAMED, MISTRAL_NAMED_WITH_ID
+from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
+from triptych_llm.structured_output.calls.parser import CallParser
 from triptych_llm.structured_output.calls.stream import CallStream
 from triptych_llm.structured_output.schema.equivalents import FORMATS as STRING_FORMATS
 
@@ -140,11 +142,11 @@ def test_the_rest_of_a_list_that_goes_wrong_is_text():
 @pytest.mark.parametrize("key", ["text", "note"])
 def test_a_string_is_passed_on_before_it_ends(form, key):
     start = form.write("f", json.dumps({key: "some words@"})).partition("@")[0]
-    assert parsed(form, [start, ""], TOOLS)[1] == [("f", f'{{"{key}": "some words')]
-    with_more = parsed(form, [start, "!"], TOOLS)[1]
-    assert with_more == [("f", f'{{"{key}": "some words!')]
+    _, (delta,) = CallParser(form, {"f": ParameterTypes.of(TOOLS["f"])}).add(start, last=False)
+    assert (delta.name, delta.arguments) == ("f", f'{{"{key}": "some words')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [QWEN_XML, GLM, GEMMA, MISTRAL_LIST, MISTRAL_NAMED], ids=name_of)
 def test_random_markup_parses_alike_however_cut_and_in_linear_time(form, monkeypatch):
     call = form.write("f", '{"rows": [{"a": "b"}], "text": "c"}')

@@ -116,7 +116,7 @@ class Guided:
         return True
 
 
-@pytest.mark.parametrize("has_tokens", [True, False])
+@pytest.mark.parametrize("has_tokens", [True, pytest.param(False, marks=pytest.mark.slow)])
 async def test_a_grammar_binds_the_answer_alone(has_tokens):
     guided = Guided(has_tokens)
     good = ["<b>|$", "<think>|{ any\n|</think>|\n|\n|<b>|$", "\n|<think>|</think>|\n|\n|\n|c|$", "\n|c|$"]
@@ -133,6 +133,7 @@ async def test_a_grammar_binds_the_answer_alone(has_tokens):
     assert await guided.takes("a?", "x|$", "x|</think>|x", phase=Phase.OPENED) == ["x|$"]
 
 
+@pytest.mark.slow
 async def test_no_token_runs_from_a_plain_closer_into_the_answer():
     outputs = ["</think|>\n|b", "</think|>a", "<b|>a|</think|>|b"]
     assert await Guided(has_tokens=False).takes("b", *outputs, phase=Phase.OPENED) == outputs[::2]

@@ -67,7 +67,7 @@ class SequenceBuilder:
             sequence.add_fork(sampler)
         return sequence
 
-    def shown_controls(self, request: Request, reasoning: ReasoningParser | None) -> frozenset[int | None]:
+    def shown_controls(self, request: Request, reasoning: ReasoningParser | None) -> frozenset[int]:
         """The control tokens that the detokenizer spells out. Parsers need their markup, but a lead hides a call."""
         form = self._chat.call_format
         shown: set[int | None] = set() if request.output_options.skip_special_tokens else {*self._tokenizer.silent_ids}
@@ -78,7 +78,7 @@ class SequenceBuilder:
             shown.discard(self._tokenizer.control_id(form.lead))
         if reasoning and reasoning.splits:
             shown.update(reasoning.markers.token_ids)
-        return frozenset(shown)
+        return frozenset(token_id for token_id in shown if token_id is not None)
 
     def _sampling_params(self, request: Request) -> SamplingParams:
         """Where tools are shown but may not be called, the call's opener is banned."""

@@ -44,7 +44,7 @@ class TokenRules:
         ]
 
     async def leave_thinking_free(
-        self, processors: list[list[LogitsProcessor]], parser: ReasoningParser, shown: Container[int | None]
+        self, processors: list[list[LogitsProcessor]], parser: ReasoningParser, shown: Container[int]
     ) -> None:
         """Has the grammar of each choice wait for its answer."""
         for own in processors:

@@ -30,7 +30,7 @@ class MarkupTokens:
         self._past_end = {token_id: text for token_id, text in texts.items() if closer_end in set(text[:-1])}
         self.overrunning = functools.cache(self._overrunning)
 
-    def text(self, token_id: int, shown: Container[int | None] = ()) -> str:
+    def text(self, token_id: int, shown: Container[int] = ()) -> str:
         has_text = self._tokenizer.has_text(token_id, shown)
         return self._index.decode_bytes([token_id]).decode(errors="replace") if has_text else ""
 
@@ -62,7 +62,7 @@ class ThinkingLogitsProcessor(LogitsProcessor):
         grammar: GrammarLogitsProcessor,
         parser: ReasoningParser,
         tokens: MarkupTokens,
-        shown: Container[int | None] = (),
+        shown: Container[int] = (),
     ) -> None:
         """`parser` is at the output's start. Its copy here must read what it reads, so `shown` is the detokenizer's."""
         self._answer = grammar  # It sees nothing before the answer.

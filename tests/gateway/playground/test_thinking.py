@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from support import checkpoints
-from support.playground import MARKUP, ask, playground
+from support.playground import MARKUP, answer_briefly, ask, playground
 from support.scripts import Script
 from support.stack import running_llm
 from support.thinkers import THINKERS
@@ -30,5 +30,6 @@ async def test_thinking_is_folded_above_the_answer(browser, tmp_path, monkeypatc
             await expect(thinking).to_be_visible()
             await expect(thinking).to_have_text(MARKUP)
             await page.reload()
+        await answer_briefly(page)
         request = await ask(page, "c")
         assert request.post_data_json["messages"][3] == {"role": "assistant", "content": "Yes", "reasoning": MARKUP}

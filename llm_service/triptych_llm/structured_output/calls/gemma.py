@@ -79,9 +79,9 @@ def _read_value(stream: CallStream, depth: int) -> Reading[bool]:
         stream.add_arguments('"' if is_whole else "")
         return is_whole
     if depth < MAX_DEPTH and (yield from stream.take("{")):
-        return (yield from _read_items(stream, "{}", lambda: _read_member(stream, depth + 1)))
+        return (yield from _read_items(stream, "{", "}", lambda: _read_member(stream, depth + 1)))
     if depth < MAX_DEPTH and (yield from stream.take("[")):
-        return (yield from _read_items(stream, "[]", lambda: _read_value(stream, depth + 1)))
+        return (yield from _read_items(stream, "[", "]", lambda: _read_value(stream, depth + 1)))
     start = stream.position
     word = yield from stream.take_while(lambda char: char not in _MARKUP)
     if not word or not (yield from stream.peek()):
@@ -100,9 +100,8 @@ def _read_string(stream: CallStream, add: Callable[[str], None]) -> Reading[bool
     return True
 
 
-def _read_items(stream: CallStream, brackets: str, read_item: Callable[[], Reading[bool]]) -> Reading[bool]:
+def _read_items(stream: CallStream, opener: str, closer: str, read_item: Callable[[], Reading[bool]]) -> Reading[bool]:
     """From within the brackets of an object or a list."""
-    opener, closer = brackets
     stream.add_arguments(opener)
     is_first = True
     while not (yield from stream.expect(closer)):

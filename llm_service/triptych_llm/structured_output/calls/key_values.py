@@ -126,7 +126,7 @@ class KeyValueCalls(CallFormat):
             return (yield from self._read_string(stream))
         is_json = types != ANY_TYPE and any(first == _LOOKS[name][0] for name in types & {"array", "object"})
         nesting = JsonNesting(depth=0)
-        chars = []
+        chars: list[str] = []
         while (is_json and nesting.in_string) or not (yield from self._read_value_end(stream)):
             if not (char := (yield from stream.next())):
                 stream.add_arguments("".join(chars))
