@@ -143,7 +143,7 @@ def _write_tokenizer(
     folder: Path, template: str, named: Mapping[str, str], controls: Sequence[str], ends: Sequence[str], **config: Any
 ) -> dict[str, int]:
     """As Gemma's does, it joins characters, writes a space as ▁, and falls back on a token for each byte."""
-    merges = list(dict.fromkeys((word[:end], word[end]) for word in _WORDS for end in range(1, len(word))))
+    merges: list[Any] = list(dict.fromkeys((word[:end], word[end]) for word in _WORDS for end in range(1, len(word))))
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁\n", *string.printable[:94], *map("".join, merges)]
     tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *controls, *named.values(), *pieces]
     ids = {token: number for number, token in enumerate(tokens)}

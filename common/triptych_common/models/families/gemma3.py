@@ -50,14 +50,14 @@ class Gemma3Processor(MediaProcessor):
         self.placeholders = {Modality.IMAGE: _PLACEHOLDER}
         self.tile: int = checkpoint.config.get("vision_config", {}).get("image_size", 224)  # Its side, in pixels.
         self.min_embeddings = checkpoint.config.get("mm_tokens_per_image", 256)
-        stored = {name: value for name, value in processor_settings(checkpoint).items() if value is not None}
-        self._settings = PanAndScan().model_copy(
-            update={name: stored[name] for name in PanAndScan.model_fields & stored.keys()}
-        )
+        stored = processor_settings(checkpoint)
+        own = {name: stored[name] for name in PanAndScan.model_fields if stored.get(name) is not None}
+        self._settings = PanAndScan().model_copy(update=own)
         self._may_crop = True
 
     def _take(self, arguments: Gemma3Arguments, io: IoArguments) -> None:
         """A request may switch pan and scan on, unless the server's flag has switched it off."""
+        most = self._settings.pan_and_scan_max_num_crops
         for scope, layer in {"": arguments, "images_kwargs.": arguments.images_kwargs}.items():
             given = layer.model_dump(exclude_unset=True, exclude={"images_kwargs"})
             self._settings = self._settings.model_copy(update=given)
@@ -65,19 +65,15 @@ class Gemma3Processor(MediaProcessor):
                 self._may_crop = given.get("do_pan_and_scan", self._may_crop)
             elif self._settings.do_pan_and_scan and not self._may_crop:
                 raise over_ceiling(f"{scope}do_pan_and_scan", "false")
-            elif self._settings.pan_and_scan_max_num_crops > (
-                most := self._server._settings.pan_and_scan_max_num_crops
-            ):
+            elif self._settings.pan_and_scan_max_num_crops > most:
                 raise over_ceiling(f"{scope}pan_and_scan_max_num_crops", f"at most {most}")
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         """A budget takes ever fewer crops. It skips a single one, which would show the whole image again."""
         wanted = 0 if detail == Detail.LOW else self._settings.num_crops(original)
         counts = [wanted, *range(wanted - 1, 1, -1)] if wanted else []
-        return [
-            *(self._with_crops(original, count) for count in counts if _divides(original, count)),
-            Size(self.tile, self.tile),
-        ]
+        cropped = [self._with_crops(original, count) for count in counts if _divides(original, count)]
+        return [*cropped, Size(self.tile, self.tile)]
 
     def allows(self, original: Size, size: Size) -> bool:
         if not (count := self.num_tiles(size) - 1):
@@ -93,9 +89,8 @@ class Gemma3Processor(MediaProcessor):
     def boxes(self, original: Size, size: Size) -> list[tuple[int, int, int, int]]:
         """What each tile shows of the image, as Pillow's (left, top, right, bottom). The last crop may be smaller."""
         width, height = original.sides
-        step_x, step_y = (
-            math.ceil(own * self.tile / side) for own, side in zip(original.sides, size.sides, strict=True)
-        )
+        step_x = math.ceil(width / (size.width // self.tile))
+        step_y = math.ceil(height / (size.height // self.tile))
         crops = [
             (left, top, min(width, left + step_x), min(height, top + step_y))
             for top in range(0, height, step_y)
@@ -114,12 +109,8 @@ class Gemma3Processor(MediaProcessor):
         return Expansion(with_crops if crops else _ONE_TILE, [self.min_embeddings] * tiles)
 
     def _with_crops(self, original: Size, count: int) -> Size:
-        long = count * self.tile
-        return (
-            Size(long, self.tile, split=True)
-            if original.width >= original.height
-            else Size(self.tile, long, split=True)
-        )
+        columns, rows = (count, 1) if original.width >= original.height else (1, count)
+        return Size(columns * self.tile, rows * self.tile, split=True)
 
 
 def _divides(image: Size, count: int) -> bool:
