@@ -16,7 +16,7 @@ from triptych_kernels.weights import Index, Weights
 
 
 class ExpertsShape(NamedTuple):
-    count: int
+    num_experts: int
     width: int  # Of a token's activations.
     inner: int  # Between an expert's two matmuls.
 
@@ -29,7 +29,7 @@ def read_experts(weights: Weights, module: str, shape: ExpertsShape, own: slice)
 
 
 def _read_modules(weights: Weights, module: str, shape: ExpertsShape, own: slice) -> Iterator[ExpertWeights]:
-    for expert in range(shape.count):
+    for expert in range(shape.num_experts):
         gate, up, down = (f"{module}.{expert}.{name}_proj" for name in ("gate", "up", "down"))
         weights.check_matrix(gate, (shape.inner, shape.width))
         weights.check_matrix(up, (shape.inner, shape.width))

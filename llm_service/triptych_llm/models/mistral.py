@@ -1,8 +1,9 @@
 """Mistral, Ministral and Ministral 3, which are also the decoders of Mistral 3. Their layer is Llama's."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from triptych_kernels import Heads
@@ -23,17 +24,11 @@ class Mistral(Llama):
         return FullAttention(heads)
 
 
-class ScaledRotation(NamedTuple):
-    rotation: Tensor
-    query_scales: Tensor  # float32 [tokens, 1]
-
-
 class Ministral3Attention(LlamaAttention):
-    def __call__(self, x: Tensor, rotation: Any, batch: ForwardBatch, residual: Tensor) -> None:
-        """`rotation` is a ScaledRotation."""
-        qkv = self.qkv_proj(x, batch.adapters)
-        qkv[:, : self.cache.kind.heads.query_width].mul_(rotation.query_scales)
-        self.o_proj(self_attention(qkv, rotation.rotation, batch, self.cache), batch.adapters, residual)
+    def __call__(self, x: Tensor, inputs: Any, batch: ForwardBatch, residual: Tensor) -> None:
+        """`inputs` are what `Ministral3.load_rotary` gives."""
+        qkv = self.qkv_proj(x, batch.adapters).mul_(inputs["qkv_scales"])
+        self.o_proj(self_attention(qkv, inputs["rotation"], batch, self.cache), batch.adapters, residual)
 
 
 class Ministral3DecoderLayer(LlamaDecoderLayer):
@@ -45,12 +40,15 @@ class Ministral3(Mistral):
 
     layer_class = Ministral3DecoderLayer
 
-    def load_rotary(self) -> Callable[[Tensor], ScaledRotation]:
+    def load_rotary(self) -> Callable[[Tensor], dict[str, Tensor]]:
         rotate = super().load_rotary()
         beta = self.config.rope_parameters.get("llama_4_scaling_beta") or 0
         context = self.config.rope_parameters.get("original_max_position_embeddings") or self.cache_spec.max_positions
+        heads = self.cache_spec.heads
+        betas = beta * (torch.arange(heads.qkv_width, device=self.kernels.device) < heads.query_width).float()
 
-        def rotate_and_scale(positions: Tensor) -> ScaledRotation:
-            return ScaledRotation(rotate(positions), 1 + beta * (positions[0, :, None] // context).log1p())
+        def rotate_and_scale(positions: Tensor) -> dict[str, Tensor]:
+            growth = (positions[0, :, None] // context).log1p()
+            return {"rotation": rotate(positions), "qkv_scales": (growth * betas).add_(1)}
 
         return rotate_and_scale
