@@ -140,3 +140,12 @@ async def test_a_size_with_no_audio_encoder_refuses_audio(tiny):
     async with running_llm(tiny("gemma4-moe")) as llm:
         error = await refusal(llm.generate(request(File("audio", b"RIFF"))))
     assert isinstance(error, errors.Unsupported) and "takes text, image and video input, not audio" in error.message
+
+
+@pytest.mark.slow
+async def test_no_part_of_a_system_message_is_lost_though_the_template_reads_only_the_first(tiny):
+    call = request("Hello", system="Be brief.")
+    call.messages[0].content.add(text=" Be kind.")
+    async with running_llm(tiny("gemma3")) as llm:
+        counted = await llm.count(call)
+    assert "Be brief. Be kind.\n\nHello" in oracle.tokenizer(tiny("gemma3")).decode(list(counted.token_ids))

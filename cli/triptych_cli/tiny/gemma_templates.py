@@ -27,7 +27,8 @@ _MACROS = (
 )
 _SYSTEM_TURN = (
     "{% set has_system = messages[0].role == 'system' %}{% if has_system or tools or enable_thinking %}"
-    "{{ '<|turn>system\n' }}{{ '<|think|>\n' if enable_thinking }}{{ content(messages[0]) if has_system }}"
+    "{{ '<|turn>system\n' }}{{ '<|think|>\n' if enable_thinking }}"
+    "{% if has_system %}{{ content(messages[0]) }}{{ ' ' if messages[0].content is not string }}{% endif %}"
     "{% for tool in tools or [] %}<|tool>declaration:{{ tool.function.name }}"
     "{{ value({'description': tool.function.description or '', 'parameters': tool.function.parameters or {} }) }}"
     "<tool|>{% endfor %}{{ '<turn|>\n' }}{% endif %}"

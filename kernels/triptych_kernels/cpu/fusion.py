@@ -170,7 +170,7 @@ class _Tables:
                 return {"code": fused_loop.ATTEND, **places}
 
 
-def _place(table: dict[Any, int], key: Hashable) -> int:
+def _place(table: dict[Any, int], key: object) -> int:
     """The key's place in the table, which it joins if it is new."""
     return table.setdefault(key, len(table))
 

@@ -89,6 +89,8 @@ class ChatTemplate:
         if self._fault and source and source.is_flag:
             raise StartupError(f"--chat-template: {self._fault}")
         self._system_takes_parts = "'text'" not in (self._probe(system=text, user=text) or "'text'")
+        self._system_takes_string = "ORDERS" in self._probe(system="ORDERS", user=text)
+        self._shows_later_system_parts = "LATER" in self._probe(system=[*text, {**text[0], "text": "LATER"}], user=text)
         self._takes_thinking_parts = (
             reasoning_format is not None
             and reasoning_format.opener + "THOUGHT" in self._probe(user="?", assistant=[_thinking("THOUGHT"), *text])
@@ -187,11 +189,16 @@ class ChatTemplate:
 
     def _content(self, turn: Turn, as_parts: bool, numbers: Iterator[int]) -> Any:
         parts = turn.parts or ("",)
-        if as_parts and (turn.role != "system" or self._system_takes_parts):
+        if as_parts and (turn.role != "system" or self._system_goes_as_parts(turn)):
             return [self._part(part, numbers) for part in parts]
         if (processor := self._processor) is None:
             return "\n".join(part for part in parts if isinstance(part, str))
         return "".join(p if isinstance(p, str) else processor.marker(p.modality, next(numbers)) for p in parts)
+
+    def _system_goes_as_parts(self, turn: Turn) -> bool:
+        """Gemma 4's template writes a space after each part, and Gemma 3's writes only the first part."""
+        is_better_as_string = (len(turn.parts) < 2 and not turn.has_media) or not self._shows_later_system_parts
+        return self._system_takes_parts and not (is_better_as_string and self._system_takes_string)
 
     def _places_images_first(self) -> bool:
         """Whether it moves a message's images before its videos, as LLaVA-OneVision's does."""
