@@ -37,7 +37,8 @@ def test_fused_layers_give_the_bits_of_every_token_through_the_layers_as_written
     assert torch.equal(fused, logits_of(decoder))
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("interpreted-float32", marks=slow)])
+@slow
+@pytest.mark.parametrize("backend", ["cpu", "interpreted-float32"])
 def test_layers_that_share_keys_run_only_the_tokens_whose_logits_are_wanted(tiny, tmp_path, backend):
     """A chunk that wants none, one with an adapter that wants its last, and one that scores its prompt."""
     folder, kernels = tiny("gemma4"), make_kernels(backend)

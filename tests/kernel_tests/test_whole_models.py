@@ -84,6 +84,8 @@ def test_text_model(tmp_path, name):
 def test_chat_model(tiny, family, backend):
     if backend == "interpreted-float32" and family != "smolvlm":
         pytest.skip("the interpreter is slow, and float16 runs the same code")
+    if backend in INTERPRETED and family in ("gemma4", "gemma4-moe"):
+        pytest.skip("its smallest image would take a minute, and test_gemma.py interprets its decoder")
     folder, kernels, takes = tiny(family), make_kernels(backend), TABLE[family].media
     images = IMAGES[1:] if backend in INTERPRETED and not TABLE[family].quick else IMAGES
     items = [*(images if "image" in takes else ()), *([SOUND] if "audio" in takes else ())]
