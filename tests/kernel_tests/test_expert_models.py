@@ -5,17 +5,19 @@ import re
 import pytest
 import torch
 
-from support import adapters
+from support import adapters, oracle
 from support.adapters import read_adapters, write_adapter
 from support.backends import TWIN, assert_close, make_kernels
 from support.checkpoints import write_text_model
-from support.decoders import expected_logits, is_fused, load_decoder, logits_of, on_ranks, with_tensors
+from support.decoders import chunk, expected_logits, is_fused, load_decoder, logits_of, on_ranks, with_tensors
 from support.quantized import FORMATS, edit_config, quantize
 from triptych_common.errors import StartupError
 from triptych_kernels import CannotLoad, LayerSequence, tensors
 from triptych_kernels.expert_weights import ExpertsShape, read_experts
 from triptych_kernels.weights import Weights
 from triptych_llm.layers.adapters import DecoderAdapters
+from triptych_llm.worker.cuda_graphs import CudaRecorder
+from triptych_llm.worker.model_runner import ModelRunner
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -155,3 +157,21 @@ def test_an_adapter_of_experts_is_refused(tiny, tmp_path):
     adapters.edit_config(folder, target_parameters=["mlp.experts.gate_up_proj"])
     with pytest.raises(StartupError, match="fused experts"):
         read_adapters(base, tuned=folder)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("interpreted-float32", marks=pytest.mark.slow), pytest.param("gpu-float32", marks=pytest.mark.gpu)],
+)
+def test_one_recording_serves_decodes_that_take_other_experts(tiny, backend):
+    """Three sequences are padded to four. With no GPU, a recording is the work itself."""
+    folder, kernels = tiny("qwen3-moe"), make_kernels(backend)
+    record = CudaRecorder() if kernels.device.type == "cuda" else lambda work: work
+    recorded = []
+    runner = ModelRunner(load_decoder(folder, kernels), 3, 16, True, lambda work: recorded.append(work) or record(work))
+    tokens = torch.arange(30, 39).view(3, 3)
+    expected = torch.stack([oracle.logits(folder, {"input_ids": row[None]}) for row in tokens], 1)
+    for position, step in enumerate(tokens.T.tolist()):
+        logits = runner.execute([chunk(position, [token], [block]) for block, token in enumerate(step)])
+        assert_close(logits, expected[position], torch.float32, slack=5)
+    assert len(recorded) == 1
