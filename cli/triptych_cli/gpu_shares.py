@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from triptych_cli import flags
 from triptych_common.errors import StartupError
@@ -14,6 +14,7 @@ from triptych_common.models.tensors import StoredTensor, stored_tensors
 from triptych_common.settings import GIB
 from triptych_llm.ranks.placement import CPU, exact_device, rank_devices
 from triptych_llm.serving.capacity.planning.deployment import Deployment
+from triptych_llm.serving.capacity.planning.sharding import REPLICATED
 
 _PROCESS_BYTES = 2 * GIB  # An allowance for a service's CUDA context and its activations.
 _COLLECTIVE_BYTES = GIB  # And for a rank's NCCL.
@@ -83,7 +84,7 @@ def _weight_bytes(deployment: Deployment) -> tuple[int, int]:
     tensors = [(name.rpartition(".")[0], tensor) for file in files for name, tensor in file.items()]
     if not any(module.endswith(("lm_head", "proj_out")) for module, _ in tensors):  # A tied head is a copy.
         tensors += [(module, tensor) for module, tensor in tensors if module.endswith("embed_tokens")]
-    kv_heads = (checkpoint.config.get("text_config") or checkpoint.config).get("num_key_value_heads")
+    kv_heads = _fewest_kv_heads(checkpoint.config.get("text_config") or checkpoint.config)
     rank_bytes = tower_bytes = 0.0
     for module, tensor in tensors:
         is_widened = settings.dtype == "float32" and tensor.dtype in ("F16", "BF16")
@@ -94,6 +95,13 @@ def _weight_bytes(deployment: Deployment) -> tuple[int, int]:
             rank_bytes += num_bytes / _divided_among(module, tensor, settings.tensor_parallel_size, kv_heads)
     growth = _PACKING_GROWTH if quantization_of(checkpoint) else 1
     return int(rank_bytes * growth), int(tower_bytes * growth)
+
+
+def _fewest_kv_heads(text_config: Mapping[str, Any]) -> int | None:
+    """Gemma 4 has fewer in its layers of full attention."""
+    layers = (text_config, *(text_config.get("per_layer_config") or {}).values())
+    counts = [text_config.get("num_global_key_value_heads"), *(each.get("num_key_value_heads") for each in layers)]
+    return min(filter(None, counts), default=None)
 
 
 def _adapter_bytes(deployment: Deployment) -> tuple[int, int]:
@@ -111,7 +119,7 @@ def _adapter_bytes(deployment: Deployment) -> tuple[int, int]:
 
 
 def _divided_among(module: str, tensor: StoredTensor, num_ranks: int, kv_heads: int | None) -> int:
-    """Each rank has all of a norm, and at least one KV head."""
-    if len(tensor.shape) < 2:
+    """Each rank has all of a norm or a router, and at least one KV head."""
+    if len(tensor.shape) < 2 or module.endswith(REPLICATED):
         return 1
     return min(num_ranks, kv_heads or num_ranks) if module.endswith(("k_proj", "v_proj")) else num_ranks

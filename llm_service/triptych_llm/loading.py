@@ -87,7 +87,7 @@ def _build_engine(settings: LlmSettings, runner: ModelRunner) -> EngineCore:
         max_adapters=settings.max_loras or math.inf,
     )
     run_smallest_step(runner)  # It compiles the kernels.
-    return EngineCore(Scheduler(scheduling), Worker(runner))
+    return EngineCore(Scheduler(scheduling), Worker(runner, scheduling.cache.tables))
 
 
 def _prompt_limits(

@@ -24,6 +24,7 @@ from triptych_llm.api.servicer import LlmServicer
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.engine.core import EngineCore
+from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.loading import load_model
 from triptych_llm.ranks.machine import start_ranks
 from triptych_llm.ranks.placement import own_ranks
@@ -79,11 +80,20 @@ async def running(
         register = llm_pb2_grpc.add_LlmServiceServicer_to_server
         port = await stack.enter_async_context(server.listening(register, servicer, settings.max_request_size))
         logger.info(
-            "serving the decoder of %s on port %d (%s kernels%s, context of %d tokens, KV cache of %d)",
+            "serving the decoder of %s on port %d (%s kernels%s, context of %d tokens, KV cache of %s)",
             checkpoint.name, port, kernels.name, f" on {settings.tensor_parallel_size} ranks" if rank else "",
-            model.limits.max_model_len, model.limits.kv_tokens,
+            model.limits.max_model_len, _cache_in_words(model.limits.cache),
         )  # fmt: skip
         yield port
+
+
+def _cache_in_words(cache: CacheSize) -> str:
+    words = str(cache.num_tokens)
+    for window in filter(None, (table.window for table in cache.tables)):
+        words += f"; layers with a window keep only a request's last {window}"
+    if cache.total_states:
+        words += f"; recurrent state for {cache.max_stateful_sequences} requests at once"
+    return words
 
 
 def run_headless(settings: LlmSettings, checkpoint: Checkpoint) -> NoReturn:

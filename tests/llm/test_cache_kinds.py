@@ -48,7 +48,7 @@ def test_a_long_sequence_holds_only_its_window_and_a_step(caches, blocks):
 @pytest.mark.parametrize("caches", [MIXED, {"states": 5}], ids=["mixed", "states"])
 def test_as_many_run_at_once_as_the_size_says(caches):
     harness = Harness(90, max_seqs=30, max_tokens=32, **caches)
-    count = harness.scheduler.config.cache.max_sequences(40, 80)
+    count = int(harness.scheduler.config.cache.max_sequences(40, 80))
     clients = [harness.add([text(40, seed)], 40) for seed in range(count)]
     widest = 0
     while harness.step():

@@ -47,6 +47,6 @@ def run(arguments: argparse.Namespace) -> None:
         result = plan(memory, wanted.gpu, inputs.processor(wanted, server, checkpoint), inputs.workload(wanted))
     except RequestError as error:
         raise StartupError(error.message) from None
-    print(json.dumps(result, indent=2) if arguments.json else table(result, wanted), flush=True)
+    print(json.dumps(result, indent=2) if arguments.json else table(result, wanted, server.max_model_len), flush=True)
     if message := shortage(memory):
         raise StartupError(message)

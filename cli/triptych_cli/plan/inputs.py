@@ -29,6 +29,7 @@ def workload(wanted: PlanSettings) -> Workload:
         Detail(wanted.detail),
         wanted.audio_seconds,
         _video(wanted),
+        wanted.transcription,
     )
 
 

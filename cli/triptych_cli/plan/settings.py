@@ -29,6 +29,7 @@ class PlanSettings:
     image_size: Size | None = setting(None, _size, "WxH", "The size of each image. Default: 1280x720.")
     detail: str = setting("high", one_of("low", "high", auto="high"), "DETAIL", "low or high.")
     audio_seconds: float = setting(0.0, positive(86_400), "SECONDS", "The length of a request's audio.")
+    transcription: bool = setting(False, bool, "", "The audio is for the transcription routes, and not for chat.")
     video_seconds: float = setting(0.0, positive(86_400), "SECONDS", "The length of a request's video.")
     video_size: Size | None = setting(None, _size, "WxH", "The size of the video's frames. Default: 1280x720.")
     video_fps: float | None = setting(None, positive(1000), "RATE", "Frames to take a second. Default: the server's.")

@@ -24,14 +24,17 @@ _COLUMNS = {
 }
 
 
-def table(plan: Plan, wanted: PlanSettings) -> str:
-    """One line for each fact that applies, and below them one for each device if there are several."""
-    facts = {**_memory(plan), **_requests(plan, wanted)}
+def table(plan: Plan, wanted: PlanSettings, wanted_len: int | None) -> str:
+    """One line for each fact that applies, and below them one for each device if there are several.
+
+    `wanted_len` is --max-model-len.
+    """
+    facts = {**_memory(plan, wanted_len), **_requests(plan, wanted)}
     lines = [f"{name:16}{text}" for name, text in facts.items() if text]
     return "\n".join([*lines, "", *_devices(plan["devices"])] if len(plan["devices"]) > 1 else lines)
 
 
-def _memory(plan: Plan) -> dict[str, str]:
+def _memory(plan: Plan, wanted_len: int | None) -> dict[str, str]:
     each = " on each rank" if plan["tensor_parallel_size"] > 1 else ""
     fullest = each and " on the fullest device"
     weights = f"{amount(plan['decoder_weight_bytes'])} decoder{each}"
@@ -39,19 +42,56 @@ def _memory(plan: Plan) -> dict[str, str]:
         weights += f", {amount(plan['tower_weight_bytes'])} encoder"
     if plan["quantization"]:
         weights += f" ({plan['quantization']})"
-    kv_cost = f"{amount(plan['kv_bytes_per_token'])} a token"
-    if plan["kv_bytes_per_cross_attention_row"]:
-        kv_cost += f", {amount(plan['kv_bytes_per_cross_attention_row'])} an encoder embedding"
-    kv_cache = f"{plan['kv_cache_blocks']} blocks, {plan['kv_cache_tokens']} tokens"
     return {
         "card": plan["gpu"]
         and f"{plan['gpu']}, {amount(plan['gpu_memory_bytes'])}: {plan['kernels']} kernels in {plan['dtype']}",
         "weights": weights,
+        "experts": plan["experts"] and _experts(plan["experts"]),
         "adapters": plan["adapters"] and f"{amount(plan['adapter_bytes'])}{fullest}, for {_adapters(plan)}",
         "working memory": plan["working_bytes"] and f"{amount(plan['working_bytes'])}{fullest}, estimated",
-        "KV cost": kv_cost + (each and f",{each}"),
-        "KV cache": f"{amount(plan['kv_cache_bytes'])}{each}: {kv_cache}",
+        "KV cost": _kv_cost(plan) + (each and f",{each}"),
+        "KV cache": f"{amount(plan['kv_cache_bytes'])}{each}: {_kv_cache(plan)}",
+        "context": plan["weights_fit"] and _context(plan, wanted_len),
     }
+
+
+def _experts(experts: dict[str, int]) -> str:
+    held = f"all {experts['per_layer']} of each layer are held, and a token uses {experts['per_token']}"
+    return f"{amount(experts['weight_bytes'])} of the decoder: {held}"
+
+
+def _kv_cost(plan: Plan) -> str:
+    lasting_bytes = plan["kv_bytes_per_token"] - sum(window["kv_bytes_per_token"] for window in plan["windows"])
+    costs = [f"{amount(lasting_bytes)} a token"] if lasting_bytes else []
+    for window in plan["windows"]:
+        which = f"{'more ' if costs else ''}for each of a request's last {window['tokens']} tokens"
+        costs.append(f"{amount(window['kv_bytes_per_token'])} {which} (a sliding window)")
+    if state := plan["recurrent_state"]:
+        costs.append(f"{amount(state['bytes'])} of recurrent state for a request of any length")
+    if embedding_bytes := plan["kv_bytes_per_cross_attention_row"]:
+        costs.append(f"{amount(embedding_bytes)} an encoder embedding")
+    return ", ".join(costs)
+
+
+def _kv_cache(plan: Plan) -> str:
+    """Where there are windows, a number of tokens would say little."""
+    blocks = f"{plan['kv_cache_blocks']} blocks"
+    text = (
+        f"{blocks} of {amount(plan['kv_block_bytes'])}"
+        if plan["windows"]
+        else f"{blocks}, {plan['kv_cache_tokens']} tokens"
+    )
+    if (state := plan["recurrent_state"]) and state["slots"]:
+        snapshots = state["slots"] - state["max_requests"]
+        text += f"; states for {state['max_requests']} requests, and {snapshots} more for the prefix cache"
+    return text
+
+
+def _context(plan: Plan, wanted_len: int | None) -> str:
+    tokens = f"{plan['max_model_len']} tokens"
+    if wanted_len or plan["max_model_len"] == plan["max_positions"]:
+        return tokens
+    return f"{tokens}, the longest request that the cache holds; the model takes {plan['max_positions']}"
 
 
 def _adapters(plan: Plan) -> str:
@@ -63,15 +103,38 @@ def _adapters(plan: Plan) -> str:
 def _requests(plan: Plan, wanted: PlanSettings) -> dict[str, str]:
     video = plan["video"]
     estimate = plan["estimate"]
-    tokens = f"{wanted.prompt_tokens} text + {plan['encoder_tokens']} media + {wanted.output_tokens} output tokens"
+    tokens = f"{wanted.prompt_tokens} text + {plan['encoder_tokens']} media + {plan['output_tokens']} output tokens"
     count = plan["max_concurrent_requests"]
+    is_cut = 0 < plan["audio_seconds"] < wanted.audio_seconds - 1
     return {
         "video": video and f"{video['frames']} frames of {video['width']}x{video['height']}",
-        "a request": f"{tokens}: {plan['blocks_per_request']} blocks, so the cache holds {plan['kv_cache_requests']}",
-        "at once": f"{count}, limited by {_LIMIT_NAMES[plan['limited_by']]}",
+        "audio": is_cut and f"heard {plan['audio_seconds']:g} s at a time, and a request is planned as one such window",
+        "a request": f"{tokens}: {_held(plan)}, so the cache holds {plan['kv_cache_requests']}",
+        "at once": f"{count}, limited by {_limit(plan)}",
         "beyond that": plan["weights_fit"] and f"{plan['max_queued_requests']} wait, and more get a 429",
+        "a step reads": estimate and _weights_read(estimate, count),
         "speed": estimate and _speed(estimate, count),
     }
+
+
+def _held(plan: Plan) -> str:
+    blocks = f"{plan['blocks_per_request']} blocks"
+    if plan["blocks_per_prompt"] > plan["blocks_per_request"]:
+        blocks += f" ({plan['blocks_per_prompt']} during its prompt)"
+    return f"{blocks} and a state" if plan["recurrent_state"] else blocks
+
+
+def _limit(plan: Plan) -> str:
+    state = plan["recurrent_state"]
+    if state and plan["limited_by"] == "kv_cache" and plan["max_concurrent_requests"] == state["max_requests"]:
+        return "the KV cache's recurrent states"
+    return _LIMIT_NAMES[plan["limited_by"]]
+
+
+def _weights_read(estimate: dict[str, Any], count: int) -> str:
+    alone = amount(estimate["weight_bytes_read_alone"])
+    full = amount(estimate["weight_bytes_read"])
+    return f"{alone} of those weights" + ("" if alone == full else f" for a request alone, {full} with {count} at once")
 
 
 def _speed(estimate: dict[str, Any], count: int) -> str:

@@ -26,6 +26,7 @@ async def capacity(
     detail: Literal["auto", "low", "high"] = "auto",
     audio_seconds: float = 0.0,
     concurrency: _Count = 0,
+    transcription: bool = False,
 ) -> Json:
     """Forecasts how many such requests run at once without preemption, and how fast.
 
@@ -45,6 +46,7 @@ async def capacity(
         detail=common_pb2.DETAIL_LOW if detail == "low" else common_pb2.DETAIL_HIGH,
         audio_seconds=audio_seconds,
         concurrency=concurrency,
+        transcription=transcription,
     )
     replies = await backends_of(request).llm.capacities(call)
     smallest = min(replies, key=lambda reply: reply.max_concurrent_requests)

@@ -71,7 +71,7 @@ class AdmissionController:
     def _num_waiting(self) -> int:
         """Those in the scheduler's queue. Those still being prepared count too, if they will find no place."""
         load = self._engine.load()
-        return max(load.num_waiting, self._num_open - max(load.num_running, self._engine.config.max_seqs))
+        return max(load.num_waiting, self._num_open - max(load.num_running, self._engine.config.num_places))
 
     def _kv_cache_usage(self) -> float:
         return self._engine.load().cache_usage

@@ -6,6 +6,8 @@ import functools
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
+from transformers import AutoConfig
+
 from triptych.v1 import llm_pb2 as pb
 from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, TooLarge, Unsupported
@@ -22,6 +24,7 @@ from triptych_llm.api.names import ServedNames, Target
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.request import Request, require
+from triptych_llm.serving.capacity.experts import ExpertChoice
 from triptych_llm.serving.capacity.forecast import Forecaster
 from triptych_llm.serving.chat import ChatService, Finished
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
@@ -65,7 +68,8 @@ class LlmServicer:
         self.metrics.gauge(
             "encoder_replicas_serving", "Encoders that answer.", lambda: len(encoders.replicas.serving())
         )
-        self._forecaster = Forecaster(model, engine, encoders)
+        experts = ExpertChoice.of(checkpoint.parsed_config(AutoConfig.for_model).get_text_config())
+        self._forecaster = Forecaster(model, engine, encoders, experts)
         self._models = [model, *model.adapted.values()]  # Like the services, by adapter number.
         by_task = {id(each.task): each for each in self._models}  # Those with the same files share a service.
         transcription = family_of(checkpoint).transcription
@@ -152,6 +156,7 @@ class LlmServicer:
         encoders = await self._encoders.statuses()
         processor = self._model.processor
         load = self._engine.load()
+        cache = self._engine.config.cache
         return pb.LlmServiceInfoResponse(
             model=self._identity.model,
             served_names=self._identity.served_names,
@@ -160,9 +165,11 @@ class LlmServicer:
             max_model_len=self._model.limits.max_model_len,
             max_request_bytes=self._settings.max_request_size,
             kv_cache=pb.KvCacheState(
-                block_size=self._engine.config.cache.block_size,
-                total_blocks=self._engine.config.cache.total_blocks,
+                block_size=cache.block_size,
+                total_blocks=cache.total_blocks,
                 free_blocks=load.num_free_blocks,
+                total_states=cache.total_states,
+                max_running_states=cache.max_stateful_sequences,
             ),
             running_requests=load.num_running,
             waiting_requests=load.num_waiting,

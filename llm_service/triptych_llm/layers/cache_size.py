@@ -1,7 +1,9 @@
 """How large a KV cache is, and how much of it a sequence holds. Integers only."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 _LONGEST = 1 << 40  # Tokens.
@@ -13,6 +15,12 @@ class TableShape(NamedTuple):
 
     window: int | None = None  # None if they see everything.
     packing: int = 1  # One of its blocks holds this many times `block_size` tokens.
+
+
+def keys_seen(tables: Sequence[TableShape], context: float) -> float:
+    """How many of its `context` a token attends to, on average over the layers."""
+    seen = sum(min(context, window or context) / packing for window, packing in tables)
+    return seen / sum(1 / table.packing for table in tables) if tables else context
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,13 @@ class CacheSize:
 
     @property
     def num_tokens(self) -> int:
-        return self.total_blocks * self.block_size
+        """How many it holds in all layers at once. Where layers have a window, a sequence may be longer."""
+        return self.total_blocks * self.block_size // sum(Fraction(1, table.packing) for table in self.tables)
 
     @property
     def max_stateful_sequences(self) -> int:
         """How many may run at once, if they have recurrent state."""
-        return self.total_states - max(1, self.total_states // _SNAPSHOT_SHARE)
+        return max(0, self.total_states - max(1, self.total_states // _SNAPSHOT_SHARE))
 
     def blocks_for(self, num_tokens: int, step_tokens: int | None = None) -> int:
         """The most blocks that a sequence of this length holds, beside its one state slot if it needs that.
@@ -59,8 +68,9 @@ class CacheSize:
         """The most tokens that a step computes of one sequence, given its longest run of embeddings."""
         return max(self.step_tokens, longest_run) if self.two_way_media else self.step_tokens
 
-    def max_sequences(self, prompt_tokens: int, num_tokens: int) -> int:
+    def max_sequences(self, prompt_tokens: int, num_tokens: int, longest_run: int = 0) -> float:
         """How many sequences of this shape run at once to their ends, while they compute their prompts in turn."""
         each = self.blocks_for(num_tokens, step_tokens=1)
-        count = max(0, self.total_blocks - max(0, self.blocks_for(prompt_tokens) - each)) // each
+        for_prompt = max(0, self.blocks_for(prompt_tokens, self.step_tokens_with(longest_run)) - each)
+        count = max(0, self.total_blocks - for_prompt) / each
         return min(count, self.max_stateful_sequences) if self.total_states else count

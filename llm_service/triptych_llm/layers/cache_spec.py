@@ -52,10 +52,11 @@ class LayerCache(NamedTuple):
 
 @dataclass(frozen=True)
 class KvCacheSpec:
-    """The caches of a decoder's layers. A layer that shares another's is not listed, and uses that one's LayerCache."""
+    """The caches of a decoder's layers. A layer that shares another's uses that one's LayerCache."""
 
     layers: Sequence[LayerCache]
     max_positions: int
+    shared: Sequence[LayerCache] = ()  # For each layer that keeps nothing itself, the cache that it reads.
 
     def __post_init__(self) -> None:
         if not self.self_layers:

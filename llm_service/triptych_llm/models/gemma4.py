@@ -192,6 +192,7 @@ class Gemma4(Gemma3):
 
     @classmethod
     def kv_cache_spec(cls, config: Any, parallel: TensorParallel = ONE_RANK) -> KvCacheSpec:
+        """A layer with no cache shares that of the last layer of its type that has one."""
         text = config.get_text_config()
         if text.use_bidirectional_attention == "all":
             raise CannotLoad('with use_bidirectional_attention "all" it is no causal model, and generates no text')
@@ -205,10 +206,11 @@ class Gemma4(Gemma3):
             heads = parallel.own_heads(Heads(own.num_attention_heads, own.num_key_value_heads, own.head_dim, scale=1.0))
             has_window = text.layer_types[layer] == "sliding_attention"
             caches.append(LayerCache(layer, attention_kind(own, layer, heads, two_way and has_window)))
-        return KvCacheSpec(caches, text.max_position_embeddings)
+        last_of_type = {text.layer_types[cache.layer]: cache for cache in caches}
+        shared = [last_of_type[layer_type] for layer_type in text.layer_types[num_own:]]
+        return KvCacheSpec(caches, text.max_position_embeddings, shared)
 
     def load_layers(self, model: Scope) -> list[Layer]:
-        """A layer with no cache shares that of the last layer of its type that has one."""
         config = self.config
         if config.hidden_activation != "gelu_pytorch_tanh":
             raise CannotLoad(f"the activation {config.hidden_activation} is not supported")
@@ -217,9 +219,7 @@ class Gemma4(Gemma3):
             if config.hidden_size_per_layer_input
             else None
         )
-        caches = list(self.cache_spec.layers)
-        last_of_type = {config.layer_types[cache.layer]: cache for cache in caches}
-        caches += [last_of_type[layer_type] for layer_type in config.layer_types[len(caches) :]]
+        caches = [*self.cache_spec.layers, *self.cache_spec.shared]
         return [
             Gemma4DecoderLayer(config.per_layer_config[layer], model / "layers" / layer, layer, cache)
             for layer, cache in enumerate(caches)

@@ -15,6 +15,11 @@ LEAST_GAIN_BLOCKS = 4
 _QUESTION_TOKENS = 128  # A long text is often asked about again, with no more than this changed at its end.
 
 
+def snapshot_points(points: list[int], hit: int, block_size: int) -> list[int]:
+    """Where a recurrent state is kept for those branch points: at the last block boundary before each. Ascending."""
+    return sorted(each for each in {point - point % block_size for point in points} if each > hit)
+
+
 def branch_points(sequence: Sequence, hit: int, seen: int, block_size: int) -> list[int]:
     """For a sequence that starts at `hit`, though earlier prompts were the same up to `seen`. Ascending."""
     end = sequence.num_prompt_tokens - REWRITTEN_TOKENS

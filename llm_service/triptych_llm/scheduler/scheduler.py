@@ -31,6 +31,11 @@ class SchedulerConfig:
     def max_batched_tokens(self) -> int:
         return self.cache.step_tokens
 
+    @property
+    def num_places(self) -> int:
+        """The most sequences that run at once, however short they are."""
+        return min(self.max_seqs, self.cache.max_stateful_sequences) if self.cache.total_states else self.max_seqs
+
 
 class EncoderRequest(NamedTuple):
     """Embeddings that a sequence needs, and that nobody has asked for yet."""

@@ -4,7 +4,7 @@ from collections import abc
 
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.scheduler.block_pool import BlockPool
-from triptych_llm.scheduler.branch_points import LEAST_GAIN_BLOCKS
+from triptych_llm.scheduler.branch_points import LEAST_GAIN_BLOCKS, snapshot_points
 from triptych_llm.scheduler.holders import Hit, Holder
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.worker.protocol import NO_STATE, StateSlots
@@ -35,8 +35,7 @@ class StateHolder(Holder):
     def start(self, sequence: Sequence, hit: Hit) -> None:
         (fresh,) = self.pool.take((), 1)
         sequence.state_slots = StateSlots(hit.blocks[0] if hit.blocks else NO_STATE, fresh)
-        boundaries = {point - point % self._block_size for point in sequence.branch_points}
-        sequence.step_ends = sorted(each for each in boundaries if each > hit.position)
+        sequence.step_ends = snapshot_points(sequence.branch_points, hit.position, self._block_size)
 
     def grow(self, sequence: Sequence) -> bool:
         return True

@@ -17,7 +17,7 @@ def profile(worker: Worker, max_seqs: int, max_batched_tokens: int, max_model_le
         if twice:  # The first run of a shape may compile, record a graph or touch new memory.
             run_trial(worker.runner, inputs)
         seconds = run_trial(worker.runner, inputs)
-        worker.step_times.record(StepWork.of(inputs), seconds)
+        worker.step_times.record(StepWork.of(inputs, worker.tables), seconds)
         return seconds
 
     context = min(_LONG_CONTEXT, max_model_len // 2)

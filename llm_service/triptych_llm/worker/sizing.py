@@ -47,6 +47,12 @@ def count_kv_bytes(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: C
     return kv_bytes
 
 
+def least_kv_bytes(settings: LlmSettings, spec: KvCacheSpec, item_bytes: int) -> int:
+    """Of a cache that holds one token."""
+    layout = BlockLayout(spec)
+    return len(layout.tables) * layout.block_bytes(settings.block_size, item_bytes) + _FEWEST_STATES * spec.state_bytes
+
+
 def size_cache(settings: LlmSettings, spec: KvCacheSpec, item_bytes: int, kv_bytes: int, on_cpu: bool) -> CacheSize:
     """Divides memory into blocks and state slots. States get up to half, but leave room for --max-model-len."""
     max_tokens, max_seqs = step_limits(settings, on_cpu)
@@ -58,7 +64,7 @@ def size_cache(settings: LlmSettings, spec: KvCacheSpec, item_bytes: int, kv_byt
         room_bytes = min(kv_bytes // 2, kv_bytes - context_blocks * block_bytes)
         states = max(_FEWEST_STATES, min(room_bytes // spec.state_bytes, _MOST_STATES_A_SEQUENCE * max_seqs))
     blocks = (kv_bytes - states * spec.state_bytes) // block_bytes
-    if blocks < len(layout.tables):
+    if kv_bytes < least_kv_bytes(settings, spec, item_bytes):
         beside = f" beside {states} recurrent states of {spec.state_bytes / MIB:.3g} MiB" if states else ""
         raise StartupError(
             f"no memory is left for the KV cache{beside}; raise --kv-cache-memory or --gpu-memory-utilization"

@@ -1,8 +1,9 @@
 """How long the steps of each shape have taken."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from triptych_llm.layers.cache_size import TableShape, keys_seen
 from triptych_llm.worker.model_runner import ChunkInput
 
 _MEMORY = 32  # Steps of one shape that its average remembers.
@@ -19,15 +20,19 @@ class StepWork(NamedTuple):
     cross_embeddings: float = 0  # Projected to keys and values.
 
     @classmethod
-    def of(cls, inputs: Iterable[ChunkInput]) -> "StepWork":
-        num_tokens = samples = keys_read = key_pairs = cross_embeddings = 0
+    def of(cls, inputs: Iterable[ChunkInput], tables: Sequence[TableShape] = ()) -> "StepWork":
+        """Keys beyond the windows of `tables` do not count."""
+        has_windows = any(table.window for table in tables)
+        num_tokens = samples = cross_embeddings = 0
+        keys_read = key_pairs = 0.0
         for each in inputs:
             tokens = each.tokens
             keys = tokens.stop + each.layout.cross_slots if tokens else 0
             num_tokens += len(tokens)
             samples += each.chunk.needs_logits + len(each.chunk.to_score)
-            keys_read += keys
-            key_pairs += len(tokens) * (keys - len(tokens) // 2)
+            middle = keys - len(tokens) // 2
+            keys_read += keys_seen(tables, keys) if has_windows else keys
+            key_pairs += len(tokens) * (keys_seen(tables, middle) if has_windows else middle)
             cross_embeddings += len(each.chunk.token_ids) - len(tokens)
         return cls(1, num_tokens, samples, keys_read, key_pairs, cross_embeddings)
 

@@ -33,9 +33,10 @@ def run_smallest_step(runner: ModelRunner, block: int = 0) -> None:
 
 
 def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = ()) -> list[ChunkInput]:
-    """Sequences of zeros in blocks that it clears: `blocks`, or else any. Where those are too few, they share them.
+    """Sequences in blocks that it clears: `blocks`, or else any. Where those are too few, they share them.
 
-    Given `blocks`, it leaves all else as it is, and so keeps no recurrent state.
+    Given `blocks`, it leaves all else as it is, and so keeps no recurrent state. The tokens differ, so that they
+    choose different experts, as real ones do.
     """
     layout = _trial_layout(runner, max(1, shape.num_new_embeddings))
     end = layout.cross_len + shape.num_cached_tokens + shape.num_new_tokens
@@ -50,10 +51,12 @@ def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = 
     blocks = (blocks or range(runner.total_blocks))[: shape.num_sequences * num_blocks]
     runner.clear_blocks(blocks, slots)
     supply = itertools.cycle(blocks)
+    token_ids = itertools.cycle(range(runner.decoder.vocab_size))
     inputs = []
     for number in range(shape.num_sequences):
         block_table = list(itertools.islice(supply, num_blocks))
-        chunk = SequenceChunk(number, start, [0] * (end - start), block_table, True, adapter=shape.adapter)
+        tokens = list(itertools.islice(token_ids, end - start))
+        chunk = SequenceChunk(number, start, tokens, block_table, True, adapter=shape.adapter)
         slot = number if number in slots else NO_STATE
         other_tables = [block_table] * (len(runner.block_layout.tables) - 1)
         chunk = chunk._replace(other_tables=other_tables, state_slots=StateSlots(slot, slot))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from triptych_common.errors import RequestError
+from triptych_llm.layers.cache_size import TableShape
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
 from triptych_llm.worker.prompt_scorer import score_tokens
@@ -32,8 +33,10 @@ class _WorkerSequence:
 class Worker:
     """Runs the model and the sampler. It knows sequences by id, and nothing of the scheduler, requests or text."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, tables: Sequence[TableShape] = ()) -> None:
+        """`tables` are the cache's, by which it judges how much work a step is."""
         self.runner = runner
+        self.tables = tables
         self.step_times = StepTimes()
         self.shared_step_times = StepTimes()  # Of the steps during which an encoder worked on the same cores.
         self._sequences: dict[int, _WorkerSequence] = {}
@@ -85,7 +88,7 @@ class Worker:
             logger.exception("a step of %d sequences failed", len(chunks))
         else:
             times = self.shared_step_times if self._shares_cores else self.step_times
-            times.record(StepWork.of(inputs), time.perf_counter() - started)
+            times.record(StepWork.of(inputs, self.tables), time.perf_counter() - started)
             return output
         if len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
             return _merged([self._retry(chunk) for chunk in chunks])

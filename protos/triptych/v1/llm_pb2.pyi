@@ -1904,20 +1904,28 @@ class KvCacheState(google.protobuf.message.Message):
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     TOTAL_BLOCKS_FIELD_NUMBER: builtins.int
     FREE_BLOCKS_FIELD_NUMBER: builtins.int
+    TOTAL_STATES_FIELD_NUMBER: builtins.int
+    MAX_RUNNING_STATES_FIELD_NUMBER: builtins.int
     block_size: builtins.int
-    """Tokens in a block."""
+    """Tokens in a block. Where only some layers have a window, a block serves those or the others, and may hold more."""
     total_blocks: builtins.int
     """Blocks in all."""
     free_blocks: builtins.int
     """Blocks that no request holds, those kept for the prefix cache included."""
+    total_states: builtins.int
+    """Slots for recurrent state. Zero if no layer has any."""
+    max_running_states: builtins.int
+    """How many of those running sequences may have, one each. The rest hold snapshots for the prefix cache."""
     def __init__(
         self,
         *,
         block_size: builtins.int = ...,
         total_blocks: builtins.int = ...,
         free_blocks: builtins.int = ...,
+        total_states: builtins.int = ...,
+        max_running_states: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "free_blocks", b"free_blocks", "total_blocks", b"total_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "free_blocks", b"free_blocks", "max_running_states", b"max_running_states", "total_blocks", b"total_blocks", "total_states", b"total_states"]) -> None: ...
 
 global___KvCacheState = KvCacheState
 
@@ -2007,6 +2015,7 @@ class CapacityRequest(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     AUDIO_SECONDS_FIELD_NUMBER: builtins.int
     CONCURRENCY_FIELD_NUMBER: builtins.int
+    TRANSCRIPTION_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As GenerateRequest.model."""
     prompt_tokens: builtins.int
@@ -2021,6 +2030,8 @@ class CapacityRequest(google.protobuf.message.Message):
     """The length of its audio."""
     concurrency: builtins.int
     """Asks for the speeds with this many at once. Zero, or more than fit, means as many as fit."""
+    transcription: builtins.bool
+    """Whether it is a Transcribe call to a model that also chats. That holds one window of its audio at a time."""
     @property
     def image_size(self) -> triptych.v1.common_pb2.MediaSize:
         """The size of each. Unset means 1280 by 720."""
@@ -2036,9 +2047,10 @@ class CapacityRequest(google.protobuf.message.Message):
         detail: triptych.v1.common_pb2.Detail.ValueType = ...,
         audio_seconds: builtins.float = ...,
         concurrency: builtins.int = ...,
+        transcription: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["image_size", b"image_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_seconds", b"audio_seconds", "concurrency", b"concurrency", "detail", b"detail", "image_size", b"image_size", "images", b"images", "model", b"model", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["audio_seconds", b"audio_seconds", "concurrency", b"concurrency", "detail", b"detail", "image_size", b"image_size", "images", b"images", "model", b"model", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "transcription", b"transcription"]) -> None: ...
 
 global___CapacityRequest = CapacityRequest
 
@@ -2060,7 +2072,7 @@ class CapacityResponse(google.protobuf.message.Message):
     limited_by: builtins.str
     """"kv_cache" or "max_num_seqs". If none fits, also "max_model_len" or "max_mm_tokens"."""
     kv_cache_tokens: builtins.int
-    """The size of the KV cache."""
+    """The size of the KV cache: the tokens that it holds in all layers at once."""
     max_queued_requests: builtins.int
     """How many more may wait."""
     encoder_tokens: builtins.int

@@ -14,7 +14,7 @@ def read_workload(request: pb.CapacityRequest) -> Workload:
         else Workload.image_size
     )
     media = request.images, size, wire.read_detail(request.detail), request.audio_seconds
-    return Workload(request.prompt_tokens, request.output_tokens, *media)
+    return Workload(request.prompt_tokens, request.output_tokens, *media, transcription=request.transcription)
 
 
 def write_forecast(forecast: Forecast, kv_tokens: int, max_queued: int) -> pb.CapacityResponse:

@@ -2,12 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 from triptych_llm.engine.core_sharing import pause_after
+from triptych_llm.layers.cache_size import TableShape, keys_seen
 from triptych_llm.worker.step_times import StepWork
 
 SEND_S = 0.002
@@ -27,6 +28,8 @@ class Load(NamedTuple):
     cross_attends: bool = False
     cross_packing: int = 1
     tiles: int = 0  # In which the media is encoded.
+    tables: Sequence[TableShape] = ()  # The cache's.
+    step_ends: Sequence[int] = ()  # In the prompt, for snapshots of recurrent state.
 
     @property
     def cross_embeddings(self) -> int:
@@ -39,7 +42,7 @@ class Load(NamedTuple):
     def decode_work(self, num_sequences: int) -> StepWork:
         """A step of answers that are half done."""
         keys_each = self.cross_embeddings / self.cross_packing + self.sequence_tokens + self.output_tokens / 2
-        keys = num_sequences * keys_each
+        keys = num_sequences * keys_seen(self.tables, keys_each)
         return StepWork(steps=1, tokens=num_sequences, samples=num_sequences, keys_read=keys, key_pairs=keys)
 
     def prefill_work(self, start: int, end: int) -> StepWork:
@@ -47,7 +50,9 @@ class Load(NamedTuple):
         context = max(0, end - self.cross_embeddings)
         tokens = context - max(0, start - self.cross_embeddings)
         keys = self.cross_embeddings / self.cross_packing + context if tokens else 0
-        return StepWork(0, tokens, end == self.prefill_tokens, keys, tokens * (keys - tokens / 2), end - start - tokens)
+        key_pairs = tokens * keys_seen(self.tables, keys - tokens / 2)
+        is_last = end == self.prefill_tokens
+        return StepWork(0, tokens, is_last, keys_seen(self.tables, keys), key_pairs, end - start - tokens)
 
 
 class Services(NamedTuple):
@@ -148,7 +153,8 @@ class Simulation:
         chunks = {}
         for request in sorted(self._prefilling, key=lambda each: each.sent_at):
             if room:
-                chunks[request] = min(self._ready_tokens(request), request.computed_tokens + room)
+                ends = (end for end in self._load.step_ends if end > request.computed_tokens)
+                chunks[request] = min(self._ready_tokens(request), request.computed_tokens + room, *ends)
                 room -= chunks[request] - request.computed_tokens
         return chunks
 

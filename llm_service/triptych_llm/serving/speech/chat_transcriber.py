@@ -1,10 +1,8 @@
 """A transcription's path through a model that also chats."""
 
 import asyncio
-import bisect
 import contextlib
 import dataclasses
-import pkgutil
 from collections import Counter
 from collections.abc import AsyncGenerator
 
@@ -20,8 +18,9 @@ from triptych_llm.request import SpeechRequest, Stopping
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.speech.events import PartialText, Segment, SpeechEvent, Started, Transcript
-from triptych_llm.serving.speech.formats import TranscriptionFormat
+from triptych_llm.serving.speech.formats import format_class
 from triptych_llm.serving.speech.languages import read_language
+from triptych_llm.serving.speech.window_length import LEAST_WINDOW_S, WindowCost, most_text_tokens
 from triptych_llm.serving.speech.window_reader import WindowReader
 from triptych_llm.serving.speech.windows import Timeline, check_budget
 from triptych_llm.telemetry.request_stats import RequestStats
@@ -29,10 +28,6 @@ from triptych_llm.usage import MediaReport, Usage
 from triptych_llm.worker.sampler import SamplerConfig
 
 _SHORT_WINDOW_S = 30
-_LEAST_WINDOW_S = 4
-# More than fast speech needs in a script that tokenizes badly. The context keeps this room, and a loop ends with it.
-_TEXT_TOKENS_PER_S = 20
-_SPARE_TOKENS = 32
 _UNSPACED_LANGUAGES = ("zh", "yue", "ja")
 
 _Frame = tuple[list[int], list[int]]  # The tokens before a window's embeddings, and after.
@@ -53,7 +48,7 @@ class ChatTranscriber:
         self._engine = engine
         self._encoders = encoders
         self._seeds = SeedSource(model.seed)
-        self._format: TranscriptionFormat = pkgutil.resolve_name(f"{__package__}.{format_name}")(model.tokenizer)
+        self._format = format_class(format_name)(model.tokenizer)
         self._placeholder_id = model.tokenizer.encode(model.processor.placeholders[Modality.AUDIO])[0]
         lead_end = model.tokenizer.encode(self._format.lead_end)
         self._lead_end_id = lead_end[0] if len(lead_end) == 1 else None
@@ -112,19 +107,13 @@ class ChatTranscriber:
         return self._processor.num_tokens(Size(samples=samples))
 
     def _longest_window_s(self, request: SpeechRequest, frame_tokens: int) -> int:
-        """The model's own limit, or less if the context would not hold such a window with its text."""
-
-        def needed(seconds: int) -> int:
-            return frame_tokens + self._audio_tokens(seconds * SAMPLE_RATE) + _most_text_tokens(seconds * SAMPLE_RATE)
-
+        cost = WindowCost(self._processor, frame_tokens)
         most_s = _SHORT_WINDOW_S if request.short_segments else self._format.max_window_s
-        choices = range(_LEAST_WINDOW_S, most_s + 1)
-        if not (num_fitting := bisect.bisect_right(choices, self._limits.max_model_len, key=needed)):
-            length = (
-                f"{frame_tokens} tokens of text, and with {_LEAST_WINDOW_S} s of speech it needs {needed(choices[0])}"
-            )
+        if not (seconds := cost.longest_s(most_s, self._limits.max_model_len)):
+            needed = cost.num_tokens(LEAST_WINDOW_S)
+            length = f"{frame_tokens} tokens of text, and with {LEAST_WINDOW_S} s of speech it needs {needed}"
             raise self._limits.too_long(length, "prompt" if request.prompt else "file")
-        return choices[num_fitting - 1]
+        return seconds
 
     async def _hear(
         self,
@@ -170,11 +159,7 @@ class ChatTranscriber:
             prompt.layout,
             SamplerConfig(seeded, top_logprobs=0),
             Detokenizer(self._tokenizer, ()),
-            StopChecker(Stopping(), self._eos_token_ids, _most_text_tokens(prompt.media[0].size.samples)),
+            StopChecker(Stopping(), self._eos_token_ids, most_text_tokens(prompt.media[0].size.samples)),
             request.cache_salt,
             request.lora.number,
         )
-
-
-def _most_text_tokens(samples: int) -> int:
-    return samples * _TEXT_TOKENS_PER_S // SAMPLE_RATE + _SPARE_TOKENS

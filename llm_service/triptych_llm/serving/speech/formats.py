@@ -1,5 +1,6 @@
 """How each family of chat models is asked for a transcript, as its makers ask, and how it answers."""
 
+import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -33,6 +34,12 @@ class TranscriptionFormat(ABC):
     def language_in(self, lead: str) -> str:
         """The code of the language that a lead names, or empty."""
         return ""
+
+
+def format_class(name: str) -> type[TranscriptionFormat]:
+    """`name` is a family's `transcription`."""
+    found: type[TranscriptionFormat] = pkgutil.resolve_name(f"{__package__}.{name}")
+    return found
 
 
 class Qwen3AsrFormat(TranscriptionFormat):

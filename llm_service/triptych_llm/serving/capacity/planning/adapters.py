@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from triptych_common.models.adapters import Adapter
 from triptych_common.settings import LlmSettings
+from triptych_llm.serving.capacity.experts import DENSE
 from triptych_llm.serving.capacity.planning.backend import Backend
 from triptych_llm.serving.capacity.planning.model import Kind, Parameter
 from triptych_llm.serving.capacity.planning.weights import Weight
@@ -15,7 +16,8 @@ class AdapterOutline:
     """The adapters of --lora-modules.
 
     Without any, --max-loras and --max-lora-rank describe adapters to come, of every linear module in the decoder's
-    layers. Factors are counted in the type of the activations. A CPU keeps them in 16 bits where that is exact.
+    layers but the experts. Factors are counted in the type of the activations. A CPU keeps them in 16 bits where that
+    is exact.
     """
 
     def __init__(self, adapters: Sequence[Adapter], settings: LlmSettings) -> None:
@@ -27,9 +29,9 @@ class AdapterOutline:
 
     def rank_bytes(self, weights: Sequence[Weight], backend: Backend) -> int:
         """On the rank that has these weights. A card has --max-loras slots, each of which fits the largest adapter."""
-        parts = [weight.part for weight in weights if weight.part.num_experts == 1]  # Experts are never adapted.
+        parts = [weight.part for weight in weights if weight.part.experts == DENSE]  # Experts are never adapted.
         if self.assumed_rank:
-            in_layers = (part for part in parts if part.kind is Kind.LINEAR and ".layers." in part.module)
+            in_layers = (part for part in parts if part.kind is Kind.LINEAR and part.layer is not None)
             sizes = [self.assumed_rank * sum(part.rows + part.columns for part in in_layers)] * self.count
         else:
             sizes = [_num_elements(adapter, parts) for adapter in self._adapters]

@@ -1,7 +1,8 @@
 """How the memory of each device is spent."""
 
-import contextlib
 import dataclasses
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from triptych_common.errors import StartupError
@@ -10,11 +11,19 @@ from triptych_kernels.selection import AMPERE
 from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.ranks.placement import CPU, exact_device, rank_devices
+from triptych_llm.serving.capacity.experts import DENSE
 from triptych_llm.serving.capacity.planning.adapters import AdapterOutline
 from triptych_llm.serving.capacity.planning.backend import Backend, card_backend, cpu_backend
-from triptych_llm.serving.capacity.planning.model import ModelOutline
-from triptych_llm.serving.capacity.planning.weights import rank_weights, total_bytes, tower_weights
-from triptych_llm.worker.sizing import CPU_KV_BYTES, CUDA_CONTEXT_BYTES, outside_torch_bytes, size_cache, step_limits
+from triptych_llm.serving.capacity.planning.model import Kind, ModelOutline
+from triptych_llm.serving.capacity.planning.weights import Weight, rank_weights, total_bytes, tower_weights
+from triptych_llm.worker.sizing import (
+    CPU_KV_BYTES,
+    CUDA_CONTEXT_BYTES,
+    least_kv_bytes,
+    outside_torch_bytes,
+    size_cache,
+    step_limits,
+)
 
 _SAMPLING_BYTES = 24  # For each logit: its copies in float32, and their running sum in float64.
 _ENCODER_BATCH_BYTES = GIB
@@ -67,11 +76,15 @@ class MemoryPlan:
         self.fullest = max((each for each in self.devices if each.rank is not None), key=lambda each: each.fixed_bytes)
         self.overfull = self._find_overfull()
         self.cache = self._size_cache()
-        self.blocks = self.cache.total_blocks
 
     @property
     def block_bytes(self) -> int:
         return BlockLayout(self.spec).block_bytes(self.settings.block_size, self.backend.dtype.itemsize)
+
+    @property
+    def kv_bytes(self) -> int:
+        """Of each rank's blocks and states."""
+        return self.cache.total_blocks * self.block_bytes + self.cache.total_states * self.spec.state_bytes
 
     @property
     def usable_bytes(self) -> int | None:
@@ -113,7 +126,7 @@ class MemoryPlan:
             rank,
             decoder_weight_bytes=total_bytes(weights),
             adapter_bytes=self.adapters.rank_bytes(weights, self.backend),
-            working_bytes=0 if device == CPU else self._working_bytes(),
+            working_bytes=0 if device == CPU else self._working_bytes(weights),
         )
 
     def _with_encoder(self, ranks: list[DeviceMemory]) -> list[DeviceMemory]:
@@ -133,26 +146,27 @@ class MemoryPlan:
             return [*ranks, with_encoder]
         return [with_encoder if each is host else each for each in ranks]
 
-    def _working_bytes(self) -> int:
+    def _working_bytes(self, weights: Iterable[Weight]) -> int:
         """An estimate of what a rank takes in its largest step, beside weights and cache. A service measures it."""
         text = self.model.text_config
         num_ranks = self.settings.tensor_parallel_size
         item_bytes = self.backend.dtype.itemsize
         max_tokens, max_seqs = step_limits(self.settings, on_cpu=False)
-        mlp_width = getattr(text, "intermediate_size", None) or text.decoder_ffn_dim
-        activations = max_tokens * (3 * mlp_width // num_ranks + 6 * text.hidden_size) * item_bytes
+        activations = max_tokens * (_widest_activations(weights) + 6 * text.hidden_size) * item_bytes
         num_logits = max_seqs * text.vocab_size
         # The ranks' logits are gathered one after another, and then laid side by side.
         gathered = 2 * num_logits * item_bytes if num_ranks > 1 else 0
         return int(outside_torch_bytes(self.settings) + activations + num_logits * _SAMPLING_BYTES + gathered)
 
     def _find_overfull(self) -> DeviceMemory | None:
-        """The fullest card, if its weights leave no room for a block, or for a cache of the given size."""
+        """The fullest card, if its weights leave no room for the smallest cache, or for one of the given size."""
         if (usable := self.usable_bytes) is None:
             return None
-        least_kv_bytes = self.settings.kv_cache_memory or self.block_bytes
+        kv_bytes = self.settings.kv_cache_memory or least_kv_bytes(
+            self.settings, self.spec, self.backend.dtype.itemsize
+        )
         needs = {
-            each: each.fixed_bytes + (0 if each.rank is None else least_kv_bytes)
+            each: each.fixed_bytes + (0 if each.rank is None else kv_bytes)
             for each in self.devices
             if each.device != CPU
         }
@@ -161,13 +175,11 @@ class MemoryPlan:
     def _size_cache(self) -> CacheSize:
         settings = self.settings
         on_cpu = settings.device == CPU
-        if not self.overfull:
-            kv_bytes = self._kv_bytes()
-            with contextlib.suppress(StartupError):  # Then nothing fits.
-                return size_cache(settings, self.spec, self.backend.dtype.itemsize, kv_bytes, on_cpu)
-        return BlockLayout(self.spec).size(settings.block_size, 0, 0, step_limits(settings, on_cpu)[0])
+        if self.overfull:
+            return BlockLayout(self.spec).size(settings.block_size, 0, 0, step_limits(settings, on_cpu)[0])
+        return size_cache(settings, self.spec, self.backend.dtype.itemsize, self._bytes_for_cache(), on_cpu)
 
-    def _kv_bytes(self) -> int:
+    def _bytes_for_cache(self) -> int:
         if self.settings.kv_cache_memory:
             return self.settings.kv_cache_memory
         if self.settings.device == CPU:
@@ -175,3 +187,16 @@ class MemoryPlan:
         if self.usable_bytes is None:
             raise StartupError("give --gpu, --gpu-memory or --kv-cache-memory, or plan for --device cpu")
         return self.usable_bytes - self.fullest.fixed_bytes
+
+
+def _widest_activations(weights: Iterable[Weight]) -> int:
+    """For a token: the gates, ups and products of the widest MLP, and any embeddings that it has for each layer."""
+    by_layer = Counter[int | None]()
+    beside = 0
+    for part in (weight.part for weight in weights):
+        if part.module.endswith("embed_tokens_per_layer"):
+            beside = 3 * part.columns
+        elif part.kind is Kind.LINEAR and part.module.endswith((".down_proj", ".fc2")):
+            results = 0 if part.experts == DENSE else part.rows  # Each expert's is kept until they are summed.
+            by_layer[part.layer] += part.experts.per_token * (3 * part.columns + results)
+    return beside + max(by_layer.values())

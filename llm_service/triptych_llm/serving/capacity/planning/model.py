@@ -1,6 +1,7 @@
 """A model as its config describes it."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from triptych_kernels import CannotLoad
 from triptych_llm.layers.cache_spec import KvCacheSpec
 from triptych_llm.layers.parallel import TensorParallel, parallel_sizes
 from triptych_llm.models import decoder_class
+from triptych_llm.serving.capacity.experts import DENSE, ExpertChoice
 
 
 class CannotCount(StartupError):
@@ -41,8 +43,12 @@ class Parameter(NamedTuple):
     rows: int
     columns: int
     scheme: Scheme | None  # None unless the checkpoint stores it quantized.
-    num_experts: int = 1  # There is such a matrix for each.
-    experts_per_token: int = 1
+    experts: ExpertChoice = DENSE  # There is such a matrix for each.
+
+    @property
+    def layer(self) -> int | None:
+        number = re.search(r"\.layers\.(\d+)\.", f"{self.module}.")
+        return int(number[1]) if number else None
 
 
 class ModelOutline:
@@ -55,6 +61,7 @@ class ModelOutline:
         self.quantization = quantization_of(checkpoint)
         self._config = checkpoint.parsed_config(transformers.AutoConfig.for_model)
         self.text_config: Any = self._config if self._config.is_encoder_decoder else self._config.get_text_config()
+        self.experts = ExpertChoice.of(self.text_config)
         self.stored_dtype: torch.dtype = self._config.dtype or self.text_config.dtype or torch.bfloat16
 
     def cache_spec(self, num_ranks: int = 1) -> KvCacheSpec:
@@ -78,7 +85,7 @@ class ModelOutline:
 
     @property
     def decoder_parameters(self) -> list[Parameter]:
-        return [each for each in self._parameters if not self.family.is_tower_tensor(each.module)]
+        return [each for each in self._parameters if self.family.is_decoder_tensor(each.module)]
 
     @property
     def tower_parameters(self) -> list[Parameter]:
@@ -95,7 +102,7 @@ class ModelOutline:
             raise CannotCount(f"cannot count the weights of {self.checkpoint.name}: {cause}") from None
         return list(self._parameters_of(model))
 
-    def _parameters_of(self, model: torch.nn.Module) -> Iterator[Parameter]:
+    def _parameters_of(self, model: transformers.PreTrainedModel) -> Iterator[Parameter]:
         stored_as: dict[torch.Tensor, str] = {}  # A tied head is read from its table, and so is quantized if that is.
         for module_name, module in model.named_modules():
             for name, tensor in module.named_parameters(recurse=False):
@@ -104,16 +111,16 @@ class ModelOutline:
                     continue
                 kind = _kind_of(module, name)
                 scheme = self._scheme_of(stored_as.setdefault(tensor, module_name), kind)
-                yield Parameter(module_name, kind, tensor.shape[:1].numel(), tensor.shape[1:].numel(), scheme)
+                owner = name if module is model.base_model else module_name  # As for OneVision's image_newline.
+                yield Parameter(owner, kind, tensor.shape[:1].numel(), tensor.shape[1:].numel(), scheme)
 
     def _expert_parameters(self, experts: str, name: str, fused: torch.Tensor) -> Iterator[Parameter]:
         """transformers holds them fused, but a quantization_config names each expert's own modules."""
-        count, rows, columns = fused.shape
-        per_token = getattr(self.text_config, "top_k_experts", None) or self.text_config.num_experts_per_tok
+        _, rows, columns = fused.shape
         projections = name.removesuffix("_proj").split("_")
         for module in (f"{experts}.0.{projection}_proj" for projection in projections):
             scheme = self._scheme_of(module, Kind.LINEAR)
-            yield Parameter(module, Kind.LINEAR, rows // len(projections), columns, scheme, count, per_token)
+            yield Parameter(module, Kind.LINEAR, rows // len(projections), columns, scheme, self.experts)
 
     def _scheme_of(self, module: str, kind: Kind) -> Scheme | None:
         return self.quantization.scheme_of(module) if self.quantization and kind in (Kind.LINEAR, Kind.TABLE) else None

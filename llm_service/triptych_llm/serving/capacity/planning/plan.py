@@ -1,17 +1,22 @@
 """The capacity that a config promises, with no weights and no device."""
 
 import dataclasses
+from collections import Counter
 from typing import Any
 
 from triptych_common.errors import StartupError
+from triptych_common.media import SAMPLE_RATE
 from triptych_common.models.families import MediaProcessor
 from triptych_common.settings.parsers import ENDLESS
 from triptych_llm.inputs.prompt import PromptLimits
+from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.ranks.placement import CPU
+from triptych_llm.serving.capacity.experts import DENSE
 from triptych_llm.serving.capacity.fit import Fit, Workload, fit_workload
 from triptych_llm.serving.capacity.planning import speed
 from triptych_llm.serving.capacity.planning.cards import Card
 from triptych_llm.serving.capacity.planning.memory import DeviceMemory, MemoryPlan
+from triptych_llm.serving.capacity.planning.weights import rank_weights, total_bytes
 from triptych_llm.worker.sizing import context_length, step_limits
 
 
@@ -19,8 +24,6 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
     """What `triptych plan` prints. Its keys are released. Bytes are those of one device: the fullest rank's."""
     settings = memory.settings
     spec = memory.spec
-    kv_tokens = memory.blocks * settings.block_size
-    kv_bytes = memory.blocks * memory.block_bytes + memory.cache.total_states * spec.state_bytes
     context = _context_length(memory)
     _, max_seqs = step_limits(settings, on_cpu=settings.device == CPU)
     # With no cache at all, a request is still shown at its own size, and not shrunk to fit one.
@@ -32,19 +35,26 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
     return {
         "max_concurrent_requests": fit.requests,
         "limited_by": fit.limited_by,
-        "kv_cache_tokens": kv_tokens,
-        "kv_cache_blocks": memory.blocks,
-        "kv_cache_bytes": kv_bytes,
-        "kv_cache_requests": round(memory.blocks / fit.blocks, 2),
+        "kv_cache_tokens": memory.cache.num_tokens,
+        "kv_cache_blocks": memory.cache.total_blocks,
+        "kv_cache_bytes": memory.kv_bytes,
+        "kv_block_bytes": memory.block_bytes,
+        "kv_cache_requests": 0.0 if memory.overfull else round(fit.cache_requests, 2),
         "blocks_per_request": fit.blocks,
+        "blocks_per_prompt": fit.prompt_blocks,
         "encoder_tokens": fit.encoder_tokens,
+        "output_tokens": fit.output_tokens,
         "kv_bytes_per_token": memory.token_bytes,
         "kv_bytes_per_cross_attention_row": memory.token_bytes // spec.cross_packing if spec.cross_layers else 0,
+        "windows": _windows(memory),
+        "recurrent_state": _recurrent_state(memory),
+        "experts": _experts(memory),
         "decoder_weight_bytes": memory.fullest.decoder_weight_bytes,
         "tower_weight_bytes": sum(each.tower_weight_bytes for each in memory.devices),
         "adapter_bytes": memory.fullest.adapter_bytes,
         "working_bytes": memory.fullest.working_bytes,
         "max_model_len": context,
+        "max_positions": spec.max_positions,
         "max_queued_requests": settings.max_num_queued_reqs,
         "weights_fit": not memory.overfull,
         "tensor_parallel_size": settings.tensor_parallel_size,
@@ -56,9 +66,10 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
         "quantization": memory.model.quantization.method if memory.model.quantization else settings.quantization,
         "adapters": memory.adapters.count,
         "assumed_adapter_rank": memory.adapters.assumed_rank,
-        "devices": [_device(each, kv_bytes) for each in memory.devices],
+        "devices": [_device(each, memory.kv_bytes) for each in memory.devices],
         "video": _video(fit),
-        "estimate": _estimate(memory, card, fit, workload) if card and fit.requests else None,
+        "audio_seconds": sum(size.samples for size in fit.sizes) / SAMPLE_RATE,
+        "estimate": _estimate(memory, card, fit) if card and fit.requests else None,
     }
 
 
@@ -72,6 +83,31 @@ def _context_length(memory: MemoryPlan) -> int:
         raise
 
 
+def _windows(memory: MemoryPlan) -> list[dict[str, int]]:
+    """The parts of a token's bytes that are freed once it has left a window."""
+    token_bytes = Counter[int]()
+    for placement in BlockLayout(memory.spec).placements.values():
+        if window := memory.cache.tables[placement.table].window:
+            own = dataclasses.replace(memory.spec, layers=placement.layers)
+            token_bytes[window] += own.token_bytes(memory.backend.dtype.itemsize)
+    return [{"tokens": window, "kv_bytes_per_token": each} for window, each in token_bytes.items()]
+
+
+def _recurrent_state(memory: MemoryPlan) -> dict[str, int] | None:
+    if not (state_bytes := memory.spec.state_bytes):
+        return None
+    cache = memory.cache
+    return {"bytes": state_bytes, "slots": cache.total_states, "max_requests": cache.max_stateful_sequences}
+
+
+def _experts(memory: MemoryPlan) -> dict[str, int] | None:
+    if (experts := memory.model.experts) == DENSE:
+        return None
+    weights = rank_weights(memory.model, memory.settings, memory.backend, memory.fullest.rank or 0)
+    weight_bytes = total_bytes(weight for weight in weights if weight.part.experts != DENSE)
+    return {"per_layer": experts.num_experts, "per_token": experts.per_token, "weight_bytes": weight_bytes}
+
+
 def _device(device: DeviceMemory, rank_kv_bytes: int) -> dict[str, Any]:
     kv_bytes = 0 if device.rank is None else rank_kv_bytes
     return dataclasses.asdict(device) | {"kv_cache_bytes": kv_bytes, "total_bytes": device.fixed_bytes + kv_bytes}
@@ -82,11 +118,13 @@ def _video(fit: Fit) -> dict[str, int] | None:
     return next(({"frames": s.frames, "width": s.width, "height": s.height} for s in fit.sizes if s.frames), None)
 
 
-def _estimate(memory: MemoryPlan, card: Card, fit: Fit, workload: Workload) -> dict[str, Any]:
-    request = speed.Decoding(fit.sequence_tokens + workload.output_tokens / 2, fit.cross_embeddings)
+def _estimate(memory: MemoryPlan, card: Card, fit: Fit) -> dict[str, Any]:
+    request = speed.Decoding(fit.sequence_tokens + fit.output_tokens / 2, fit.cross_embeddings)
     step = speed.DecodeStep(memory, card, request)
     return {
         "tokens_per_second_alone": round(1 / step.seconds(1), 1),
         "tokens_per_second_per_request": round(1 / step.seconds(fit.requests), 1),
+        "weight_bytes_read_alone": step.weight_bytes(1),
+        "weight_bytes_read": step.weight_bytes(fit.requests),
         "note": speed.NOTE,
     }

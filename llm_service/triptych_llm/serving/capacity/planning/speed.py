@@ -6,11 +6,13 @@ from typing import NamedTuple
 import torch
 
 from triptych_kernels.packed_weight import MOST_FUSED_TOKENS
-from triptych_llm.layers.cache_spec import CacheKind, CrossAttention, SlidingWindow
+from triptych_llm.layers.cache_spec import CacheKind, CrossAttention, Recurrent, SlidingWindow
+from triptych_llm.serving.capacity.experts import DENSE
 from triptych_llm.serving.capacity.planning.cards import NETWORK, Card
 from triptych_llm.serving.capacity.planning.memory import MemoryPlan
 from triptych_llm.serving.capacity.planning.model import Kind
-from triptych_llm.serving.capacity.planning.weights import ROW_PARALLEL, Weight, rank_weights
+from triptych_llm.serving.capacity.planning.sharding import ROW_PARALLEL
+from triptych_llm.serving.capacity.planning.weights import Weight, rank_weights
 
 NOTE = "an estimate from the card's bandwidth and arithmetic, never measured"
 
@@ -22,6 +24,9 @@ _LAUNCH_S = 10e-6  # For Python to launch a kernel.
 _LAYER_LAUNCHES = 12
 _REFERENCE_LAUNCHES = 12  # The reference kernels attend for each sequence in turn.
 _REFERENCE_KV_PASSES = 3  # They also copy its pages first.
+_REFERENCE_EXPERT_LAUNCHES = 10  # They run each chosen expert in turn.
+_REFERENCE_RECURRENT_LAUNCHES = 50
+_REFERENCE_STATE_PASSES = 10  # Each operation on a state makes a new one.
 
 _CROSS_KV = re.compile(r"\.(cross|encoder)_attn\.[kv]_proj$")
 
@@ -42,35 +47,51 @@ class DecodeStep:
         self._request = request
         self._item_bytes = memory.backend.dtype.itemsize
         self._is_reference = memory.backend.name == "reference"
-        self._caches = memory.spec.layers if request.cross_embeddings else memory.spec.self_layers
-        self._skipped = {cache.layer for cache in memory.spec.cross_layers} - {cache.layer for cache in self._caches}
-        self._weights = list(filter(self._is_read, rank_weights(memory.model, memory.settings, memory.backend, 0)))
+        spec = memory.spec
+        idle = [] if request.cross_embeddings else spec.cross_layers
+        caches = [cache for cache in (*spec.layers, *spec.shared) if cache not in idle]
+        self._skipped = {cache.layer for cache in idle} - {cache.layer for cache in caches}
+        self._attention = [cache.kind for cache in caches if not isinstance(cache.kind, Recurrent)]
+        weights = rank_weights(memory.model, memory.settings, memory.backend, 0)
+        self._tables = [weight for weight in weights if ".embed_tokens" in weight.part.module]
+        self._weights = list(filter(self._is_read, weights))
+        self._dense = [weight for weight in self._weights if weight.part.experts == DENSE]
+        self._experts = [weight for weight in self._weights if weight.part.experts != DENSE]
 
     def seconds(self, num_requests: int) -> float:
         """The card's work comes in turns, while the host launches what follows."""
-        device_s = self._matmuls_s(num_requests) + self._attention_s(num_requests) + self._collectives_s(num_requests)
-        return max(device_s, self._launches_s(num_requests))
+        widens = self._is_reference or num_requests > MOST_FUSED_TOKENS
+        matmuls_s = self._matmuls_s(self._dense, num_requests, widens)
+        matmuls_s += self._matmuls_s(self._experts, num_requests, widens=self._is_reference)
+        caches_s = self._attention_s(num_requests) + self._recurrence_s(num_requests)
+        return max(matmuls_s + caches_s + self._collectives_s(num_requests), self._launches_s(num_requests))
+
+    def weight_bytes(self, num_requests: int) -> int:
+        """Those that it reads: of the experts only the chosen, and of a table next to nothing."""
+        return round(_bytes_read(self._weights, num_requests))
 
     def _is_read(self, weight: Weight) -> bool:
         """Media's keys and values are projected only once, and text alone skips a layer that only cross-attends."""
-        layer = re.search(r"\.layers\.(\d+)\.", weight.part.module)
-        is_skipped = _CROSS_KV.search(weight.part.module) or (layer and int(layer[1]) in self._skipped)
+        is_skipped = _CROSS_KV.search(weight.part.module) or weight.part.layer in self._skipped
         return weight.part.kind is Kind.LINEAR and not is_skipped
 
-    def _matmuls_s(self, num_requests: int) -> float:
-        moved_bytes = sum(weight.num_bytes * weight.share_read(num_requests) for weight in self._weights)
-        if self._is_reference or num_requests > MOST_FUSED_TOKENS:  # The widened copy is written, and read.
-            widened = sum(each.num_elements * each.share_read(num_requests) for each in self._weights if each.is_packed)
-            moved_bytes += 2 * self._item_bytes * widened
-        elements_per_token = sum(weight.num_elements * weight.share_read(1) for weight in self._weights)
-        return self._kernel_s(moved_bytes, 2 * num_requests * elements_per_token)
+    def _matmuls_s(self, weights: list[Weight], num_requests: int, widens: bool) -> float:
+        moved_bytes = _bytes_read(weights, num_requests)
+        if widens:  # The widened copy is written, and read.
+            moved_bytes += 2 * self._item_bytes * _elements_read([w for w in weights if w.is_packed], num_requests)
+        return self._kernel_s(moved_bytes, 2 * num_requests * _elements_read(weights, 1))
 
     def _attention_s(self, num_requests: int) -> float:
-        heads = self._memory.spec.heads
-        keys = num_requests * sum(self._keys(cache.kind) for cache in self._caches)
+        """A layer that shares another's keys and values reads them again."""
         passes = _REFERENCE_KV_PASSES if self._is_reference else 1
-        kv_bytes = keys * 2 * heads.kv * heads.dim * self._item_bytes
-        return self._kernel_s(passes * kv_bytes, keys * 4 * heads.query * heads.dim)
+        kv_values = sum(self._keys(kind) * 2 * kind.heads.kv * kind.heads.dim for kind in self._attention)
+        operations = sum(self._keys(kind) * 4 * kind.heads.query * kind.heads.dim for kind in self._attention)
+        return self._kernel_s(num_requests * passes * kv_values * self._item_bytes, num_requests * operations)
+
+    def _recurrence_s(self, num_requests: int) -> float:
+        """Each state is read and written."""
+        passes = _REFERENCE_STATE_PASSES if self._is_reference else 2
+        return self._kernel_s(num_requests * passes * self._memory.spec.state_bytes, operations=0)
 
     def _keys(self, kind: CacheKind) -> float:
         if isinstance(kind, CrossAttention):
@@ -88,20 +109,37 @@ class DecodeStep:
         )
 
     def _collectives_s(self, num_requests: int) -> float:
-        """An all-reduce follows the embedding and each row-parallel layer, and a ring sends its rows twice."""
+        """An all-reduce follows each embedding and row-parallel layer, and a ring sends its rows twice."""
         settings = self._memory.settings
         if (num_ranks := settings.tensor_parallel_size) == 1:
             return 0.0
         link = NETWORK if settings.nnodes > 1 else self._card.link
-        text = self._memory.model.text_config
-        all_reduces = 1 + sum(weight.part.module.endswith(ROW_PARALLEL) for weight in self._weights)
-        values = num_requests * (2 * all_reduces * text.hidden_size + text.vocab_size) * (num_ranks - 1) / num_ranks
+        parts = (weight.part for weight in self._weights if ".shared_expert." not in weight.part.module)
+        widths = [part.rows for part in parts if part.module.endswith(ROW_PARALLEL)]
+        widths += [weight.part.columns for weight in self._tables]
+        vocab_size = self._memory.model.text_config.vocab_size
+        values = num_requests * (2 * sum(widths) + vocab_size) * (num_ranks - 1) / num_ranks
         sending_s: float = values * self._item_bytes / (link.gb_per_s * 1e9 * _BANDWIDTH_SHARE)
-        return sending_s + (all_reduces + 1) * link.latency_us * 1e-6
+        return sending_s + (len(widths) + 1) * link.latency_us * 1e-6
 
     def _launches_s(self, num_requests: int) -> float:
         """Nothing, where the step is replayed as a CUDA graph."""
         if not (self._is_reference or self._memory.settings.enforce_eager or self._request.cross_embeddings):
             return 0.0
-        for_attention = _REFERENCE_LAUNCHES * num_requests if self._is_reference else 0
-        return len(self._caches) * (_LAYER_LAUNCHES + for_attention) * _LAUNCH_S
+        num_recurrent = len(self._memory.spec.recurrent_layers)
+        launches: float = (len(self._attention) + num_recurrent) * _LAYER_LAUNCHES
+        if self._is_reference:
+            experts = self._memory.model.experts
+            expert_layers = len({weight.part.layer for weight in self._experts})
+            chosen = expert_layers * experts.num_experts * experts.share_read(num_requests)
+            launches += len(self._attention) * num_requests * _REFERENCE_LAUNCHES
+            launches += num_recurrent * _REFERENCE_RECURRENT_LAUNCHES + chosen * _REFERENCE_EXPERT_LAUNCHES
+        return launches * _LAUNCH_S
+
+
+def _bytes_read(weights: list[Weight], num_tokens: int) -> float:
+    return sum(weight.num_bytes * weight.part.experts.share_read(num_tokens) for weight in weights)
+
+
+def _elements_read(weights: list[Weight], num_tokens: int) -> float:
+    return sum(weight.num_elements * weight.part.experts.share_read(num_tokens) for weight in weights)

@@ -4,21 +4,18 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 from triptych_common.errors import StartupError
 from triptych_common.models.quantization import Scheme
 from triptych_common.settings import LlmSettings
-from triptych_kernels import CannotLoad
+from triptych_kernels import CannotLoad, DeltaHeads, Heads
 from triptych_kernels.packed_weight import SHORTEST_RUN
 from triptych_kernels.quantization import int8_bytes
 from triptych_llm.layers.parallel import TensorParallel
 from triptych_llm.serving.capacity.planning.backend import Backend
 from triptych_llm.serving.capacity.planning.model import Kind, ModelOutline, Parameter
-
-# How layers/linear.py divides the decoders' linear modules. The others, and tables, are divided by their rows.
-_HEAD_PARALLEL = (".q_proj", ".k_proj", ".v_proj")
-_ROUTERS = (".mlp.gate", ".shared_expert_gate", ".router.proj")
-_REPLICATED = (*_ROUTERS, ".per_layer_model_projection", ".per_layer_input_gate", ".per_layer_projection")
-ROW_PARALLEL = (".o_proj", ".out_proj", ".down_proj", ".fc2")
+from triptych_llm.serving.capacity.planning.sharding import HEAD_PARALLEL, REPLICATED, ROUTERS, ROW_PARALLEL
 
 
 class Weight(NamedTuple):
@@ -30,44 +27,39 @@ class Weight(NamedTuple):
 
     @property
     def num_elements(self) -> int:
-        return self.part.num_experts * self.part.rows * self.part.columns
-
-    def share_read(self, num_tokens: int) -> float:
-        """The share of its bytes that a step of so many tokens reads, if they choose their experts at random."""
-        return 1 - (1 - self.part.experts_per_token / self.part.num_experts) ** num_tokens
+        return self.part.experts.num_experts * self.part.rows * self.part.columns
 
 
 def rank_weights(model: ModelOutline, settings: LlmSettings, backend: Backend, rank: int) -> list[Weight]:
     """Raises StartupError if the decoder cannot be divided among --tensor-parallel-size ranks."""
     parallel = TensorParallel(rank, settings.tensor_parallel_size)
     spec = model.cache_spec(parallel.size)
-    head_dims = {f".layers.{cache.layer}.": cache.kind.heads.dim for cache in spec.self_layers}
-
-    def head_dim(module: str) -> int:
-        return next((dim for layer, dim in head_dims.items() if layer in module), spec.heads.dim)
-
+    heads: dict[int | None, Heads | DeltaHeads] = {cache.layer: cache.kind.heads for cache in spec.layers}
     try:
-        parts = [_own_part(each, parallel, head_dim(each.module)) for each in model.decoder_parameters]
+        parts = [_own_part(each, parallel, heads.get(each.layer, spec.heads)) for each in model.decoder_parameters]
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    tables = backend._replace(weight_dtype=backend.table_dtype)
-    return [_loaded(part, settings, tables if part.kind is Kind.TABLE else backend, parallel.size) for part in parts]
+    return [_in_decoder(part, settings, backend) for part in parts]
 
 
 def tower_weights(model: ModelOutline, settings: LlmSettings, backend: Backend) -> list[Weight]:
-    return [_loaded(each, settings, backend) for each in model.tower_parameters]
+    rounded = (Kind.LINEAR, Kind.CONVOLUTION) if settings.quantization == "int8" else ()
+    return [_loaded(each, backend.weight_dtype, each.kind in rounded) for each in model.tower_parameters]
 
 
 def total_bytes(weights: Iterable[Weight]) -> int:
     return sum(weight.num_bytes for weight in weights)
 
 
-def _own_part(whole: Parameter, parallel: TensorParallel, head_dim: int) -> Parameter:
+def _own_part(whole: Parameter, parallel: TensorParallel, heads: Heads | DeltaHeads) -> Parameter:
+    """`heads` are this rank's, in the parameter's layer."""
     what = f"features of {whole.module}"
-    if whole.kind is Kind.OTHER or whole.module.endswith(_REPLICATED):
+    if whole.kind is Kind.OTHER or whole.module.endswith(REPLICATED):
         return whole
-    if whole.module.endswith(_HEAD_PARALLEL):
-        return whole._replace(rows=_length(parallel.own_head_features(whole.rows, head_dim)))
+    if isinstance(heads, DeltaHeads) and whole.module.endswith((".in_proj_qkv", ".conv1d")):
+        return whole._replace(rows=heads.conv_width)
+    if isinstance(heads, Heads) and whole.module.endswith(HEAD_PARALLEL):
+        return whole._replace(rows=_length(parallel.own_head_features(whole.rows, heads.dim)))
     if not whole.module.endswith(ROW_PARALLEL):
         return whole._replace(rows=_length(parallel.own_features(whole.rows, what)))
     if whole.kind is Kind.BIAS:
@@ -79,13 +71,20 @@ def _length(features: slice) -> int:
     return features.stop - features.start
 
 
-def _loaded(part: Parameter, settings: LlmSettings, backend: Backend, num_ranks: int = 1) -> Weight:
-    count = part.num_experts
+def _in_decoder(part: Parameter, settings: LlmSettings, backend: Backend) -> Weight:
+    """--quantization int8 rounds no router, and Gated DeltaNet's convolution is kept in float32."""
+    rounds = settings.quantization == "int8" and part.kind is Kind.LINEAR and not part.module.endswith(ROUTERS)
+    dtype = {Kind.TABLE: backend.table_dtype, Kind.CONVOLUTION: torch.float32}.get(part.kind, backend.weight_dtype)
+    return _loaded(part, dtype, rounds, settings.tensor_parallel_size)
+
+
+def _loaded(part: Parameter, dtype: torch.dtype, rounds: bool, num_ranks: int = 1) -> Weight:
+    count = part.experts.num_experts
     if part.scheme:
         return Weight(part, count * _packed_bytes(part, part.scheme, num_ranks), is_packed=True)
-    if settings.quantization == "int8" and part.kind in (Kind.LINEAR, Kind.CONVOLUTION):
+    if rounds:
         return Weight(part, count * int8_bytes(part.rows, part.columns), is_packed=True)
-    return Weight(part, count * part.rows * part.columns * backend.weight_dtype.itemsize, is_packed=False)
+    return Weight(part, count * part.rows * part.columns * dtype.itemsize, is_packed=False)
 
 
 def _packed_bytes(part: Parameter, scheme: Scheme, num_ranks: int) -> int:
