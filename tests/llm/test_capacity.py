@@ -11,8 +11,9 @@ from support.families import TABLE, every
 from support.pictures import noise
 from support.plans import planned
 from support.rest import CHAT, body, error_of, running_gateway
-from support.stack import Lockstep, running_llm
+from support.stack import Lockstep, refusal, running_llm
 from triptych_kernels.weights import Weights
+from triptych_llm.api import servicer
 
 
 @pytest.mark.parametrize("family", every(chats=None))
@@ -29,6 +30,7 @@ async def test_a_plan_agrees_with_the_files_and_the_running_service(tiny, family
         held = [name for name, _ in oracle.model(folder).named_parameters()]
     if not any(name.endswith(("lm_head.weight", "proj_out.weight")) for name in held):  # A tied head is a copy.
         held += [name for name in held if name.endswith("embed_tokens.weight")]
+    held += [name for name in held if name.endswith("linear_attn.conv1d.weight")]  # It is widened to float32.
     assert result["decoder_weight_bytes"] + result["tower_weight_bytes"] == sum(weights[n].nbytes for n in held)
     async with running_llm(folder, kv_cache_memory=4 << 20) as llm, running_gateway(llm.address) as http:
         live = (await http.get("/v1/capacity", params=workload)).json()
@@ -67,6 +69,98 @@ async def test_that_many_run_without_preemption_and_one_more_does_not(tiny, fami
     assert lockstep.widest == count > 2 and bool(lockstep.preemptions) == bool(beyond)
 
 
+slow = pytest.mark.slow
+# A family, and its cache's memory in tokens that all layers keep.
+KINDS = [
+    pytest.param("mistral", 400, id="only windows"),
+    pytest.param("gemma3", 900, id="some windows", marks=slow),
+    pytest.param("gemma4", 900, id="shared KV", marks=slow),
+    pytest.param("gemma4-moe", 900, id="different heads", marks=slow),
+    pytest.param("qwen3.5", 2400, id="recurrent state", marks=slow),
+    pytest.param("qwen3.5-moe-text", 1500, id="recurrent state and experts", marks=slow),
+    pytest.param("qwen3-moe", 1200, id="experts", marks=slow),
+    pytest.param("internvl", 1500, id="general tower", marks=slow),
+]
+
+
+@pytest.mark.parametrize(("family", "cache_tokens"), KINDS)
+async def test_as_many_run_together_as_planned_whatever_the_layers_keep(tiny, family, cache_tokens, monkeypatch):
+    """Requests that start together are not all at their worst at once, so each may need a block less for a window."""
+    folder = tiny(family)
+    memory = cache_tokens * cache_spec(folder).token_bytes(4)
+    images = int("image" in TABLE[family].media)
+    parts = [*[noise(0)] * images, "Count the sheep. " * 6]
+    async with (
+        running_llm(folder, kv_cache_memory=memory, max_num_batched_tokens=64) as llm,
+        running_gateway(llm.address) as http,
+    ):
+
+        async def run_together(count):
+            with monkeypatch.context() as patch:
+                lockstep = Lockstep(patch, count)
+                salts = (f"{count} {number}" for number in range(count))
+                await asyncio.gather(*(llm.generate(request(*parts, max_tokens=output, cache_salt=s)) for s in salts))
+            return lockstep.widest == count and not lockstep.preemptions
+
+        usage = (await llm.count(request(*parts))).usage
+        text = usage.prompt_tokens_details.text_tokens
+        output = 96 + -usage.prompt_tokens % 16  # So that all are in their last block together.
+        workload = {"prompt_tokens": text, "output_tokens": output, "images": images, "image_size": "90x60"}
+        live = (await http.get("/v1/capacity", params=workload)).json()
+        line = " ".join(f"--{name} {value}" for name, value in workload.items())
+        result = planned(folder, f"--device cpu --kv-cache-memory {memory} --max-num-batched-tokens 64 {line}")
+        assert all(live[key] == result[key] for key in live.keys() & result.keys())
+        count = live["max_concurrent_requests"]
+        assert count > 2 and live["limited_by"] == "kv_cache"
+        too_many = 1 + result["kv_cache_blocks"] // (result["blocks_per_request"] - len(result["windows"]))
+        assert await run_together(count) and not await run_together(too_many)
+        assert result["windows"] or too_many == count + 1
+        info = await llm.info()
+    assert (info.max_model_len, info.kv_cache.total_blocks) == (result["max_model_len"], result["kv_cache_blocks"])
+    assert info.kv_cache.total_states == (result["recurrent_state"] or {"slots": 0})["slots"]
+
+
+async def test_short_requests_are_limited_by_recurrent_states_and_so_is_the_queue(tiny, monkeypatch):
+    folder = tiny("qwen3.5-text")
+    memory = 4 * cache_spec(folder).state_bytes + 512 * cache_spec(folder).token_bytes(4)
+    async with (
+        running_llm(folder, kv_cache_memory=memory, max_model_len=512, max_num_queued_reqs=9) as llm,
+        running_gateway(llm.address) as http,
+    ):
+        live = (await http.get("/v1/capacity", params={"prompt_tokens": 20, "output_tokens": 8})).json()
+        assert live["max_concurrent_requests"] == (await llm.info()).kv_cache.max_running_states == 3
+        lockstep = Lockstep(monkeypatch, 4)
+        await asyncio.gather(*(llm.generate(request("Hi", cache_salt=str(number))) for number in range(4)))
+        assert lockstep.widest == 3 and not lockstep.preemptions
+
+        # Requests that are still being prepared count as waiting once the three places are taken.
+        gate = asyncio.Event()
+        read_request = servicer._read_request
+
+        async def slowly(*arguments):
+            await gate.wait()
+            return await read_request(*arguments)
+
+        monkeypatch.setattr(servicer, "_read_request", slowly)
+        calls = [asyncio.ensure_future(llm.generate(request("Hi"))) for _ in range(3 + 9 + 1)]
+        (refused,), admitted = await asyncio.wait(calls, timeout=30, return_when=asyncio.FIRST_COMPLETED)
+        for call in admitted:
+            call.cancel()
+        await asyncio.wait(admitted)
+        assert "9 requests are waiting" in (await refusal(refused)).message
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3-asr", "voxtral"])
+async def test_a_chat_models_transcription_is_planned_as_one_window(tiny, family):
+    async with running_llm(tiny(family), max_model_len=2000) as llm, running_gateway(llm.address) as http:
+        workload = {"prompt_tokens": 12, "output_tokens": 9000, "audio_seconds": 3600}
+        chat = (await http.get("/v1/capacity", params=workload)).json()
+        heard = (await http.get("/v1/capacity", params=workload | {"transcription": True})).json()
+    assert (chat["max_concurrent_requests"], chat["limited_by"]) == (0, "max_model_len")
+    assert heard["max_concurrent_requests"] > 0 and 500 < heard["encoder_tokens"] < 1000
+
+
 async def test_questions_with_no_answer(tiny_llama):
     async with running_llm(tiny_llama) as llm, running_gateway(llm.address) as http:
 
@@ -79,6 +173,7 @@ async def test_questions_with_no_answer(tiny_llama):
             "images": 1,
             "image_size": "big",
             "audio_seconds": "nan",
+            "transcription": True,
         }.items():
             assert error_of(await ask(**{name: value}), 400)["param"] == name
         assert error_of(await ask(model="other"), 404) and error_of(await http.get("/v1/capacity"), 400)

@@ -24,6 +24,7 @@ from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.loading import load_model
 from triptych_llm.request import SamplingParams, Stopping
+from triptych_llm.serving.capacity.experts import ExpertChoice
 from triptych_llm.serving.capacity.fit import Workload
 from triptych_llm.serving.capacity.forecast import Forecaster
 from triptych_llm.serving.capacity.simulation import SEND_S
@@ -33,6 +34,7 @@ from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ModelRunner
 from triptych_llm.worker.sampler import SamplerConfig
 from triptych_llm.worker.step_times import StepTimes, StepWork
+from triptych_llm.worker.trials import StepShape, trial_inputs
 
 
 @pytest.fixture
@@ -149,3 +151,25 @@ def test_step_times_extend_to_shapes_that_never_ran():
         times.record(work, seconds(work) * rng.uniform(0.98, 1.02))
     for work in map(StepWork._make, [(1, 8, 8, 42e3, 42e3, 0), (1, 64, 64, 20e3, 20e3, 0), (1, 256, 0, 3e3, 750e3, 0)]):
         assert StepModel(times.averages()).predict_s(work) == pytest.approx(seconds(work), rel=0.15)
+
+
+def test_step_times_follow_the_experts_that_are_read():
+    def work_of(count, new, context):
+        return StepWork(1, count * new, count, count * context, count * new * context)
+
+    def seconds(work):
+        return 0.03 + (1 - (15 / 16) ** work.tokens) + 2e-3 * work.tokens + 2e-6 * work.keys_read
+
+    times = StepTimes()
+    for shape in [(1, 1, 1), (1, 1, 1024), (8, 1, 1024), (32, 1, 1), (1, 128, 64), (1, 128, 1100)]:
+        times.record(work_of(*shape), seconds(work_of(*shape)))
+    for work in (work_of(3, 1, 200), work_of(64, 1, 300), work_of(1, 256, 500)):
+        predicted_s = StepModel(times.averages(), ExpertChoice(128, 8)).predict_s(work)
+        assert predicted_s == pytest.approx(seconds(work), rel=0.05)
+    assert StepModel(times.averages()).predict_s(work) != pytest.approx(seconds(work), rel=0.25)
+
+
+def test_the_tokens_of_a_trial_differ_so_that_they_choose_different_experts(tiny_llama):
+    _, core = load_model(LlmSettings(device="cpu", kv_cache_memory=1 << 20), open_folder(tiny_llama)[0])
+    inputs = trial_inputs(core.worker.runner, StepShape(8, 2))
+    assert len({token for each in inputs for token in each.chunk.token_ids}) == 16

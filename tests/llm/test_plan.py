@@ -8,11 +8,12 @@ from support.plans import (
     LLAMA_VISION_90B,
     QWEN2_7B,
     QWEN2_AUDIO_7B,
+    RELEASES,
     config_folder,
     planned,
     run_plan,
 )
-from triptych_common.settings import GIB
+from triptych_common.settings import GIB, MIB
 from triptych_llm.serving.capacity.planning.cards import CARDS, card_named
 
 QWEN2_7B_PARAMETERS = 7_615_616_512
@@ -193,3 +194,73 @@ def test_an_old_card_is_planned_with_the_reference_kernels(folder):
     )
     assert old["kv_cache_blocks"] == new["kv_cache_blocks"]
     assert old["estimate"]["tokens_per_second_per_request"] < new["estimate"]["tokens_per_second_per_request"] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "billions", "read_billions", "token_kib", "blocks"),
+    [
+        ("Qwen3.5-0.8B", 1.01, 0.75, 12, 407),
+        ("Qwen3.5-27B", 26.90, 25.62, 64, 407),
+        ("Qwen3.5-35B-A3B", 34.66, 2.92, 20, 407),
+        ("Qwen3-30B-A3B", 30.53, 3.03, 96, 407),
+        ("Gemma-3-27B", 28.42, 27.01, 80 + 416, 82 + 65),
+        ("Gemma-4-E2B", 5.03, 2.28, 6 + 12, 204 + 33),
+        ("Gemma-4-31B", 32.11, 30.70, 80 + 800, 41 + 65),
+        ("Gemma-4-26B-A4B", 25.97, 3.82, 20 + 200, 41 + 65 + 10),
+        ("Mistral-7B-v0.1", 7.24, 7.11, 128, 257),
+        ("Mistral-Small-3.1", 23.57, 22.90, 160, 407),
+        ("InternVL3-8B", 7.61, 7.07, 56, 407),
+        ("Voxtral-Mini-3B", 4.01, 3.61, 120, 407),
+    ],
+)
+def test_the_releases(folder, release, billions, read_billions, token_kib, blocks):
+    """The decoder's parameters, a tied head's copy included, those that a token reads, and 6,500 tokens' blocks."""
+    result = planned(folder(RELEASES[release]), "--gpu H100 --prompt-tokens 6000 --output-tokens 500")
+    assert result["decoder_weight_bytes"] / 2e9 == pytest.approx(billions, abs=0.01)
+    assert result["estimate"]["weight_bytes_read_alone"] / 2e9 == pytest.approx(read_billions, abs=0.01)
+    assert (result["kv_bytes_per_token"], result["blocks_per_request"]) == (token_kib << 10, blocks)
+    state_bytes = (state := result["recurrent_state"]) and state["bytes"] * state["slots"]
+    token_bytes = result["kv_cache_tokens"] * result["kv_bytes_per_token"]
+    assert 0.9 < token_bytes / (result["kv_cache_bytes"] - (state_bytes or 0)) <= 1
+
+
+def test_windows_hold_a_context_beyond_the_caches_tokens(folder):
+    model = folder(RELEASES["Gemma-3-27B"])
+    result = planned(model, "--gpu H100 --images 1 --prompt-tokens 6000 --output-tokens 500")
+    assert result["kv_cache_tokens"] < 30_000 and result["max_model_len"] == 131072
+    assert (result["blocks_per_request"], result["blocks_per_prompt"]) == (85 + 65, 79 + 321)
+    assert result["max_concurrent_requests"] == (result["kv_cache_blocks"] - 250) // 150
+    assert result["windows"] == [{"tokens": 1024, "kv_bytes_per_token": 416 << 10}]
+    small_steps = planned(model, "--gpu H100 --images 1 --prompt-tokens 6000 --max-num-batched-tokens 64")
+    assert small_steps["blocks_per_prompt"] == 79 + (1024 + 256) // 16 + 1  # An image is never split.
+
+
+def test_recurrent_states_share_the_caches_memory(folder):
+    model = folder(RELEASES["Qwen3.5-0.8B"])
+    result = planned(model, "--device cpu --prompt-tokens 100")
+    state_bytes = 18 * 4 * (16 * 128 * 128 + 3 * 6144)
+    assert result["recurrent_state"] == {"bytes": state_bytes, "slots": GIB // state_bytes, "max_requests": 40}
+    assert 2 * GIB - MIB < result["kv_cache_bytes"] <= 2 * GIB
+    table = run_plan(model, "--device cpu --prompt-tokens 100").printed
+    assert "40, limited by the KV cache's recurrent states" in table and "the model takes 262144" in table
+    assert "beside 2 recurrent states" in run_plan(model, "--device cpu --kv-cache-memory 30MiB").error
+
+
+@pytest.mark.slow
+def test_a_step_reads_more_experts_as_the_batch_grows(folder):
+    model = folder(RELEASES["Qwen3-30B-A3B"])
+    result = planned(model, "--gpu H100 --max-num-seqs 2")
+    estimate = result["estimate"]
+    assert result["experts"] == {"per_layer": 128, "per_token": 8, "weight_bytes": 54 * GIB}
+    assert estimate["weight_bytes_read"] - estimate["weight_bytes_read_alone"] == 54 * GIB / 16 * 15 / 16
+    quantized = planned(folder(RELEASES["Qwen3-30B-A3B"] | AWQ), "--gpu L4")
+    assert 0.25 < quantized["experts"]["weight_bytes"] / (54 * GIB) < 0.27
+
+
+def test_a_transcription_holds_one_window_but_its_budget_is_for_all(folder):
+    model = folder(RELEASES["Voxtral-Mini-3B"])
+    line = "--gpu H100 --audio-seconds 7200 --prompt-tokens 10 --output-tokens 24000 --transcription"
+    result = planned(model, line)
+    assert (result["audio_seconds"], result["encoder_tokens"], result["output_tokens"]) == (1800, 22500, 6000)
+    assert run_plan(model, f"{line} --max-mm-tokens 30000").printed.count("0, limited by --max-mm-tokens")

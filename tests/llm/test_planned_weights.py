@@ -8,7 +8,7 @@ import torch
 
 from support.adapters import read_adapters, write_adapter
 from support.decoders import load_decoder
-from support.families import TABLE, every
+from support.families import TABLE, every, names
 from support.plans import planned
 from support.quantized import quantize
 from support.towers import load_tower
@@ -59,6 +59,26 @@ def test_repeated_kv_heads(tiny):
     assert_ranks_hold_what_is_planned(tiny("mllama"), 6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "size", "int8"), [("qwen3.5-text", 6, False), ("qwen3.5-moe", 2, True), ("gemma4-moe", 2, True)]
+)
+def test_repeated_recurrent_heads_and_what_is_not_rounded(tiny, family, size, int8):
+    assert_ranks_hold_what_is_planned(tiny(family), size, "--quantization int8" * int8, int8, tolerance=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3.5-text", "qwen3.5-moe-text", "gemma4-text", "qwen3-moe"])
+def test_the_slots_of_adapters_beside_experts_and_recurrent_layers(tiny, tmp_path, family):
+    """Qwen3.5's q_proj becomes two matmuls, and the second copy of its first factor is not planned."""
+    adapters = read_adapters(tiny(family), tuned=write_adapter(tiny(family), tmp_path, r=16))
+    held = DecoderAdapters(adapters, card_kernels())
+    load_decoder(tiny(family), card_kernels(), adapters=held)
+    result = planned(tiny(family), f"--gpu H100 --dtype bfloat16 --prompt-tokens 9 --lora-modules tuned={tmp_path}")
+    tolerance = 0.03 if TABLE[family].recurrent else 0
+    assert result["adapter_bytes"] == pytest.approx(held._bank.slots.memory.nbytes, rel=tolerance)
+
+
 def test_weights_that_are_rounded_as_they_load(tiny):
     assert_ranks_hold_what_is_planned(tiny("qwen2-vl"), 2, "--quantization int8", int8=True, tolerance=0.01)
 
@@ -80,7 +100,7 @@ def test_quantized_experts(tiny, tmp_path, format):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "mllama"])
+@pytest.mark.parametrize("family", [*names("image"), "voxtral"])
 def test_the_tower(tiny, family):
     """Small constants are not planned, such as the table that normalizes pixels."""
     result = planned(tiny(family), "--gpu H100 --dtype bfloat16 --prompt-tokens 9")

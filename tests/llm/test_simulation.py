@@ -10,6 +10,8 @@ import pytest
 from support.checksum_engine import Harness
 from triptych_llm.encoder.speed import EncoderSpeed, RecentItems
 from triptych_llm.engine.core_sharing import CoreSharing
+from triptych_llm.layers.cache_size import TableShape
+from triptych_llm.serving.capacity.forecast import step_ends
 from triptych_llm.serving.capacity.simulation import SEND_S, Load, Services, Simulation
 from triptych_llm.worker.step_times import StepWork
 
@@ -24,9 +26,9 @@ def step_s(work):
 class Stack:
     """The real engine, and an encoder that takes requests in turns, tile by tile."""
 
-    def __init__(self, load, services):
+    def __init__(self, load, services, **caches):
         self.load, self.services = load, services
-        self.harness = Harness(600, max_seqs=16, max_tokens=services.max_batched_tokens)
+        self.harness = Harness(600, max_seqs=16, max_tokens=services.max_batched_tokens, **caches)
         self.sharing = CoreSharing(self.harness.engine, lambda: services.shared_encoder_speed < 1)
         self.now, self.tile_left_s = 0.0, services.tile_s
         self.starts = deque()
@@ -37,7 +39,9 @@ class Stack:
         def execute(inputs):
             self.queue_tiles()
             is_shared = self.encoding and services.shared_encoder_speed < 1
-            self.step_s = step_s(StepWork.of(inputs)) * (services.shared_step_slowdown if is_shared else 1)
+            self.step_s = services.step_s(StepWork.of(inputs, load.tables)) * (
+                services.shared_step_slowdown if is_shared else 1
+            )
             return real_execute(inputs)
 
         self.harness.runner.execute = execute
@@ -99,6 +103,24 @@ def test_the_simulation_follows_the_engine(shape, shares_cores):
     sharing = {"shared_step_slowdown": 1.7, "shared_encoder_speed": 0.7} if shares_cores else {}
     services = Services(step_s, 64, tile_s=0.8, **sharing)
     assert Simulation(load, services).run() == pytest.approx(Stack(load, services).run(), rel=0.1)
+
+
+def test_snapshots_of_recurrent_state_cost_steps():
+    load = Load(2, 24, 8, 10, tiles=1)
+    services = Services(lambda work: 0.15 + step_s(work), 64, tile_s=0.8)
+    stack = Stack(load, services, states=40)
+    expected = stack.run()
+    with_snapshots = load._replace(step_ends=step_ends(stack.harness.scheduler.config, 24, 10))
+    assert Simulation(with_snapshots, services).run() == pytest.approx(expected, rel=0.1)
+    assert Simulation(load, services).run() != pytest.approx(expected, rel=0.1)
+
+
+def test_keys_beyond_a_window_cost_nothing():
+    load = Load(3, 24, 60, 10, tiles=1, tables=[TableShape(None, 5), TableShape(12)])
+    services = Services(lambda work: step_s(work) + 0.01 * work.keys_read, 64, tile_s=2.0)
+    expected = Stack(load, services, tables=load.tables).run()
+    assert load.decode_work(1).keys_read == pytest.approx((54 + 5 * 12) / 6)
+    assert Simulation(load, services).run() == pytest.approx(expected, rel=0.1)
 
 
 def test_encoders_on_their_own_cores_divide_the_queue():

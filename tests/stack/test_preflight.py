@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from support.mock_hub import hub_in_use
-from support.plans import AWQ, LLAMA_VISION_11B, LLAMA_VISION_90B, QWEN2_7B
+from support.plans import AWQ, LLAMA_VISION_11B, LLAMA_VISION_90B, QWEN2_7B, RELEASES
 from support.processes import TRIPTYCH, run
 from triptych_cli import flags, lineup, main, preflight, services
 from triptych_cli.members import members_of
@@ -82,6 +82,7 @@ def test_llama_90b_is_fetched_only_for_enough_cards(start):
         (QWEN2_7B, "--max-model-len 40000", {"cards": [24]}, "more than the model's 32768 positions"),
         (QWEN2_7B, "-tp 2", {"cpu_gib": 12}, "on the CPU, which has 12 GiB; the smallest that would fit is -tp 2 with"),
         (LLAMA_VISION_11B, "", {"cards": [21]}, "do not fit"),
+        (RELEASES["Gemma-4-E2B"], "", {"cards": [16], "major": 7}, "take 15.39 GiB"),  # In float32, but for its tables.
         (LLAMA_VISION_11B, "--encoder-device cuda:1", {"cards": [24, 1]}, "another --encoder-device"),
     ],
 )
@@ -100,6 +101,7 @@ def test_what_cannot_start_fetches_no_weights(start, config, line, machine, caus
         (QWEN2_7B | {"dtype": "float32"}, "", {"cpu_gib": 16}),  # Its values may be exact in 16 bits.
         (QWEN2_7B | {"pad_token_id": 10**6}, "", {"cards": [24]}),  # Only transformers minds.
         (LLAMA_VISION_11B, "--encoder-device cpu", {"cards": [21]}),
+        (RELEASES["Qwen3-30B-A3B"] | AWQ, "", {"cards": [24]}),
     ],
 )
 def test_what_might_run_is_not_refused(start, config, line, machine):

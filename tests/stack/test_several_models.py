@@ -123,6 +123,15 @@ def test_a_model_with_ranks_shares_each_of_its_cards(config, tiny_vlm, tiny_llam
     assert beside(**{"tensor-parallel-size": 2})[1].gpu_memory_reserved == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-moe", "qwen3.5-moe"])
+def test_what_every_rank_holds_whole_is_reserved(config, tiny, tiny_llama, family):
+    first, _ = planned(tiny(family), "--device cpu -tp 2")["devices"]
+    ranks = {"model": tiny(family), "tensor-parallel-size": 2}
+    _, llama = settings_of(config(ranks, {"model": tiny_llama, "device": "cuda:1"}))
+    assert 0.99 < (llama.gpu_memory_reserved - 3 * GIB) / first["decoder_weight_bytes"] < 1.15
+
+
 def test_quantized_weights_are_not_counted_as_widened(tiny_vlm, tiny_llama, tmp_path):
     folder, _ = quantize(tiny_llama, tmp_path, "awq")
     plan = planned(folder, "--gpu H100 --dtype float32")
