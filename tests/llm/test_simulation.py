@@ -106,7 +106,7 @@ def test_the_simulation_follows_the_engine(shape, shares_cores):
 
 
 def test_snapshots_of_recurrent_state_cost_steps():
-    load = Load(2, 24, 8, 10, tiles=1)
+    load = Load(1, 24, 8, 10, tiles=1)
     services = Services(lambda work: 0.15 + step_s(work), 64, tile_s=0.8)
     stack = Stack(load, services, states=40)
     expected = stack.run()
@@ -116,7 +116,7 @@ def test_snapshots_of_recurrent_state_cost_steps():
 
 
 def test_keys_beyond_a_window_cost_nothing():
-    load = Load(3, 24, 60, 10, tiles=1, tables=[TableShape(None, 5), TableShape(12)])
+    load = Load(1, 24, 60, 10, tiles=1, tables=[TableShape(None, 5), TableShape(12)])
     services = Services(lambda work: step_s(work) + 0.01 * work.keys_read, 64, tile_s=2.0)
     expected = Stack(load, services, tables=load.tables).run()
     assert load.decode_work(1).keys_read == pytest.approx((54 + 5 * 12) / 6)
