@@ -21,7 +21,7 @@ from triptych_common.media import SAMPLE_RATE, Description, Size
 from triptych_common.models.hub import open_checkpoint
 from triptych_encoder.towers.general import GeneralTower
 from triptych_gateway.upstream.meter import Meter
-from triptych_llm.serving.speech import chat_transcriber
+from triptych_llm.serving.speech import window_length
 from triptych_llm.serving.speech.windows import Timeline
 from triptych_llm.worker import worker
 
@@ -32,8 +32,8 @@ FAMILIES = ["qwen3-asr", pytest.param("voxtral", marks=pytest.mark.slow)]
 @pytest.fixture
 def brief(monkeypatch):
     """Random weights never end an answer. This ends each after a token a second and a few more."""
-    monkeypatch.setattr(chat_transcriber, "_TEXT_TOKENS_PER_S", 1)
-    monkeypatch.setattr(chat_transcriber, "_SPARE_TOKENS", 6)
+    monkeypatch.setattr(window_length, "_TEXT_TOKENS_PER_S", 1)
+    monkeypatch.setattr(window_length, "_SPARE_TOKENS", 6)
 
 
 def say(monkeypatch, folder, *answers):

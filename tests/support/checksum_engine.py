@@ -74,7 +74,7 @@ class PagedChecksum:
         self.num_copies = 0
         self.core_sharing = []
         self.share_cores = self.core_sharing.append
-        self.decoder = SimpleNamespace(cache_spec=SimpleNamespace(cross_layers=()))
+        self.decoder = SimpleNamespace(cache_spec=SimpleNamespace(cross_layers=()), vocab_size=VOCAB)
         self.block_layout = SimpleNamespace(tables=size.tables)
         self.logits = lambda hidden, adapters: hidden.clone()
         self.clear_blocks = lambda blocks, state_slots: None
