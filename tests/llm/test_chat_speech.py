@@ -300,8 +300,13 @@ async def test_qwen3_asr_as_its_makers_release_it(tiny, tmp_path, brief, monkeyp
         inputs = makers_inputs("qwen3-asr", folder, clip.decoded.samples, prompt="Names")
         check_window(folder, inputs, segment, logits)
         assert (await llm.count(request(clip, system="Names"))).token_ids == inputs["input_ids"][0].tolist()
-        error = await refusal(llm.generate(request(clip, "What is said?")))
-    assert error.param == "messages" and "only in a system message" in error.message
+        assert (await llm.count(request(clip, "Names"))).token_ids == inputs["input_ids"][0].tolist()
+        both = await llm.count(request("Anna", clip, "Bo", system="Names"))
+        assert both.token_ids == (await llm.count(request(clip, system="Names\nAnna\nBo"))).token_ids
+        follow_up = request(clip)
+        follow_up.messages.add(role=llm_pb2.ROLE_ASSISTANT).content.add(text="Hello")
+        error = await refusal(llm.generate(follow_up))
+    assert error.param == "messages" and "earlier answers" in error.message
 
 
 def test_voxtrals_second_copy_of_its_weights_is_not_downloaded(tiny, tmp_path, monkeypatch):

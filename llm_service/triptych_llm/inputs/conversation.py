@@ -119,6 +119,18 @@ class Conversation:
             turns += (Turn(turn.role, (), calls=[call]) for call in turn.calls)
         return dataclasses.replace(self, turns=turns)
 
+    def with_text_as_system(self) -> "Conversation":
+        """The same with the text of system and user messages as one system message, a line for each part."""
+        lines: list[str] = []
+        turns = []
+        for turn in self.turns:
+            if turn.role not in ("system", "user"):
+                turns.append(turn)
+                continue
+            lines += (part for part in turn.parts if isinstance(part, str) and part)
+            turns.append(Turn("user", [part for part in turn.parts if isinstance(part, MediaPart)]))
+        return dataclasses.replace(self, turns=[Turn("system", ["\n".join(lines)]), *turns])
+
     def in_words(self, form: CallFormat, has_system: bool) -> "Conversation":
         """The same with the tools, calls and results as the text of ordinary turns."""
         turns: list[Turn] = []

@@ -51,6 +51,7 @@ class ChatTemplate:
     """A model's Jinja template, with what probing it has shown.
 
     Content goes to the template as parts. Where it will not place an item, it goes as text with the markers in.
+    If it writes only the system message's text, as Qwen3-ASR's does, the user's text joins that.
     Tools go to the template if it writes calls in a format that can be parsed. Otherwise they are put into words.
     Earlier thinking goes to it as a part if it takes that, as Mistral's do, and otherwise under both usual keys.
     """
@@ -148,6 +149,8 @@ class ChatTemplate:
         return self._render_with_media(conversation.in_words(self.call_format, self._shows_system))
 
     def _render_with_media(self, conversation: Conversation) -> str:
+        if self._omits_text:
+            conversation = conversation.with_text_as_system()
         try:
             return self._render_all(conversation, self._takes_parts)
         except InvalidRequest:
@@ -273,8 +276,7 @@ def _check_text_is_written(conversation: Conversation, prompt: str) -> None:
     texts = [part for turn in conversation.turns for part in turn.parts if isinstance(part, str)]
     if not _has_words_of(prompt, " ".join(texts)):
         raise InvalidRequest(
-            "This model's chat template would leave out some of the text. It takes audio, and text such as names to "
-            "expect only in a system message.",
+            "This model's chat template would leave out earlier answers. Send each recording in a chat of its own.",
             "messages",
         )
 
