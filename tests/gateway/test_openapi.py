@@ -160,7 +160,7 @@ def requests_with_every_field():
 
 
 @pytest.mark.slow
-async def test_several_models_send_every_described_field_and_no_other(text, others, monkeypatch):
+async def test_several_models_send_every_described_field_and_no_other(tiny, text, others, monkeypatch):
     async with running_gateway(*others.values(), text) as http:
         contract = await contract_of(http)
 
@@ -177,6 +177,9 @@ async def test_several_models_send_every_described_field_and_no_other(text, othe
         streamed = {"stream": True, "stream_continuous_usage_stats": True}
         for form in (streamed, *({"response_format": each} for each in ("verbose_json", "text", "srt", "vtt"))):
             await check(TRANSCRIPTIONS, files={"file": SAMPLE}, data=form)
+        async with running_llm(tiny("qwen3-asr")) as endless, running_gateway(endless.address) as other:
+            for form in ({}, {"stream": True}, {"response_format": "verbose_json"}):  # Its transcripts are cut off.
+                contract.check(TRANSCRIPTIONS, await other.post(TRANSCRIPTIONS, files={"file": SAMPLE}, data=form))
         await check(CHAT, 404, json=body("a", model="none"))
 
         def break_off(meter, event):
