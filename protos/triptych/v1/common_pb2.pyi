@@ -105,6 +105,7 @@ class MediaSize(google.protobuf.message.Message):
     """Of an image for Idefics3 or SmolVLM: whether it is split into tiles, or squeezed into one.
     Unset means as the encoder's own do_image_splitting says.
     For Gemma 3: whether crops follow the image. Width and height are then those of the crops' tiles.
+    For LLaVA-OneVision: false if the image gets no crops, as one of several. Unset means that it gets them.
     """
     frames_before: builtins.int
     """Of a video for SmolVLM2: the frames at its start that are left out before it is sampled."""

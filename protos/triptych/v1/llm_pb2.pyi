@@ -229,7 +229,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """Leaves the last message open, so that the answer continues its text."""
     add_special_tokens: builtins.bool
     """Whether the tokenizer adds its own tokens, such as a beginning-of-text token. The default is true
-    for RawPrompt.text and false for `messages`, whose template writes them.
+    for RawPrompt.text and false for `messages`, whose template writes them. For a LLaVA whose template
+    writes no beginning-of-text token, it is true for `messages` too.
     """
     truncate_prompt_tokens: builtins.int
     """Cuts a longer prompt to this many tokens. -1 means what the context leaves beside
