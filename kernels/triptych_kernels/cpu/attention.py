@@ -127,7 +127,7 @@ def _mix(
 def _attend_rows(
     queries: Pointer, query_stride: int, out: Pointer, out_stride: int, first_row: int, rows: int, group: int,
     dim: int, keys: Pointer, values: Pointer, kv_heads: int, pages: Pointer, first_keys: Pointer, end_keys: Pointer,
-    scale: float,
+    scale: np.float32,
 ) -> None:  # fmt: skip
     """`queries` and `out` start at the sequence's first token and the group's first head, `keys` and `values`
     at the KV head. Token t sees the keys from first_keys[t] up to end_keys[t]."""

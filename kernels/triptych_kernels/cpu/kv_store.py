@@ -36,7 +36,7 @@ def _rotate(
 
 
 @helper
-def rotate_queries(plan: Any, token: int, source: Pointer, rotation: Pointer, queries: Pointer) -> None:
+def rotate_queries(plan: Any, token: Any, source: Pointer, rotation: Pointer, queries: Pointer) -> None:
     """`source` is the token's own row, and the other two are those of the whole batch."""
     angles = at(rotation, token * plan.rotated_dim)
     for head in range(plan.heads):
@@ -64,7 +64,7 @@ def _store(
 
 @helper
 def rotate_and_store_token(
-    plan: Any, token: int, qkv: Pointer, rotation: Pointer, queries: Pointer, keys: Pointer, values: Pointer
+    plan: Any, token: Any, qkv: Pointer, rotation: Pointer, queries: Pointer, keys: Pointer, values: Pointer
 ) -> None:
     """`plan` is a record of `attention.PLAN`."""
     row = at(qkv, token * (plan.heads + 2 * plan.kv_heads) * plan.dim)
