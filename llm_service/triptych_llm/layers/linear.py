@@ -25,6 +25,13 @@ class Linear:
         return self._matmul(x, residual, self._low_rank(x, adapters) if adapters and self._low_rank else None)
 
 
+class ReplicatedLinear(Linear):
+    """Every rank computes all of it."""
+
+    def __init__(self, scope: Scope, module: str, activation: Activation = "none") -> None:
+        super().__init__(scope, {(scope / module).name: ()}, activation)
+
+
 class ColumnParallelLinear(Linear):
     """Each rank computes its share of the outputs. Several modules become one matmul, their outputs side by side."""
 

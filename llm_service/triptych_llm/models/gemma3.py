@@ -8,36 +8,19 @@ from torch import Tensor
 
 from triptych_kernels import CannotLoad, Heads, Layer
 from triptych_kernels.low_rank import AdapterPlan
-from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import CacheKind, FullAttention, KvCacheSpec, LayerCache, SlidingWindow
-from triptych_llm.layers.linear import HeadParallelLinear, RowParallelLinear
 from triptych_llm.layers.mlp import GatedMlp
-from triptych_llm.layers.norms import HeadRmsNorm, RmsNorm
+from triptych_llm.layers.norms import RmsNorm
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.rotary import RotaryEmbedding
 from triptych_llm.layers.scope import Scope
-from triptych_llm.models.llama import Llama, check_attention_shapes
-
-
-class Gemma3Attention:
-    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
-        heads = cache.kind.heads
-        check_attention_shapes(config, scope, heads.dim)
-        self.qkv_proj = HeadParallelLinear(scope, "q_proj", "k_proj", "v_proj", head_dim=heads.dim)
-        self.qk_norm = HeadRmsNorm(
-            scope, heads.dim, config.rms_norm_eps, one_plus=True, q_norm=heads.query, k_norm=heads.kv
-        )
-        self.o_proj = RowParallelLinear(scope, "o_proj")
-        self.cache = cache
-
-    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv = self.qk_norm(self.qkv_proj(x, batch.adapters))
-        return self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters)
+from triptych_llm.models.llama import Llama
+from triptych_llm.models.qwen3 import Qwen3Attention
 
 
 class Gemma3DecoderLayer:
-    """Attention and an MLP, each between two norms."""
+    """Attention, which is like Qwen3's, and an MLP, each between two norms."""
 
     def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
         def norm(name: str) -> RmsNorm:
@@ -45,7 +28,7 @@ class Gemma3DecoderLayer:
 
         self.layer_type = config.layer_types[cache.layer]
         self.input_layernorm = norm("input_layernorm")
-        self.self_attn = Gemma3Attention(config, scope / "self_attn", cache)
+        self.self_attn = Qwen3Attention(config, scope / "self_attn", cache, one_plus=True)
         self.post_attention_layernorm = norm("post_attention_layernorm")
         self.pre_feedforward_layernorm = norm("pre_feedforward_layernorm")
         self.mlp = GatedMlp(scope / "mlp", config.hidden_size, config.hidden_activation)
@@ -96,12 +79,8 @@ class Gemma3(Llama):
         }
         return lambda positions: {layer_type: table(positions) for layer_type, table in tables.items()}
 
-    def embed(self, batch: ForwardBatch) -> Tensor:
-        """Media embeddings are not scaled."""
-        hidden = self.embed_tokens(batch.token_ids, batch.adapters).mul_(self.embed_scale)
-        if batch.media:
-            hidden.index_copy_(0, batch.media.token_indices, batch.media.embeddings)
-        return hidden
+    def embed_text(self, batch: ForwardBatch) -> Tensor:
+        return super().embed_text(batch).mul_(self.embed_scale)
 
     def logits(self, hidden: Tensor, adapters: AdapterPlan | None) -> Tensor:
         logits = super().logits(hidden, adapters)

@@ -1,6 +1,5 @@
 """The decoder of GLM-OCR. Its layer is Llama's, with a norm on the output of each half as well as on its input."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,27 +7,13 @@ from torch import Tensor
 
 from triptych_kernels import Heads
 from triptych_kernels.low_rank import AdapterPlan
-from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import LayerCache
-from triptych_llm.layers.linear import HeadParallelLinear, Linear, RowParallelLinear
+from triptych_llm.layers.linear import Linear, RowParallelLinear
 from triptych_llm.layers.mlp import gated_activation
 from triptych_llm.layers.norms import RmsNorm
-from triptych_llm.layers.rotary import RotaryEmbedding
 from triptych_llm.layers.scope import Scope
-from triptych_llm.models.llama import Llama, check_attention_shapes
-
-
-class GlmAttention:
-    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
-        check_attention_shapes(config, scope, cache.kind.heads.dim)
-        self.qkv_proj = HeadParallelLinear(scope, "q_proj", "k_proj", "v_proj", head_dim=cache.kind.heads.dim)
-        self.o_proj = RowParallelLinear(scope, "o_proj")
-        self.cache = cache
-
-    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv = self.qkv_proj(x, batch.adapters)
-        return self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters)
+from triptych_llm.models.llama import Llama, LlamaAttention
 
 
 class GlmMlp:
@@ -53,7 +38,7 @@ class GlmDecoderLayer:
             return RmsNorm(scope / module, config.hidden_size, config.rms_norm_eps)
 
         self.input_layernorm = norm("input_layernorm")
-        self.self_attn = GlmAttention(config, scope / "self_attn", cache)
+        self.self_attn = LlamaAttention(config, scope / "self_attn", cache)
         self.post_self_attn_layernorm = norm("post_self_attn_layernorm")
         self.post_attention_layernorm = norm("post_attention_layernorm")
         self.mlp = GlmMlp(config, scope / "mlp")
@@ -75,18 +60,13 @@ class GlmOcr(Llama):
         # The layers after the last only guess further tokens, so no answer depends on them.
         first = self.config.num_hidden_layers
         guessing = range(first, first + getattr(self.config, "num_nextn_predict_layers", 0))
-        modules = tuple(f"model.language_model.layers.{layer}." for layer in guessing)
-        scope.weights.read.update(name for name in scope.weights.names if name.startswith(modules))
+        scope.skip(*(f"model.language_model.layers.{layer}" for layer in guessing))
 
     @staticmethod
     def attention_heads(config: Any) -> Heads:
         heads = Llama.attention_heads(config)
         rotary_dim = int(heads.dim * config.rope_parameters.get("partial_rotary_factor", 1))
         return replace(heads, rotary_dim=rotary_dim, interleaved=True)
-
-    def load_rotary(self) -> Callable[[Tensor], Tensor]:
-        rotary_dim = self.attention_heads(self.config).rotated_dim
-        return RotaryEmbedding(self.config, rotary_dim, self.rotary_axis, self.kernels.device)
 
     def rotary_axis(self, frequency: int) -> int:
         time, rows, _ = self.config.rope_parameters.get("mrope_section", (8, 12, 12))

@@ -38,15 +38,16 @@ class LlamaAttention:
         self.o_proj = RowParallelLinear(scope, "o_proj")
         self.cache = cache
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
+        """With a `residual`, it adds its output to that, in place, and returns it."""
         qkv = self.qkv_proj(x, batch.adapters)
-        self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters, residual)
+        return self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters, residual)
 
 
 class LlamaDecoderLayer:
     """Attention and an MLP, each of which adds to `hidden` in place."""
 
-    attention_class: Callable[[Any, Scope, LayerCache], Callable[..., None]] = LlamaAttention
+    attention_class: Callable[[Any, Scope, LayerCache], Callable[..., Tensor]] = LlamaAttention
 
     def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
         width = config.hidden_size
@@ -122,16 +123,19 @@ class Llama(Decoder):
 
     def load_rotary(self) -> Callable[[Tensor], Any]:
         """What turns a batch's positions into the `rotation` that each layer gets."""
-        head_dim = self.attention_heads(self.config).dim
-        return RotaryEmbedding(self.config, head_dim, self.rotary_axis, self.kernels.device)
+        rotary_dim = self.attention_heads(self.config).rotated_dim
+        return RotaryEmbedding(self.config, rotary_dim, self.rotary_axis, self.kernels.device)
 
     def rotary_axis(self, frequency: int) -> int:
         """Which of a token's positions (time, row, column) the nth rotary frequency turns with."""
         return 0
 
+    def embed_text(self, batch: ForwardBatch) -> Tensor:
+        return self.embed_tokens(batch.token_ids, batch.adapters)
+
     def embed(self, batch: ForwardBatch) -> Tensor:
         """The first layer's input."""
-        hidden = self.embed_tokens(batch.token_ids, batch.adapters)
+        hidden = self.embed_text(batch)
         if batch.media:
             hidden.index_copy_(0, batch.media.token_indices, batch.media.embeddings)
         return hidden

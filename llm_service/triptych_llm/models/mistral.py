@@ -25,10 +25,10 @@ class Mistral(Llama):
 
 
 class Ministral3Attention(LlamaAttention):
-    def __call__(self, x: Tensor, inputs: Any, batch: ForwardBatch, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, inputs: Any, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         """`inputs` are what `Ministral3.load_rotary` gives."""
         qkv = self.qkv_proj(x, batch.adapters).mul_(inputs["qkv_scales"])
-        self.o_proj(self_attention(qkv, inputs["rotation"], batch, self.cache), batch.adapters, residual)
+        return self.o_proj(self_attention(qkv, inputs["rotation"], batch, self.cache), batch.adapters, residual)
 
 
 class Ministral3DecoderLayer(LlamaDecoderLayer):

@@ -14,14 +14,16 @@ from triptych_llm.models.qwen2 import Qwen2
 
 
 class Qwen3Attention(LlamaAttention):
-    def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
+    def __init__(self, config: Any, scope: Scope, cache: LayerCache, one_plus: bool = False) -> None:
+        """With `one_plus` its norms scale by 1 + weight."""
         super().__init__(config, scope, cache)
         heads = cache.kind.heads
-        self.qk_norm = HeadRmsNorm(scope, heads.dim, config.rms_norm_eps, q_norm=heads.query, k_norm=heads.kv)
+        eps = config.rms_norm_eps
+        self.qk_norm = HeadRmsNorm(scope, heads.dim, eps, one_plus=one_plus, q_norm=heads.query, k_norm=heads.kv)
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         qkv = self.qk_norm(self.qkv_proj(x, batch.adapters))
-        self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters, residual)
+        return self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters, residual)
 
 
 class Qwen3DecoderLayer(LlamaDecoderLayer):

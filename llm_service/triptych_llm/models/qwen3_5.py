@@ -12,11 +12,10 @@ from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import FullAttention, KvCacheSpec, LayerCache, Recurrent
 from triptych_llm.layers.delta_net import GatedDeltaNet, delta_heads
-from triptych_llm.layers.linear import Linear, RowParallelLinear
+from triptych_llm.layers.linear import Linear, ReplicatedLinear, RowParallelLinear
 from triptych_llm.layers.mlp import GatedMlp
 from triptych_llm.layers.norms import HeadRmsNorm, RmsNorm
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
-from triptych_llm.layers.rotary import RotaryEmbedding
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models.llama import Llama
 from triptych_llm.models.qwen3_moe import Qwen3MoeSparseMoeBlock
@@ -72,7 +71,7 @@ class Qwen35SparseMoeBlock(Qwen3MoeSparseMoeBlock):
         super().__init__(config, scope)
         scope.check_shapes(shared_expert_gate=(1, config.hidden_size))
         self.shared_expert = GatedMlp(scope / "shared_expert", config.hidden_size, config.hidden_act)
-        self.shared_expert_gate = Linear(scope, {(scope / "shared_expert_gate").name: ()})
+        self.shared_expert_gate = ReplicatedLinear(scope, "shared_expert_gate")
         self.kernels = scope.kernels
 
     def __call__(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
@@ -144,10 +143,6 @@ class Qwen35(Llama):
 
     def load_norm(self, module: Scope) -> Callable[[Tensor], Tensor]:
         return RmsNorm(module, self.hidden_size, self.config.rms_norm_eps, one_plus=True)
-
-    def load_rotary(self) -> Callable[[Tensor], Tensor]:
-        rotary_dim = self.attention_heads(self.config).rotated_dim
-        return RotaryEmbedding(self.config, rotary_dim, self.rotary_axis, self.kernels.device)
 
     def rotary_axis(self, frequency: int) -> int:
         """The frequencies cycle through time, row and column. Those left over take time."""
