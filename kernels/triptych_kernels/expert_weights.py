@@ -3,6 +3,7 @@
 - A module for each expert: `0.gate_proj`, `0.up_proj` and `0.down_proj`, stored like any other linear layer.
 - Two tensors for all: `gate_up_proj` [experts, 2 * inner, width] and `down_proj` [experts, width, inner].
 - The same two with each expert's matrix transposed, as Qwen3-VL-MoE was released.
+- The same two as compressed-tensors' `gate_up_proj_packed` and `down_proj_packed`, as Gemma 4 has been quantized.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,8 @@ class ExpertsShape(NamedTuple):
 
 def read_experts(weights: Weights, module: str, shape: ExpertsShape, own: slice) -> Iterator[ExpertWeights]:
     """One expert at a time, with only the `own` part of its inner features."""
-    read = _read_fused if f"{module}.gate_up_proj" in weights else _read_modules
+    is_fused = f"{module}.gate_up_proj" in weights or f"{module}.gate_up_proj_packed" in weights
+    read = _read_fused if is_fused else _read_modules
     with weights.held_open():
         yield from read(weights, module, shape, own)
 
@@ -41,17 +43,25 @@ def _read_modules(weights: Weights, module: str, shape: ExpertsShape, own: slice
 
 
 def _read_fused(weights: Weights, module: str, shape: ExpertsShape, own: slice) -> Iterator[ExpertWeights]:
-    """One of the two matrices may be square, but never both, so together they tell which way they lie."""
     count, width, inner = shape
     gate_up, down = f"{module}.gate_up_proj", f"{module}.down_proj"
+    transposed = gate_up in weights and _is_transposed(weights, gate_up, down, shape)
+    ups = slice(inner + own.start, inner + own.stop)
+    for expert in range(count):
+        view = _FusedExpert(weights, expert, count, transposed)
+        view.check_matrix(gate_up, (2 * inner, width))
+        view.check_matrix(down, (width, inner))
+        yield _read_expert(view, [(gate_up, (own,)), (gate_up, (ups,))], down, own)
+
+
+def _is_transposed(weights: Weights, gate_up: str, down: str, shape: ExpertsShape) -> bool:
+    """One of the two matrices may be square, but never both, so together they tell which way they lie."""
+    count, width, inner = shape
     stored = [weights.shape(gate_up), weights.shape(down)]
     needed = [[count, 2 * inner, width], [count, width, inner]]
     if stored not in (needed, [[count, width, 2 * inner], [count, inner, width]]):
         raise CannotLoad(f"{gate_up} and down_proj have the shapes {stored}, but the model needs {needed}")
-    ups = slice(inner + own.start, inner + own.stop)
-    for expert in range(count):
-        view = _FusedExpert(weights, expert, count, transposed=stored != needed)
-        yield _read_expert(view, [(gate_up, (own,)), (gate_up, (ups,))], down, own)
+    return stored != needed
 
 
 def _read_expert(weights: Weights, gate_and_up: Sequence[tuple[str, Index]], down: str, own: slice) -> ExpertWeights:

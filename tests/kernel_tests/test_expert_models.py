@@ -87,6 +87,24 @@ def test_fused_experts_in_fp8(tmp_path, transposed):
         assert_close(logits, expected, torch.float32, slack=5)
 
 
+def test_fused_experts_packed_in_four_bits(tmp_path):
+    """They have no tensor that gives their shape."""
+
+    def change(stored):
+        for name in [name for name in stored if ".experts." in name and name.endswith("weight_shape")]:
+            del stored[name]
+        fused(transposed=False)(stored)
+
+    modules, twin = quantize(write_moe(tmp_path / "float"), tmp_path, "w4a16", modules=r".*\.experts\.")
+    folder = with_tensors(modules, tmp_path / "fused", change)
+    expected = logits_of(load_decoder(twin, TWIN))
+    for logits in on_ranks(2, lambda parallel: logits_of(load_decoder(folder, TWIN, parallel=parallel))):
+        assert_close(logits, expected, torch.float32, slack=5)
+    edit_config(folder, lambda config: config.update(moe_intermediate_size=32))
+    with pytest.raises(CannotLoad, match=r"gate_up_proj has the shape \[128, 96\], but the model needs \[64, 96\]"):
+        load_decoder(folder, TWIN)
+
+
 def test_int8_leaves_the_router_as_it_is(tiny):
     x = torch.randn(5, 96, generator=torch.Generator().manual_seed(0))
     exact, rounded = (

@@ -65,7 +65,11 @@ def _int8(module: Module, scheme: Scheme) -> StoredMatrix:
 
 
 def _packed(module: Module, scheme: Scheme) -> StoredMatrix:
-    outputs, inputs = module.tensors[module.checked("weight_shape", _INDICES, [2])].tolist()
+    if "weight_shape" in module:
+        outputs, inputs = module.tensors[module.checked("weight_shape", _INDICES, [2])].tolist()
+    else:  # Fused experts have none. Their words are full.
+        outputs, words = module.matrix_shape("weight_packed")
+        inputs = words * 32 // scheme.bits
     codes = _words(module, "weight_packed", scheme.bits, (outputs, inputs), along_rows=False)
     return _compressed_integers(module, scheme, (outputs, inputs), codes)
 
