@@ -136,6 +136,7 @@ def test_the_config_is_found_where_older_libraries_put_it(tmp_path, config, file
     [
         AWQ | {"modules_to_not_convert": ["visual", "layers.1.mlp"]},
         GPTQ | {"dynamic": {r"-:.*\.1\.mlp\..*": {}}},
+        GPTQ | {"dynamic": {"lm_head": {}, "model.language_model.embed_tokens": {}, r"-:.*\.1\.mlp\..*": {}}},
         FP8 | {"ignored_layers": ["model.visual", "model.language_model.layers.1.mlp.up_proj"]},
         compressed(config={"ignore": ["lm_head", "re:visual.*", "model.layers.1.mlp.up_proj"]}),
     ],

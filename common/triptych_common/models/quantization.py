@@ -204,12 +204,16 @@ def _awq(config: Mapping[str, Any]) -> list[_Rule]:
 
 
 def _gptq(config: Mapping[str, Any]) -> list[_Rule]:
-    """GPTQModel's `dynamic` maps a pattern to other settings, or leaves its modules float if it starts with `-:`."""
+    """GPTQModel's `dynamic` maps a pattern to other settings, or leaves its modules float if it starts with `-:`.
+
+    Qwen's releases also list their head and embeddings there, with no settings, and leave both float.
+    """
     rules = [
         _rule(pattern[2:], None)
         if pattern.startswith("-:")
         else _rule(pattern.removeprefix("+:"), _gptq_scheme({**config, **changes}))
         for pattern, changes in (config.get("dynamic") or {}).items()
+        if changes or not re.search("lm_head|embed_tokens", pattern) or pattern.startswith("-:")
     ]
     return [*rules, *_left_float(config), *_decoder_rules(config, _gptq_scheme(config))]
 
