@@ -12,6 +12,7 @@ from triptych_common.models.adapters import Adapter
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor
 from triptych_common.models.families.base import processor_settings
+from triptych_common.models.tekken import TEKKEN_FILE, tekken_template
 from triptych_common.settings import LlmSettings
 from triptych_common.settings.generation import GENERATION_FILE
 from triptych_llm.generation_config import GenerationConfig, read_generation_config
@@ -25,8 +26,7 @@ from triptych_llm.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-_TEKKEN_FILE = "tekken.json"
-# That file names no special tokens. Its pattern is the right one, though transformers warns of every Mistral's.
+# tekken.json names no special tokens. Its pattern is the right one, though transformers warns of every Mistral's.
 _TEKKEN_SETTINGS: dict[str, Any] = {
     "bos_token": "<s>",
     "eos_token": "</s>",
@@ -76,7 +76,8 @@ class _Reader:
                 raise StartupError(
                     f"--override-generation-config is for chat models, and {checkpoint.name} transcribes"
                 )
-        last_resort = self._hf_tokenizer.chat_template or (processor and processor.chat_template)
+        built_in = processor and processor.chat_template
+        last_resort = self._hf_tokenizer.chat_template or built_in or tekken_template(checkpoint)
         self._template = find_template(checkpoint, settings.chat_template, last_resort)
         self._formats: list[tuple[object, TextFormat]] = []  # Each with all that it was made from.
         self.base = self._format(self._hf_tokenizer, self._vocabulary, self._template, generation)
@@ -107,12 +108,17 @@ class _Reader:
             return known
         template = self._chat_template(hf_tokenizer, vocabulary, source)
         listed = generation.eos_token_id
-        eos = _as_set(self._config.get_text_config().eos_token_id if listed is None else listed)
+        eos = self._configured_eos() if listed is None else _as_set(listed)
         tokenizer = self._tokenizer(hf_tokenizer, vocabulary, template.markers)
         eos |= _as_set(hf_tokenizer.eos_token_id)
         made = TextFormat(tokenizer, template, generation, eos, self._speech, self._markers(template, tokenizer))
         self._formats.append((origin, made))
         return made
+
+    def _configured_eos(self) -> frozenset[int]:
+        """Gemma's configs name the end of a turn only at their top, and most others only with the text model."""
+        at_top = getattr(self._config, "eos_token_id", None)
+        return _as_set(at_top) | _as_set(self._config.get_text_config().eos_token_id)
 
     def _chat_template(
         self, hf_tokenizer: Any, vocabulary: dict[str, int], source: TemplateSource | None
@@ -187,13 +193,15 @@ def _report_unused(adapter: Checkpoint, title: str, own: dict[str, Any], bases: 
 
 
 def _has_vocabulary(checkpoint: Checkpoint) -> bool:
-    return any((checkpoint.folder / name).exists() for name in (*_VOCABULARY_FILES, _TEKKEN_FILE))
+    return any((checkpoint.folder / name).exists() for name in (*_VOCABULARY_FILES, TEKKEN_FILE))
 
 
 def _load_tokenizer(checkpoint: Checkpoint, **options: Any) -> Any:
     """Always one of the `tokenizers` library. transformers would take mistral-common's wherever that is installed."""
     if not any((checkpoint.folder / name).exists() for name in _VOCABULARY_FILES):
         return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, **_TEKKEN_SETTINGS)
+    if (checkpoint.folder / TEKKEN_FILE).exists():  # Some were converted from it with another model's pattern.
+        options["fix_mistral_regex"] = True
     return AutoTokenizer.from_pretrained(checkpoint.folder, mistral_format=False, trust_remote_code=False, **options)
 
 

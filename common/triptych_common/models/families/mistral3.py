@@ -36,7 +36,8 @@ class Mistral3Processor(GeneralProcessor):
         merged = checkpoint.config.get("spatial_merge_size", 2 if checkpoint.config["model_type"] == "mistral3" else 1)
         self.cell: int = vision.get("patch_size", 16) * merged  # In pixels.
         self._longest: int = vision.get("image_size", 1024)  # The tower has no positions beyond it.
-        self._edge: int = min((self.image_settings.get("size") or {}).get("longest_edge", 1024), self._longest)
+        size = self.image_settings.get("size") or {}
+        self._edge: int = min(size.get("longest_edge", self._longest), self._longest)
         self.image_kwargs = {"do_resize": False}
 
     def _take(self, arguments: Mistral3Arguments, io: IoArguments) -> None:

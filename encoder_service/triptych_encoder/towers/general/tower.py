@@ -69,7 +69,7 @@ class GeneralTower(Tower):
         self.processor = processor
         self.model = load_encoder(config, scope, family_of(checkpoint).is_tower_tensor, self.renamings)
         if Modality.IMAGE in processor.modalities:
-            self.image_processor = load_pretrained(checkpoint, "image_processor")
+            self.image_processor = self.load_image_processor()
         if Modality.AUDIO in processor.modalities:
             self.feature_extractor = load_pretrained(checkpoint, "feature_extractor")
         self._kernels = scope.kernels
@@ -77,6 +77,9 @@ class GeneralTower(Tower):
         self._working_ratios: dict[Modality, float] = {}  # Of a run's memory to that of its tile.
         self.hidden_size = config.get_text_config().hidden_size
         self.num_blocks = self._blocks.count
+
+    def load_image_processor(self) -> Any:
+        return load_pretrained(self.processor.checkpoint, "image_processor")
 
     def inputs(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Inputs]:
         """The model's inputs for these tiles of an item at `size`. Safe on any thread."""
