@@ -1,6 +1,5 @@
 """A step's Gated DeltaNet, planned for the Triton kernels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,12 @@ import triton
 from torch import Tensor
 
 from triptych_kernels.cuda import delta_rule
+from triptych_kernels.cuda.launch import PlanArrays, Upload, dot_width
 from triptych_kernels.interface import CannotLoad
+from triptych_kernels.paged_batch import Integers
 from triptych_kernels.recurrent import DeltaHeads, DeltaWeights, RecurrentState, StateBatch
 
 _CHUNK = 32  # Its float32 tiles fit the 99 KiB of shared memory that consumer cards have.
-_SMALLEST_DOT = 16
 _SCANNED_COLUMNS = 32
 _CHANNELS = 128
 
@@ -21,29 +21,21 @@ _CHANNELS = 128
 class TritonRecurrence:
     """A step's `RecurrentPlan`. Decodes take two launches, and prefills four."""
 
-    def __init__(self, batch: StateBatch, heads: DeltaHeads, upload: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, batch: StateBatch, heads: DeltaHeads, upload: Upload) -> None:
         if heads.conv_size > _CHUNK:
             raise CannotLoad(f"the Triton kernels convolve over at most {_CHUNK} tokens, not {heads.conv_size}")
         self._heads = heads
-        self._upload = upload
         counts = list(enumerate(np.diff(batch.query_starts).tolist()))
         decodes = [(i, 0) for i, count in counts if count == 1]
         prefills = [(i, 0) for i, count in counts if count > 1]
         chunks = [(i, first) for i, count in counts if count > 1 for first in range(0, count, _CHUNK)]
         self._tasks = [np.array(tasks, np.int32) for tasks in (decodes, prefills, chunks)]
         self._decode_count, self._prefill_count, self._chunk_count = map(len, self._tasks)
-        joined, sizes = self._joined(batch)
-        self._memory = upload(joined)
-        self._decodes, self._prefills, self._chunks, self._starts, *self._slots = self._memory.split_with_sizes(sizes)
+        self._arrays = PlanArrays([*self._tasks, *_arrays(batch)], upload)
+        self._decodes, self._prefills, self._chunks, self._starts, *self._slots = self._arrays.tensors
 
     def replan(self, batch: StateBatch) -> None:
-        self._memory.copy_(self._upload(self._joined(batch)[0]))
-
-    def _joined(self, batch: StateBatch) -> tuple[Tensor, list[int]]:
-        """The plan's arrays as one, for one transfer. Each stays 16-byte aligned, or Triton would compile again."""
-        arrays = *self._tasks, batch.query_starts, batch.read_slots, batch.write_slots
-        flat = [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
-        return torch.from_numpy(np.concatenate(flat, dtype=np.int32)), [len(part) for part in flat]
+        self._arrays.overwrite([*self._tasks, *_arrays(batch)])
 
     def __call__(self, projected: Tensor, weights: DeltaWeights, state: RecurrentState) -> Tensor:
         mixed = projected.new_empty(len(projected), self._heads.conv_width)
@@ -74,7 +66,7 @@ class TritonRecurrence:
         delta_rule.decode[self._decode_count, heads.value](
             projected, mixed, weights.rates, weights.dt_bias, weights.norm, state.matrices, out,
             self._decodes, self._starts, *self._slots, weights.eps,
-            **_shape(heads), CONV_WIDTH=heads.conv_width, PADDED_VALUE_DIM=_padded(heads.value_dim), num_warps=8,
+            **_shape(heads), CONV_WIDTH=heads.conv_width, PADDED_VALUE_DIM=dot_width(heads.value_dim), num_warps=8,
         )  # fmt: skip
 
     def _prefill(
@@ -96,12 +88,12 @@ class TritonRecurrence:
         delta_rule.gated_norm[self._chunk_count, heads.value](
             projected, reads, weights.norm, out, self._chunks, self._starts, weights.eps,
             INPUT_WIDTH=heads.input_width, VALUE_HEADS=heads.value, VALUE_DIM=heads.value_dim,
-            PADDED_VALUE_DIM=_padded(heads.value_dim), CHUNK=_CHUNK,
+            PADDED_VALUE_DIM=dot_width(heads.value_dim), CHUNK=_CHUNK,
         )  # fmt: skip
 
 
-def _padded(size: int) -> int:
-    return max(_SMALLEST_DOT, int(triton.next_power_of_2(size)))
+def _arrays(batch: StateBatch) -> tuple[Integers, ...]:
+    return batch.query_starts, batch.read_slots, batch.write_slots
 
 
 def _shape(heads: DeltaHeads) -> dict[str, Any]:
@@ -112,5 +104,5 @@ def _shape(heads: DeltaHeads) -> dict[str, Any]:
         "VALUE_HEADS": heads.value,
         "KEY_DIM": heads.key_dim,
         "VALUE_DIM": heads.value_dim,
-        "PADDED_KEY_DIM": _padded(heads.key_dim),
+        "PADDED_KEY_DIM": dot_width(heads.key_dim),
     }

@@ -1,0 +1,44 @@
+"""What the plans of a step share: the widths of tiles, and the integers that their kernels read."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from triptych_kernels.paged_batch import Integers
+
+SMALLEST_DOT = 16
+
+Upload = Callable[[Tensor], Tensor]
+
+
+def power_of_two(size: int) -> int:
+    return int(triton.next_power_of_2(size))
+
+
+def dot_width(size: int) -> int:
+    """The least side of a tile that holds `size`, and that `tl.dot` takes."""
+    return max(SMALLEST_DOT, power_of_two(size))
+
+
+class PlanArrays:
+    """Arrays that go to the card in one transfer. Each stays 16-byte aligned, or Triton would compile again."""
+
+    def __init__(self, arrays: Sequence[Integers], upload: Upload) -> None:
+        self._upload = upload
+        parts = _aligned(arrays)
+        self._memory = self._uploaded(parts)
+        self.tensors = self._memory.split_with_sizes([len(part) for part in parts])
+
+    def overwrite(self, arrays: Sequence[Integers]) -> None:
+        """With arrays of the same sizes, in the same memory, which a CUDA graph reads."""
+        self._memory.copy_(self._uploaded(_aligned(arrays)))
+
+    def _uploaded(self, parts: Sequence[Integers]) -> Tensor:
+        return self._upload(torch.from_numpy(np.concatenate(parts, dtype=np.int32)))
+
+
+def _aligned(arrays: Sequence[Integers]) -> list[Integers]:
+    return [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
