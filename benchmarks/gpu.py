@@ -26,7 +26,7 @@ from triptych_kernels.experts import ExpertWeights
 from triptych_kernels.packed_weight import BITS
 from triptych_kernels.quantized_weight import Encoding, QuantizedWeight
 from triptych_kernels.reference import ReferenceKernels
-from triptych_kernels.reference_recurrent import ReferenceRecurrence
+from triptych_kernels.reference.recurrent import ReferenceRecurrence
 from triptych_kernels.weights import Index, Weights
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import load_decoder

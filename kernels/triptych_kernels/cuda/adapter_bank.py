@@ -12,7 +12,7 @@ from triptych_kernels.adapter_slots import ALIGNMENT, AdapterSlots
 from triptych_kernels.cuda import low_rank
 from triptych_kernels.interface import Kernels
 from triptych_kernels.low_rank import AdapterPlan, LowRankLayer, LowRankTerm, RowAdapters, group_rows
-from triptych_kernels.reference_low_rank import ReferenceBank, ReferenceTerm, SlottedFactors
+from triptych_kernels.reference.low_rank import ReferenceBank, ReferenceTerm, SlottedFactors
 
 _FEW_TOKENS = 256  # Up to here groups are short, and the inputs are split so that there are programs enough.
 _SHORT_GROUP = 16

@@ -1,4 +1,4 @@
-"""The plain PyTorch twin of every kernel. It runs on any device, and tests compare the others with it."""
+"""The plain kernels behind the common interface. Tests compare the other backends with them."""
 
 import functools
 import itertools
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych_kernels import reference_experts, reference_recurrent
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import (
     Activation,
@@ -27,7 +26,9 @@ from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
-from triptych_kernels.reference_low_rank import ReferenceBank
+from triptych_kernels.reference.experts import ReferenceExperts, route
+from triptych_kernels.reference.low_rank import ReferenceBank
+from triptych_kernels.reference.recurrent import ReferenceRecurrence, new_state
 
 _WIDENED_AT_ONCE = 1 << 24  # Of a quantized weight's elements.
 _ALIGNED_OUTPUTS = 64
@@ -185,10 +186,10 @@ class ReferenceKernels(Kernels):
         return round_to_int8(weight.to(self.device)) if self._int8 and isinstance(weight, Tensor) else weight
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
-        return reference_experts.ReferenceExperts(self, experts, activation)
+        return ReferenceExperts(self, experts, activation)
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        return reference_experts.route(logits, top_k, normalize)
+        return route(logits, top_k, normalize)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return ReferenceBank(self, num_adapters, max_resident)
@@ -222,10 +223,10 @@ class ReferenceKernels(Kernels):
         return ReferenceAttention(batch, heads, self.device)
 
     def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
-        return reference_recurrent.new_state(slots, heads, self.device)
+        return new_state(slots, heads, self.device)
 
     def plan_recurrent(self, batch: StateBatch, heads: DeltaHeads) -> RecurrentPlan:
-        return reference_recurrent.ReferenceRecurrence(batch, heads, self.device)
+        return ReferenceRecurrence(batch, heads, self.device)
 
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
         return functools.partial(_dense_attention, runs, heads)
