@@ -12,11 +12,11 @@ from typing import Any
 
 from triptych_common.errors import StartupError
 from triptych_common.models import samples
+from triptych_common.models.config_layouts import in_transformers_layout
 from triptych_common.models.overrides import overridden
 
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_AXES_KEYS = ("mrope_section", "mrope_interleaved", "interleaved")
 
 TensorFilter = Callable[[str], bool]
 """Says by a tensor's name whether it is wanted."""
@@ -31,22 +31,6 @@ def usual_or_only(usual: str, names: Iterable[str]) -> str:
     kind = usual.removeprefix("model")
     others = [name for name in names if name.endswith(kind) and not re.search(r"^adapter_|-of-\d+\.|/", name)]
     return others[0] if len(others) == 1 else usual
-
-
-def _without_thinker(config: dict[str, Any]) -> dict[str, Any]:
-    """Qwen3-ASR's makers nest its config as that of a `thinker`, which transformers does not read."""
-    thinker = config.get("thinker_config")
-    if config.get("model_type") != "qwen3_asr" or not isinstance(thinker, dict):
-        return config
-    text = thinker.get("text_config") or {}
-    # Its rotation has three axes, whose positions are always equal.
-    scaling = {key: value for key, value in (text.get("rope_scaling") or {}).items() if key not in _AXES_KEYS}
-    return {key: value for key, value in config.items() if key != "thinker_config"} | {
-        "audio_config": (thinker.get("audio_config") or {}) | {"model_type": "qwen3_asr_encoder"},
-        "text_config": text | {"model_type": "qwen3", "rope_scaling": scaling or None},
-        "dtype": thinker.get("dtype") or config.get("dtype"),
-        "tie_word_embeddings": text.get("tie_word_embeddings", False),
-    }
 
 
 @dataclass(frozen=True)
@@ -71,7 +55,7 @@ class Checkpoint:
         if not (config := self.read_json("config.json")):
             raise StartupError(f"{self.name} has no config.json, so it is not a transformers checkpoint")
         try:
-            return overridden(_without_thinker(config), self.overrides)
+            return overridden(in_transformers_layout(config), self.overrides)
         except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise StartupError(f"--hf-overrides has a bad value ({error})") from None
 

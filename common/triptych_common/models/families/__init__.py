@@ -17,7 +17,7 @@ from triptych_common.models.families.llava import llava_processor
 from triptych_common.models.families.llava_onevision import OnevisionProcessor
 from triptych_common.models.families.mistral3 import Mistral3Processor
 from triptych_common.models.families.mllama import MllamaProcessor
-from triptych_common.models.families.names import listed
+from triptych_common.models.families.names import describe_known
 from triptych_common.models.families.qwen3_asr import Qwen3AsrProcessor
 from triptych_common.models.families.qwen_vl import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
 from triptych_common.models.families.smolvlm2 import SmolVlm2Processor
@@ -58,13 +58,13 @@ MISTRAL_DECODERS = {"mistral": "mistral:Mistral", "ministral": "mistral:Mistral"
 
 FAMILIES = {
     "Idefics3ForConditionalGeneration": Family(
-        decoders={"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"},
+        decoders=LLAMA_DECODERS,
         processor=Idefics3Processor,
         tower="idefics3:Idefics3Tower",
         tower_modules=("vision_model", "connector"),
     ),
     "SmolVLMForConditionalGeneration": Family(
-        decoders={"llama": "llama:Llama", "qwen2": "qwen2:Qwen2", "qwen3": "qwen3:Qwen3"},
+        decoders=LLAMA_DECODERS,
         processor=SmolVlm2Processor,
         tower="idefics3:SmolVlm2Tower",
         tower_modules=("vision_model", "connector"),
@@ -202,7 +202,7 @@ FAMILIES = {
 def family_of(checkpoint: Checkpoint) -> Family:
     """Refuses a checkpoint that cannot be served."""
     if checkpoint.architecture not in FAMILIES:
-        known = listed(FAMILIES, checkpoint.architecture)
+        known = describe_known(FAMILIES, checkpoint.architecture)
         raise StartupError(f"{checkpoint.name} has the architecture {checkpoint.architecture}; supported: {known}")
     return FAMILIES[checkpoint.architecture]
 

@@ -1,8 +1,10 @@
 """The interface of a media processor: how a family of models sizes media and places it in a prompt."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 from triptych_common.errors import InvalidRequest, StartupError
@@ -49,6 +51,7 @@ class MediaProcessor(ABC):
     image_kwargs: Mapping[str, Any] = {}  # With which the general tower calls transformers' image processor.
     background: Color = b""  # Behind transparent pixels. If empty, the encoder chooses for each image.
     pairs_frames = False  # Whether it takes frames in pairs. The last of an odd list of frames then counts twice.
+    _list_fps: float | None = None  # The rate of a list of frames.
     _server: Self | None = None  # Of a request's processor: the one whose settings are its ceilings.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -80,6 +83,7 @@ class MediaProcessor(ABC):
         processor = copy.copy(self)
         processor._server = server
         processor.background = bytes(io.image.rgba_background_color or self.background)
+        processor._list_fps = io.video.fps or self._list_fps
         processor._take(arguments, io)
         return processor
 
@@ -95,7 +99,11 @@ class MediaProcessor(ABC):
 
     def timed(self, frame_list: Size) -> Size:
         """A list of frames with the duration that these settings give it, since its file has none."""
-        return frame_list
+        if not (fps := self._list_fps):
+            return frame_list
+        duration_s = frame_list.frames / fps
+        loses_a_frame = duration_s * fps < frame_list.frames  # To rounding, when it is sampled at its own rate.
+        return replace(frame_list, duration_s=math.nextafter(duration_s, math.inf) if loses_a_frame else duration_s)
 
     @abstractmethod
     def sizes(self, original: Size, detail: Detail) -> list[Size]:

@@ -90,12 +90,3 @@ class FrameSampling:
                     sampling, takes_all=not samples, param=sampling.param if samples else PROCESSOR_PARAM
                 )
         return sampling
-
-
-def at_rate(frame_list: Size, fps: float | None) -> Size:
-    """A list of frames with the duration that it has at this rate, if one is given."""
-    if not fps:
-        return frame_list
-    duration_s = frame_list.frames / fps
-    loses_a_frame = duration_s * fps < frame_list.frames  # To rounding, when it is sampled at its own rate.
-    return replace(frame_list, duration_s=math.nextafter(duration_s, math.inf) if loses_a_frame else duration_s)

@@ -13,7 +13,7 @@ from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import Arguments, IoArguments, over_ceiling
 from triptych_common.models.families.audio import AudioArguments, AudioProcessor
 from triptych_common.models.families.base import Expansion, MediaProcessor, processor_settings
-from triptych_common.models.families.frames import FrameArguments, FrameSampling, at_rate
+from triptych_common.models.families.frames import FrameArguments, FrameSampling
 
 Budget = Literal[70, 140, 280, 560, 1120]
 BUDGETS: tuple[int, ...] = get_args(Budget)
@@ -49,12 +49,9 @@ class Gemma4Audio(AudioProcessor):
         self._frame_samples: int = settings.get("frame_length", SAMPLE_RATE // 50)
         self._hop_samples: int = settings.get("hop_length", SAMPLE_RATE // 100)
 
-    def positions(self, samples: int) -> int:
+    def window_tokens(self, samples: int) -> int:
         frames = (samples + self._frame_samples // 2 - self._frame_samples - 1) // self._hop_samples + 1
         return max(0, math.ceil(frames / _FRAMES_PER_EMBEDDING))
-
-    def window_tokens(self, samples: int) -> int:
-        return self.positions(samples)
 
 
 class Gemma4Processor(MediaProcessor):
@@ -88,7 +85,6 @@ class Gemma4Processor(MediaProcessor):
         self._ceilings = dict.fromkeys(self._budgets, BUDGETS[-1])
         num_frames = video.get("num_frames") or _USUAL_FRAMES
         self._sampling = FrameSampling(min_frames=1, max_frames=_MOST_FRAMES, num_frames=num_frames, by_rate=False)
-        self._list_fps: float | None = None  # The rate of a list of frames.
 
     def _take(self, arguments: Gemma4Arguments, io: IoArguments) -> None:
         """A request may choose any budget, unless the server's flag has set one."""
@@ -106,10 +102,6 @@ class Gemma4Processor(MediaProcessor):
             if not self._server:
                 self._ceilings = self._ceilings | {modality: budget}
         self._sampling = self._sampling.with_arguments(arguments, io.video)
-        self._list_fps = io.video.fps or self._list_fps
-
-    def timed(self, frame_list: Size) -> Size:
-        return at_rate(frame_list, self._list_fps)
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         """A video drops frames only once they are at the lowest budget."""

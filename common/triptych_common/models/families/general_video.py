@@ -6,7 +6,7 @@ from typing import ClassVar
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import IoArguments
-from triptych_common.models.families.frames import FrameArguments, FrameSampling, at_rate
+from triptych_common.models.families.frames import FrameArguments, FrameSampling
 from triptych_common.models.families.general import GeneralProcessor
 
 _MAX_FRAMES = 32
@@ -31,11 +31,9 @@ class GeneralVideoProcessor(GeneralProcessor):
         sides = self.image_settings.get("size") or {}
         self.tile = Size(sides.get("width", 384), sides.get("height", 384))  # What the tower takes at a time.
         self._sampling = FrameSampling(max_frames=_MAX_FRAMES)
-        self._list_fps: float | None = None  # The rate of a list of frames.
 
     def _take(self, arguments: VideoArguments, io: IoArguments) -> None:
         self._sampling = self._sampling.with_arguments(arguments, io.video)
-        self._list_fps = io.video.fps or self._list_fps
 
     def image_sizes(self, original: Size, detail: Detail) -> list[Size]:
         return super().sizes(original, detail)
@@ -48,9 +46,6 @@ class GeneralVideoProcessor(GeneralProcessor):
 
     def frame_indices(self, original: Size, size: Size) -> list[int]:
         return [number * original.frames // size.frames for number in range(size.frames)]
-
-    def timed(self, frame_list: Size) -> Size:
-        return at_rate(frame_list, self._list_fps)
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         if not original.frames:

@@ -39,6 +39,7 @@ class Idefics3Processor(MediaProcessor):
     arguments = Idefics3Arguments
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         self.placeholders = {Modality.IMAGE: _PLACEHOLDER}
         self.image_processor = processor_settings(checkpoint)
         vision = checkpoint.config.get("vision_config", {})

@@ -79,6 +79,5 @@ class InternVlProcessor(GeneralVideoProcessor):
         misfits = [abs(original.width / original.height - grid.width / grid.height) for grid in grids]
         nearest = min(misfits)
         first, *others = (grid for grid, misfit in zip(grids, misfits, strict=True) if misfit == nearest)
-        return [first, *(each for each in others if 2 * original.width * original.height > each.width * each.height)][
-            -1
-        ]
+        filled = [each for each in others if 2 * original.width * original.height > each.width * each.height]
+        return filled[-1] if filled else first

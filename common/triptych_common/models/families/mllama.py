@@ -30,6 +30,7 @@ class MllamaProcessor(MediaProcessor):
     cross_attends = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         vision = checkpoint.config.get("vision_config", {})
         self.placeholders = {Modality.IMAGE: "<|image|>"}
         self.image_processor = processor_settings(checkpoint)

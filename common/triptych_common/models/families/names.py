@@ -15,7 +15,7 @@ def with_head(architecture: str, known: Collection[str]) -> str | None:
     return next((bare[1] + head for head in heads if bare[1] + head in known), None)
 
 
-def listed(known: Collection[str], wanted: str) -> str:
+def describe_known(known: Collection[str], wanted: str) -> str:
     """The known names with each ending said once, and then the one that is most like `wanted`, if any is."""
     stems = {head: [name.removesuffix(head) for name in known if name.endswith(head)] for head in _HEADS}
     text = "; and ".join(f"{', '.join(own)} (each with {head})" for head, own in stems.items())

@@ -14,7 +14,7 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import PROCESSOR_PARAM, IoArguments
 from triptych_common.models.families.base import Expansion, Grid, MediaProcessor, processor_settings
-from triptych_common.models.families.frames import FrameSampling, at_rate
+from triptych_common.models.families.frames import FrameSampling
 from triptych_common.models.families.qwen_arguments import Bounds, ImageArguments, QwenArguments
 
 PAIR = 2  # Frames that the tower takes together.
@@ -45,7 +45,6 @@ class Qwen2VlProcessor(MediaProcessor):
         video_processor = processor_settings(checkpoint, "video_processor")
         self._frame_bounds = self._VIDEO_BOUNDS.as_stored(video_processor)
         self._sampling = FrameSampling.as_stored(video_processor)
-        self._list_fps: float | None = None  # The rate of a list of frames.
 
     def _take(self, arguments: QwenArguments, io: IoArguments) -> None:
         if self._server:
@@ -55,7 +54,6 @@ class Qwen2VlProcessor(MediaProcessor):
         for layer in (arguments, arguments.videos_kwargs):
             self._take_video_bounds(layer)
         self._sampling = self._sampling.with_arguments(arguments, io.video)
-        self._list_fps = io.video.fps or self._list_fps
 
     def _take_video_bounds(self, layer: ImageArguments) -> None:
         self._frame_bounds = self._frame_bounds.with_limits(layer.least_pixels, layer.most_pixels)
@@ -68,9 +66,6 @@ class Qwen2VlProcessor(MediaProcessor):
     @property
     def _largest_cells(self) -> int:
         return int(max(self._image_bounds.most, self._most_pixels(PAIR))) // self.cell**2
-
-    def timed(self, frame_list: Size) -> Size:
-        return at_rate(frame_list, self._list_fps)
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         sizes = [self._wanted_size(original, detail)]

@@ -12,7 +12,7 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import IoArguments, over_ceiling
 from triptych_common.models.families.base import Expansion, processor_settings
-from triptych_common.models.families.frames import FrameArguments, FrameSampling, at_rate
+from triptych_common.models.families.frames import FrameArguments, FrameSampling
 from triptych_common.models.families.idefics3 import (
     WHOLE_IMAGE,
     Edge,
@@ -52,7 +52,6 @@ class SmolVlm2Processor(Idefics3Processor):
         self._sampling = _stored_sampling(self.video_processor)
         older = self.video_processor.get("video_sampling") or {}
         self._frame_edge = stored_edge(self.video_processor.get("size") or older.get("video_size"), self.tile)
-        self._list_fps: float | None = None  # The rate of a list of frames.
 
     def _take(self, arguments: Any, io: IoArguments) -> None:
         super()._take(arguments, io)
@@ -63,10 +62,6 @@ class SmolVlm2Processor(Idefics3Processor):
                 raise over_ceiling("videos_kwargs.size.longest_edge", f"at most {self._server._frame_edge}")
         limits = _as_limit(arguments).model_copy(update={"videos_kwargs": _as_limit(arguments.videos_kwargs)})
         self._sampling = self._sampling.with_arguments(limits, io.video)
-        self._list_fps = io.video.fps or self._list_fps
-
-    def timed(self, frame_list: Size) -> Size:
-        return at_rate(frame_list, self._list_fps)
 
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         if not original.frames:
