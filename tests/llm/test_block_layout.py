@@ -12,10 +12,10 @@ from triptych_kernels import DeltaHeads, Heads
 from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.layers.cache_spec import FullAttention, KvCacheSpec, LayerCache, Recurrent, SlidingWindow
 from triptych_llm.scheduler.holders import FREED
+from triptych_llm.worker import sizing
 from triptych_llm.worker.kv_cache import KvCacheMemory
 from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
 from triptych_llm.worker.protocol import SequenceChunk
-from triptych_llm.worker.sizing import size_cache
 
 
 def spec_of(*kinds):
@@ -98,7 +98,7 @@ def test_replayed_steps_read_no_freed_block_and_go_on_in_copied_ones(tiny, backe
 )
 def test_a_long_sequence_takes_little_more_than_its_layers_see(shape):
     spec = local_and_global(*shape)
-    size = size_cache(LlmSettings(model="m"), spec, 2, GIB, on_cpu=True)
+    size = sizing.size_cache(LlmSettings(model="m"), spec, 2, GIB, on_cpu=True)
     held = size.blocks_for(100_000, step_tokens=1) * BlockLayout(spec).block_bytes(16, 2)
     kinds = [cache.kind for cache in spec.layers]
     seen = sum(4 * kind.heads.kv * kind.heads.dim * getattr(kind, "num_tokens", 100_000) for kind in kinds)
@@ -110,7 +110,7 @@ def test_states_take_half_of_the_memory_but_leave_room_for_the_context():
     spec = spec_of((Recurrent(DeltaHeads(16, 32, 128, 128, 4)), 24), (FullAttention(Heads(16, 4, 256)), 8))
 
     def sized(memory, **settings):
-        size = size_cache(LlmSettings(model="m", **settings), spec, 4, memory, on_cpu=True)
+        size = sizing.size_cache(LlmSettings(model="m", **settings), spec, 4, memory, on_cpu=True)
         assert size.total_states * spec.state_bytes + size.num_tokens * spec.token_bytes(4) <= memory
         return size
 
@@ -119,3 +119,12 @@ def test_states_take_half_of_the_memory_but_leave_room_for_the_context():
     assert sized(2 * GIB, max_model_len=30_000).longest_sequence() >= 30_000
     with pytest.raises(StartupError, match=r"2 recurrent states of 50\.2 MiB"):
         sized(100 * MIB)
+
+
+@pytest.mark.parametrize(("family", "image_tokens"), [("gemma4-moe", 1120), ("gemma4", 0)])
+def test_the_step_that_sizes_a_card_has_room_for_an_image_beyond_the_budget(tiny, monkeypatch, family, image_tokens):
+    steps = []
+    monkeypatch.setattr(sizing, "run_trial", lambda runner, inputs, params: steps.append(inputs))
+    decoder = load_decoder(tiny(family), make_kernels("reference-float32"))
+    sizing._run_largest_step(LlmSettings(max_num_batched_tokens=64, max_num_seqs=8), decoder)
+    assert [sum(len(each.tokens) for each in step) for step in steps] == [64 + image_tokens]

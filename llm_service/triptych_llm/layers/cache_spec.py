@@ -57,6 +57,7 @@ class KvCacheSpec:
     layers: Sequence[LayerCache]
     max_positions: int
     shared: Sequence[LayerCache] = ()  # For each layer that keeps nothing itself, the cache that it reads.
+    longest_two_way_run: int = 0  # Of embeddings. A step takes one run whole, even beyond its budget.
 
     def __post_init__(self) -> None:
         if not self.self_layers:

@@ -65,7 +65,8 @@ class Gemma3(Llama):
             LayerCache(layer, attention_kind(text, layer, heads, two_way_media=sees_images))
             for layer in range(text.num_hidden_layers)
         ]
-        return KvCacheSpec(caches, text.max_position_embeddings)
+        longest_run = config.mm_tokens_per_image if sees_images else 0
+        return KvCacheSpec(caches, text.max_position_embeddings, longest_two_way_run=longest_run)
 
     def load_norm(self, module: Scope) -> RmsNorm:
         return RmsNorm(module, self.hidden_size, self.config.rms_norm_eps, one_plus=True)

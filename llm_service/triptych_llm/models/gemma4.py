@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triptych_common.models.families.gemma4 import BUDGETS
 from triptych_kernels import CannotLoad, Heads, Layer
 from triptych_kernels.experts import Routing
 from triptych_kernels.low_rank import AdapterPlan
@@ -208,7 +209,7 @@ class Gemma4(Gemma3):
             caches.append(LayerCache(layer, attention_kind(own, layer, heads, two_way and has_window)))
         last_of_type = {text.layer_types[cache.layer]: cache for cache in caches}
         shared = [last_of_type[layer_type] for layer_type in text.layer_types[num_own:]]
-        return KvCacheSpec(caches, text.max_position_embeddings, shared)
+        return KvCacheSpec(caches, text.max_position_embeddings, shared, max(BUDGETS) if two_way else 0)
 
     def load_layers(self, model: Scope) -> list[Layer]:
         config = self.config

@@ -34,6 +34,12 @@ def step_limits(settings: LlmSettings, on_cpu: bool) -> tuple[int, int]:
     return max_tokens, min(settings.max_num_seqs or (64 if on_cpu else 256), max_tokens)
 
 
+def largest_step(settings: LlmSettings, spec: KvCacheSpec) -> tuple[int, int]:
+    """The tokens and sequences for which a card must have working memory."""
+    max_tokens, max_seqs = step_limits(settings, on_cpu=False)
+    return max_tokens + spec.longest_two_way_run, max_seqs
+
+
 def count_kv_bytes(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: Callable[[], Mapping[str, int]]) -> int:
     """The size of the KV cache. Only to share out a GPU does it ask what encoders hold there, by the card's UUID."""
     kv_bytes = settings.kv_cache_memory
@@ -86,7 +92,7 @@ def context_length(settings: LlmSettings, max_positions: int, kv_tokens: int) ->
 
 def _run_largest_step(settings: LlmSettings, decoder: Decoder) -> None:
     """Raises torch's peak of reserved memory to what serving will need. Its sequences share a few blocks."""
-    max_tokens, max_seqs = step_limits(settings, on_cpu=False)
+    max_tokens, max_seqs = largest_step(settings, decoder.cache_spec)
     length = min(-(-max_tokens // max_seqs), decoder.cache_spec.max_positions)
     runner = ModelRunner(decoder, length // settings.block_size + 2, settings.block_size, total_states=1)
     shape = StepShape(max_seqs, length, adapter=min(decoder.adapters.numbers, default=0))

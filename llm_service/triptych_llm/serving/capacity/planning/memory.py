@@ -19,6 +19,7 @@ from triptych_llm.serving.capacity.planning.weights import Weight, rank_weights,
 from triptych_llm.worker.sizing import (
     CPU_KV_BYTES,
     CUDA_CONTEXT_BYTES,
+    largest_step,
     least_kv_bytes,
     outside_torch_bytes,
     size_cache,
@@ -151,7 +152,7 @@ class MemoryPlan:
         text = self.model.text_config
         num_ranks = self.settings.tensor_parallel_size
         item_bytes = self.backend.dtype.itemsize
-        max_tokens, max_seqs = step_limits(self.settings, on_cpu=False)
+        max_tokens, max_seqs = largest_step(self.settings, self.spec)
         activations = max_tokens * (_widest_activations(weights) + 6 * text.hidden_size) * item_bytes
         num_logits = max_seqs * text.vocab_size
         # The ranks' logits are gathered one after another, and then laid side by side.
