@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from triptych_llm.request import MediaPart, Message, Request, Tool, ToolCall, require
 from triptych_llm.structured_output.calls import CallFormat
-from triptych_llm.structured_output.json_text import read_object, read_parameters
+from triptych_llm.structured_output.json_text import as_json, read_object, read_parameters
 from triptych_llm.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -141,7 +140,7 @@ class Conversation:
             else:
                 turns += (_with_calls_in_words(turn, form) for turn in run)
         if self.tools:
-            text = [_TOOLS.format(tools="\n".join(map(_dumped, self.tools)), example=form.example)]
+            text = [_TOOLS.format(tools="\n".join(map(as_json, self.tools)), example=form.example)]
             role = "system" if has_system else "user"
             first = turns.pop(0) if turns[0].role == role else Turn(role, ())
             parts = _joined("\n\n", first.parts, text) if has_system else _joined("\n\n", text, first.parts)
@@ -178,13 +177,9 @@ def escaped(value: Any, escape: Callable[[str], str]) -> Any:
     return escape(value) if isinstance(value, str) else value
 
 
-def _dumped(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _with_calls_in_words(turn: Turn, form: CallFormat) -> Turn:
     functions = (call["function"] for call in turn.calls)
-    calls = form.separator.join(form.write(each["name"], _dumped(each["arguments"])) for each in functions)
+    calls = form.separator.join(form.write(each["name"], as_json(each["arguments"])) for each in functions)
     return Turn(turn.role, _joined("\n", turn.parts, [calls]), turn.name, reasoning=turn.reasoning)
 
 

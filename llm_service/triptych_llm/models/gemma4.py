@@ -19,7 +19,7 @@ from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import KvCacheSpec, LayerCache
 from triptych_llm.layers.embedding import Embedding
 from triptych_llm.layers.experts import Experts, Router
-from triptych_llm.layers.linear import HeadParallelLinear, Linear, RowParallelLinear
+from triptych_llm.layers.linear import HeadParallelLinear, ReplicatedLinear, RowParallelLinear
 from triptych_llm.layers.mlp import GatedMlp
 from triptych_llm.layers.norms import HeadRmsNorm, RmsNorm
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
@@ -112,8 +112,8 @@ class Gemma4PerLayerBlock:
     def __init__(self, config: Any, scope: Scope) -> None:
         shape = (config.hidden_size_per_layer_input, config.hidden_size)
         scope.check_shapes(per_layer_input_gate=shape, per_layer_projection=shape[::-1])
-        self.per_layer_input_gate = Linear(scope, {(scope / "per_layer_input_gate").name: ()}, "gelu_tanh")
-        self.per_layer_projection = Linear(scope, {(scope / "per_layer_projection").name: ()})
+        self.per_layer_input_gate = ReplicatedLinear(scope, "per_layer_input_gate", "gelu_tanh")
+        self.per_layer_projection = ReplicatedLinear(scope, "per_layer_projection")
         self.post_per_layer_input_norm = _norm(config, scope / "post_per_layer_input_norm")
 
     def __call__(self, hidden: Tensor, per_layer_input: Tensor, adapters: AdapterPlan | None) -> None:
@@ -165,7 +165,7 @@ class Gemma4PerLayerEmbeddings:
         self.embed_tokens_per_layer = Embedding(model / "embed_tokens_per_layer", total)
         if (rows := self.embed_tokens_per_layer.num_embeddings) < vocab_size:
             raise CannotLoad(f"embed_tokens_per_layer has only {rows} of the vocabulary's {vocab_size} tokens")
-        self.per_layer_model_projection = Linear(model, {(model / "per_layer_model_projection").name: ()})
+        self.per_layer_model_projection = ReplicatedLinear(model, "per_layer_model_projection")
         self.per_layer_projection_norm = RmsNorm(model / "per_layer_projection_norm", self.size, config.rms_norm_eps)
 
     def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:

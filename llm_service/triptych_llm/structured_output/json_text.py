@@ -1,5 +1,6 @@
-"""JSON that a request carries as text."""
+"""JSON that a request or an answer carries as text."""
 
+import json
 from typing import Any
 
 from pydantic_core import from_json
@@ -29,6 +30,10 @@ class JsonNesting:
             self.in_string = True
         elif char in "{}":
             self.depth += 1 if char == "{" else -1
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def read_object(text: str) -> dict[str, Any] | None:

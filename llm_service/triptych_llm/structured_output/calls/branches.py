@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych_llm.structured_output.calls.parameter_types import ANY_TYPE, Types, allowed_types, literal_lists
-from triptych_llm.structured_output.calls.stream import as_json
+from triptych_llm.structured_output.json_text import as_json
 from triptych_llm.structured_output.lark import ON_ONE_LINE, error_of, json_rule, matching
 from triptych_llm.structured_output.schema import patterns
 from triptych_llm.structured_output.schema.node import Json

@@ -12,8 +12,8 @@ from triptych_llm.structured_output.calls.arguments_writer import NOTHING, Argum
 from triptych_llm.structured_output.calls.base import SAMPLE_ID, CallFormat
 from triptych_llm.structured_output.calls.branches import Branch, Schemas, json_rule_of
 from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
-from triptych_llm.structured_output.calls.stream import CallStream, Reading, as_json
-from triptych_llm.structured_output.json_text import MAX_DEPTH, read_object
+from triptych_llm.structured_output.calls.stream import CallStream, Reading
+from triptych_llm.structured_output.json_text import MAX_DEPTH, as_json, read_object
 from triptych_llm.structured_output.lark import Tags
 from triptych_llm.structured_output.schema.node import Json
 

@@ -13,8 +13,8 @@ from triptych_llm.structured_output.calls.arguments_writer import ArgumentsWrite
 from triptych_llm.structured_output.calls.base import SAMPLE_ID, CallFormat
 from triptych_llm.structured_output.calls.branches import Branch, Schemas, json_rule_of
 from triptych_llm.structured_output.calls.parameter_types import ANY_TYPE, ParameterTypes, Types, type_of
-from triptych_llm.structured_output.calls.stream import CallStream, Reading, as_json
-from triptych_llm.structured_output.json_text import JsonNesting, read_object
+from triptych_llm.structured_output.calls.stream import CallStream, Reading
+from triptych_llm.structured_output.json_text import JsonNesting, as_json, read_object
 from triptych_llm.structured_output.lark import Tags, text_without
 from triptych_llm.structured_output.schema.node import Json
 

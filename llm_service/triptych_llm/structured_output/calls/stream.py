@@ -1,10 +1,10 @@
 """An answer that is being read, and the calls that were found in it."""
 
-import json
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple, TypeVar
 
 from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
+from triptych_llm.structured_output.json_text import as_json
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]  # It pauses whenever it needs a character that has not come yet.
@@ -107,7 +107,3 @@ class CallStream:
         deltas = [delta._replace(arguments="".join(parts)) for delta, parts in self._pieces]
         self._pieces.clear()
         return deltas
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
