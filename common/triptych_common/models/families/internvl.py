@@ -8,7 +8,7 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import Arguments, IoArguments, over_ceiling
 from triptych_common.models.families.base import Expansion
-from triptych_common.models.families.general_video import GeneralVideoProcessor, VideoArguments
+from triptych_common.models.families.general import GeneralVideoProcessor, VideoArguments
 
 
 class ImageArguments(Arguments):

@@ -8,8 +8,7 @@ from typing import Self
 
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
-from triptych_common.models.families.general import bounded
-from triptych_common.models.families.general_video import GeneralVideoProcessor
+from triptych_common.models.families.general import GeneralVideoProcessor, bounded
 
 
 class OnevisionProcessor(GeneralVideoProcessor):

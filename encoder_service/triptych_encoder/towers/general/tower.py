@@ -14,7 +14,7 @@ from torch import Tensor
 
 from triptych_common.media import SAMPLE_RATE, Detail, Modality, Size
 from triptych_common.models.families import family_of
-from triptych_common.models.families.pretrained import load_pretrained
+from triptych_common.models.families.general.pretrained import load_pretrained
 from triptych_encoder.towers.base import Source, Tower
 from triptych_encoder.towers.blocks import split_by_tile
 from triptych_encoder.towers.general.blocks import Blocks

@@ -8,7 +8,7 @@ from triptych_common.errors import StartupError
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.base import MediaProcessor, processor_settings
-from triptych_common.models.families.pretrained import load_pretrained
+from triptych_common.models.families.general.pretrained import load_pretrained
 
 LOW_SIDE = 512  # For `detail: "low"`, in pixels.
 

@@ -7,7 +7,7 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import IoArguments
 from triptych_common.models.families.frames import FrameArguments, FrameSampling
-from triptych_common.models.families.general import GeneralProcessor
+from triptych_common.models.families.general.images import GeneralProcessor
 
 _MAX_FRAMES = 32
 _LOW_FRAMES = 8
