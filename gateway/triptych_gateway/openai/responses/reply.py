@@ -121,13 +121,8 @@ class ResponsesReply:
         answered = self._thinking.answer_logprobs(delta)
         self._logprobs = [*answered] if len(answered) < len(delta.logprobs) else [*self._logprobs, *answered]
         is_first_text = delta.text and not any(item["type"] == "message" for item in self._output)
-        while (
-            is_first_text
-            and delta.text[0] != "\n"
-            and self._logprobs
-            and not self._logprobs[0].chosen.text.strip(b"\n")
-        ):
-            del self._logprobs[0]
+        if is_first_text and not delta.text.startswith("\n"):
+            self._logprobs = [*itertools.dropwhile(lambda each: not each.chosen.text.strip(b"\n"), self._logprobs)]
 
     def _end(self, finished: pb.Finished) -> Iterator[Json]:
         """Closes the last item, and yields the events that end the response."""
