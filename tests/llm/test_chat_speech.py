@@ -17,10 +17,12 @@ from support.recordings import sound, wav
 from support.stack import TowerGate, record_logits, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import errors
-from triptych_common.media import SAMPLE_RATE, Description, Size
+from triptych_common.media import SAMPLE_RATE, Description, Detail, Modality, Size
 from triptych_common.models.hub import open_checkpoint
 from triptych_encoder.towers.general import GeneralTower
 from triptych_gateway.upstream.meter import Meter
+from triptych_llm.inputs.conversation import Conversation, Turn
+from triptych_llm.request import MediaPart
 from triptych_llm.serving.speech import window_length
 from triptych_llm.serving.speech.windows import Timeline
 from triptych_llm.worker import worker
@@ -307,6 +309,14 @@ async def test_qwen3_asr_as_its_makers_release_it(tiny, tmp_path, brief, monkeyp
         follow_up.messages.add(role=llm_pb2.ROLE_ASSISTANT).content.add(text="Hello")
         error = await refusal(llm.generate(follow_up))
     assert error.param == "messages" and "earlier answers" in error.message
+
+
+def test_text_that_joins_the_system_message_leaves_no_empty_turn():
+    """A template that writes each turn would show one."""
+    clip, begun = MediaPart(Modality.AUDIO, b"", Detail.AUTO, "clip"), Turn("assistant", ["language English"])
+    moved = Conversation([Turn("system", ["Anna"]), Turn("user", [clip, "Bo"]), begun]).with_text_as_system()
+    assert moved.turns == [Turn("system", ["Anna\nBo"]), Turn("user", [clip]), begun]
+    assert Conversation([Turn("user", [clip])]).with_text_as_system().turns == [Turn("user", [clip])]
 
 
 def test_voxtrals_second_copy_of_its_weights_is_not_downloaded(tiny, tmp_path, monkeypatch):

@@ -127,8 +127,10 @@ class Conversation:
                 turns.append(turn)
                 continue
             lines += (part for part in turn.parts if isinstance(part, str) and part)
-            turns.append(Turn("user", [part for part in turn.parts if isinstance(part, MediaPart)]))
-        return dataclasses.replace(self, turns=[Turn("system", ["\n".join(lines)]), *turns])
+            if turn.role == "user" or turn.has_media:
+                turns.append(Turn("user", [part for part in turn.parts if isinstance(part, MediaPart)]))
+        system = [Turn("system", ["\n".join(lines)])] if lines else []
+        return dataclasses.replace(self, turns=system + turns)
 
     def in_words(self, form: CallFormat, has_system: bool) -> "Conversation":
         """The same with the tools, calls and results as the text of ordinary turns."""
