@@ -63,12 +63,13 @@ def check_decoder(folder, kernels, tokens, expected, media=(), layout=None):
     tokens = [0] * layout.cross_len + tokens
     n = len(tokens)
     tables = range(199, 99, -1), range(100)
+    slack = 5 if kernels.dtype == torch.float32 else 10  # transformers' own float16 is up to 6 tolerances off here.
     done = 0, 0
     for ends in ((n - 10, 3), (n - 9, n - 2), (n - 1, n - 1), (n, n)):
         spans = zip(done, ends, tables, strict=True)
         chunks = [chunk(a, tokens[a:b], blocks, b > layout.cross_len, layout, media) for a, b, blocks in spans]
         due = [end - 1 - layout.cross_len for end in ends if end > layout.cross_len]
-        assert_close(runner.execute(chunks), expected[due], kernels.dtype, slack=5)
+        assert_close(runner.execute(chunks), expected[due], kernels.dtype, slack)
         done = ends
 
 
