@@ -18,7 +18,7 @@ from triptych_llm.layers.parallel import TensorParallel
 from triptych_llm.layers.scope import Scope
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
-from triptych_llm.worker.protocol import SequenceChunk
+from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
 
 TOKENS = list(range(30, 70))
 
@@ -40,8 +40,9 @@ def cache_spec(folder):
 
 
 def chunk(start, token_ids, block_table, needs_logits=True, layout=None, media=(), adapter=0):
-    """The model runner's input for one sequence."""
-    own = SequenceChunk(0, start, token_ids, block_table, needs_logits, adapter=adapter)
+    """The model runner's input for one sequence. Any recurrent state is in the slot with its first block's number."""
+    slots = StateSlots(block_table[0] if start else NO_STATE, block_table[0])
+    own = SequenceChunk(0, start, token_ids, block_table, needs_logits, adapter=adapter, state_slots=slots)
     return ChunkInput(own, layout or Layout(), media)
 
 

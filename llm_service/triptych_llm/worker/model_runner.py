@@ -20,7 +20,7 @@ from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs, Work
 from triptych_llm.worker.kv_cache import KvCacheMemory
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.plans import KindBatches, plan_kinds
-from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
+from triptych_llm.worker.protocol import SequenceChunk
 
 
 class MediaEmbeddings(NamedTuple):
@@ -42,12 +42,6 @@ class ChunkInput(NamedTuple):
         """The indices of its real tokens, counted from the sequence's first."""
         cross_len = self.layout.cross_len
         return range(max(0, self.chunk.start - cross_len), self.chunk.end - cross_len)
-
-    @property
-    def state_slots(self) -> StateSlots:
-        """Where no scheduler gives any, the state is in the slot that has the number of the first block."""
-        chunk = self.chunk
-        return chunk.state_slots or StateSlots(chunk.block_table[0] if chunk.start else NO_STATE, chunk.block_table[0])
 
     def own_media(self) -> Iterator[MediaEmbeddings]:
         """The embeddings that stand within the chunk."""
@@ -179,7 +173,7 @@ class ModelRunner:
         if not self._recurrent_kinds:
             return {}
         query_starts = np.cumsum([0, *(len(each.tokens) for each in inputs)], dtype=np.int32)
-        read_slots, write_slots = np.array([each.state_slots for each in inputs], np.int32).T.copy()
+        read_slots, write_slots = np.array([each.chunk.state_slots for each in inputs], np.int32).T.copy()
         return dict.fromkeys(self._recurrent_kinds, StateBatch(query_starts, read_slots, write_slots))
 
     def _media_tokens(self, inputs: Sequence[ChunkInput]) -> MediaTokens | None:
