@@ -313,7 +313,7 @@ async def test_qwen3_asr_as_its_makers_release_it(tiny, tmp_path, brief, monkeyp
 
 def test_text_that_joins_the_system_message_leaves_no_empty_turn():
     """A template that writes each turn would show one."""
-    clip, begun = MediaPart(Modality.AUDIO, b"", Detail.AUTO, "clip"), Turn("assistant", ["language English"])
+    clip, begun = MediaPart(Modality.AUDIO, b"", Detail.HIGH, "clip"), Turn("assistant", ["language English"])
     moved = Conversation([Turn("system", ["Anna"]), Turn("user", [clip, "Bo"]), begun]).with_text_as_system()
     assert moved.turns == [Turn("system", ["Anna\nBo"]), Turn("user", [clip]), begun]
     assert Conversation([Turn("user", [clip])]).with_text_as_system().turns == [Turn("user", [clip])]
