@@ -214,7 +214,7 @@ def _take_over(hf_tokenizer: Any, processor: MediaProcessor | None, markers: fro
     if not processor:
         return Tokenizer(hf_tokenizer.backend_tokenizer, markers=markers)
     controls = hf_tokenizer.get_added_vocab() if processor.transcribes else processor.placeholders.values()
-    return Tokenizer(hf_tokenizer.backend_tokenizer, controls, markers)
+    return Tokenizer(hf_tokenizer.backend_tokenizer, controls, markers.union(processor.answer_markers))
 
 
 def _as_set(ids: int | list[int] | None) -> frozenset[int]:

@@ -207,7 +207,9 @@ async def test_bad_requests_and_a_prompt_that_stays_text(tiny, brief):
             error = await refusal(call)
             assert (type(error), error.param) == (kind, param), error.message
         plain, prompted = [(await llm.transcribe(clip, prompt=each)).finished.usage for each in ("", typed)]
+        in_chat = (await llm.count(request("<asr_text>"))).token_ids
     assert prompted.prompt_tokens - plain.prompt_tokens > len(typed) - 6
+    assert oracle.processor(folder).tokenizer.convert_tokens_to_ids("<asr_text>") not in in_chat
 
 
 @pytest.mark.slow

@@ -47,6 +47,7 @@ class MediaProcessor(ABC):
     transcribes = False  # Whether the model answers only Transcribe, and not Generate.
     chat_template = ""  # For a checkpoint that has none.
     may_omit_text = False  # Whether the chat template may write only the system message and the media.
+    answer_markers: tuple[str, ...] = ()  # Tokens that divide an answer. Typed by a user, they are text.
     adds_special_tokens = False  # Whether a chat gets the tokenizer's first token, where the template writes none.
     image_kwargs: Mapping[str, Any] = {}  # With which the general tower calls transformers' image processor.
     background: Color = b""  # Behind transparent pixels. If empty, the encoder chooses for each image.

@@ -13,6 +13,7 @@ class Qwen3AsrProcessor(AudioProcessor):
 
     placeholder = "<|audio_pad|>"
     may_omit_text = True
+    answer_markers = ("<asr_text>",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -1,7 +1,6 @@
 """How each family of chat models is asked for a transcript, as its makers ask, and how it answers."""
 
 import pkgutil
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import ClassVar
@@ -60,8 +59,7 @@ class Qwen3AsrFormat(TranscriptionFormat):
         after = "<|audio_end|><|im_end|>\n<|im_start|>assistant\n"
         if code := request.language:
             after += f"language {'Filipino' if code == 'tl' else language_name(code).title()}{self.lead_end}"
-        pieces = re.split("(?<=<)(?=asr_text>)", before)  # That token is no control, so escaping does not cover it.
-        return [token for piece in pieces for token in self._tokenizer.encode(piece)], self._tokenizer.encode(after)
+        return self._tokenizer.encode(before), self._tokenizer.encode(after)
 
     def language_in(self, lead: str) -> str:
         """Where nobody speaks, the model says `language None`."""
