@@ -1,5 +1,7 @@
 """Mixtures of experts: a router chooses a few of many gated MLPs for each token."""
 
+from functools import partial
+
 from torch import Tensor
 
 from triptych_kernels import CannotLoad
@@ -43,8 +45,4 @@ class Experts:
 
         With a `residual`, it adds its output to that, in place, and returns it.
         """
-        routing = Routing(expert_ids, weights)
-        if self._parallel.size == 1:
-            return self._bank(x, routing, residual)
-        total = self._parallel.all_reduce(self._bank(x, routing))
-        return total if residual is None else residual.add_(total)
+        return self._parallel.summed(partial(self._bank, x, Routing(expert_ids, weights)), residual)

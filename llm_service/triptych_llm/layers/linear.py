@@ -1,5 +1,7 @@
 """Linear layers: how they are loaded, divided among ranks and adapted."""
 
+from functools import partial
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -58,10 +60,7 @@ class RowParallelLinear(Linear):
         super().__init__(scope, parts, with_bias=scope.parallel.rank == 0)
 
     def __call__(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
-        if self._parallel.size == 1:
-            return super().__call__(x, adapters, residual)
-        total = self._parallel.all_reduce(super().__call__(x, adapters))
-        return total if residual is None else residual.add_(total)
+        return self._parallel.summed(partial(super().__call__, x, adapters), residual)
 
 
 class ParallelLmHead:

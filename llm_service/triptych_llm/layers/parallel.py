@@ -19,6 +19,16 @@ class TensorParallel:
     all_reduce: Callable[[Tensor], Tensor] = lambda tensor: tensor  # The sum over all ranks. It may work in place.
     all_gather: Callable[[Tensor], Tensor] = lambda tensor: tensor  # All ranks' equal matrices, side by side.
 
+    def summed(self, own_share: Callable[[Tensor | None], Tensor], residual: Tensor | None) -> Tensor:
+        """The sum of all ranks' shares. With a `residual`, it adds that in place, and returns the residual.
+
+        `own_share` takes what to add to. Only a lone rank gives it the residual, which the others would count again.
+        """
+        if self.size == 1:
+            return own_share(residual)
+        total = self.all_reduce(own_share(None))
+        return total if residual is None else residual.add_(total)
+
     def largest_share(self, count: int) -> int:
         """The most of `count` features that one rank has."""
         if count % self.size == 0:

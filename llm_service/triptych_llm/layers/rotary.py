@@ -1,6 +1,6 @@
 """Rotary position embeddings, on one axis or three."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,18 @@ class RotaryEmbedding:
         """`positions` is [3, tokens]."""
         angles = positions.T.index_select(1, self._axes) * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._scale)
+
+
+def consecutive_axis(frequency: int, sections: Sequence[int]) -> int:
+    """Time, row and column each take a consecutive section of the frequencies."""
+    time, rows, _ = sections
+    return int(frequency >= time) + int(frequency >= time + rows)
+
+
+def interleaved_axis(frequency: int, sections: Sequence[int]) -> int:
+    """The frequencies cycle through time, row and column. Those left over take time."""
+    axis = frequency % 3
+    return axis if frequency < 3 * sections[axis] else 0
 
 
 class NoRotation:

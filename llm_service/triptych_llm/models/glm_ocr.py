@@ -12,6 +12,7 @@ from triptych_llm.layers.cache_spec import LayerCache
 from triptych_llm.layers.linear import Linear, RowParallelLinear
 from triptych_llm.layers.mlp import gated_activation
 from triptych_llm.layers.norms import RmsNorm
+from triptych_llm.layers.rotary import consecutive_axis
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models.llama import Llama, LlamaAttention
 
@@ -69,5 +70,4 @@ class GlmOcr(Llama):
         return replace(heads, rotary_dim=rotary_dim, interleaved=True)
 
     def rotary_axis(self, frequency: int) -> int:
-        time, rows, _ = self.config.rope_parameters.get("mrope_section", (8, 12, 12))
-        return int(frequency >= time) + int(frequency >= time + rows)
+        return consecutive_axis(frequency, self.config.rope_parameters.get("mrope_section", (8, 12, 12)))

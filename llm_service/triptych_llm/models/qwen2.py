@@ -4,6 +4,7 @@ from typing import Any
 
 from triptych_kernels import Heads
 from triptych_llm.layers.cache_spec import CacheKind, FullAttention, SlidingWindow
+from triptych_llm.layers.rotary import consecutive_axis
 from triptych_llm.models.llama import Llama
 
 
@@ -22,5 +23,4 @@ class Qwen2Vl(Qwen2):
     """Time, row and column each take a consecutive section of the rotary frequencies."""
 
     def rotary_axis(self, frequency: int) -> int:
-        time, rows, _ = self.config.rope_parameters.get("mrope_section", (16, 24, 24))
-        return int(frequency >= time) + int(frequency >= time + rows)
+        return consecutive_axis(frequency, self.config.rope_parameters.get("mrope_section", (16, 24, 24)))

@@ -8,6 +8,7 @@ from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import LayerCache
 from triptych_llm.layers.norms import HeadRmsNorm
+from triptych_llm.layers.rotary import interleaved_axis
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models.llama import LlamaAttention, LlamaDecoderLayer
 from triptych_llm.models.qwen2 import Qwen2
@@ -44,9 +45,7 @@ class Qwen3Vl(Qwen3):
         self.later_layers = self.kernels.fuse(self.layers[depth:], self.hidden_size)
 
     def rotary_axis(self, frequency: int) -> int:
-        """The frequencies cycle through time, row and column. Those left over take time."""
-        axis = frequency % 3
-        return axis if frequency < 3 * self.config.rope_parameters.get("mrope_section", (24, 20, 20))[axis] else 0
+        return interleaved_axis(frequency, self.config.rope_parameters.get("mrope_section", (24, 20, 20)))
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         if not batch.media:

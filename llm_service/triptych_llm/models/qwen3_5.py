@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from triptych_llm.layers.linear import Linear, ReplicatedLinear, RowParallelLine
 from triptych_llm.layers.mlp import GatedMlp
 from triptych_llm.layers.norms import HeadRmsNorm, RmsNorm
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
+from triptych_llm.layers.rotary import interleaved_axis
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models.llama import Llama
 from triptych_llm.models.qwen3_moe import Qwen3MoeSparseMoeBlock
@@ -75,10 +77,7 @@ class Qwen35SparseMoeBlock(Qwen3MoeSparseMoeBlock):
         self.kernels = scope.kernels
 
     def __call__(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
-        if self.parallel.size == 1:
-            return self._own_share(x, adapters, residual)
-        total = self.parallel.all_reduce(self._own_share(x, adapters))
-        return total if residual is None else residual.add_(total)
+        return self.parallel.summed(partial(self._own_share, x, adapters), residual)
 
     def _own_share(self, x: Tensor, adapters: AdapterPlan | None, residual: Tensor | None = None) -> Tensor:
         """The gate goes before `down_proj`, which is linear, so that this can add straight to the residual."""
@@ -145,9 +144,7 @@ class Qwen35(Llama):
         return RmsNorm(module, self.hidden_size, self.config.rms_norm_eps, one_plus=True)
 
     def rotary_axis(self, frequency: int) -> int:
-        """The frequencies cycle through time, row and column. Those left over take time."""
-        axis = frequency % 3
-        return axis if frequency < 3 * self.config.rope_parameters.get("mrope_section", (11, 11, 10))[axis] else 0
+        return interleaved_axis(frequency, self.config.rope_parameters.get("mrope_section", (11, 11, 10)))
 
 
 class Qwen35Moe(Qwen35):
