@@ -28,11 +28,12 @@ class Gemma3Tower(GeneralTower):
 class Gemma4Tower(GeneralTower):
     """A tile is an image, a video's frame or a window of samples. No tile is padded to its budget."""
 
-    def inputs(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Inputs]:
-        if size.modality == Modality.AUDIO:
-            return super().inputs(source, size, numbers)
-        frames = self.processor.frame_indices(source.original, size) if size.frames else [0]
-        return [self._patches(source, size, frames[number]) for number in numbers]
+    def image_inputs(self, picture: Any, **settings: Any) -> Inputs:
+        cells = self.processor.cells(Size(*picture.size))
+        budget = next(budget for budget in BUDGETS if budget >= cells)
+        padded = super().image_inputs(picture, do_resize=False, max_soft_tokens=budget, **settings)
+        num_patches = cells * self.image_processor.pooling_kernel_size**2
+        return {name: padded[name][:, :num_patches] for name in ("pixel_values", "image_position_ids")}
 
     def audio_inputs(self, samples: NDArray[np.float32], **settings: Any) -> Inputs:
         """The feature extractor takes only a batch. Without padding, each of its frames is real."""
@@ -43,10 +44,3 @@ class Gemma4Tower(GeneralTower):
         if modality == Modality.AUDIO:
             return {"pooler_output": output.pooler_output[output.attention_mask]}
         return output
-
-    def _patches(self, source: Source, size: Size, frame: int) -> Inputs:
-        cells = self.processor.cells(size)
-        budget = next(budget for budget in BUDGETS if budget >= cells)
-        padded = self.image_inputs(self.resized(source.picture(frame), size), do_resize=False, max_soft_tokens=budget)
-        num_patches = cells * self.image_processor.pooling_kernel_size**2
-        return {name: padded[name][:, :num_patches] for name in ("pixel_values", "image_position_ids")}

@@ -11,6 +11,17 @@ from triptych_common.errors import InvalidRequest
 from triptych_common.media import Size
 from triptych_common.models.families.arguments import IO_PARAM, PROCESSOR_PARAM, Amount, Arguments, VideoIo
 
+LOW_FRAMES = 8  # For `detail: "low"`, where each frame has one size.
+_SHRINK = 0.9  # From one of a budget's fallbacks to the next.
+
+
+def ever_fewer(frames: int) -> list[int]:
+    """That number of frames, and then those to which a budget may fall back, down to one."""
+    counts = [frames]
+    while counts[-1] > 1:
+        counts.append(int(counts[-1] * _SHRINK))
+    return counts
+
 
 class FrameArguments(Arguments):
     fps: Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)] | None = None

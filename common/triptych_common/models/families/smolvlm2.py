@@ -12,7 +12,7 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import IoArguments, over_ceiling
 from triptych_common.models.families.base import Expansion, processor_settings
-from triptych_common.models.families.frames import FrameArguments, FrameSampling
+from triptych_common.models.families.frames import LOW_FRAMES, FrameArguments, FrameSampling, ever_fewer
 from triptych_common.models.families.idefics3 import (
     WHOLE_IMAGE,
     Edge,
@@ -23,8 +23,6 @@ from triptych_common.models.families.idefics3 import (
 )
 from triptych_common.models.families.number_words import in_words
 
-_LOW_FRAMES = 8
-_SHRINK = 0.9  # From one of a budget's fallbacks to the next.
 _MARGIN_S = 1  # Left out at each end of a long video.
 _RATE_DENOMINATOR = 1001  # Of NTSC's frame rates.
 
@@ -68,13 +66,10 @@ class SmolVlm2Processor(Idefics3Processor):
             return super().sizes(original, detail)
         size = self._sampled(original)
         if detail == Detail.LOW:
-            size = replace(size, frames=min(size.frames, _LOW_FRAMES))
+            size = replace(size, frames=min(size.frames, LOW_FRAMES))
         if self._server:
             self._server._sampling.check_ceiling(original, size.frames, self._sampling.param)
-        sizes = [size]
-        while sizes[-1].frames > 1:
-            sizes.append(replace(size, frames=int(sizes[-1].frames * _SHRINK)))
-        return sizes
+        return [replace(size, frames=count) for count in ever_fewer(size.frames)]
 
     def allows(self, original: Size, size: Size) -> bool:
         if not original.frames:

@@ -6,12 +6,10 @@ from typing import ClassVar
 from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.arguments import IoArguments
-from triptych_common.models.families.frames import FrameArguments, FrameSampling
+from triptych_common.models.families.frames import LOW_FRAMES, FrameArguments, FrameSampling, ever_fewer
 from triptych_common.models.families.general.images import GeneralProcessor
 
 _MAX_FRAMES = 32
-_LOW_FRAMES = 8
-_SHRINK = 0.9  # From one of a budget's fallbacks to the next.
 
 
 class VideoArguments(FrameArguments):
@@ -50,14 +48,12 @@ class GeneralVideoProcessor(GeneralProcessor):
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         if not original.frames:
             return self.image_sizes(original, detail)
-        counts = [self._sampling.count(original)]
+        frames = self._sampling.count(original)
         if self._server:
-            self._server._sampling.check_ceiling(original, counts[0], self._sampling.param)
+            self._server._sampling.check_ceiling(original, frames, self._sampling.param)
         if detail == Detail.LOW:
-            counts = [min(counts[0], _LOW_FRAMES)]
-        while counts[-1] > 1:
-            counts.append(int(counts[-1] * _SHRINK))
-        return [replace(self.tile, frames=count, duration_s=original.duration_s) for count in counts]
+            frames = min(frames, LOW_FRAMES)
+        return [replace(self.tile, frames=count, duration_s=original.duration_s) for count in ever_fewer(frames)]
 
     def allows(self, original: Size, size: Size) -> bool:
         if not original.frames:
