@@ -5,6 +5,7 @@ stays in the L1 cache while a chunk passes over it. That takes no more arithmeti
 the same wherever its chunk starts. So a decode is a chunk of one token, and no split of a prompt changes a bit.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -239,6 +240,7 @@ def _task(
         _remember(plan, projected, history, earliest, tokens, first + key_head * width, width, kept)
 
 
+@functools.cache
 def task_function() -> int:
     """The address of the code that runs a task. The first call compiles it."""
     return int(native(_task, types.int64, from_dtype(PLAN), from_dtype(WEIGHTS), *[FLOAT_POINTER] * 4).address)
