@@ -10,12 +10,10 @@ import transformers
 from support import oracle
 from support.adapters import edit_tensors, oracle_with, read_adapters, write_adapter
 from support.backends import TWIN, assert_close, make_kernels
-from support.decoders import TOKENS, chunk, expected_logits, is_fused, load_decoder, logits_of, on_ranks
+from support.decoders import TOKENS, EmptyWeights, chunk, expected_logits, is_fused, load_decoder, logits_of, on_ranks
 from support.quantized import quantize
 from triptych_common.models.families import FAMILIES
 from triptych_kernels import CannotLoad
-from triptych_kernels.tensors import _Entry
-from triptych_kernels.weights import Weights
 from triptych_llm import models
 from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.parallel import TensorParallel
@@ -146,19 +144,6 @@ RELEASES = {
     "4-31B": (lambda: gemma4(5376, 21504, 60, 6, 32, 16, num_global_key_value_heads=4, **LARGE), 8, 120),
     "4-26B-A4B": (lambda: gemma4(2816, 2112, 6, 6, 16, 8, num_global_key_value_heads=2, **LARGE, **EXPERTS), 4, 12),
 }
-
-
-class EmptyWeights(Weights):
-    """Only the layers' scalars have values."""
-
-    def __init__(self, tensors):
-        super().__init__([])
-        self._entries |= {name: _Entry(None, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
-
-    def part(self, name, index):
-        self.read.add(name)
-        device = "cpu" if name.endswith("layer_scalar") else "meta"
-        return torch.ones(self.shape(name), dtype=torch.bfloat16, device=device)[index]
 
 
 @slow

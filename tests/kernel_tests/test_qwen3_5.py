@@ -10,12 +10,20 @@ import transformers
 from support import oracle
 from support.adapters import oracle_with, read_adapters, write_adapter
 from support.backends import TWIN, assert_close, make_kernels
-from support.decoders import TOKENS, chunk, expected_logits, is_fused, load_decoder, logits_of, on_ranks, with_tensors
+from support.decoders import (
+    TOKENS,
+    EmptyWeights,
+    chunk,
+    expected_logits,
+    is_fused,
+    load_decoder,
+    logits_of,
+    on_ranks,
+    with_tensors,
+)
 from support.quantized import edit_config, quantize
 from triptych_common.models.families import FAMILIES
 from triptych_kernels import CannotLoad, LayerSequence
-from triptych_kernels.tensors import _Entry
-from triptych_kernels.weights import Weights
 from triptych_llm import models
 from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.parallel import TensorParallel
@@ -158,16 +166,6 @@ def test_replayed_steps_follow_each_sequences_state(tiny, backend):
         assert_close(logits, torch.stack([expected[i][done[i]] for i in members]), kernels.dtype, slack=5)
         done = [count + (i in members) for i, count in enumerate(done)]
     assert len(recorded) == 1
-
-
-class EmptyWeights(Weights):
-    def __init__(self, tensors):
-        super().__init__([])
-        self._entries |= {name: _Entry(None, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
-
-    def part(self, name, index):
-        self.read.add(name)
-        return torch.empty(self.shape(name), dtype=torch.bfloat16, device="meta")[index]
 
 
 @slow

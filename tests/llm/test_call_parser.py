@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from support import call_grammars
 from triptych_llm.structured_output.calls import BARE, TAGGED
 from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
 from triptych_llm.structured_output.calls.parser import CallParser
@@ -14,15 +15,7 @@ TOOLS = dict.fromkeys("fg", ParameterTypes())
 
 
 def parsed(form, pieces):
-    parser, text, calls = CallParser(form, TOOLS), "", []
-    for number, piece in enumerate(pieces, 1):
-        more, deltas = parser.add(piece, number == len(pieces))
-        text += more
-        for delta in deltas:
-            assert bool(delta.id) == bool(delta.name) == (delta.index == len(calls))
-            calls += [[delta.name, ""]] * bool(delta.id)
-            calls[delta.index][1] += delta.arguments
-    return text, [tuple(call) for call in calls]
+    return call_grammars.parsed(form, pieces, {"f": {}, "g": {}})[:2]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from support import oracle
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import family_of
 from triptych_common.models.quantization import quantization_of
+from triptych_kernels.tensors import _Entry
 from triptych_kernels.weights import Weights
 from triptych_llm import models
 from triptych_llm.layers.parallel import TensorParallel
@@ -37,6 +38,19 @@ def load_decoder(folder, kernels, **scope):
 def cache_spec(folder):
     checkpoint, config, _ = open_folder(folder)
     return models.decoder_class(family_of(checkpoint), config).kv_cache_spec(config)
+
+
+class EmptyWeights(Weights):
+    """Tensors of these shapes on the meta device. Only the layers' scalars have values."""
+
+    def __init__(self, tensors):
+        super().__init__([])
+        self._entries |= {name: _Entry(None, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
+
+    def part(self, name, index):
+        self.read.add(name)
+        device = "cpu" if name.endswith("layer_scalar") else "meta"
+        return torch.ones(self.shape(name), dtype=torch.bfloat16, device=device)[index]
 
 
 def chunk(start, token_ids, block_table, needs_logits=True, layout=None, media=(), adapter=0):
