@@ -9,6 +9,7 @@ from triptych_llm.engine.stop_checker import FinishReason, StopChecker, StopReas
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.scheduler.encoder_inputs import EncoderInput
 from triptych_llm.scheduler.sequence import Sequence
+from triptych_llm.speculation.drafter import Drafter
 from triptych_llm.telemetry.request_stats import SequenceTimes
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.protocol import Logprob, SampledToken, ScoredToken
@@ -55,6 +56,7 @@ class SequenceState(Sequence):
         self.times = SequenceTimes()
         self.prompt_scores: dict[int, ScoredToken] = {}  # By token index.
         self.reasoning: ReasoningParser | None = None  # If the output may think. Stop strings see only its answer.
+        self.drafter: Drafter | None = None
         self._detokenizer = detokenizer
         self._stop_checker = stop_checker
 
@@ -70,6 +72,10 @@ class SequenceState(Sequence):
         other._detokenizer = copy.copy(self._detokenizer)
         other._stop_checker = copy.copy(self._stop_checker)
         self.forks.append(other)
+
+    def draft_with(self, drafter: Drafter) -> None:
+        """Lets it speculate. Each of `with_forks` needs a drafter of its own, once all forks have been added."""
+        self.drafter = drafter
 
     @property
     def with_forks(self) -> list["SequenceState"]:
