@@ -8,11 +8,9 @@ A model that does not fit keeps its widths and loses layers. It exits with 1 if 
 """
 
 import argparse
-import functools
 import gc
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,73 +18,23 @@ from triptych_cli.process import configure_process
 
 configure_process("bench", "warning")  # As a service does, before torch is imported.
 
-import numba  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from limits import MemoryProbe, seconds  # noqa: E402
 from random_decoder import RandomDecoder  # noqa: E402
 from shapes import DECODERS  # noqa: E402
 
-from triptych_kernels import PAGE, Kernels, select_kernels  # noqa: E402
-from triptych_kernels.cpu.memory import Arena  # noqa: E402
-from triptych_kernels.cpu.simd import LANES, lane_sum, load, pointer, splat  # noqa: E402
+from triptych_kernels import PAGE, select_kernels  # noqa: E402
 from triptych_llm.worker.model_runner import ChunkInput, ModelRunner  # noqa: E402
 from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs  # noqa: E402
 
 GOAL = 0.7
-PROBE_BYTES = 1 << 30
-STREAMS = (1, 2, 3, 4, 6)  # That each thread reads side by side. Which is fastest depends on the processor.
-STAGGER_FLOATS = 5 * LANES  # So that the streams do not fall into the same sets of the cache.
 MEMORY_SHARE = 0.8  # Of what is free, for the weights.
 CONTEXT_TOKENS = 128
 PROMPT_TOKENS = 512
 BATCH = 16
 ROUNDS = 5
 DECODES_PER_ROUND = 8
-
-
-@functools.cache
-def stream_reader(streams: int) -> Callable[[Any, int], float]:
-    """Compiles a sum of an array, of which each thread reads so many parts side by side."""
-
-    @numba.njit(parallel=True)
-    def read(data: Any, threads: int) -> float:
-        length = len(data) // (threads * streams * LANES) * LANES - STAGGER_FLOATS
-        total = 0.0
-        for thread in numba.prange(threads):
-            sums = splat(0.0)
-            for i in range(0, length, LANES):
-                line = load(pointer(data), thread * streams * length + i)
-                for stream in range(1, streams):
-                    line = line + load(pointer(data), (thread * streams + stream) * length + i)
-                sums = sums + line
-            total += lane_sum(sums)
-        return total
-
-    return read
-
-
-def seconds(work: Callable[[], object]) -> float:
-    """`work` must wait for the device."""
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
-class MemoryProbe:
-    """Reads a buffer far larger than any cache, in several ways. On a CPU it lies in huge pages, as the weights do."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        self._readers: list[Callable[[], object]] = []
-        if kernels.device.type == "cpu":
-            data = Arena().empty((PROBE_BYTES // 4,), torch.float32).uniform_()
-            self._readers += [functools.partial(stream_reader(n), data.numpy(), kernels.threads) for n in STREAMS]
-        else:
-            data = torch.ones(PROBE_BYTES // 4, device=kernels.device)
-        self._readers.append(lambda: data.sum().item())
-        self.bytes_per_s = 0.0
-
-    def measure(self) -> None:
-        self.bytes_per_s = max(self.bytes_per_s, *(PROBE_BYTES / seconds(read) for read in self._readers))
 
 
 def free_bytes(device: torch.device) -> int:
