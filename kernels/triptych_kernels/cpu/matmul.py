@@ -198,7 +198,7 @@ def _sum(
     A lone tile prefetches just ahead of itself. Of several, each prefetches its share of the next strips.
     """
     tiles = ceil_div(rows, TILE_ROWS)
-    if tiles >= _WIDENING_TILES:
+    if tiles >= _WIDENING_TILES and not IS_ZEN:
         _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last)
         return
     pace = ceil_div(STRIP, tiles)

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from triptych_kernels.cpu.simd import FLOATS, I32, I64, LANES, emit_load, emit_store
 from triptych_kernels.cpu.target import STRIP, TILE_ROWS, TILE_VECTORS
-from triptych_kernels.cpu.tile import Tile, by_shape, prefetch, step
+from triptych_kernels.cpu.tile import Tile, by_shape, from_memory, prefetch, step
 
 SPAN = 2 * STRIP
 ROW_STRIPS = 4
@@ -35,7 +35,9 @@ def read_line(builder: Any, address: Any, element: Any) -> list[Any]:
     if element == _BFLOAT16:  # Word i holds output i in its low half, and output i + STRIP / 2 in its high half.
         words = ir.VectorType(I32, STRIP // 2)
         pairs = emit_load(builder, address, words)
-        low, high = builder.shl(pairs, words([16] * words.count)), builder.and_(pairs, words([-65536] * words.count))
+        low = builder.shl(pairs, words([16] * words.count))
+        # A mask that LLVM could see would become a blend, which on Zen costs the tile a fifth of its speed.
+        high = builder.and_(pairs, from_memory(builder, "high_halves", words([-65536] * words.count)))
         orders = (ir.VectorType(I32, LANES)(list(range(first, first + LANES))) for first in range(0, STRIP, LANES))
         return [builder.bitcast(builder.shuffle_vector(low, high, order), FLOATS) for order in orders]
     parts = [step(builder, address, vector, LANES) for vector in range(_STRIP_VECTORS)]
