@@ -44,7 +44,7 @@ def load_model(
 
     load = load_lead_runner or partial(load_runner, settings, checkpoint)
     try:
-        core = _build_engine(settings, load(adapters, encoder_gpu_bytes))
+        core = _build_engine(settings, checkpoint, load(adapters, encoder_gpu_bytes))
     except CannotLoad as error:
         raise StartupError(str(error)) from None
     decoder = core.worker.runner.decoder
@@ -75,7 +75,7 @@ def _served_model(
     return ServedModel(text.tokenizer, processor, limits, task, settings.seed)
 
 
-def _build_engine(settings: LlmSettings, runner: ModelRunner) -> EngineCore:
+def _build_engine(settings: LlmSettings, checkpoint: Checkpoint, runner: ModelRunner) -> EngineCore:
     on_cpu = runner.decoder.kernels.device.type == "cpu"
     max_tokens, max_seqs = step_limits(settings, on_cpu)
     plain_context = CPU_PLAIN_CONTEXT if on_cpu else math.inf
@@ -85,9 +85,16 @@ def _build_engine(settings: LlmSettings, runner: ModelRunner) -> EngineCore:
         settings.enable_prefix_caching,
         plain_context,
         max_adapters=settings.max_loras or math.inf,
+        max_lookahead=settings.encoder_lookahead_memory // _embedding_bytes(checkpoint, runner.decoder),
     )
     run_smallest_step(runner)  # It compiles the kernels.
     return EngineCore(Scheduler(scheduling), Worker(runner, scheduling.cache.tables))
+
+
+def _embedding_bytes(checkpoint: Checkpoint, decoder: Decoder) -> int:
+    """Of one embedding with its deepstack features, in float32, which is the widest type that an encoder sends."""
+    deepstack = checkpoint.config.get("vision_config", {}).get("deepstack_visual_indexes") or ()
+    return 4 * decoder.hidden_size * (1 + len(deepstack))
 
 
 def _prompt_limits(

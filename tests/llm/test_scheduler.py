@@ -38,7 +38,8 @@ def random_run(seed, is_plain):
     blocks, *limits = rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75
     caches = {} if is_plain else random_caches(rng)
     blocks += Harness(1, *limits, **caches).scheduler.config.cache.blocks_for(76, max(11, limits[1])) - 19
-    harness = Harness(blocks, *limits, **caches, plain_context=20, max_adapters=rng.randint(1, 3))
+    config = {"plain_context": 20, "max_adapters": rng.randint(1, 3), "max_lookahead": (0, 12, 25, 99, 99)[seed % 5]}
+    harness = Harness(blocks, *limits, **caches, **config)
     if not is_plain:
         fail_some_batches(harness, rng)
     crosses = is_plain and seed % 3 == 0
@@ -81,6 +82,7 @@ def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds, is_plain):
             seen["cut short"] += len(client.got) < len(client.solo)
         assert harness.pool.num_free == harness.pool.total
         assert not (harness.engine.sequences or harness.engine.worker._sequences or harness.scheduler._by_request)
+        seen["asked ahead"] += harness.scheduler.num_asked_ahead
         seen["preemptions"] += harness.scheduler.num_preemptions
         seen["hits within a block"] += is_plain or harness.runner.num_copies
     assert min(seen.values()) > len(seeds) / 4, seen  # The runs did reach each case.

@@ -15,9 +15,9 @@ from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
 from triptych_llm.layers.cache_size import CacheSize, TableShape
 from triptych_llm.request import SamplingParams, Stopping
-from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderInput
+from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderInput, EncoderRequest
 from triptych_llm.scheduler.holders import FREED
-from triptych_llm.scheduler.scheduler import EncoderRequest, Scheduler, SchedulerConfig
+from triptych_llm.scheduler.scheduler import Scheduler, SchedulerConfig
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.protocol import NO_STATE
 from triptych_llm.worker.sampler import SamplerConfig
@@ -226,6 +226,8 @@ class Client:
 
 
 class CheckedScheduler(Scheduler):
+    num_asked_ahead = 0
+
     def schedule(self):
         scheduled = super().schedule()
         assert len(scheduled.chunks) <= self.config.max_seqs
@@ -240,6 +242,14 @@ class CheckedScheduler(Scheduler):
         assert decoding <= {chunk.sequence_id for chunk in scheduled.chunks}
         self.last_step = {chunk.sequence_id: len(chunk.token_ids) for chunk in scheduled.chunks}
         return scheduled
+
+    def take_encoder_requests(self):
+        requests = super().take_encoder_requests()
+        unstarted = {each.id for each in self.waiting if not each.num_preemptions}
+        if any(request.sequence_id in unstarted for request in requests):
+            self.num_asked_ahead += 1
+            assert sum(each.encoder_inputs.num_held for each in self.waiting) <= self.config.max_lookahead
+        return requests
 
 
 class Harness:
@@ -274,6 +284,7 @@ class Harness:
     def step(self):
         had_work = self.engine.step(self._route)
         self.check_blocks()
+        self.check_embeddings()
         return had_work
 
     def check_blocks(self):
@@ -286,6 +297,16 @@ class Harness:
             slots = [slot for each in running for slot in set(each.state_slots) if slot != NO_STATE]
             _check_pool(cache._states.pool, slots, self.runner.states)
         assert not any(each.block_tables or each.state_slots for each in self.scheduler.waiting)
+
+    def check_embeddings(self):
+        """What each sequence says that it holds is what the worker has and the encoder owes. None came twice."""
+        for sequence in self.engine.sequences.values():
+            media = self.engine.worker._sequences[sequence.id].media
+            present = [index for token_indices, _ in media for index in token_indices]
+            owed = sum(end - start for _, start, end in self.clients[sequence].owed)
+            inputs = sequence.encoder_inputs
+            assert (inputs.num_awaited, inputs.num_held) == (owed, owed + len(present))
+            assert len(set(present)) == len(present)
 
     def run_until_idle(self, delivering=True):
         for _ in range(10_000):

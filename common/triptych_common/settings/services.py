@@ -196,6 +196,9 @@ class LlmSettings(ModelSettings, CallerSettings):
         None, media_limits, "JSON", 'Most items in a request, such as {"image": 4}. Default: only tokens limit them.'
     )
     max_mm_tokens: int | None = setting(None, token_count, "N", "Ceiling on a request's encoder tokens.")
+    encoder_lookahead_memory: int = setting(
+        256 * MIB, byte_size, "SIZE", "Memory for the embeddings of requests that have not started. 0 asks for none."
+    )
     min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
     enforce_eager: bool = setting(False, bool, "", "Do not use CUDA graphs. No effect on a CPU.")
     tensor_parallel_size: int = setting(1, whole(1, 1024), "N", "Devices that share each layer of the decoder.")

@@ -14,8 +14,7 @@ from triptych_llm.encoder.session import MediaSession
 from triptych_llm.engine.core import EngineCore, EngineOutputs
 from triptych_llm.engine.core_sharing import CoreSharing
 from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
-from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
-from triptych_llm.scheduler.scheduler import EncoderRequest
+from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderRequest
 from triptych_llm.telemetry.request_stats import RequestStats
 
 _MOST_TOKENS_AT_ONCE = 1024  # With their log probabilities, they stay within gRPC's default message limit.

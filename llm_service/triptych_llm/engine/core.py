@@ -7,7 +7,8 @@ from torch import Tensor
 
 from triptych_common.errors import RequestError
 from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
-from triptych_llm.scheduler.scheduler import EncoderRequest, Scheduler
+from triptych_llm.scheduler.encoder_inputs import EncoderRequest
+from triptych_llm.scheduler.scheduler import Scheduler
 from triptych_llm.worker.model_runner import MediaEmbeddings
 from triptych_llm.worker.protocol import SchedulerOutput, WorkerOutput
 from triptych_llm.worker.worker import Worker
@@ -63,12 +64,13 @@ class EngineCore:
             self.worker.add_embeddings(each.id, MediaEmbeddings(token_indices, embeddings))
 
     def _note_admissions(self, scheduled: SchedulerOutput, now: float) -> EngineOutputs:
-        """Stamps the sequences that have just left the queue, and gives their requests to the encoder."""
+        """Stamps the sequences that have just left the queue, and gives the requests for the encoder."""
         requests = self.scheduler.take_encoder_requests()
         for chunk in scheduled.chunks:
             self.sequences[chunk.sequence_id].times.admit(now)
         for request in requests:
-            self.sequences[request.sequence_id].times.admit(now)
+            if (sequence := self.sequences[request.sequence_id]).block_tables:  # Any other asks ahead.
+                sequence.times.admit(now)
         return [(self.sequences[request.sequence_id], request) for request in requests]
 
     def _update(

@@ -1,6 +1,7 @@
 """Which of a prompt's media embeddings have been requested from the encoder, and which have arrived."""
 
 import bisect
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,13 @@ class EmbeddingRange(NamedTuple):
     end: int
 
 
+class EncoderRequest(NamedTuple):
+    """Embeddings that a sequence needs, and that nobody has asked for yet."""
+
+    sequence_id: int
+    ranges: list[EmbeddingRange]
+
+
 class EncoderInputTracker:
     """The state of one sequence's embeddings: each is unrequested, awaited or present."""
 
@@ -43,6 +51,7 @@ class EncoderInputTracker:
         self._unrequested = self._is_media.copy()
         self._absent = self._is_media.copy()
         self.num_awaited = 0
+        self.num_held = 0  # Awaited or present.
         self.has_any = False
 
     def items_within(self, start: int, end: int) -> Sequence[EncoderInput]:
@@ -59,23 +68,40 @@ class EncoderInputTracker:
         index = self._absent.find(1, start)
         return None if index < 0 else index
 
-    def request(self, start: int) -> list[EmbeddingRange]:
-        """The unrequested embeddings from the token index `start` on. They now count as awaited."""
+    def has_unrequested(self, start: int) -> bool:
+        """Whether there is one from the token index `start` on."""
+        return self._unrequested.find(1, start) >= 0
+
+    def awaits_before(self, end: int) -> bool:
+        """Whether an embedding before the token index `end` is on its way."""
+        return self.num_awaited > 0 and self._absent[:end] != self._unrequested[:end]
+
+    def request(self, start: int, most: float = math.inf) -> list[EmbeddingRange]:
+        """The unrequested embeddings from the token index `start` on. They now count as awaited.
+
+        It stops before the item with which they would be more than `most`.
+        """
         ranges = []
         for number, item in enumerate(self.items):
-            # Every request runs to the item's end, so what is left is one range.
-            later = item.embeddings_within(start, len(self._is_media))
-            wanted = [each for each in later if self._unrequested[item.token_indices[each]]]
-            for each in wanted:
-                self._unrequested[item.token_indices[each]] = 0
-            if wanted:
-                self.num_awaited += len(wanted)
-                ranges.append(EmbeddingRange(number, wanted[0], wanted[-1] + 1))
+            first = max(start, item.token_indices[0])
+            end = item.token_indices[-1] + 1
+            if not (count := self._unrequested.count(1, first, end)):
+                continue
+            if count > most:
+                break
+            most -= count
+            self._unrequested[first:end] = bytes(end - first)
+            self.num_awaited += count
+            self.num_held += count
+            # Every request runs to the item's end, so what was left is one range.
+            wanted = item.embeddings_within(first, end)[:count]
+            ranges.append(EmbeddingRange(number, wanted.start, wanted.stop))
         return ranges
 
     def receive(self, token_indices: Iterable[int]) -> None:
         """Marks embeddings as present. Any that were not requested must run on to the end of their item."""
         for index in token_indices:
             self.num_awaited -= not self._unrequested[index]
+            self.num_held += self._unrequested[index]
             self._unrequested[index] = self._absent[index] = 0
         self.has_any = True

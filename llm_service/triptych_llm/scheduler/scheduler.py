@@ -5,11 +5,11 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.scheduler.cache_manager import CacheManager, Claim
-from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
+from triptych_llm.scheduler.encoder_inputs import EncoderRequest
+from triptych_llm.scheduler.lookahead import EncoderLookahead
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.scheduler.step_builder import StepBuilder
 from triptych_llm.worker.protocol import SchedulerOutput
@@ -26,6 +26,7 @@ class SchedulerConfig:
     prefix_caching: bool = True
     plain_context: float = math.inf  # Beyond it, chunks shrink so that a step takes no longer.
     max_adapters: float = math.inf  # Different ones in one step.
+    max_lookahead: float = math.inf  # Embeddings that may be asked for by sequences in the queue.
 
     @property
     def max_batched_tokens(self) -> int:
@@ -35,13 +36,6 @@ class SchedulerConfig:
     def num_places(self) -> int:
         """The most sequences that run at once, however short they are."""
         return min(self.max_seqs, self.cache.max_stateful_sequences) if self.cache.total_states else self.max_seqs
-
-
-class EncoderRequest(NamedTuple):
-    """Embeddings that a sequence needs, and that nobody has asked for yet."""
-
-    sequence_id: int
-    ranges: list[EmbeddingRange]
 
 
 class Scheduler:
@@ -66,6 +60,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Both in order of arrival.
         self.waiting: list[Sequence] = []
         self.num_preemptions = 0
+        self._lookahead = EncoderLookahead(self.cache, config.max_lookahead, config.max_batched_tokens)
         self._encoder_requests: list[EncoderRequest] = []
         self._by_request: dict[Hashable, list[Sequence]] = {}  # Each in order of arrival, which is their rank.
 
@@ -104,9 +99,9 @@ class Scheduler:
         return SchedulerOutput(step.build(), self.cache.pool.take_copies())
 
     def take_encoder_requests(self) -> list[EncoderRequest]:
-        """Those of the sequences that were admitted since the last call."""
+        """Those of the sequences that were admitted since the last call, and then of some that are in the queue."""
         requests, self._encoder_requests = self._encoder_requests, []
-        return requests
+        return requests + self._lookahead.requests(self.waiting, self.running)
 
     def preempt(self, sequence: Sequence) -> None:
         """Sends it back to the queue. It recomputes whatever the prefix cache has lost by the time it starts again."""
@@ -141,7 +136,7 @@ class Scheduler:
         for sequence in sorted(self.waiting, key=_RANK):
             if not (spare_blocks > 0 and step.has_room_for(sequence)):
                 return
-            if sequence.encoder_inputs.num_awaited:
+            if sequence.num_preemptions and sequence.encoder_inputs.num_awaited:
                 encoder_is_behind = True
                 continue
             if not step.adapters.lets_start(sequence):
@@ -155,6 +150,8 @@ class Scheduler:
             num_uncomputed = len(sequence.token_ids) - claim.num_cached_tokens
             if num_uncomputed > max_uncomputed or (needs_encoder and encoder_is_behind):
                 continue
+            if sequence.encoder_inputs.awaits_before(claim.num_cached_tokens):
+                continue  # Its hit has grown since it asked ahead. None may arrive after its first token.
             if self.cache.is_early(claim, self.running):
                 continue
             if not (fits := self.cache.fits(claim)) and self.cache.is_kept_out_by(claim, self._stalled()):
@@ -196,7 +193,9 @@ class Scheduler:
         self.cache.start(claim)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        if ranges := sequence.encoder_inputs.request(sequence.num_computed_tokens):
+        sequence.may_ask_ahead = False
+        ranges = sequence.encoder_inputs.request(sequence.num_computed_tokens)
+        if sequence.encoder_inputs.num_awaited:  # Even with no new range, which tells of its start.
             self._encoder_requests.append(EncoderRequest(sequence.id, ranges))
 
 

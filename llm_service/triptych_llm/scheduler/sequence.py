@@ -41,6 +41,7 @@ class Sequence:
         self.token_ids = [0] * cross_len + list(prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.encoder_inputs = EncoderInputTracker(media, self.num_prompt_tokens)
+        self.may_ask_ahead = bool(media)  # Until it has done so in full, or has started.
         self.first_message_end = 0  # The index of the token that ends it, if the prompt is a conversation.
         self.two_way_runs: list[range] = []  # Of embeddings that see each other. Nothing may end inside one.
         self.longest_two_way_run = 0
