@@ -30,10 +30,16 @@ class CannotLoad(ValueError):
 
 @dataclass(frozen=True)
 class KvCache:
-    """One layer's keys and values, [pages, kv_heads, ...]. The rest of the layout is the backend's."""
+    """One layer's keys and values, [pages, kv_heads, ...]. The rest of the layout is the backend's.
+
+    A store rounds to nearest even and saturates, and NaN stays NaN. An FP8 cache holds each key and value divided by
+    its scale. In any other, the scales are 1.
+    """
 
     keys: Tensor
     values: Tensor
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 class Run(NamedTuple):
@@ -154,7 +160,8 @@ class Kernels(ABC):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # Of activations and the KV cache.
+    dtype: torch.dtype  # Of activations.
+    kv_dtype: torch.dtype  # Of the KV cache: `dtype`, a 16-bit float or float8_e4m3fn.
     threads = 0  # That it computes with on a CPU.
     replays = False  # Whether a step may be recorded as a CUDA graph.
 
@@ -213,11 +220,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
-        """An uninitialised cache. No kernel lets an unwritten slot affect its result."""
+        """An uninitialised cache of `kv_dtype`. No kernel lets an unwritten slot affect its result."""
 
     @abstractmethod
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
-        """Writes rows of [2 * kv_heads * head_dim], keys and then values, as they are."""
+        """Writes rows of [2 * kv_heads * head_dim], keys and then values, with no rotation."""
 
     @abstractmethod
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention: ...

@@ -10,6 +10,10 @@ from triptych_kernels.reference import ReferenceKernels
 AMPERE = (8, 0)  # The first cards with bfloat16, and the oldest that Triton supports.
 
 
+KV_DTYPES = {"auto": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+"""By --kv-cache-dtype. None is the type of the activations."""
+
+
 def card_dtype(
     dtype_name: str, checkpoint_dtype: torch.dtype | None, card: str, modern: bool, overflows_float16: bool
 ) -> torch.dtype:
@@ -35,13 +39,15 @@ def select_kernels(
     quantization: str | None = None,
     max_threads: int | None = None,
     overflows_float16: bool = False,
+    kv_dtype_name: str = "auto",
 ) -> Kernels:
     """`device` is "auto", "cpu", "cuda" or "cuda:N". The dtype "auto" follows the checkpoint."""
     int8 = quantization == "int8"
+    kv_dtype = KV_DTYPES[kv_dtype_name]
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         from triptych_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(None if dtype_name == "auto" else getattr(torch, dtype_name), int8, max_threads)
+        return CpuKernels(None if dtype_name == "auto" else getattr(torch, dtype_name), int8, max_threads, kv_dtype)
 
     gpu = torch.device("cuda", int(device.partition(":")[2] or 0))
     if gpu.index >= torch.cuda.device_count():
@@ -50,10 +56,10 @@ def select_kernels(
     modern = torch.cuda.get_device_capability(gpu) >= AMPERE
     dtype = card_dtype(dtype_name, checkpoint_dtype, torch.cuda.get_device_name(gpu), modern, overflows_float16)
     if not modern or importlib.util.find_spec("triton") is None:
-        return ReferenceKernels(gpu, dtype, int8)
+        return ReferenceKernels(gpu, dtype, int8, kv_dtype)
 
     from triptych_kernels.cuda.backend import TritonKernels
     from triptych_kernels.cuda.disk_cache import ensure_writable_cache
 
     ensure_writable_cache()
-    return TritonKernels(gpu, dtype, int8)
+    return TritonKernels(gpu, dtype, int8, kv_dtype)

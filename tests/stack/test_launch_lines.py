@@ -58,10 +58,11 @@ def config(tmp_path):
             "--disable-log-requests",
             {"enforce_eager": True, "max_num_seqs": 16},
         ),
+        ("m --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", "--calculate-kv-scales", {"kv_cache_dtype": "fp8"}),
         (
             """--model openai/whisper-large-v3 --task transcription --kv-cache-dtype=auto --max-model-len -1
             --swap-space 4 --speculative-config.method ngram""",
-            "--task --kv-cache-dtype --swap-space --speculative-config",
+            "--task --swap-space --speculative-config",
             {"model": "openai/whisper-large-v3", "max_model_len": None},
         ),
         (
@@ -96,7 +97,7 @@ def test_no_ignored_flag_swallows_the_model_or_gives_its_value_as_one():
         line, left = flags.command_line.read_command_line(words, vocabulary, ())
         assert (left, line.faults, [given.name for given in line.flags]) == (["maker/model"], [], [name])
     also_settings = (vllm.RULES.keys() | vllm.SYNONYMS.keys()) & {field.name for field in lineup.SERVER_FIELDS}
-    assert also_settings == {"tool_call_parser", "reasoning_parser"}  # The gateway and the encoder ignore them.
+    assert also_settings == {"tool_call_parser", "reasoning_parser", "kv_cache_dtype"}  # Only the LLM reads them.
     assert all(vocabulary.has(name) for name in vllm.SHORT.values())
 
 
@@ -105,7 +106,7 @@ def test_no_ignored_flag_swallows_the_model_or_gives_its_value_as_one():
     [
         ("-dp 2", "--data-parallel-size can only be 1: start replicas"),
         ("-tp 0", "expected a whole number from 1"),
-        ("--kv-cache-dtype fp8", "can only be auto"),
+        ("--kv-cache-dtype fp8_e5m2", "expected one of auto, float16, bfloat16, fp8"),
         ("--prompt-adapters a=b c=d", "only LoRA adapters"),
         ("--tokenizer other/model", "the model's own folder"),
         ("--ssl-cert-reqs 2", "can only be 0"),

@@ -23,22 +23,22 @@ def backends(slow=(), without=None):
 BACKENDS = backends()
 
 
-def make_kernels(name, int8=False):
+def make_kernels(name, int8=False, kv_dtype=None):
     """The backend of a name in BACKENDS, or the twin for "reference-<dtype>". Skips the test if it cannot run here."""
     kind, _, dtype = name.partition("-")
     if kind == "reference":
-        return ReferenceKernels(CPU, getattr(torch, dtype), int8)
+        return ReferenceKernels(CPU, getattr(torch, dtype), int8, kv_dtype)
     if kind == "cpu":
         pytest.importorskip("numba")
         from triptych_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(int8=int8)
+        return CpuKernels(int8=int8, kv_dtype=kv_dtype)
     pytest.importorskip("triton")
     if kind == "interpreted" and torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU instead")
     from triptych_kernels.cuda.backend import TritonKernels
 
-    return TritonKernels(torch.device("cuda") if kind == "gpu" else CPU, getattr(torch, dtype), int8)
+    return TritonKernels(torch.device("cuda") if kind == "gpu" else CPU, getattr(torch, dtype), int8, kv_dtype)
 
 
 def assert_close(actual, expected, dtype, slack=1):

@@ -76,6 +76,12 @@ def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
     return parse
 
 
+def kv_cache_dtype(text: str) -> str:
+    """vLLM has more types, of which these are the usual ones. `fp8` is its `fp8_e4m3`."""
+    aliases = {"fp8_e4m3": "fp8", "half": "float16"} | dict.fromkeys(("", "none", "null", "{}", "[]"), "auto")
+    return one_of("auto", "float16", "bfloat16", "fp8", **aliases)(text.lower())
+
+
 def log_level(text: str) -> str:
     return one_of("debug", "info", "warning", "error", critical="error")(text.lower())
 

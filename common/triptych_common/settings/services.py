@@ -22,6 +22,7 @@ from triptych_common.settings.parsers import (
     json_names,
     json_object,
     keys,
+    kv_cache_dtype,
     log_level,
     media_limits,
     metrics_prefix,
@@ -185,6 +186,9 @@ class LlmSettings(ModelSettings, CallerSettings):
     block_size: int = setting(16, block_size, "N", "Tokens in a KV block, a multiple of 16.")
     kv_cache_memory: int | None = setting(
         None, byte_size, "SIZE", "Size of the KV cache. Default: 2GiB on a CPU, what is left of a GPU's share."
+    )
+    kv_cache_dtype: str = setting(
+        "auto", kv_cache_dtype, "DTYPE", "float16, bfloat16 or fp8, to hold more. Default: auto, which rounds nothing."
     )
     gpu_memory_utilization: float = setting(
         0.9, positive(1), "SHARE", "Share of the GPU for this service and its encoders together."

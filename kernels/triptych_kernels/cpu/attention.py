@@ -9,9 +9,11 @@ import functools
 from typing import Any
 
 import numpy as np
+import torch
 from numba import from_dtype, prange, types
 
 from triptych_kernels.cpu.attention_tiles import WARM, score_tile, value_tile
+from triptych_kernels.cpu.kv_elements import FP8_READ_SCALE, pointer_type
 from triptych_kernels.cpu.simd import (
     FLOAT_POINTER,
     LANES,
@@ -20,6 +22,7 @@ from triptych_kernels.cpu.simd import (
     call,
     ceil_div,
     exp2,
+    floats_at,
     ints_at,
     lane_max,
     lane_sum,
@@ -32,7 +35,7 @@ from triptych_kernels.cpu.simd import (
 )
 from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
-from triptych_kernels.interface import Heads
+from triptych_kernels.interface import Heads, KvCache
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
 MAX_HEAD_DIM = 512
@@ -43,12 +46,32 @@ _SCORE_STRIDE = _CHUNK + LANES  # Not a power of two, which would put every row 
 _SCORE_FLOATS = TASK_ROWS * _SCORE_STRIDE
 _QUERY_STRIDE = MAX_HEAD_DIM + LANES  # A constant, which spares the inner loop its address arithmetic.
 _HEAD_FLOATS = TASK_ROWS * _QUERY_STRIDE
+_WIDENED_FLOATS = MAX_HEAD_DIM * PAGE * TILE_VECTORS  # A score tile's keys. A value tile reads no more.
 _NO_PEAK = -1e30  # Finite, so that a row which sees nothing of its first chunks gets weights of zero, and not NaN.
 
+_FUNCTIONS = ("task_function", "store_function")
 _ADDRESSES = ("tasks", "query_starts", "page_table", "slots", "first_keys", "end_keys")
 _NUMBERS = ("tasks_per_head", "table_stride", "heads", "kv_heads", "dim", "rotated_dim", "interleaved")
-PLAN = np.dtype([(name, np.int64) for name in ("task_function", *_ADDRESSES, *_NUMBERS)] + [("scale_log2", np.float64)])
+PLAN = np.dtype([(name, np.int64) for name in (*_FUNCTIONS, *_ADDRESSES, *_NUMBERS)] + [("scale_log2", np.float64)])
 """A PagedBatch and its tasks as kernels see them. `_ADDRESSES` are those of int32 arrays."""
+
+CACHE = np.dtype(
+    [
+        ("keys", np.int64),  # Addresses. The plan's functions know the elements' type.
+        ("values", np.int64),
+        ("key_scale", np.float32),
+        ("value_scale", np.float32),
+        ("read_scale", np.float32),  # What the tiles leave out of an element.
+    ],
+    align=True,
+)
+"""A KvCache as kernels see it."""
+
+
+def cache_fields(cache: KvCache) -> tuple[float, ...]:
+    """Its record of CACHE."""
+    read_scale = FP8_READ_SCALE if cache.keys.dtype == torch.float8_e4m3fn else 1.0
+    return cache.keys.data_ptr(), cache.values.data_ptr(), cache.key_scale, cache.value_scale, read_scale
 
 
 def plan_tasks(batch: PagedBatch, heads: Heads) -> Integers:
@@ -86,9 +109,15 @@ def _softmax_step(
 
 
 @helper
+def _height(row: int, rows: int) -> int:
+    """Of the tile that starts at this row."""
+    return WARM if 0 < row <= rows - TILE_ROWS else min(TILE_ROWS, rows - row)
+
+
+@helper
 def _score(
     scores: Pointer, queries: Pointer, rows: int, dim: int, keys: Pointer, values: Pointer, kv_heads: int,
-    pages: Pointer, page_count: int, pages_left: int,
+    pages: Pointer, page_count: int, pages_left: int, widened: Pointer,
 ) -> None:  # fmt: skip
     page = 0
     value_stride = kv_heads * ceil_div(dim, LANES) * LANES * PAGE
@@ -97,28 +126,28 @@ def _score(
         following = at(pages, min(page + width, pages_left - width))
         for row in range(0, rows, TILE_ROWS):
             score_tile(
-                WARM if 0 < row <= rows - TILE_ROWS else min(TILE_ROWS, rows - row), width,
-                at(scores, row * _SCORE_STRIDE + page * PAGE), _SCORE_STRIDE,
+                _height(row, rows), width, at(scores, row * _SCORE_STRIDE + page * PAGE), _SCORE_STRIDE,
                 at(queries, row * _QUERY_STRIDE), _QUERY_STRIDE, dim,
-                keys, kv_heads * dim * PAGE, at(pages, page), following, values, value_stride,
+                keys, kv_heads * dim * PAGE, at(pages, page), following, values, value_stride, widened,
             )  # fmt: skip
         page += width
 
 
 @helper
 def _mix(
-    mixed: Pointer, weights: Pointer, rows: int, dim: int, values: Pointer, kv_heads: int, pages: Pointer, length: int
-) -> None:
+    mixed: Pointer, weights: Pointer, rows: int, dim: int, values: Pointer, kv_heads: int, pages: Pointer, length: int,
+    widened: Pointer,
+) -> None:  # fmt: skip
     column = 0
     while column < dim:
         vectors = TILE_VECTORS if column + TILE_VECTORS * LANES <= dim else 1
         for key in range(0, length, _VALUE_KEYS):
             for row in range(0, rows, TILE_ROWS):
                 value_tile(
-                    min(TILE_ROWS, rows - row), vectors, at(mixed, row * dim + column), dim,
+                    _height(row, rows), vectors, at(mixed, row * dim + column), dim,
                     at(weights, row * _SCORE_STRIDE + key), _SCORE_STRIDE,
                     at(values, column * PAGE), kv_heads * dim * PAGE, at(pages, key // PAGE),
-                    min(_VALUE_KEYS, length - key),
+                    min(_VALUE_KEYS, length - key), widened,
                 )  # fmt: skip
         column += vectors * LANES
 
@@ -127,13 +156,14 @@ def _mix(
 def _attend_rows(
     queries: Pointer, query_stride: int, out: Pointer, out_stride: int, first_row: int, rows: int, group: int,
     dim: int, keys: Pointer, values: Pointer, kv_heads: int, pages: Pointer, first_keys: Pointer, end_keys: Pointer,
-    scale: np.float32,
+    scale: np.float32, value_scale: np.float32,
 ) -> None:  # fmt: skip
     """`queries` and `out` start at the sequence's first token and the group's first head, `keys` and `values`
     at the KV head. Token t sees the keys from first_keys[t] up to end_keys[t]."""
     scaled = scratch(_HEAD_FLOATS)
     mixed = scratch(_HEAD_FLOATS)
     scores = scratch(_SCORE_FLOATS)
+    widened = scratch(_WIDENED_FLOATS)
     peaks = scratch(TASK_ROWS)
     totals = scratch(TASK_ROWS)
     padded_dim = ceil_div(dim, LANES) * LANES
@@ -153,18 +183,19 @@ def _attend_rows(
         length = min(boundary + _CHUNK, seen) - chunk
         page_count = ceil_div(length, PAGE)
         chunk_pages = at(pages, chunk // PAGE)
-        _score(scores, scaled, rows, dim, keys, values, kv_heads, chunk_pages, page_count, ceil_div(seen - chunk, PAGE))
+        pages_left = ceil_div(seen - chunk, PAGE)
+        _score(scores, scaled, rows, dim, keys, values, kv_heads, chunk_pages, page_count, pages_left, widened)
         for row in range(rows):
             token = (first_row + row) // group
             _softmax_step(
                 at(scores, row * _SCORE_STRIDE), first_keys[token] - chunk, end_keys[token] - chunk, page_count * PAGE,
                 at(peaks, row), at(totals, row), at(mixed, row * padded_dim), padded_dim,
             )  # fmt: skip
-        _mix(mixed, scores, rows, padded_dim, values, kv_heads, chunk_pages, length)
+        _mix(mixed, scores, rows, padded_dim, values, kv_heads, chunk_pages, length, widened)
 
     for row in range(rows):
         target = at(out, (first_row + row) // group * out_stride + (first_row + row) % group * dim)
-        share = np.float32(1) / totals[row]
+        share = value_scale / totals[row]
         for i in range(dim):
             target[i] = mixed[row * padded_dim + i] * share
 
@@ -175,20 +206,28 @@ def task_count(plan: Any) -> int:
 
 
 @functools.cache
-def task_function() -> int:
-    """The address of the code that runs a task. The first call compiles it."""
-    return native(_task, types.int64, from_dtype(PLAN), FLOAT_POINTER, types.int64, *[FLOAT_POINTER] * 3).address
+def task_function(kv_dtype: torch.dtype) -> int:
+    """The address of the code that runs a task on a cache of this type. The first call compiles it."""
+    rows = FLOAT_POINTER, types.int64, FLOAT_POINTER
+    elements = pointer_type(kv_dtype)
+    return native(_task, types.int64, from_dtype(PLAN), *rows, from_dtype(CACHE), elements, elements).address
 
 
 @helper
-def run_task(
-    number: int, plan: Any, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer
-) -> None:
-    call(plan.task_function, (number, plan, queries, query_stride, out, keys, values))
+def run_task(number: int, plan: Any, queries: Pointer, query_stride: int, out: Pointer, cache: Any) -> None:
+    keys, values = floats_at(cache.keys), floats_at(cache.values)
+    call(plan.task_function, (number, plan, queries, query_stride, out, cache, keys, values))
 
 
 def _task(
-    number: int, plan: Any, queries: Pointer, query_stride: int, out: Pointer, keys: Pointer, values: Pointer
+    number: int,
+    plan: Any,
+    queries: Pointer,
+    query_stride: int,
+    out: Pointer,
+    cache: Any,
+    keys: Pointer,
+    values: Pointer,
 ) -> None:
     head, task = number // plan.tasks_per_head, number % plan.tasks_per_head
     sequence = int(ints_at(plan.tasks)[2 * task])
@@ -203,22 +242,23 @@ def _task(
         first_row, min(TASK_ROWS, tokens * group - first_row), group, dim,
         at(keys, head * dim * PAGE), at(values, head * ceil_div(dim, LANES) * PAGE * LANES),
         plan.kv_heads, at(ints_at(plan.page_table), sequence * plan.table_stride),
-        at(ints_at(plan.first_keys), start), at(ints_at(plan.end_keys), start), np.float32(plan.scale_log2),
+        at(ints_at(plan.first_keys), start), at(ints_at(plan.end_keys), start),
+        np.float32(plan.scale_log2) * cache.key_scale * cache.read_scale, cache.value_scale * cache.read_scale,
     )  # fmt: skip
 
 
 @helper
-def _work(counter: Pointer, plan: Any, queries: Any, keys: Any, values: Any, out: Any) -> None:
+def _work(counter: Pointer, plan: Any, queries: Any, cache: Any, out: Any) -> None:
     number = count(counter)
     while number < task_count(plan[0]):
-        run_task(number, plan[0], pointer(queries), queries.shape[1], pointer(out), pointer(keys), pointer(values))
+        run_task(number, plan[0], pointer(queries), queries.shape[1], pointer(out), cache[0])
         number = count(counter)
 
 
 @kernel
-def attend(plan: Any, queries: Any, keys: Any, values: Any, out: Any, threads: int) -> None:
+def attend(plan: Any, queries: Any, cache: Any, out: Any, threads: int) -> None:
     """Each row of `queries` starts with the query heads, and may go on with anything."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for _ in prange(threads):
-        _work(pointer(counter), plan, queries, keys, values, out)
+        _work(pointer(counter), plan, queries, cache, out)

@@ -26,7 +26,7 @@ from triptych_kernels.interface import (
 )
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.packed_weight import PackedWeight
-from triptych_kernels.paged_batch import Integers, PagedBatch
+from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
@@ -40,8 +40,13 @@ class CpuKernels(Kernels):
     dtype = torch.float32
 
     def __init__(
-        self, weight_dtype: torch.dtype | None = None, int8: bool = False, max_threads: int | None = None
+        self,
+        weight_dtype: torch.dtype | None = None,
+        int8: bool = False,
+        max_threads: int | None = None,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
+        self.kv_dtype = kv_dtype or self.dtype
         self._weight_dtype = weight_dtype
         self._int8 = int8
         self._uses_blas = False
@@ -75,7 +80,10 @@ class CpuKernels(Kernels):
 
     def fuse(self, layers: Sequence[Layer], hidden_size: int) -> LayerSequence:
         if self._uses_blas:  # A long prompt will then run unfused, and must not wait for attention to compile.
-            self.plan_dense([Run(1)], Heads(1, 1, 2))(torch.zeros(1, 6), torch.zeros(1, 2))
+            heads = Heads(1, 1, 2)
+            cache = self.new_cache(1, heads)
+            plan = self.plan(PagedBatch.build([(0, 1, [0])], PAGE), heads)
+            plan.attend(plan.rotate_and_store(torch.zeros(1, 6), torch.zeros(1, 2), cache), cache)
         return fusion.fuse(layers, hidden_size, self.threads)
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
@@ -110,13 +118,13 @@ class CpuKernels(Kernels):
         return x
 
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
-        return KvCache(*(self._arena.empty(shape, self.dtype) for shape in cache_shapes(pages, heads)))
+        return KvCache(*(self._arena.empty(shape, self.kv_dtype) for shape in cache_shapes(pages, heads)))
 
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
         store(kv, slots, cache)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return CpuAttention(batch, heads, self.threads)
+        return CpuAttention(batch, heads, self.threads, self.kv_dtype)
 
     def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
         return recurrent.new_state(slots, heads, self._arena)

@@ -24,7 +24,7 @@ OP = np.dtype(
         ("target", np.int64),
         ("entry", np.int64),  # In the table of norms, matmuls, factors, plans or recurrences, by the code.
         ("adds", np.int64),  # Whether a matmul or a NativeOp adds to its target.
-        ("cache", np.int64),  # In the table of KV caches and recurrent states.
+        ("cache", np.int64),  # In the table of KV caches, or of recurrent states.
         ("modules", np.int64),  # How many rows of the table of factors are a low-rank term's.
         ("weights", np.int64),  # In the table of Gated DeltaNet's weights.
         ("second", np.int64),  # A buffer: the gates, or a NativeOp's second input.
@@ -101,7 +101,7 @@ def _buffer(number: int, hidden: Any, buffers: Any) -> Pointer:
 @helper
 def _work(
     counters: Pointer, ops: Any, norm_table: Any, matmuls: Any, factors: Any, groups: Any, plans: Any, caches: Any,
-    recurrences: Any, delta_weights: Any, hidden: Any, inputs: Any, buffers: Any, threads: int,
+    recurrences: Any, states: Any, delta_weights: Any, hidden: Any, inputs: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
     """One thread's loop."""
     tokens = len(hidden)
@@ -134,18 +134,17 @@ def _work(
                 second = _buffer(op.second, hidden, buffers)
                 native_op.run_task(task, op.function, op.record, source, second, target, tokens, op.adds)
             elif op.code == RECUR:
-                conv, matrices = floats_at(caches[op.cache, 0]), floats_at(caches[op.cache, 1])
+                conv, matrices = floats_at(states[op.cache, 0]), floats_at(states[op.cache, 1])
                 weights = delta_weights[op.weights]
                 delta_rule.run_task(task, recurrences[op.entry], weights, source, target, conv, matrices)
             else:
                 plan = plans[op.entry]
-                keys, values = floats_at(caches[op.cache, 0]), floats_at(caches[op.cache, 1])
                 if op.code == ATTEND:
-                    attention.run_task(task, plan, source, plan.heads * plan.dim, target, keys, values)
+                    attention.run_task(task, plan, source, plan.heads * plan.dim, target, caches[op.cache])
                 else:
                     rotation = floats_at(inputs[op.input])
                     for token in task_tokens(task, tokens):
-                        kv_store.rotate_and_store_token(plan, token, source, rotation, target, keys, values)
+                        kv_store.rotate_and_store_token(plan, token, source, rotation, target, caches[op.cache])
             count(at(counters, _DONE))
             number = count(counters)
         first = end
@@ -154,16 +153,16 @@ def _work(
 @kernel
 def run(
     ops: Any, norm_table: Any, matmuls: Any, factors: Any, groups: Any, plans: Any, caches: Any,
-    recurrences: Any, delta_weights: Any, hidden: Any, inputs: Any, buffers: Any, threads: int,
+    recurrences: Any, states: Any, delta_weights: Any, hidden: Any, inputs: Any, buffers: Any, threads: int,
 ) -> None:  # fmt: skip
     """Takes `hidden` through `ops`, in place.
 
-    `caches` has the addresses of each cache's or state's two tensors, and `inputs` those of the layers' other inputs.
+    `states` has the addresses of each recurrent state's two tensors, and `inputs` those of the layers' other inputs.
     """
     counters = np.empty(_DONE + 1, np.int64)
     counters[0] = counters[_DONE] = 0
     for _ in prange(threads):
         _work(
             pointer(counters), ops, norm_table, matmuls, factors, groups, plans, caches,
-            recurrences, delta_weights, hidden, inputs, buffers, threads,
+            recurrences, states, delta_weights, hidden, inputs, buffers, threads,
         )  # fmt: skip

@@ -13,7 +13,7 @@ from triptych_kernels.cpu.linear import LARGE_ROWS
 from triptych_kernels.cpu.memory import activations
 from triptych_kernels.cpu.recurrent import weight_fields
 from triptych_kernels.cpu.tracer import Input, Op, Trace, Traced, trace
-from triptych_kernels.interface import AttentionBatch, AttentionKind, KvCache, Layer, LayerSequence
+from triptych_kernels.interface import AttentionBatch, AttentionKind, Layer, LayerSequence
 
 
 def fuse(layers: Sequence[Layer], hidden_size: int, threads: int) -> LayerSequence:
@@ -64,11 +64,12 @@ class _Program:
         self._recurrent_kinds = list(tables.recurrent_kinds)
         self._delta_weights = np.array(tables.delta_weights, delta_rule.WEIGHTS)
         self._cache_keys = list(tables.cache_keys)
+        self._state_keys = list(tables.state_keys)
         self._inputs = list(tables.inputs)
         self._num_buffers = int(self._ops["target"].max()) + 1
         self._buffer_width = max(op.target.width for each in traces for op in each.ops)
         self._hidden_size = traces[0].hidden.width
-        self._kv_caches: Mapping[Any, KvCache] | None = None
+        self._kv_caches: Mapping[Any, Any] | None = None
 
     def __call__(self, hidden: Tensor, inputs: Any, batch: AttentionBatch) -> None:
         tokens = len(hidden)
@@ -81,10 +82,11 @@ class _Program:
         buffers = activations(self._num_buffers, tokens * self._buffer_width)
         if adapters:
             self._matmuls["term"][self._adapted_matmuls] = buffers.ctypes.data + self._term_buffers * buffers.strides[0]
+        self._look_up(batch.kv_caches)
         fused_loop.run(
             self._ops, self._norms, self._matmuls, self._factors, adapters.groups if adapters else low_rank.NO_GROUPS,
-            np.array([plan.fields for plan in plans], attention.PLAN), self._cache_addresses(batch.kv_caches),
-            np.array([plan.fields for plan in recurrences], delta_rule.PLAN), self._delta_weights,
+            np.array([plan.fields for plan in plans], attention.PLAN), self._caches,
+            np.array([plan.fields for plan in recurrences], delta_rule.PLAN), self._states, self._delta_weights,
             hidden.numpy(), self._input_addresses(inputs, tokens), buffers, self._threads,
         )  # fmt: skip
 
@@ -95,14 +97,14 @@ class _Program:
                 raise ValueError(f"an input of the layers must be contiguous float32 of {(tokens, each.width)}")
         return np.array([tensor.data_ptr() for tensor in tensors], np.int64)
 
-    def _cache_addresses(self, kv_caches: Mapping[Any, KvCache]) -> Any:
-        """Every step of a running service has the same caches, so they are looked up once."""
+    def _look_up(self, kv_caches: Mapping[Any, Any]) -> None:
+        """Every step of a running service has the same caches and states, so they are looked up once."""
         if kv_caches is not self._kv_caches:
-            caches = [kv_caches[key] for key in self._cache_keys]
-            addresses = [tensor.data_ptr() for cache in caches for tensor in vars(cache).values()]
-            self._addresses = np.array(addresses, np.int64).reshape(-1, 2)
+            caches = [attention.cache_fields(kv_caches[key]) for key in self._cache_keys]
+            addresses = [tensor.data_ptr() for key in self._state_keys for tensor in vars(kv_caches[key]).values()]
+            self._caches = np.array(caches, attention.CACHE)
+            self._states = np.array(addresses, np.int64).reshape(-1, 2)
             self._kv_caches = kv_caches
-        return self._addresses
 
 
 class _Tables:
@@ -118,6 +120,7 @@ class _Tables:
         self.recurrent_kinds: dict[Hashable, int] = {}
         self.delta_weights: list[tuple[float, ...]] = []
         self.cache_keys: dict[Hashable, int] = {}
+        self.state_keys: dict[Hashable, int] = {}
         self.inputs: dict[Input, int] = {}
 
     def add(self, layer: Trace) -> None:
@@ -157,7 +160,7 @@ class _Tables:
                 return {"code": fused_loop.NATIVE, "second": buffers[second or op.source], "adds": adds, **code}
             case tracer.Recur(kind, cache_key, weights):
                 self.delta_weights.append(weight_fields(weights))
-                places = {"entry": _place(self.recurrent_kinds, kind), "cache": _place(self.cache_keys, cache_key)}
+                places = {"entry": _place(self.recurrent_kinds, kind), "cache": _place(self.state_keys, cache_key)}
                 return {"code": fused_loop.RECUR, "weights": len(self.delta_weights) - 1, **places}
             case tracer.Rotate(kind, rotation):
                 places = {"entry": _place(self.kinds, kind), "input": _place(self.inputs, rotation)}

@@ -20,15 +20,17 @@ from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 class CpuAttention:
     """A step's `PagedAttention`. `fields` is its record of `attention.PLAN`, valid while this object lives."""
 
-    def __init__(self, batch: PagedBatch, heads: Heads, threads: int) -> None:
+    def __init__(self, batch: PagedBatch, heads: Heads, threads: int, kv_dtype: torch.dtype = torch.float32) -> None:
         self.num_tokens = int(batch.query_starts[-1])
         self._query_shape = (self.num_tokens, heads.query_width)
         self._threads = threads
+        self._kv_dtype = kv_dtype
         tasks = attention.plan_tasks(batch, heads)
         arrays = tasks, batch.query_starts, batch.page_table, batch.slots, batch.first_keys, batch.end_keys
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         self.fields = (
-            attention.task_function(), *(array.ctypes.data for array in self._arrays), len(tasks),
+            attention.task_function(kv_dtype), kv_store.store_function(kv_dtype),
+            *(array.ctypes.data for array in self._arrays), len(tasks),
             batch.page_table.shape[1], heads.query, heads.kv, heads.dim, heads.rotated_dim, heads.interleaved,
             heads.score_scale * math.log2(math.e),
         )  # fmt: skip
@@ -39,8 +41,7 @@ class CpuAttention:
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         queries = activations(*self._query_shape)
-        keys, values = cache.keys.numpy(), cache.values.numpy()
-        kv_store.rotate_and_store(self._plan, qkv.numpy(), rotation.numpy(), queries, keys, values)
+        kv_store.rotate_and_store(self._plan, qkv.numpy(), rotation.numpy(), queries, _record(cache, self._kv_dtype))
         return torch.from_numpy(queries)
 
     def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ class CpuAttention:
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         out = activations(*self._query_shape)
-        attention.attend(self._plan, queries.numpy(), cache.keys.numpy(), cache.values.numpy(), out, self._threads)
+        attention.attend(self._plan, queries.numpy(), _record(cache, self._kv_dtype), out, self._threads)
         return torch.from_numpy(out)
 
 
@@ -78,8 +79,16 @@ class CpuDenseAttention:
 
 
 def store(rows: Tensor, slots: Integers, cache: KvCache) -> None:
-    """Writes keys and values to their slots as they are. They are the last values of each row."""
-    kv_store.store_kv(rows.numpy(), slots, cache.keys.numpy(), cache.values.numpy())
+    """Writes keys and values to their slots with no rotation. They are the last values of each row."""
+    _, kv_heads, dim, _ = cache.keys.shape
+    dtype = cache.keys.dtype
+    kv_store.store_kv(kv_store.store_function(dtype), rows.numpy(), slots, kv_heads, dim, _record(cache, dtype))
+
+
+def _record(cache: KvCache, dtype: torch.dtype) -> Any:
+    if cache.keys.dtype != dtype:  # The kernels check no bounds.
+        raise ValueError(f"attention was planned for a cache of {dtype}, not {cache.keys.dtype}")
+    return np.array([attention.cache_fields(cache)], attention.CACHE)
 
 
 def cache_shapes(pages: int, heads: Heads) -> list[tuple[int, ...]]:

@@ -39,8 +39,10 @@ class TritonKernels(ReferenceKernels):
     _activations = ACTIVATIONS | {"swiglu": lambda x: _glu(x, gelu=False), "geglu": lambda x: _glu(x, gelu=True)}
     _linear = TritonLinear
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
-        super().__init__(device, dtype, int8)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, int8: bool = False, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, int8, kv_dtype)
         on_gpu = device.type == "cuda"
         self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 16
 

@@ -13,7 +13,7 @@ ACTIVATION_SCALES = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv") for what in ("scale", "zero_point")),
     *(".activation_scale", "_proj_activation_scale", ".input_global_scale", ".input_scale_ub", ".prob_scale"),
 )
-"""The ends of tensors' names that say how to round activations or the KV cache. Neither is rounded here."""
+"""The ends of tensors' names that say how to round activations or the KV cache. Only an FP8 cache reads any."""
 
 
 class Quantization(Protocol):

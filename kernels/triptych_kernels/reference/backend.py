@@ -67,6 +67,20 @@ def _rotate(x: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
     return turned if heads.rotated_dim == heads.dim else torch.cat([turned, x[..., heads.rotated_dim :]], dim=-1)
 
 
+def _write(home: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
+    """Stores [tokens, kv_heads, head_dim] in a cache's keys or values."""
+    if home.dtype != x.dtype:
+        limits = torch.finfo(home.dtype)
+        x = (x.float() / scale).clamp(limits.min, limits.max).to(home.dtype)
+    home[slots // PAGE, :, slots % PAGE] = x
+
+
+def _read(home: Tensor, pages: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """These pages of a cache's keys or values, as [kv_heads, tokens, head_dim]."""
+    x = home[pages].to(dtype).transpose(0, 1).flatten(1, 2)
+    return x if scale == 1 else x * scale
+
+
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, visible: Tensor | None = None) -> Tensor:
     return functional.scaled_dot_product_attention(
         queries, keys, values, visible, scale=heads.score_scale, enable_gqa=heads.group > 1
@@ -135,9 +149,8 @@ class ReferenceAttention:
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         queries, keys, values = split_heads(qkv, self._heads)
-        pages, offsets = self._slots // PAGE, self._slots % PAGE
-        cache.keys[pages, :, offsets] = _rotate(keys, rotation, self._heads)
-        cache.values[pages, :, offsets] = values
+        _write(cache.keys, self._slots, _rotate(keys, rotation, self._heads), cache.key_scale)
+        _write(cache.values, self._slots, values, cache.value_scale)
         return _rotate(queries, rotation, self._heads).flatten(1)
 
     def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
@@ -150,7 +163,8 @@ class ReferenceAttention:
             first = int(self._batch.first_keys[start]) // PAGE * PAGE
             end = int(self._batch.end_keys[stop - 1])
             pages = self._page_table[sequence, first // PAGE : -(-end // PAGE)]
-            k, v = (part[pages].transpose(0, 1).flatten(1, 2)[:, : end - first] for part in (cache.keys, cache.values))
+            k = _read(cache.keys, pages, cache.key_scale, queries.dtype)[:, : end - first]
+            v = _read(cache.values, pages, cache.value_scale, queries.dtype)[:, : end - first]
             q = queries[rows].unflatten(1, (-1, self._heads.dim)).transpose(0, 1)
             key_numbers = torch.arange(first, end, device=q.device)
             visible = (self._first_keys[rows, None] <= key_numbers) & (key_numbers < self._end_keys[rows, None])
@@ -165,9 +179,12 @@ class ReferenceKernels(Kernels):
     _activations = ACTIVATIONS
     _linear = TorchLinear
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, int8: bool = False, kv_dtype: torch.dtype | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
         self._int8 = int8
 
     def linear(
@@ -211,13 +228,14 @@ class ReferenceKernels(Kernels):
         return x.mul_(gates.sigmoid())
 
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
-        both = torch.empty(2, pages, heads.kv, PAGE, heads.dim, device=self.device, dtype=self.dtype)
+        both = torch.empty(2, pages, heads.kv, PAGE, heads.dim, device=self.device, dtype=self.kv_dtype)
         return KvCache(both[0], both[1])
 
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
         places = self.upload(torch.from_numpy(slots)).long()
-        for home, part in zip((cache.keys, cache.values), kv.chunk(2, dim=1), strict=True):
-            home[places // PAGE, :, places % PAGE] = part.unflatten(1, (home.shape[1], -1))
+        keys, values = kv.unflatten(1, (2, cache.keys.shape[1], -1)).unbind(1)
+        _write(cache.keys, places, keys, cache.key_scale)
+        _write(cache.values, places, values, cache.value_scale)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return ReferenceAttention(batch, heads, self.device)

@@ -3,8 +3,11 @@
 import pkgutil
 from typing import Any
 
+import torch
+
 from triptych_common.models.families import Family
 from triptych_kernels import CannotLoad
+from triptych_llm.layers.kv_scales import read_kv_scales
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models.base import Decoder
 
@@ -23,6 +26,9 @@ def decoder_class(family: Family, config: Any) -> type[Decoder]:
 def load_decoder(family: Family, config: Any, scope: Scope) -> Decoder:
     """`scope` is that of the whole checkpoint."""
     decoder = decoder_class(family, config)(config, scope)
-    scope.weights.check_all_read(filter(family.is_decoder_tensor, scope.weights.names))
+    names = list(filter(family.is_decoder_tensor, scope.weights.names))
+    if scope.kernels.kv_dtype == torch.float8_e4m3fn:
+        decoder.kv_scales = read_kv_scales(scope.weights, names, decoder.cache_spec)
+    scope.weights.check_all_read(names)
     decoder.adapters.finish()
     return decoder

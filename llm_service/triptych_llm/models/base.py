@@ -10,6 +10,7 @@ from triptych_kernels.low_rank import AdapterPlan
 from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import KvCacheSpec, LayerCache
+from triptych_llm.layers.kv_scales import KvScales
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.scope import Scope
 
@@ -27,6 +28,7 @@ class Decoder(ABC):
         self.kernels = scope.kernels
         self.adapters = scope.adapters or DecoderAdapters([], scope.kernels)
         self.cache_spec = self.kv_cache_spec(config, scope.parallel)
+        self.kv_scales: dict[LayerCache, KvScales] = {}  # Of an FP8 cache, where the checkpoint has them.
 
     @classmethod
     @abstractmethod

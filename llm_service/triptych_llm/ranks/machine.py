@@ -44,6 +44,7 @@ def terms_of(settings: LlmSettings, checkpoint: Checkpoint) -> meeting.Terms:
         "its adapters": ", ".join(adapters) or "none",
         "--device": own_devices(settings)[0].type,
         "--dtype": settings.dtype,
+        "--kv-cache-dtype": settings.kv_cache_dtype,
         "--quantization": settings.quantization or "none",
         "--block-size": str(settings.block_size),
         "--tensor-parallel-size": str(settings.tensor_parallel_size),

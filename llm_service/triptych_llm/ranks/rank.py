@@ -110,7 +110,8 @@ class Rank:
             raise StartupError(f"its device runs {own}, and that of rank 0 {first}")
         encoders = group.from_first(dict(encoder_gpu_bytes()) if group.device.type == "cuda" else {})
         kv_bytes = group.least(count_kv_bytes(settings, decoder, lambda: encoders))
-        size = size_cache(settings, decoder.cache_spec, kernels.dtype.itemsize, kv_bytes, kernels.device.type == "cpu")
+        on_cpu = kernels.device.type == "cpu"
+        size = size_cache(settings, decoder.cache_spec, kernels.kv_dtype.itemsize, kv_bytes, on_cpu)
         graphs = kernels.replays and not settings.enforce_eager
         record = on_all_ranks_or_none(CudaRecorder(), group) if graphs else None
         return kind(decoder, size.total_blocks, size.block_size, graphs, record, size.total_states, frees_windows=True)

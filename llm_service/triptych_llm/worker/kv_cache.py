@@ -1,7 +1,7 @@
 """The memory of the KV cache, and of the recurrent states."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from triptych_kernels import PAGE, Heads, Kernels, KvCache, PagedBatch, pages_of
 from triptych_llm.layers.block_layout import BlockLayout, Placement
 from triptych_llm.layers.cache_spec import CacheKind, KvCacheSpec, LayerCache
+from triptych_llm.layers.kv_scales import KvScales
 
 
 class KvCacheMemory:
@@ -28,7 +29,9 @@ class KvCacheMemory:
         total_blocks: int,
         block_size: int,
         total_states: int,
+        scales: Mapping[LayerCache, KvScales] | None = None,
     ) -> None:
+        scales = scales or {}
         self._kernels = kernels
         self._layout = layout
         self._total_blocks = total_blocks
@@ -42,7 +45,7 @@ class KvCacheMemory:
             for number, layer in enumerate(placement.layers):
                 region, lane = divmod(number, placement.per_region)
                 start = (placement.first_region + region) * region_pages + lane
-                self.by_layer[layer] = KvCache(whole.keys[start:], whole.values[start:])
+                self.by_layer[layer] = KvCache(whole.keys[start:], whole.values[start:], *scales.get(layer, KvScales()))
 
     def paged_batch(self, kind: CacheKind, sequences: Sequence[tuple[int, int, Sequence[int]]]) -> PagedBatch:
         """Causal attention of that kind, for sequences given as (tokens already cached, new tokens, blocks)."""
@@ -82,9 +85,10 @@ class KvCacheMemory:
         return KvCache(whole.keys.view(-1, *page.keys.shape[1:]), whole.values.view(-1, *page.values.shape[1:]))
 
     def _halves(self) -> list[Tensor]:
-        """The keys and the values, each as [regions, blocks, the rest]."""
+        """The keys and the values, each as [regions, blocks, the rest]. FP8 is seen as bytes, which torch can copy."""
         shape = self._layout.num_regions, self._total_blocks, -1
-        return [half.view(shape) for whole in self._allocations.values() for half in (whole.keys, whole.values)]
+        halves = [half.view(shape) for whole in self._allocations.values() for half in (whole.keys, whole.values)]
+        return [half.view(torch.uint8) if half.itemsize == 1 else half for half in halves]
 
     def _placed(self, pages: NDArray[np.int32], placement: Placement) -> NDArray[np.int32]:
         """Where pages really are that were numbered as if the shifts of each block lay end to end."""

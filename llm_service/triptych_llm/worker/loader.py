@@ -31,7 +31,13 @@ def build_decoder(
     stored_dtype = config.dtype or config.get_text_config().dtype
     family = family_of(checkpoint)
     kernels = select_kernels(
-        settings.device, settings.dtype, stored_dtype, settings.quantization, max_threads(), family.overflows_float16
+        settings.device,
+        settings.dtype,
+        stored_dtype,
+        settings.quantization,
+        max_threads(),
+        family.overflows_float16,
+        kv_dtype_name=settings.kv_cache_dtype,
     )
     weights = Weights(checkpoint.weight_files(), quantization_of(checkpoint))
     scope = Scope(weights, kernels, parallel, DecoderAdapters(adapters, kernels, settings.max_loras))
@@ -45,6 +51,6 @@ def load_runner(
     decoder = build_decoder(settings, checkpoint, adapters)
     kernels = decoder.kernels
     kv_bytes = count_kv_bytes(settings, decoder, encoder_gpu_bytes)
-    size = size_cache(settings, decoder.cache_spec, kernels.dtype.itemsize, kv_bytes, kernels.device.type == "cpu")
+    size = size_cache(settings, decoder.cache_spec, kernels.kv_dtype.itemsize, kv_bytes, kernels.device.type == "cpu")
     graphs = not settings.enforce_eager
     return ModelRunner(decoder, size.total_blocks, size.block_size, graphs, None, size.total_states, frees_windows=True)

@@ -77,7 +77,7 @@ class ModelRunner:
         self.total_states = (total_states or total_blocks) if spec.recurrent_layers else 0
         self.block_layout = BlockLayout(spec, frees_windows)
         self.kv_cache = KvCacheMemory(
-            decoder.kernels, spec, self.block_layout, total_blocks, block_size, self.total_states
+            decoder.kernels, spec, self.block_layout, total_blocks, block_size, self.total_states, decoder.kv_scales
         )
         self._kernels = decoder.kernels
         self._adapters = decoder.adapters

@@ -4,7 +4,7 @@ IGNORED = {
     "no code from a checkpoint is run, and the supported models need none": "trust-remote-code code-revision=",
     "tool calls are always on": "enable-auto-tool-choice",
     "thinking is always split from the answer": "enable-reasoning",
-    "only the LLM service reads it": "tool-call-parser= reasoning-parser=",
+    "only the LLM service reads it": "tool-call-parser= reasoning-parser= kv-cache-dtype=",
     "the format of content is read from the chat template": "chat-template-content-format=",
     "media always keeps its place among the text": "interleave-mm-strings",
     "a request may always set them, within the server's limits": "trust-request-mm-kwargs",
@@ -55,8 +55,9 @@ IGNORED = {
     "it tunes vLLM's KV cache": """
         use-v2-block-manager enable-extensible-kv-cache prefix-caching-hash-algo= prefix-cache-retention-interval=
         prefix-match-unit= disable-hybrid-kv-cache-manager kv-sharing-fast-prefill swa-bounded-replay
-        calculate-kv-scales kv-cache-dtype-skip-layers=… enable-cumem-allocator max-num-inflight-kv-loads=
-        max-async-kv-loads-per-step=""",
+        enable-cumem-allocator max-num-inflight-kv-loads= max-async-kv-loads-per-step=""",
+    "an FP8 cache's scales are the checkpoint's, or else 1": "calculate-kv-scales",
+    "every layer's keys and values take --kv-cache-dtype": "kv-cache-dtype-skip-layers=…",
     "it tunes vLLM's kernels and compiler": """
         attention-backend= attention-config= mm-encoder-attn-backend= disable-cascade-attn compilation-config=
         optimization-level= cudagraph-capture-sizes=… cuda-graph-sizes=… max-cudagraph-capture-size=

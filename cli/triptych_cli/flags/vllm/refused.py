@@ -15,7 +15,7 @@ REFUSED = {
     "only LoRA adapters are applied": "enable-prompt-adapter prompt-adapters=…",
     "a request chooses its adapter by `model`, whatever its media": "default-mm-loras=",
     "an adapter is applied whole; save one that has only those modules": "lora-target-modules=…",
-    "keys and values keep the type that the model computes in": "kv-cache-dtype=auto quantization-param-path=",
+    "an FP8 cache takes its scales from the checkpoint's own tensors": "quantization-param-path=",
     "only --quantization int8 rounds a model": "quantization-config= mm-encoder-attn-dtype=",
     "all weights stay on the device; --quantization int8 makes them smaller": "cpu-offload-gb=0 offload-group-size=0",
     "only safetensors weights with a transformers config are loaded": """
