@@ -11,6 +11,7 @@ from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor, media_processor
 from triptych_common.models.families.audio import WINDOW_POSITIONS
 from triptych_common.settings import LlmSettings
+from triptych_common.settings.speculation import NgramConfig
 from triptych_kernels import CannotLoad
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.inputs.builder import PromptBuilder
@@ -71,6 +72,7 @@ def _served_model(
         eos_token_ids=frozenset(token_id for token_id in text.eos_token_ids if token_id < decoder.vocab_size),
         max_tokens=text.generation.max_tokens,
         reasoning=text.reasoning,
+        ngrams=NgramConfig.of(settings.speculative_config),
     )
     return ServedModel(text.tokenizer, processor, limits, task, settings.seed)
 

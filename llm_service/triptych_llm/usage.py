@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from triptych_common.media import Modality, Size
-from triptych_common.telemetry.usage import Timings, Usage
+from triptych_common.telemetry.usage import PredictionUsage, Timings, Usage
 
-__all__ = ["CacheOutcome", "MediaReport", "Timings", "Usage"]
+__all__ = ["CacheOutcome", "MediaReport", "PredictionUsage", "Timings", "Usage"]
 
 CacheOutcome = Literal["miss", "embedding", "kv"]
 

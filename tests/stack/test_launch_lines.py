@@ -13,6 +13,7 @@ from triptych_cli.flags import vllm
 from triptych_cli.flags.vllm.rules import Takes
 from triptych_common.errors import StartupError
 from triptych_common.settings import GatewaySettings, LlmSettings
+from triptych_common.settings.speculation import NgramConfig
 
 
 def launch(line):
@@ -62,8 +63,8 @@ def config(tmp_path):
         (
             """--model openai/whisper-large-v3 --task transcription --kv-cache-dtype=auto --max-model-len -1
             --swap-space 4 --speculative-config.method ngram""",
-            "--task --swap-space --speculative-config",
-            {"model": "openai/whisper-large-v3", "max_model_len": None},
+            "--task --swap-space",
+            {"model": "openai/whisper-large-v3", "max_model_len": None, "speculative_config": {"method": "ngram"}},
         ),
         (
             """--trust-remote-code a/b --tokenizer a/b -O3 -cc.cudagraph_mode=NONE -pp 1 --no-headless
@@ -87,6 +88,30 @@ def config(tmp_path):
 def test_a_line_from_a_model_card(line, ignored, expected):
     assert [re.match(r"ignoring (\S+):", each)[1] for each in launch(f"serve {line}").warnings] == ignored.split()
     assert vars(settings(f"serve {line}")).items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "warning"),
+    [
+        ("""-sc '{"method": "ngram", "num_speculative_tokens": 4}'""", (4, 3, 8), ""),
+        ("""--speculative-config '{"model": "ngram", "prompt_lookup_max": 2}' --spec-tokens 7""", (7, 2, 2), ""),
+        ("--speculative-model [ngram] --ngram-prompt-lookup-min 1 --ngram-prompt-lookup-max 4", (5, 1, 4), ""),
+        ("--spec-method ngram -sc.prompt_lookup_min 9 -sc.enforce_eager true", (5, 9, 9), "ignores enforce_eager"),
+        ("""-sc '{"method": "eagle", "model": "a/b", "num_speculative_tokens": 0}'""", None, "the only method is"),
+        ("--speculative-model a/b --num-speculative-tokens 5", None, "the only method is"),
+        ("-sc {}", None, ""),
+    ],
+)
+def test_each_way_to_ask_for_speculation(line, expected, warning):
+    assert NgramConfig.of(settings(f"serve m {line}").speculative_config) == expected
+    assert [warning in each for each in launch(f"serve m {line}").warnings] == [True] * bool(warning)
+
+
+def test_speculation_in_a_config_file(config):
+    file = config("speculative_config:\n  method: ngram\n  num_speculative_tokens: 3\n  prompt_lookup_max: 4\n")
+    assert NgramConfig.of(settings(f"serve m {file} -sc.prompt_lookup_min 2").speculative_config) == (3, 2, 4)
+    assert "prompt_lookup_min must be at most prompt_lookup_max" in fault(f"serve m {file} -sc.prompt_lookup_min 5")
+    assert "num_speculative_tokens must be a whole number from 1" in fault(f"serve m {file} --spec-tokens 0")
 
 
 def test_no_ignored_flag_swallows_the_model_or_gives_its_value_as_one():

@@ -11,6 +11,7 @@ from triptych_cli.flags.vllm.rules import Refused
 from triptych_cli.flags.vocabulary import Vocabulary
 from triptych_common.errors import StartupError
 from triptych_common.settings.generation import OVERRIDABLE
+from triptych_common.settings.speculation import what_is_ignored
 
 
 class UsageError(StartupError):
@@ -63,6 +64,16 @@ class Verdict:
         value = value_of(self._vocabulary.fields[given.name], given.text, given.origin)
         if given.name == "override_generation_config" and (unused := sorted(set(value or ()) - set(OVERRIDABLE))):
             self.warnings.append(f"{given.origin} ignores {', '.join(unused)}; it takes {', '.join(OVERRIDABLE)}")
+        if given.name == "speculative_config":
+            self._check_speculation(value or {})
+
+    def _check_speculation(self, config: dict[str, Any]) -> None:
+        """Several flags set its keys, so only the whole can be judged."""
+        try:
+            if ignored := what_is_ignored(config):
+                self.warnings.append(f"--speculative-config {ignored}")
+        except ValueError as error:
+            raise StartupError(f"--speculative-config: {error}") from None
 
     def _translated(self, given: Given) -> Given | None:
         """The flag under the name of the setting that it stands for. None if it sets nothing."""

@@ -168,6 +168,12 @@ class LlmSettings(ModelSettings, CallerSettings):
     override_generation_config: dict[str, Any] | None = setting(
         None, generation_overrides, "JSON", 'Sampling defaults above those, such as {"temperature": 0.5}.'
     )
+    speculative_config: dict[str, Any] | None = setting(
+        None,
+        json_object,
+        "JSON",
+        'Draft from each request\'s own text: {"method": "ngram", "num_speculative_tokens": 5}.',
+    )
     max_model_len: int | None = setting(
         None, context_size, "N", "Context length. Default: auto, the model's or what the KV cache holds if less."
     )

@@ -3,12 +3,19 @@
 import json
 import uuid
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from triptych_common.media import Modality
 from triptych_common.telemetry import tracing
+
+
+class PredictionUsage(NamedTuple):
+    """What became of the tokens of a request's prediction, summed over its choices."""
+
+    accepted_tokens: int = 0
+    rejected_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int | None = None  # They are among the completion's. None unless the model can think.
+    prediction: PredictionUsage | None = None
 
     @property
     def encoder_tokens(self) -> int:
@@ -37,7 +45,12 @@ class Usage:
         """It runs for every token, and `dataclasses.replace` takes twice as long."""
         generated = self.completion_tokens + completion_tokens
         thought = None if self.reasoning_tokens is None else self.reasoning_tokens + reasoning_tokens
-        return Usage(self.text_tokens, self.media_tokens, self.cached_tokens, generated, thought)
+        return Usage(self.text_tokens, self.media_tokens, self.cached_tokens, generated, thought, self.prediction)
+
+    def with_predicted(self, accepted_tokens: int, rejected_tokens: int) -> "Usage":
+        """With so many more of a prediction's tokens."""
+        accepted, rejected = self.prediction or PredictionUsage()
+        return replace(self, prediction=PredictionUsage(accepted + accepted_tokens, rejected + rejected_tokens))
 
     def as_dict(self) -> dict[str, Any]:
         """The counts, in the shape that every path shows."""
@@ -51,6 +64,12 @@ class Usage:
         }
         if self.reasoning_tokens is not None:
             counts["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        if self.prediction:
+            counts["completion_tokens_details"] = {
+                "reasoning_tokens": self.reasoning_tokens or 0,
+                "accepted_prediction_tokens": self.prediction.accepted_tokens,
+                "rejected_prediction_tokens": self.prediction.rejected_tokens,
+            }
         return counts
 
 

@@ -9,19 +9,12 @@ from triptych_gateway.openai.types import Json
 
 
 def fields_json(message: Any) -> Json:
-    """A protobuf message as a dict with every field, zeros included."""
+    """A protobuf message as a dict with every field, zeros included, but for those that may be unset and are."""
     return {
         field.name: fields_json(getattr(message, field.name)) if field.message_type else getattr(message, field.name)
         for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
     }
-
-
-def usage_json(usage: pb.Usage) -> Json:
-    """Only a model that can think has `completion_tokens_details`."""
-    fields = fields_json(usage)
-    if not usage.HasField("completion_tokens_details"):
-        del fields["completion_tokens_details"]
-    return fields
 
 
 def media_json(report: pb.MediaReport) -> Json:

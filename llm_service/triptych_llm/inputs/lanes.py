@@ -24,6 +24,10 @@ class PromptLanes:
     async def run(self, request: Request, work: Callable[[], Result]) -> Result:
         return await self._lanes.run(_size_chars(request), work)
 
+    async def run_on_text(self, text: str, work: Callable[[], Result]) -> Result:
+        """For a text that is no part of the prompt."""
+        return await self._lanes.run(len(text), work)
+
     async def read(self, work: Callable[[], Request]) -> Request:
         """Makes a request of many parts."""
         return await self._lanes.run(_MANY_PARTS_CHARS, work)

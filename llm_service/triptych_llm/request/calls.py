@@ -16,6 +16,7 @@ from triptych_llm.request.structure import ResponseFormat, Tools
 
 _MAX_CHOICES = 128
 _MAX_GROUP_CHARS = 256
+_MAX_PREDICTION_BYTES = 1 << 20
 
 Value = TypeVar("Value")
 
@@ -39,6 +40,7 @@ class Request:
     tools: Tools = field(default_factory=Tools)
     group: str = ""  # Requests of one group share places in the batch, as the choices of one request do.
     lora: LoraRequest = BASE
+    prediction: str | None = None  # A guess at the answer's text.
 
     def __post_init__(self) -> None:
         require(1 <= self.num_choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
@@ -46,6 +48,8 @@ class Request:
         require(is_scored or self.stopping.max_tokens != 0, "max_tokens", "at least 1, or 0 with `prompt_logprobs`")
         check_salt(self.cache_salt)
         require(len(self.group) <= _MAX_GROUP_CHARS, "group", f"at most {_MAX_GROUP_CHARS} characters")
+        guess = (self.prediction or "")[: _MAX_PREDICTION_BYTES + 1]
+        require(len(guess.encode()) <= _MAX_PREDICTION_BYTES, "prediction", "at most 1 MiB of text, in UTF-8")
         if self.raw_prompt is None:
             require(bool(self.messages), "messages", "a list of at least one message")
         else:
@@ -66,7 +70,7 @@ class Request:
     def size_bytes(self) -> int:
         form = self.response_format.texts if self.response_format else ()
         options = (self.prompt_options.chat_template_kwargs, *dataclasses.astuple(self.media_options))
-        text_bytes = self.characters + sum(map(len, (*form, *options)))
+        text_bytes = self.characters + sum(map(len, (*form, *options, self.prediction or "")))
         return text_bytes + self.token_limits.size_bytes + sum(len(part.data) for part in self.media())
 
     def media(self) -> Iterator[MediaPart]:

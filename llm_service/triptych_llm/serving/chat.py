@@ -14,12 +14,14 @@ from triptych_llm.inputs.lanes import PromptLanes
 from triptych_llm.inputs.prompt import Prompt
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request
+from triptych_llm.serving.drafting import DrafterBuilder
 from triptych_llm.serving.output_processor import ChoiceFinishReason, Delta, NoOutput, OutputProcessor
 from triptych_llm.serving.prompt_logprobs import PromptLogprobs, prompt_logprobs_events
 from triptych_llm.serving.sequences import SequenceBuilder
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.thinking import ThinkingRules
 from triptych_llm.serving.token_rules import TokenRules
+from triptych_llm.speculation.prediction import Prediction, PredictionTally
 from triptych_llm.structured_output.calls.parameter_types import ParameterTypes
 from triptych_llm.structured_output.calls.parser import CallParser
 from triptych_llm.structured_output.compiler import GrammarCompiler
@@ -68,6 +70,7 @@ class ChatService:
         self._rules = TokenRules(chat, self._grammars)
         self._thinking = chat.reasoning and ThinkingRules(chat.reasoning, model.tokenizer, chat.prompts)
         self._sequences = SequenceBuilder(model, chat, engine.config.prefix_caching)
+        self._drafters = DrafterBuilder(model.tokenizer, chat, self._grammars, self.lanes)
 
     async def count(self, request: Request, request_id: str) -> Prompt:
         """The request's prompt. Its media is decoded, but not encoded."""
@@ -86,16 +89,19 @@ class ChatService:
         processors = await self._rules.logits_processors(request)
         token_bytes = await self._grammars.token_bytes() if request.output_options.has_logprobs else None
         tools = await self._callable_tools(request)
-        outputs = [self._output_processor(request, tools, token_bytes) for _ in range(request.num_choices)]
         reasons: dict[int, ChoiceFinishReason] = {}
         thought = [0] * request.num_choices
         with self._media_session(request, stats.request_id, stats) as media:
             prompt = await self._build_prompt(request, outline, media)
             accepted = await self._accepted(request, prompt)
-            if reasoning := await self._reasoning_parser(request, prompt):
-                shown = self._sequences.shown_controls(request, reasoning)
+            reasoning = await self._reasoning_parser(request, prompt)
+            shown = self._sequences.shown_controls(request, reasoning)
+            if reasoning:
                 await self._rules.leave_thinking_free(processors, reasoning, shown)
+            prediction = await self._drafters.prediction(request, reasoning, shown)
+            outputs = [self._output_processor(request, tools, token_bytes, prediction) for _ in processors]
             sequence = self._sequences.build(request, prompt, media.place(prompt.media), processors, reasoning)
+            drafters = await self._drafters.attach(request, prompt, sequence, prediction)
             stats.accept(accepted.usage)
             try:
                 async with self._engine.generate(sequence, media, stats) as batches:
@@ -112,7 +118,10 @@ class ChatService:
                             yield delta
                         batch = await anext(batches, [])
             finally:
-                stats.update(_final_usage(request, self._prompt_usage(request, prompt, sequence), sequence))
+                usage = _final_usage(request, self._prompt_usage(request, prompt, sequence), sequence)
+                stats.update(dataclasses.replace(usage, prediction=stats.usage.prediction))
+                for drafter in drafters:
+                    stats.add_drafts(drafter.counts)
         timings = stats.close("length" if "length" in reasons.values() else "stop")
         reports = sent.in_own_order(request, _reports(prompt, media))
         yield Finished([reasons[choice] for choice in sorted(reasons)], stats.usage, reports, timings)
@@ -135,7 +144,8 @@ class ChatService:
         if options.return_prompt_text:
             text = await self.lanes.run(request, lambda: self._model.tokenizer.spell(prompt.token_ids))
         token_ids = prompt.token_ids if options.return_token_ids else ()
-        return Accepted(prompt.usage(), token_ids, text, bool(self._thinking and self._thinking.splits(request)))
+        splits = bool(self._thinking and self._thinking.splits(request))
+        return Accepted(_usage_before_output(request, prompt), token_ids, text, splits)
 
     async def _reasoning_parser(self, request: Request, prompt: Prompt) -> ReasoningParser | None:
         if not (thinking := self._thinking):
@@ -143,7 +153,7 @@ class ChatService:
         return await self.lanes.run(request, lambda: thinking.parser(request, prompt.token_ids))
 
     def _prompt_usage(self, request: Request, prompt: Prompt, sequence: SequenceState) -> Usage:
-        usage = prompt.usage(sequence.num_cached_tokens or 0)
+        usage = _usage_before_output(request, prompt, sequence.num_cached_tokens or 0)
         return dataclasses.replace(usage, reasoning_tokens=0) if self._thinking and request.messages else usage
 
     async def _callable_tools(self, request: Request) -> Mapping[str, ParameterTypes]:
@@ -154,11 +164,21 @@ class ChatService:
         return await self.lanes.run(request, lambda: {t.name: ParameterTypes.of(read_parameters(t)) for t in tools})
 
     def _output_processor(
-        self, request: Request, tools: Mapping[str, ParameterTypes], token_bytes: Callable[[int], bytes] | None
+        self,
+        request: Request,
+        tools: Mapping[str, ParameterTypes],
+        token_bytes: Callable[[int], bytes] | None,
+        prediction: Prediction | None,
     ) -> OutputProcessor | NoOutput:
         if request.stopping.max_tokens == 0:
             return NoOutput()
-        return OutputProcessor(CallParser(self._chat.call_format, tools) if tools else None, token_bytes)
+        call_parser = CallParser(self._chat.call_format, tools) if tools else None
+        return OutputProcessor(call_parser, token_bytes, PredictionTally(prediction) if prediction else None)
+
+
+def _usage_before_output(request: Request, prompt: Prompt, prefix_hit: int = 0) -> Usage:
+    usage = prompt.usage(prefix_hit)
+    return usage if request.prediction is None else usage.with_predicted(0, 0)
 
 
 def _deltas(
@@ -174,6 +194,8 @@ def _deltas(
     for choice, tokens in by_choice.items():
         delta = outputs[choice].process(tokens)
         stats.update(stats.usage.with_more(len(delta.token_ids), delta.num_reasoning_tokens - thought[choice]))
+        if delta.predicted:
+            stats.update(stats.usage.with_predicted(*delta.predicted))
         thought[choice] = delta.num_reasoning_tokens
         delta.usage = stats.usage
         yield delta

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 from triptych_llm.engine.sequence_state import TokenOutput
 from triptych_llm.engine.stop_checker import StopReason
+from triptych_llm.speculation.prediction import PredictionTally
 from triptych_llm.structured_output.calls.parser import CallParser
 from triptych_llm.structured_output.calls.stream import CallDelta
-from triptych_llm.usage import Usage
+from triptych_llm.usage import PredictionUsage, Usage
 
 ChoiceFinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -34,14 +35,16 @@ class Delta:
     usage: Usage | None = None
     reasoning: str = ""  # More of the thinking, which comes before `text`.
     num_reasoning_tokens: int = 0  # Of the whole choice so far.
+    predicted: PredictionUsage | None = None  # What it adds to the request's.
 
 
 @dataclass
 class OutputProcessor:
-    """One choice on the event loop's side. It separates tool calls from text, and spells out log probabilities."""
+    """One choice on the event loop. It parses tool calls, spells out log probabilities and counts predicted tokens."""
 
     call_parser: CallParser | None
     token_bytes: Callable[[int], bytes] | None  # If log probabilities are wanted.
+    tally: PredictionTally | None = None
 
     def process(self, tokens: Sequence[TokenOutput]) -> Delta:
         """`tokens` are the choice's next ones."""
@@ -62,6 +65,9 @@ class OutputProcessor:
                 for token in tokens
                 if token.logprobs
             ]
+        if tally := self.tally:
+            num_accepted = tally.add(delta.token_ids)
+            delta.predicted = PredictionUsage(num_accepted, tally.num_unused if delta.finish_reason else 0)
         return delta
 
 

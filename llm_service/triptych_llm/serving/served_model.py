@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from triptych_common.models.adapters import Adapter
 from triptych_common.models.families import MediaProcessor
+from triptych_common.settings.speculation import NgramConfig
 from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.prompt import PromptLimits
 from triptych_llm.reasoning.parser import Markers
@@ -26,6 +27,7 @@ class ChatConfig:
     eos_token_ids: frozenset[int]
     max_tokens: int | None = None  # No answer is longer, whatever its request asks.
     reasoning: Markers | None = None  # If the model thinks.
+    ngrams: NgramConfig | None = None  # If drafts are taken from each request's own text.
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,12 @@ class GrammarCompiler:
         async with lane.turn(sum(each.characters for each in wanted)):
             return await lane.run(lambda: self._compile(request, rules))
 
+    async def token_index(self) -> LLTokenizer:
+        return (self._indexed or await asyncio.to_thread(self._vocabulary)).index
+
     async def token_bytes(self) -> Callable[[int], bytes]:
         """A function that gives a token's bytes, which need not be whole characters."""
-        index = (self._indexed or await asyncio.to_thread(self._vocabulary)).index
+        index = await self.token_index()
         return lambda token_id: index.decode_bytes([token_id]) if token_id < self._tokenizer.size else b""
 
     async def markup_tokens(self, markers: Markers) -> MarkupTokens:
@@ -73,7 +76,8 @@ class GrammarCompiler:
                 try:
                     index = LLTokenizer(source, max(size, self._vocab_size), sorted(self._eos) or None)
                 except ValueError as error:
-                    raise Unsupported(f"This model's tokenizer allows no grammar and no logprobs: {error}") from None
+                    message = f"This model's tokenizer allows no grammar, no logprobs and no prediction: {error}"
+                    raise Unsupported(message) from None
                 threads = MaskThreads(num_cores())
                 self._indexed = Vocabulary(index, self._tokenizer.size, threads)
             return self._indexed

@@ -45,6 +45,12 @@ class GrammarLogitsProcessor(LogitsProcessor):
     grammars: Sequence[Grammar]
     vocabulary: Vocabulary
     token_ids: list[int] = field(default_factory=list)  # The output so far.
+    last_mask: bytes | None = None  # From which its last token was chosen.
+
+    @property
+    def in_force(self) -> Self:
+        """The processor that rules on the next token."""
+        return self
 
     def copy(self) -> Self:
         """Another choice of the same request, which draws on the same budget."""
@@ -64,6 +70,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
             self.check()
             raise self.failure("cannot be continued")
         self.token_ids.append(token_id)
+        self.last_mask = self.position.mask
         self.position = Position(matching, self.position.budget)
         return all(matcher.is_complete for matcher in matching)
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -26,14 +26,17 @@ _SPARE_THREADS = 32  # For masks that were given up and have not ended yet.
 class Budget:
     """The CPU time that one request's masks may still take. Once it is spent, it stays so."""
 
-    def __init__(self) -> None:
-        self.credit_s = _MAX_CREDIT_S
+    def __init__(self, max_credit_s: float = _MAX_CREDIT_S, earned_s: float = _EARNED_PER_MASK_S) -> None:
+        """`earned_s` is for each piece of work."""
+        self.credit_s = max_credit_s
+        self.earned_s = earned_s
+        self._max_credit_s = max_credit_s
         self.is_spent = False
         self._lock = threading.Lock()
 
     def charge(self, cpu_s: float) -> None:
         with self._lock:
-            self.credit_s = min(self.credit_s + _EARNED_PER_MASK_S - cpu_s, _MAX_CREDIT_S)
+            self.credit_s = min(self.credit_s + self.earned_s - cpu_s, self._max_credit_s)
             if self.credit_s < 0:
                 self.is_spent = True
 
@@ -61,20 +64,20 @@ class Position:
 
 
 class _Job:
-    """Some masks of one request, which one thread computes in turn."""
+    """Some work of one request, such as masks, which one thread does in turn."""
 
-    def __init__(self, positions: Sequence[Position], budget: Budget) -> None:
+    def __init__(self, work: Sequence[Callable[[], None]], budget: Budget) -> None:
         self.budget = budget
-        self._positions = positions
-        self._began: tuple[int, float] | None = None  # The thread's clock, and its reading before the current mask.
+        self._work = work
+        self._began: tuple[int, float] | None = None  # The thread's clock, and its reading before the current piece.
 
     def run(self) -> None:
         clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else time.CLOCK_MONOTONIC
-        for position in self._positions:
+        for piece in self._work:
             if self.budget.is_spent:
                 return
             self._began = clock, time.clock_gettime(clock)
-            position.compute_mask()
+            piece()
             cpu_s = self.current_cpu_s()
             self._began = None
             self.budget.charge(cpu_s)
@@ -96,17 +99,26 @@ class MaskThreads:
         by_request = defaultdict(list)
         for position in positions:
             if position.mask is None:
-                by_request[position.budget].append(position)
-        jobs = {}
+                by_request[position.budget].append(position.compute_mask)
+        jobs: list[_Job] = []
         for budget, own in by_request.items():
             num_jobs = min(-(-len(own) // _CHOICES_PER_THREAD), self._num_cores)
-            for job in (_Job(own[start::num_jobs], budget) for start in range(num_jobs)):
-                jobs[self._threads.submit(job.run)] = job
+            jobs += (_Job(own[start::num_jobs], budget) for start in range(num_jobs))
+        self._finish(jobs)
+
+    def run(self, work: Callable[[], bytes], budget: Budget) -> bytes:
+        """Other work on a grammar. The result is empty if the budget was spent first."""
+        results: list[bytes] = []
+        self._finish([_Job([lambda: results.append(work())], budget)])
+        return b"".join(results)
+
+    def _finish(self, unstarted: Sequence[_Job]) -> None:
+        jobs = {self._threads.submit(job.run): job for job in unstarted}
         while jobs:
             done, running = wait(jobs, _POLL_S)
             for future in done:
                 future.result()
             for job in map(jobs.__getitem__, running):
-                if job.current_cpu_s() > job.budget.credit_s + _EARNED_PER_MASK_S:
+                if job.current_cpu_s() > job.budget.credit_s + job.budget.earned_s:
                     job.budget.is_spent = True
             jobs = {future: jobs[future] for future in running if not jobs[future].budget.is_spent}

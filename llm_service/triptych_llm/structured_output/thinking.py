@@ -72,10 +72,19 @@ class ThinkingLogitsProcessor(LogitsProcessor):
         # While it is undecided whether the output thinks: the grammars if it does not, or None if it must.
         self._direct: GrammarLogitsProcessor | None = grammar
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._answer.vocabulary
+
+    @property
+    def in_force(self) -> GrammarLogitsProcessor | None:
+        """The processor that rules on the next token, once the answer has begun."""
+        return self._direct if self._parser.phase is Phase.ANSWER else None
+
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
         positions = [(each._direct or each._answer).position for each in processors]
-        allowed = processors[0]._answer.vocabulary.allowed(positions, logits.shape[1])
+        allowed = processors[0].vocabulary.allowed(positions, logits.shape[1])
         for processor, own in zip(processors, allowed, strict=True):
             processor._allow_thinking(own)
         logits.masked_fill_(~allowed.to(logits.device), -torch.inf)
@@ -113,6 +122,6 @@ class ThinkingLogitsProcessor(LogitsProcessor):
             allowed[tokens.beginning(parser.gap)] = True
         elif parser.phase.is_thinking:
             may_end = allowed[tokens.eos_token_ids]
-            allowed[: self._answer.vocabulary.num_real_tokens] = True
+            allowed[: self.vocabulary.num_real_tokens] = True
             allowed[tokens.eos_token_ids] = may_end
             allowed[tokens.overrunning(parser.held.lstrip("\n"))] = False

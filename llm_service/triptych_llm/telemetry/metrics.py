@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from triptych_common.errors import RequestError
 from triptych_common.media import Modality
 from triptych_common.telemetry.metrics import TOKENS, Metrics
+from triptych_llm.speculation.sources import DraftCounts
 from triptych_llm.usage import Timings, Usage
 
 _ENDINGS = ("stop", "length", "abort")
+_DRAFT_SOURCES = ("grammar", "prediction", "ngram")
 
 
 class LlmMetrics(Metrics):
@@ -42,6 +44,9 @@ class RequestMetrics:
         self._hits = counter("prefix_cache_hits", "Their cached_tokens.")
         self._ended = counter("request_success", "Requests that ended with no error.", finished_reason=_ENDINGS)
         self._failed = counter("request_failure", "The others.", code=[RequestError.code, *RequestError.by_code])
+        self._drafts = counter("spec_decode_num_drafts", "Drafts that a step computed.", source=_DRAFT_SOURCES)
+        self._drafted = counter("spec_decode_num_draft_tokens", "Their tokens.", source=_DRAFT_SOURCES)
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Those that were right.", source=_DRAFT_SOURCES)
         self._prompt_sizes = histogram("request_prompt_tokens", "A request's prompt_tokens.", TOKENS)
         self._answer_sizes = histogram("request_generation_tokens", "A request's completion_tokens.", TOKENS)
         self._per_token = histogram("request_time_per_output_token_seconds", "A request's mean token gap.")
@@ -68,6 +73,11 @@ class RequestMetrics:
             self._queries.inc(now.prompt_tokens)
             for modality, tokens in now.media_tokens.items():
                 self._encoder[modality].inc(tokens)
+
+    def count_drafts(self, source: str, counts: DraftCounts) -> None:
+        self._drafts[source].inc(counts.num_drafts)
+        self._drafted[source].inc(counts.num_tokens)
+        self._accepted[source].inc(counts.num_accepted)
 
     def end(self, outcome: str, usage: Usage, timings: Timings, choices: int) -> None:
         """Records a request that has ended."""

@@ -1,7 +1,7 @@
 """The running record of one request, from which every report of it is made. Times are by time.perf_counter."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opentelemetry import trace
@@ -9,6 +9,7 @@ from opentelemetry import trace
 from triptych_common.telemetry.tracing import Tracer
 from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
 from triptych_common.telemetry.usage_log import UsageLog
+from triptych_llm.speculation.sources import DraftCounts
 from triptych_llm.telemetry.metrics import RequestMetrics
 
 
@@ -72,6 +73,10 @@ class RequestStats:
     def add_token_gap(self, gap_s: float) -> None:
         if gap_s:
             self._metrics.inter_token.observe(gap_s)
+
+    def add_drafts(self, by_source: Mapping[str, DraftCounts]) -> None:
+        for source, counts in by_source.items():
+            self._metrics.count_drafts(source, counts)
 
     def add_encoder_time(self, preprocess_s: float, encode_s: float) -> None:
         self._encoder_preprocess_s += preprocess_s

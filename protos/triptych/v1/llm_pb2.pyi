@@ -195,6 +195,7 @@ class GenerateRequest(google.protobuf.message.Message):
     RETURN_PROMPT_TEXT_FIELD_NUMBER: builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     SPLIT_REASONING_FIELD_NUMBER: builtins.int
+    PREDICTION_FIELD_NUMBER: builtins.int
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means the first of them. An adapter is chosen
     by its name.
@@ -261,6 +262,10 @@ class GenerateRequest(google.protobuf.message.Message):
     answer after it. Otherwise the thinking is in Delta.text, and a format binds from the first token.
     It has no effect on a `prompt`, or where a grammar or a stop string itself names a marker of thinking.
     """
+    prediction: builtins.str
+    """A guess at the answer's text, such as a file that is to be edited, of at most 1 MiB. The answer is
+    the same with it, but comes sooner where the guess is right. It is not shown to the model.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, which the service renders with the model's chat template."""
@@ -325,9 +330,10 @@ class GenerateRequest(google.protobuf.message.Message):
         return_prompt_text: builtins.bool = ...,
         skip_special_tokens: builtins.bool | None = ...,
         split_reasoning: builtins.bool = ...,
+        prediction: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "response_format", b"response_format", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "response_format", b"response_format", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
     @typing.overload
@@ -336,6 +342,8 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_max_mm_tokens", b"_max_mm_tokens"]) -> typing.Literal["max_mm_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prediction", b"_prediction"]) -> typing.Literal["prediction"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
     @typing.overload
@@ -1179,7 +1187,9 @@ class Usage(google.protobuf.message.Message):
 
     @property
     def completion_tokens_details(self) -> global___CompletionUsage:
-        """Parts of completion_tokens. Only in the answer to `messages`, from a model that can think."""
+        """Parts of completion_tokens. Only with a `prediction`, or in the answer to `messages` from a model that
+        can think.
+        """
 
     def __init__(
         self,
@@ -1202,14 +1212,27 @@ class CompletionUsage(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: builtins.int
     reasoning_tokens: builtins.int
     """Thinking, with its markers."""
+    accepted_prediction_tokens: builtins.int
+    """With GenerateRequest.prediction: its tokens that the answer has, summed over the choices."""
+    rejected_prediction_tokens: builtins.int
+    """Its other tokens, summed over the choices that have ended. They are not among completion_tokens."""
     def __init__(
         self,
         *,
         reasoning_tokens: builtins.int = ...,
+        accepted_prediction_tokens: builtins.int | None = ...,
+        rejected_prediction_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reasoning_tokens", b"reasoning_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accepted_prediction_tokens", b"_accepted_prediction_tokens", "_rejected_prediction_tokens", b"_rejected_prediction_tokens", "accepted_prediction_tokens", b"accepted_prediction_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accepted_prediction_tokens", b"_accepted_prediction_tokens", "_rejected_prediction_tokens", b"_rejected_prediction_tokens", "accepted_prediction_tokens", b"accepted_prediction_tokens", "reasoning_tokens", b"reasoning_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_accepted_prediction_tokens", b"_accepted_prediction_tokens"]) -> typing.Literal["accepted_prediction_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rejected_prediction_tokens", b"_rejected_prediction_tokens"]) -> typing.Literal["rejected_prediction_tokens"] | None: ...
 
 global___CompletionUsage = CompletionUsage
 

@@ -93,10 +93,8 @@ IGNORED = {
         enable-mixed-moe-lora-format enable-moe-shared-loras enable-lora-bias""",
     "it tunes how vLLM holds and computes adapters": """
         max-cpu-loras= lora-dtype= lora-split-k-reduction= fully-sharded-loras specialize-active-lora""",
-    "there is no speculative decoding, and the answers are the same without it": """
-        speculative-config= spec-method= spec-model= spec-tokens= speculative-model= num-speculative-tokens=
-        speculative-draft-tensor-parallel-size= speculative-max-model-len= speculative-disable-by-batch-size=
-        ngram-prompt-lookup-max= ngram-prompt-lookup-min=""",
+    "there is no draft model": "speculative-draft-tensor-parallel-size= speculative-max-model-len=",
+    "drafting backs off by itself as the batch fills": "speculative-disable-by-batch-size=",
     "it has no effect without offloading": """
         offload-backend= cpu-offload-params=… offload-num-in-group= offload-prefetch-step= offload-params=…""",
     "it has no effect without --video-pruning-rate": "video-pruning-method=",

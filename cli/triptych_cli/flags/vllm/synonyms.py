@@ -31,9 +31,16 @@ SYNONYMS = {
     "device_memory_utilization": Synonym("gpu_memory_utilization"),
     "kv_cache_memory_bytes": Synonym("kv_cache_memory", convert=_with_binary_capitals),
     "language_model_only": Synonym("limit_mm_per_prompt", takes=Takes.NOTHING, convert=_no_media),
+    "ngram_prompt_lookup_max": Synonym("speculative_config", ("prompt_lookup_max",)),
+    "ngram_prompt_lookup_min": Synonym("speculative_config", ("prompt_lookup_min",)),
+    "num_speculative_tokens": Synonym("speculative_config", ("num_speculative_tokens",)),
     "rope_scaling": Synonym("hf_overrides", ("rope_scaling",)),
     "rope_theta": Synonym("hf_overrides", ("rope_theta",)),
     "shutdown_timeout": Synonym("drain_timeout", convert=lambda seconds: "0.001" if seconds == "0" else seconds),
+    "spec_method": Synonym("speculative_config", ("method",)),
+    "spec_model": Synonym("speculative_config", ("model",)),
+    "spec_tokens": Synonym("speculative_config", ("num_speculative_tokens",)),
+    "speculative_model": Synonym("speculative_config", ("model",)),
 }
 
 SHORT = {

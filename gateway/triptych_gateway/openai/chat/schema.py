@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from triptych_common.errors import InvalidRequest
 from triptych_gateway.openai.chat.messages import MEDIA_ADVICE, Messages
+from triptych_gateway.openai.chat.prediction import Prediction
 from triptych_gateway.openai.chat.tools import FUNCTION_CHOICE, TOOL_CHOICE, Function, SomeTools, Tool, ToolMode
 from triptych_gateway.openai.choices.schema import ChoicesRequest
 from triptych_gateway.openai.fields import Count, Many, Positive
@@ -60,6 +61,7 @@ class ChatRequest(RenderingFields, ChoicesRequest):
     include_reasoning: bool | None = Field(None, description="`false` leaves the thinking out of the reply.")
     logprobs: bool | None = None
     top_logprobs: Count | None = None
+    prediction: Prediction | None = None
     tools: Many[Tool] | None = None
     tool_choice: Annotated[ToolMode | Tool | SomeTools | None, TOOL_CHOICE] = None
     parallel_tool_calls: bool | None = None

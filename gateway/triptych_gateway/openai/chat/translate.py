@@ -49,6 +49,8 @@ def chat_request(chat: ChatRequest, request_id: str) -> tuple[pb.GenerateRequest
     if chat.max_completion_tokens:
         request.stopping.max_tokens = chat.max_completion_tokens
     request.split_reasoning = True
+    if chat.prediction:
+        request.prediction = chat.prediction.text()
     _add_rendering(request, chat)
     _add_tools(request, chat)
     sources = [

@@ -10,7 +10,7 @@ from triptych_gateway.openai.choices.prompt import PromptReport
 from triptych_gateway.openai.choices.schema import ChoicesRequest
 from triptych_gateway.openai.json_text import ScalarArray
 from triptych_gateway.openai.logprobs import token_spelling
-from triptych_gateway.openai.reports import report_json, usage_json
+from triptych_gateway.openai.reports import fields_json, report_json
 from triptych_gateway.openai.sse import DONE, error_event, event_blocks, sse_event
 from triptych_gateway.openai.turns import EVENTS_PER_TURN, taking_turns
 from triptych_gateway.openai.types import GenerateStream, Json
@@ -157,7 +157,7 @@ class ChoicesReply(ABC):
         }
 
     def _usage(self) -> Json:
-        return _summed([usage_json(usage) for usage in self._usages])
+        return _summed([fields_json(usage) for usage in self._usages])
 
     def _report(self) -> Json:
         return report_json(self._slowest, self._fetch_ms)

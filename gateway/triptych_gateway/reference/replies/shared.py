@@ -9,6 +9,9 @@ from triptych.v1 import llm_pb2 as pb
 from triptych_common.media import Modality
 from triptych_gateway.openai.types import Json
 
+# The parts of usage that come only with a prediction, or from a model that can think.
+_OCCASIONAL = ("completion_tokens_details", "accepted_prediction_tokens", "rejected_prediction_tokens")
+
 
 @with_config(ConfigDict(use_attribute_docstrings=True))
 class Described(TypedDict):
@@ -24,12 +27,13 @@ def _numbers_schema(descriptor: Any) -> Json:
     for field in descriptor.fields:
         number = {"type": "number" if field.type == field.TYPE_DOUBLE else "integer"}
         properties[field.name] = _numbers_schema(field.message_type) if field.message_type else number
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    required = [field.name for field in descriptor.fields if field.name not in _OCCASIONAL]
+    return {"type": "object", "properties": properties, "required": required}
 
 
 def _described(descriptor: Any, description: str, **more_fields: Json) -> WithJsonSchema:
     properties = more_fields | _numbers_schema(descriptor)["properties"]
-    required = [name for name in properties if name != "completion_tokens_details"]  # Only a model that thinks has it.
+    required = [name for name in properties if name not in _OCCASIONAL]
     schema = {"type": "object", "description": description, "properties": properties, "required": required}
     return WithJsonSchema(schema)
 

@@ -83,6 +83,9 @@ class EventWriter:
         message.prompt_tokens_details.cached_tokens = usage.cached_tokens
         if usage.reasoning_tokens is not None:
             message.completion_tokens_details.reasoning_tokens = usage.reasoning_tokens
+        if prediction := usage.prediction:
+            message.completion_tokens_details.accepted_prediction_tokens = prediction.accepted_tokens
+            message.completion_tokens_details.rejected_prediction_tokens = prediction.rejected_tokens
 
 
 def _write_finished(finished: Finished) -> pb.Finished:

@@ -64,6 +64,7 @@ def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams, 
         tools=_read_tools(request.tools, request.tool_choice),
         group=request.group,
         lora=lora,
+        prediction=request.prediction if request.HasField("prediction") else None,
     )
 
 
