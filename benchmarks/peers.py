@@ -1,275 +1,64 @@
-"""Races two OpenAI-compatible servers, and prints the table of docs/performance.md.
+"""Races OpenAI-compatible servers, and prints the table of docs/performance.md. Ratios are to the last of them.
 
-Start both with the same model, one tile an image and 2 GiB of KV cache, and wait until they answer:
+Start each with the same model, one tile an image and 2 GiB of KV cache, and wait until it answers:
 
-    triptych serve HuggingFaceTB/SmolVLM-256M-Instruct --port 8000 --kv-cache-memory 2GiB &
+    model=HuggingFaceTB/SmolVLM-256M-Instruct
+    triptych serve $model --port 8000 --kv-cache-memory 2GiB &
+    triptych serve $model --port 8001 --kv-cache-memory 2GiB --activations int8 &
 
     # With vLLM's CPU build, in an environment of its own. It ignores `detail`, so its copy is limited to one tile.
-    hf download HuggingFaceTB/SmolVLM-256M-Instruct --exclude 'onnx/*' --local-dir one-tile
+    hf download $model --exclude 'onnx/*' --local-dir one-tile
     sed -i 's/2048/512/' one-tile/preprocessor_config.json
     VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=0-$(($(nproc) - 1)) \\
-        vllm serve one-tile --host 127.0.0.1 --port 8001 --dtype float32 --max-num-seqs 16 --max-model-len 4096 &
+        vllm serve one-tile --host 127.0.0.1 --port 8002 --dtype float32 --max-num-seqs 16 --max-model-len 4096 &
 
-    python benchmarks/peers.py http://127.0.0.1:8000 http://127.0.0.1:8001 --suspend-second $!
+    python benchmarks/peers.py --limit $model \\
+        Triptych=http://127.0.0.1:8000 int8=http://127.0.0.1:8001 vLLM=http://127.0.0.1:8002,$!
 
-In each round of a workload the servers take one turn each, with the same new prompts. A server's figure is its median
-over the rounds. The ratio is the median of the rounds' own ratios, and above 1 the first server is better. Where the
-servers count different prompt tokens they did different work, so there is no ratio, and the exit status is 1.
+In each round of a workload the servers take one turn each, with the same new prompts. A figure is the median over the
+rounds, and a ratio the median of the rounds' own ratios; above 1 is better than the last server. Where servers count
+different prompt tokens they did different work, so there is no ratio, and the exit status is 1.
 
-An idle server may spin on the cores. --suspend-first and --suspend-second stop a process and its descendants during
-the other server's turns. They need psutil, which comes with the dev extra.
+A server that is given with its top process's PID is stopped between its turns, since it may spin on the cores. An idle
+Triptych sleeps. The limit is for float32 on this machine's CPU, at the best speeds that were measured in the run.
 """
 
 import argparse
 import asyncio
-import base64
 import contextlib
-import io
-import itertools
-import json
 import os
 import random
+import re
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from statistics import median
-from time import perf_counter
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
 
 import aiohttp
-from PIL import Image
+import psutil
+from least_time import LeastTime
+from workloads import WORKLOADS, Client, Prompts, RaceError, Workload, check_status, text
 
-PHOTOS = sorted((Path(__file__).resolve().parents[1] / "examples").glob("*.jpg"))
-IMAGE_SIZE = (512, 384)
-MAX_TRIM_PIXELS = 23
-# Each is one token after a space, so that a prompt has about as many tokens as words.
-NOUNS = (
-    "house",
-    "water",
-    "mountain",
-    "village",
-    "paper",
-    "horse",
-    "morning",
-    "island",
-    "music",
-    "road",
-    "ship",
-    "tree",
-)
 REQUEST_TIMEOUT_S = 900
 
-Part = dict[str, Any]
 
-
-class RaceError(Exception):
-    """The race cannot go on. The message is for the user."""
-
-
-class Prompts:
-    """Content that no cache has seen. Two of one seed give the same content."""
-
-    def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed)
-
-    def story(self, words: int) -> Part:
-        """A request for a long answer, behind that many random words."""
-        return text(" ".join(self._random.choices(NOUNS, k=words)) + ". Tell a long tale about them.")
-
-    def image(self) -> Part:
-        """An example photo with a random strip trimmed from each side, at the size of one tile."""
-        left, top, right, bottom = self._random.choices(range(MAX_TRIM_PIXELS + 1), k=4)
-        file = io.BytesIO()
-        with Image.open(self._random.choice(PHOTOS)) as photo:
-            box = (left, top, photo.width - right, photo.height - bottom)
-            photo.resize(IMAGE_SIZE, box=box).save(file, "JPEG", quality=90)
-        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-        return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
-
-
-def text(content: str) -> Part:
-    return {"type": "text", "text": content}
-
-
-@dataclass
-class Stream:
-    """One answer's timing, in seconds of `perf_counter`."""
-
-    sent_at: float = 0
-    chunks_at: list[float] = field(default_factory=list)
-    begun: asyncio.Event = field(default_factory=asyncio.Event)  # Also set if the request fails.
-
-    @property
-    def first_token_s(self) -> float:
-        return self.chunks_at[0] - self.sent_at
-
-
-class Client:
-    """Streams greedy chats from one server, and adds up the prompt tokens that the server counts."""
-
-    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
-        self._session = session
-        self._url = url
-        self._model = model
-        self.prompt_tokens = 0
-
-    async def chat(self, parts: list[Part], output_tokens: int, stream: Stream | None = None) -> Stream:
-        """Asks for exactly `output_tokens`. A caller that gives `stream` can watch it fill."""
-        stream = stream or Stream()
-        body = {
-            "model": self._model,
-            "messages": [{"role": "user", "content": parts}],
-            "temperature": 0,
-            "max_tokens": output_tokens,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        usage = {}
-        stream.sent_at = perf_counter()
-        try:
-            async with self._session.post(f"{self._url}/v1/chat/completions", json=body) as response:
-                await check_status(response)
-                async for line in response.content:
-                    data = line.removeprefix(b"data:").strip()
-                    if not data.startswith(b"{"):
-                        continue
-                    event = json.loads(data)
-                    if "error" in event:
-                        raise RaceError(f"{self._url} ended a stream with {event['error']}")
-                    usage = event.get("usage") or usage
-                    if any(map(shows_progress, event.get("choices") or ())):
-                        stream.chunks_at.append(perf_counter())
-                        stream.begun.set()
-        finally:
-            stream.begun.set()
-        if not stream.chunks_at or usage.get("completion_tokens") != output_tokens:
-            raise RaceError(f"{self._url} was asked for {output_tokens} tokens, and reported the usage {usage}")
-        self.prompt_tokens += usage["prompt_tokens"]
-        return stream
-
-
-def shows_progress(choice: dict[str, Any]) -> bool:
-    """Whether it has text or ends the answer, whose last tokens may have no text."""
-    return bool(choice.get("finish_reason") or choice["delta"].get("content"))
-
-
-async def check_status(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        raise RaceError(f"{response.url} answered with HTTP {response.status}: {(await response.text())[:300]}")
-
-
-def pauses_s(stream: Stream) -> list[float]:
-    """The times between a stream's chunks."""
-    if len(stream.chunks_at) < 2:
-        raise RaceError("an answer came as one chunk, so its tokens cannot be timed")
-    return [later - earlier for earlier, later in itertools.pairwise(stream.chunks_at)]
-
-
-async def first_token(client: Client, prompts: Prompts) -> float:
-    streams = [await client.chat([prompts.image(), text("Describe this image.")], 2) for _ in range(5)]
-    return median(stream.first_token_s for stream in streams)
-
-
-async def seen_image(client: Client, prompts: Prompts) -> float:
-    """The new text comes first, so a prefix cache cannot help, and a cache of embeddings can."""
-    image = prompts.image()
-    await client.chat([prompts.story(8), image], 2)
-    streams = [await client.chat([prompts.story(8), image], 2) for _ in range(3)]
-    return median(stream.first_token_s for stream in streams)
-
-
-async def prefill(client: Client, prompts: Prompts) -> float:
-    streams = [await client.chat([prompts.story(1000)], 2) for _ in range(3)]
-    return median(stream.first_token_s for stream in streams)
-
-
-async def decode_1(client: Client, prompts: Prompts) -> float:
-    """The clock starts at the first token, which is therefore not counted."""
-    streams = [await client.chat([prompts.story(16)], 128) for _ in range(3)]
-    return median((128 - 1) / sum(pauses_s(stream)) for stream in streams)
-
-
-async def all_at_once_s(client: Client, chats: list[list[Part]], output_tokens: int) -> float:
-    started_at = perf_counter()
-    await asyncio.gather(*(client.chat(parts, output_tokens) for parts in chats))
-    return perf_counter() - started_at
-
-
-async def decode_16(client: Client, prompts: Prompts) -> float:
-    chats = [[prompts.story(16)] for _ in range(16)]
-    return len(chats) * 128 / await all_at_once_s(client, chats, 128)
-
-
-async def captions(client: Client, prompts: Prompts) -> float:
-    chats = [[prompts.image(), text("Describe this image in detail.")] for _ in range(8)]
-    return len(chats) * 60 / await all_at_once_s(client, chats, 48)
-
-
-async def stall(client: Client, prompts: Prompts) -> float:
-    story = Stream()
-    questions = [[prompts.image(), text("What is this?")] for _ in range(2)]
-
-    async def interrupt() -> None:
-        await story.begun.wait()
-        await all_at_once_s(client, questions, 2)
-
-    await asyncio.gather(client.chat([prompts.story(16)], 256, story), interrupt())
-    if len(story.chunks_at) < 0.9 * 256:
-        log(f"stall: 256 tokens came in {len(story.chunks_at)} chunks, so a pause may span several tokens")
-    return max(pauses_s(story))
-
-
-@dataclass(frozen=True)
-class Workload:
-    """One row of the table."""
-
-    measure: Callable[[Client, Prompts], Awaitable[float]]
-    unit: str
-    description: str
-
-    @property
-    def name(self) -> str:
-        return self.measure.__name__
-
-    def ratio(self, first: float, second: float) -> float:
-        """Above 1 where the first figure is the better one."""
-        return second / first if self.unit == "s" else first / second
-
-
-WORKLOADS = {
-    workload.name: workload
-    for workload in (
-        Workload(decode_1, "tokens/s", "one stream of 128 tokens"),
-        Workload(decode_16, "tokens/s", "16 such streams, prefill included"),
-        Workload(first_token, "s", "a new image of one tile"),
-        Workload(seen_image, "s", "a known image behind new text"),
-        Workload(prefill, "s", "about 1,000 text tokens"),
-        Workload(captions, "requests/min", "8 new images at once, 48 tokens each"),
-        Workload(stall, "s", "a text stream's longest pause while two images arrive"),
-    )
-}
-
-
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     """What one server did in one round."""
 
     figure: float
-    prompt_tokens: int
+    prompt_tokens: list[int]  # Of each request, ascending.
 
 
-Round = tuple[Turn, Turn]
+Round = list[Turn]  # Of each server.
 
 
-@dataclass(frozen=True)
-class Server:
+class Server(NamedTuple):
     """A contestant, and the process to suspend while it is idle, if any."""
 
+    name: str
     url: str
-    pid: int | None
+    pid: int | None = None
 
     async def take_turn(self, workload: Workload, seed: int) -> Turn:
         """Its connections are new, since a suspended server finds the old ones timed out."""
@@ -277,18 +66,18 @@ class Server:
             async with session.get(f"{self.url}/v1/models") as response:
                 await check_status(response)
                 model = (await response.json())["data"][0]["id"]
-            await Client(session, self.url, model).chat([Prompts(seed + 1).image(), text("Hello.")], 8)  # A warm-up.
+            await Client(session, self.url, model).chat([text("Hello.")], 4)  # It wakes the server's threads.
             client = Client(session, self.url, model)
-            return Turn(await workload.measure(client, Prompts(seed)), client.prompt_tokens)
+            return Turn(await workload.measure(client, Prompts(seed)), sorted(client.prompt_tokens))
+
+
+async def warm_up(client: Client, prompts: Prompts) -> float:
+    return (await client.chat([prompts.image(), text("Hello.")], 8)).first_token_s
 
 
 @contextlib.contextmanager
-def suspended(pid: int | None) -> Iterator[None]:
+def suspended(pid: int) -> Iterator[None]:
     """Stops a process and its descendants, and resumes them however the block ends."""
-    if pid is None:
-        yield
-        return
-    import psutil
 
     def resume(process: psutil.Process) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -308,20 +97,36 @@ def suspended(pid: int | None) -> Iterator[None]:
         yield
 
 
-def play_round(workload: Workload, first: Server, second: Server) -> Round:
+@contextlib.contextmanager
+def all_suspended(servers: Iterable[Server]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for pid in filter(None, (server.pid for server in servers)):
+            stack.enter_context(suspended(pid))
+        yield
+
+
+def play_round(workload: Workload, servers: Sequence[Server]) -> Round:
     seed = random.getrandbits(64)  # New in every run too, since the servers may outlive this script.
     turns = []
-    for server, idle in ((first, second), (second, first)):
+    for server in servers:
         try:
-            with suspended(idle.pid):
+            with all_suspended(other for other in servers if other != server):
                 turns.append(asyncio.run(server.take_turn(workload, seed)))
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RaceError(f"no answer from {server.url}: {str(error) or 'timed out'}") from None
-    return turns[0], turns[1]
+    return turns
 
 
-def did_equal_work(rounds: list[Round]) -> bool:
-    return all(first.prompt_tokens == second.prompt_tokens for first, second in rounds)
+def measure_peaks(least: LeastTime, servers: Sequence[Server]) -> None:
+    import limits
+
+    with all_suspended(servers):
+        least.flop_per_s = max(least.flop_per_s, limits.peak_flop_per_s())
+        least.bytes_per_s = max(least.bytes_per_s, limits.peak_bytes_per_s())
+
+
+def did_equal_work(rounds: Sequence[Round]) -> bool:
+    return all(turn.prompt_tokens == turns[-1].prompt_tokens for turns in rounds for turn in turns)
 
 
 def rounded(value: float) -> str:
@@ -329,43 +134,62 @@ def rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def table_row(workload: Workload, rounds: list[Round]) -> str:
+def cells(workload: Workload, rounds: Sequence[Round], least: LeastTime | None) -> list[str]:
+    """Each server's figure, the ratios to the last, and the limit with the first server's share of it."""
     by_server = list(zip(*rounds, strict=True))
-    figures = [rounded(median(turn.figure for turn in turns)) for turns in by_server]
-    if did_equal_work(rounds):
-        ratios = [workload.ratio(first.figure, second.figure) for first, second in rounds]
+    figures = [median(turn.figure for turn in turns) for turns in by_server]
+    row = [f"{rounded(figures[0])} {workload.unit}", *map(rounded, figures[1:])]
+    for turns in by_server[:-1]:
+        pairs = list(zip(turns, by_server[-1], strict=True))
+        ratios = [workload.ratio(own.figure, peer.figure) for own, peer in pairs]
         verdict = f"{median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-    else:
-        totals = [sum(turn.prompt_tokens for turn in turns) for turns in by_server]
-        verdict = f"unequal work: {totals[0]:,} and {totals[1]:,} prompt tokens"
-    return f"| `{workload.name}`: {workload.description} | {figures[0]} {workload.unit} | {figures[1]} | {verdict} |"
+        row.append(verdict if did_equal_work([list(pair) for pair in pairs]) else "unequal prompt tokens")
+    if not (least and workload.limit):
+        return [*row, ""]
+    limit = workload.limit(least, fmean(count for turn in by_server[0] for count in turn.prompt_tokens))
+    return [*row, f"{rounded(limit)} ({workload.ratio(figures[0], limit):.0%})"]
 
 
-def log(message: str) -> None:
-    print(message, file=sys.stderr)
+def print_table(servers: Sequence[Server], results: dict[Workload, list[Round]], least: LeastTime | None) -> None:
+    names = [server.name for server in servers]
+    head = ["workload", *names, *(f"{name}: ratio (range)" for name in names[:-1]), f"limit ({names[0]}'s share)"]
+    rows = [
+        [f"`{workload.name}`: {workload.description}", *cells(workload, rounds, least)]
+        for workload, rounds in results.items()
+    ]
+    for row in (head, ["---"] * len(head), *rows):
+        print("|", " | ".join(row), "|")
+    if least:
+        print(f"\nThe limit is at {least.flop_per_s / 1e9:.0f} GFLOP/s and {least.bytes_per_s / 1e9:.1f} GB/s.")
+
+
+def read_server(argument: str) -> Server:
+    if not (match := re.fullmatch(r"([^=]+)=(https?://[^,]+?)(?:/v1)?/?(?:,([1-9]\d*))?", argument)):
+        raise argparse.ArgumentTypeError(f"{argument!r} is neither NAME=URL nor NAME=URL,PID")
+    name, url, pid = match.groups()
+    return Server(name, url, pid and int(pid))
+
+
+def read_model(name: str) -> LeastTime:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(name)
+    if config.model_type not in ("idefics3", "smolvlm"):
+        raise argparse.ArgumentTypeError(f"only SmolVLM's operations are counted, and this is a {config.model_type}")
+    return LeastTime(config)
 
 
 def parse_arguments() -> argparse.Namespace:
-    def base_url(url: str) -> str:
-        return url.rstrip("/").removesuffix("/v1")
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("first", type=base_url, help="the first server's URL")
-    parser.add_argument("second", type=base_url, help="the second server's URL")
+    parser.add_argument("servers", nargs="+", type=read_server, metavar="NAME=URL[,PID]")
     parser.add_argument("--rounds", type=int, default=3, help="of each workload (default: 3)")
-    parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, with commas (default: %(default)s)")
-    parser.add_argument("--suspend-first", type=int, metavar="PID", help="the first server's top process")
-    parser.add_argument("--suspend-second", type=int, metavar="PID", help="the second server's top process")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="WORKLOAD")
+    parser.add_argument("--limit", type=read_model, metavar="MODEL", help="the served SmolVLM, whose limit to measure")
     arguments = parser.parse_args()
-    arguments.only = arguments.only.split(",")
-    if unknown := [name for name in arguments.only if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if any(pid is not None and pid < 1 for pid in (arguments.suspend_first, arguments.suspend_second)):
-        parser.error("a PID must be at least 1")
-    if arguments.first == arguments.second:
-        parser.error("the URLs must differ, or each second turn would find its prompts cached")
+    if len({server.url for server in arguments.servers}) < len(arguments.servers):
+        parser.error("the URLs must differ, or a later turn would find its prompts cached")
     return arguments
 
 
@@ -374,27 +198,25 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # Like Ctrl-C, they must not leave a server suspended.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    first = Server(arguments.first, arguments.suspend_first)
-    second = Server(arguments.second, arguments.suspend_second)
-
-    results: dict[Workload, list[Round]] = {WORKLOADS[name]: [] for name in arguments.only}
+    results: dict[Workload, list[Round]] = {}
     status = 0
     try:
-        for workload, rounds in results.items():
+        play_round(Workload(warm_up, "s", ""), arguments.servers)
+        for workload in map(WORKLOADS.__getitem__, arguments.only):
+            if arguments.limit:
+                measure_peaks(arguments.limit, arguments.servers)
             for number in range(1, arguments.rounds + 1):
-                rounds.append(play_round(workload, first, second))
-                figures = " and ".join(rounded(turn.figure) for turn in rounds[-1])
-                log(f"{workload.name}, round {number}: {figures} {workload.unit}")
+                turns = play_round(workload, arguments.servers)
+                results.setdefault(workload, []).append(turns)
+                figures = ", ".join(rounded(turn.figure) for turn in turns)
+                print(f"{workload.name}, round {number}: {figures} {workload.unit}", file=sys.stderr)
     except RaceError as error:
-        log(f"peers.py: {error}")
+        print(f"peers.py: {error}", file=sys.stderr)
         status = 1
     except KeyboardInterrupt:
         status = 130
-
-    if rows := [table_row(workload, rounds) for workload, rounds in results.items() if rounds]:
-        print(
-            f"| workload | {first.url} | {second.url} | ratio (range) |", "| --- | --- | --- | --- |", *rows, sep="\n"
-        )
+    if results:
+        print_table(arguments.servers, results, arguments.limit)
     return status or int(not all(map(did_equal_work, results.values())))
 
 
