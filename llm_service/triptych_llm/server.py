@@ -30,7 +30,7 @@ from triptych_llm.ranks.machine import start_ranks
 from triptych_llm.ranks.placement import own_ranks
 from triptych_llm.ranks.rank import Rank
 from triptych_llm.serving.served_model import ServedModel
-from triptych_llm.worker.profiling import profile
+from triptych_llm.worker.profiling import measure_draft_costs, profile
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,8 @@ async def running(
         engine = AsyncEngine(core, encoders.competes_for_cores)
         step_limits = engine.config.max_seqs, engine.config.max_batched_tokens
         await asyncio.wrap_future(thread.submit(profile, core.worker, *step_limits, model.limits.max_model_len))
+        measuring = thread.submit(measure_draft_costs, core.worker.runner, *step_limits)
+        core.scheduler.drafts.costs = await asyncio.wrap_future(measuring)
         if rank:
             rank.watch.begin_serving()
         exit_if_fails(thread.submit(engine.run), "the engine")

@@ -127,4 +127,6 @@ def test_the_step_that_sizes_a_card_has_room_for_an_image_beyond_the_budget(tiny
     monkeypatch.setattr(sizing, "run_trial", lambda runner, inputs, params: steps.append(inputs))
     decoder = load_decoder(tiny(family), make_kernels("reference-float32"))
     sizing._run_largest_step(LlmSettings(max_num_batched_tokens=64, max_num_seqs=8), decoder)
-    assert [sum(len(each.tokens) for each in step) for step in steps] == [64 + image_tokens]
+    (step,) = steps
+    assert len(step) == 64  # Drafts can bring that many rows of logits.
+    assert sum(len(each.tokens) for each in step) - (64 + image_tokens) in range(len(step))

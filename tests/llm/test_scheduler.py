@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 from support.checksum_engine import VOCAB, Harness
+from support.guessers import BoldGuesser, Guesser
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
-from triptych_llm.worker.protocol import SampledToken
+from triptych_llm.worker.protocol import DraftCosts
 
 
 def random_caches(rng):
@@ -26,14 +27,23 @@ def fail_some_batches(harness, rng):
 
     def failing(inputs):
         logits = execute(inputs)
-        if len(inputs) > 1 and rng.random() < 0.02:
+        if (len(inputs) > 1 or inputs[0].chunk.draft) and rng.random() < 0.02:
             raise MemoryError
         return logits
 
     harness.runner.execute = failing
 
 
-def random_run(seed, is_plain):
+def add_drafters(client, rng):
+    """They are right, wrong or partly right."""
+    for each in client.family:
+        if rng.random() < 0.8:
+            each.draft_with(
+                rng.choice((Guesser, BoldGuesser)), accuracy=rng.choice((0, 0.6, 0.9, 1)), seed=rng.random()
+            )
+
+
+def random_run(seed, is_plain, drafts=False):
     rng = random.Random(seed)
     blocks, *limits = rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75
     caches = {} if is_plain else random_caches(rng)
@@ -42,6 +52,7 @@ def random_run(seed, is_plain):
     harness = Harness(blocks, *limits, **caches, **config)
     if not is_plain:
         fail_some_batches(harness, rng)
+    harness.scheduler.drafts.costs = DraftCosts([1 + rows / 1000 for rows in range(40)])
     crosses = is_plain and seed % 3 == 0
     adapters = range(4 if seed % 2 else 1)
     texts = [[rng.randrange(2, VOCAB) for _ in range(rng.randint(1, 12))] for _ in range(4)]
@@ -54,7 +65,11 @@ def random_run(seed, is_plain):
             cross = rng.choices(parts[4:], k=rng.randint(0, 2)) if crosses else ()
             own = rng.choices(texts if crosses else parts, k=rng.randint(1, 3))
             options = {"forks": rng.choice((0, 0, 0, 2)), "adapter": rng.choice(adapters)}
-            harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross, **options)
+            if drafts:
+                options["stop_token"] = rng.randrange(VOCAB)
+            client = harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross, **options)
+            if drafts:
+                add_drafters(client, rng)
         if harness.clients and rng.random() < 0.05:
             family = rng.choice(list(harness.clients.values())).family
             harness.engine.abort(family[0].sequence)
@@ -86,6 +101,21 @@ def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds, is_plain):
         seen["preemptions"] += harness.scheduler.num_preemptions
         seen["hits within a block"] += is_plain or harness.runner.num_copies
     assert min(seen.values()) > len(seeds) / 4, seen  # The runs did reach each case.
+
+
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 70), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "windows, states and two-way images"])
+def test_no_draft_changes_an_output_or_leaves_anything_behind(seeds, is_plain):
+    seen = Counter()
+    for seed in seeds:
+        harness, cancelled = random_run(seed, is_plain, drafts=True)
+        for client in harness.clients.values():
+            assert client.got == (client.solo[: len(client.got)] if client in cancelled else client.solo), seed
+            steps = client.drafter.steps if client.drafter else ()
+            seen.update("whole" if accepted == count else "part" if accepted else "none" for count, accepted in steps)
+        assert harness.pool.num_free == harness.pool.total and not harness.engine.sequences
+        seen["preemptions"] += harness.scheduler.num_preemptions
+    assert len(seen) == 4 and min(seen.values()) > len(seeds) / 4, seen
 
 
 def test_a_prefix_hit_asks_only_for_the_embeddings_it_lacks():
@@ -167,24 +197,17 @@ def test_a_request_stuck_on_its_encoder_holds_no_adapter_slot():
     assert (stuck.got, text.got) == (stuck.solo, text.solo)
 
 
-def test_a_worker_may_be_in_another_process_and_return_several_tokens(monkeypatch):
-    """This one sends its messages through pickle, and always knows the next five tokens as well."""
+def test_a_worker_may_be_in_another_process(monkeypatch):
     harness = Harness(30, max_tokens=7)
-    clients = {each.sequence.id: each for each in (harness.add([[3] * 9, (0, 6)], 14), harness.add([[4]], 9))}
+    clients = [harness.add([[3] * 9, (0, 6)], 14).draft_with(), harness.add([[4]], 9)]
     real_execute = harness.engine.worker.execute
-    most_at_once = 0
 
-    def execute(scheduled):
-        nonlocal most_at_once
-        results = real_execute(pickle.loads(pickle.dumps(scheduled)))
-        for sequence_id, tokens in results.sampled.items():
-            client = clients[sequence_id]
-            if tokens:
-                tokens += map(SampledToken, [*client.solo, *[2] * 5][len(client.got) + 1 :][:5])
-                most_at_once = max(most_at_once, len(tokens))
-        return pickle.loads(pickle.dumps(results))
+    def through_pickle(message):
+        return pickle.loads(pickle.dumps(message))
 
-    monkeypatch.setattr(harness.engine.worker, "execute", execute)
+    monkeypatch.setattr(
+        harness.engine.worker, "execute", lambda step: through_pickle(real_execute(through_pickle(step)))
+    )
     harness.run_until_idle()
-    assert most_at_once == 6 and all(client.got == client.solo and client.ended for client in clients.values())
+    assert clients[0].drafter.num_accepted and all(client.got == client.solo and client.ended for client in clients)
     assert harness.pool.num_free == 30

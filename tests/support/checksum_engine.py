@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support.guessers import Guesser
 from triptych_common.errors import RequestError
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.engine.detokenizer import Detokenizer
@@ -98,7 +99,8 @@ class PagedChecksum:
 
     def last_logits(self, inputs, hidden):
         pairs = zip(inputs, hidden, strict=True)
-        return _ONE_HOT[[prefixes[-1].next_token() for each, prefixes in pairs if each.chunk.needs_logits]]
+        wanted = [prefix for each, prefixes in pairs for prefix in prefixes[len(prefixes) - each.chunk.num_logits :]]
+        return _ONE_HOT[[prefix.next_token() for prefix in wanted]]
 
     def scoring_rows(self, inputs, hidden):
         for each, prefixes in zip(inputs, hidden, strict=True):
@@ -158,7 +160,7 @@ class Client:
     A marker stands before every fifth embedding, or as a third number says.
     """
 
-    def __init__(self, parts, max_tokens, salt="", cross=(), adapter=0):
+    def __init__(self, parts, max_tokens, salt="", cross=(), adapter=0, stop_token=None):
         self.images = [image for image, _ in cross]
         inputs = []
         media = []
@@ -185,13 +187,16 @@ class Client:
         self.solo = []  # Its answer, were it alone and computed in one piece.
         for _ in range(max_tokens):
             self.solo.append(next_token(inputs + self.solo, adapter))
+        self._endless = self.solo
+        if stop_token in self.solo:
+            self.solo = self.solo[: self.solo.index(stop_token) + 1]
         self.sequence = SequenceState(
             token_ids,
             media,
             layout,
             SamplerConfig(SamplingParams(temperature=0), top_prompt_logprobs=1),
             Detokenizer(NoText(), token_ids),
-            StopChecker(Stopping(), frozenset(), max_tokens),
+            StopChecker(Stopping(), frozenset({stop_token} - {None}), max_tokens),
             salt,
             adapter,
         )
@@ -205,7 +210,14 @@ class Client:
         other._start()
         self.family.append(other)
 
+    def draft_with(self, kind=Guesser, **options):
+        """The drafter knows of no stop token."""
+        self.drafter = kind(self._endless, self.sequence.num_prompt_tokens, **options)
+        self.sequence.draft_with(self.drafter)
+        return self
+
     def _start(self):
+        self.drafter = None
         self.got = []
         self.asked = []
         self.owed = []
@@ -235,7 +247,7 @@ class CheckedScheduler(Scheduler):
         assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= self.config.max_batched_tokens + overrun
         tokens = {each.id: each.token_ids for each in self.running}
         for chunk in scheduled.chunks if self.config.cache.two_way_media else ():
-            for cut in (chunk.start, chunk.end):
+            for cut in (chunk.start, chunk.without_draft().end):
                 assert not cut or tokens[chunk.sequence_id][cut - 1 : cut + 1] != [PLACEHOLDER] * 2
         assert len({chunk.adapter for chunk in scheduled.chunks} - {0}) <= self.config.max_adapters
         decoding = {each.id for each in self.running if each.is_decoding and not each.rank}
@@ -266,8 +278,8 @@ class Harness:
         self.engine = EngineCore(self.scheduler, Worker(self.runner))
         self.clients = {}
 
-    def add(self, *arguments, forks=0, adapter=0):
-        client = Client(*arguments, adapter=adapter)
+    def add(self, *arguments, forks=0, **options):
+        client = Client(*arguments, **options)
         for _ in range(forks):
             client.fork()
         self.clients |= {each.sequence: each for each in client.family}

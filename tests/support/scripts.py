@@ -4,7 +4,7 @@ import shutil
 
 from tokenizers import Tokenizer
 
-from triptych_llm.worker import worker
+from support.stack import before_sampling
 
 TOOL_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
@@ -38,13 +38,10 @@ class Script:
 
     def __init__(self, monkeypatch, folder, end="<end_of_utterance>"):
         self.text, tokenizer, places = "", Tokenizer.from_file(str(folder / "tokenizer.json")), {}
-        real_sample = worker.sample
 
-        def sample(logits, states):
+        def prefer(row, state):
             tokens = tokenizer.encode(self.text + end, add_special_tokens=False).ids
-            for row, state in zip(logits, states, strict=True):
-                places[state] = places.get(state, -1) + 1
-                row[tokens[min(places[state], len(tokens) - 1)]] += 50
-            return real_sample(logits, states)
+            places[state] = places.get(state, -1) + 1
+            row[tokens[min(places[state], len(tokens) - 1)]] += 50
 
-        monkeypatch.setattr(worker, "sample", sample)
+        before_sampling(monkeypatch, prefer)

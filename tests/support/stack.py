@@ -17,7 +17,7 @@ from triptych_encoder import server as encoder_server
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm import server as llm_server
 from triptych_llm.scheduler.scheduler import Scheduler
-from triptych_llm.worker import worker
+from triptych_llm.worker import verification, worker
 from triptych_llm.worker.protocol import SchedulerOutput
 
 
@@ -108,28 +108,31 @@ class TowerGate:
         self._permits.release(batches)
 
 
+def before_sampling(monkeypatch, see_row):
+    """Calls `see_row(logits, state)` for each row that a token is sampled from. Drafts then go row by row."""
+    real_sample = worker.sample
+
+    def sample(logits, states):
+        for row, state in zip(logits, states, strict=True):
+            state.ignores_history = False
+            see_row(row, state)
+        return real_sample(logits, states)
+
+    for module in (worker, verification):
+        monkeypatch.setattr(module, "sample", sample)
+
+
 def record_logits(monkeypatch):
     """A list that gains each row of logits that the engine samples from."""
-    rows, real_sample = [], worker.sample
-
-    def sample(logits, *rest):
-        rows.extend(logits.cpu().clone())
-        return real_sample(logits, *rest)
-
-    monkeypatch.setattr(worker, "sample", sample)
+    rows = []
+    before_sampling(monkeypatch, lambda row, _: rows.append(row.cpu().clone()))
     return rows
 
 
 def record_logits_by_tag(monkeypatch, tag=lambda state: state.params.seed):
     """The same, for requests that run together. A greedy request's seed does nothing else."""
-    rows, real_sample = defaultdict(list), worker.sample
-
-    def sample(logits, states, *rest):
-        for row, state in zip(logits.cpu().clone(), states, strict=True):
-            rows[tag(state)].append(row)
-        return real_sample(logits, states, *rest)
-
-    monkeypatch.setattr(worker, "sample", sample)
+    rows = defaultdict(list)
+    before_sampling(monkeypatch, lambda row, state: rows[tag(state)].append(row.cpu().clone()))
     return rows
 
 

@@ -1,7 +1,7 @@
 """The engine's core: schedule, execute, update. It has no threads and does no I/O."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
 from triptych_llm.scheduler.encoder_inputs import EncoderRequest
 from triptych_llm.scheduler.scheduler import Scheduler
 from triptych_llm.worker.model_runner import MediaEmbeddings
-from triptych_llm.worker.protocol import SchedulerOutput, WorkerOutput
+from triptych_llm.worker.protocol import SampledToken, SampleResult, SchedulerOutput, SequenceChunk, WorkerOutput
 from triptych_llm.worker.worker import Worker
 
 EngineOutput = TokenOutput | EncoderRequest | RequestError
@@ -84,23 +84,29 @@ class EngineCore:
             if sequence.id in results.lost:
                 self.scheduler.preempt(sequence)
                 continue
-            result = results.sampled[chunk.sequence_id]
-            if isinstance(result, RequestError):
-                if result.code == RequestError.code:  # After an overflow, even earlier tokens' keys may be NaN.
-                    self.scheduler.cache.withdraw(sequence)
-                self._release(sequence)
-                yield sequence, result
-                continue
-            self.scheduler.cache.advance(sequence, chunk.end)
             sequence.times.add_step(now - started)
-            if result and not sequence.num_output_tokens:
-                self._start_forks(sequence)
-            for sampled in result:
-                output = sequence.add_output(sampled, now)
+            for output in self._advance(sequence, chunk, results.sampled[sequence.id], now):
                 yield sequence, output
-                if output.finish_reason:
-                    self._release(sequence)
-                    break
+
+    def _advance(
+        self, sequence: SequenceState, chunk: SequenceChunk, results: Sequence[SampleResult], now: float
+    ) -> Sequence[EngineOutput]:
+        """Takes one chunk's results. An error counts only if the tokens before it have not ended the output."""
+        tokens = [each for each in results if isinstance(each, SampledToken)]
+        errors = [each for each in results if isinstance(each, RequestError)]
+        outputs = sequence.add_outputs(tokens, now) if tokens else []
+        if tokens or not errors:
+            self.scheduler.update(sequence, chunk)
+        if tokens and sequence.num_output_tokens == len(outputs):
+            self._start_forks(sequence)
+        if outputs and outputs[-1].finish_reason:
+            self._release(sequence)
+        elif errors:
+            if errors[0].code == RequestError.code:  # After an overflow, even earlier tokens' keys may be NaN.
+                self.scheduler.cache.withdraw(sequence)
+            self._release(sequence)
+            return [*outputs, *errors]
+        return outputs
 
     def _start_forks(self, parent: SequenceState) -> None:
         for fork in parent.forks:

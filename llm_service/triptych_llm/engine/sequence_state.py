@@ -9,6 +9,7 @@ from triptych_llm.engine.stop_checker import FinishReason, StopChecker, StopReas
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.scheduler.encoder_inputs import EncoderInput
 from triptych_llm.scheduler.sequence import Sequence
+from triptych_llm.scheduler.speculation import Speculation
 from triptych_llm.speculation.drafter import Drafter
 from triptych_llm.telemetry.request_stats import SequenceTimes
 from triptych_llm.worker.layout import Layout
@@ -25,7 +26,7 @@ class TokenOutput(NamedTuple):
     logprobs: abc.Sequence[Logprob]  # Empty for a stop token that is no part of the text.
     finish_reason: FinishReason | None
     stop_reason: StopReason | None
-    gap_s: float  # Since the token before, or zero.
+    gap_s: float  # Since the token before, or zero. The tokens of one step share its gap equally.
     reasoning: str = ""  # Like `text`, of the thinking that comes before it.
     num_reasoning_tokens: int = 0  # Of the whole output so far.
 
@@ -56,7 +57,6 @@ class SequenceState(Sequence):
         self.times = SequenceTimes()
         self.prompt_scores: dict[int, ScoredToken] = {}  # By token index.
         self.reasoning: ReasoningParser | None = None  # If the output may think. Stop strings see only its answer.
-        self.drafter: Drafter | None = None
         self._detokenizer = detokenizer
         self._stop_checker = stop_checker
 
@@ -75,7 +75,7 @@ class SequenceState(Sequence):
 
     def draft_with(self, drafter: Drafter) -> None:
         """Lets it speculate. Each of `with_forks` needs a drafter of its own, once all forks have been added."""
-        self.drafter = drafter
+        self.speculation = Speculation(drafter, self.num_prompt_tokens + self._stop_checker.max_tokens)
 
     @property
     def with_forks(self) -> list["SequenceState"]:
@@ -90,7 +90,17 @@ class SequenceState(Sequence):
         self.prompt_scores.update(zip(self.unscored, scores, strict=False))
         del self.unscored[: len(scores)]
 
-    def add_output(self, sampled: SampledToken, now: float) -> TokenOutput:
+    def add_outputs(self, tokens: abc.Sequence[SampledToken], now: float) -> list[TokenOutput]:
+        """Takes the tokens of one step. Any after the output's end are dropped."""
+        outputs = []
+        gap_s = self.times.add_token(now) / len(tokens)
+        for sampled in tokens:
+            outputs.append(self.add_output(sampled, gap_s))
+            if outputs[-1].finish_reason:
+                break
+        return outputs
+
+    def add_output(self, sampled: SampledToken, gap_s: float) -> TokenOutput:
         token_id = sampled.token_id
         self.append(token_id)
         checker = self._stop_checker
@@ -103,6 +113,5 @@ class SequenceState(Sequence):
             reasoning, text = self.reasoning.add(token_id, text, is_last=checker.finish_reason is not None)
         text = checker.add_text(text)
         logprobs = sampled.logprobs if is_in_text else ()
-        gap_s = self.times.add_token(now)
         ending = checker.finish_reason, checker.stop_reason
         return TokenOutput(self.choice, token_id, text, logprobs, *ending, gap_s, reasoning, self.num_reasoning_tokens)

@@ -19,10 +19,10 @@ class StopChecker:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: StopReason | None = None
         self.num_tokens = 0
+        self.max_tokens = max_tokens
         self._stopping = stopping
         self._eos_token_ids = eos_token_ids
         self._stop_token_ids = stopping.stop_token_ids(eos_token_ids)
-        self._max_tokens = max_tokens
         self._held = ""  # The end of the text, while it could be the start of a stop string.
 
     def add_token(self, token_id: int, is_final: bool = False) -> bool:
@@ -34,7 +34,7 @@ class StopChecker:
             return self._stopping.include_stop
         if is_final:
             self.finish_reason = "stop"
-        elif self.num_tokens >= self._max_tokens:
+        elif self.num_tokens >= self.max_tokens:
             self.finish_reason = "length"
         return True
 

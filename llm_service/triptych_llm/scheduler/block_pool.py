@@ -23,6 +23,10 @@ class BlockPool:
     def find(self, prefix_hash: bytes) -> int | None:
         return self._by_hash.get(prefix_hash)
 
+    def is_private(self, block: int) -> bool:
+        """Whether its one holder may overwrite it."""
+        return self.ref_counts[block] == 1 and block not in self._hashes
+
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix."""
         hits = []

@@ -9,6 +9,7 @@ from triptych_llm.scheduler.branch_points import branch_points
 from triptych_llm.scheduler.holders import FREED, FullHolder, Hit, Holder, WindowHolder
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.scheduler.state_holder import StateHolder
+from triptych_llm.worker.protocol import SequenceChunk
 
 
 class Claim(NamedTuple):
@@ -104,13 +105,31 @@ class CacheManager:
                 return False
         return True
 
-    def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        """Records its progress. What it has finished goes to the prefix cache, and what it needs no more is freed."""
-        start = sequence.slots_for(sequence.num_computed_tokens)
-        end = sequence.slots_for(num_computed_tokens)
-        sequence.num_computed_tokens = num_computed_tokens
-        for holder in self._holders:
-            holder.advance(sequence, start, end, self._caches(sequence))
+    def lend(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        """Finds room for a draft in what is free, and says for how many of its tokens. `advance` takes that back."""
+        for holder in reversed(self._holders):  # A state allows the fewest.
+            num_draft_tokens = holder.lend(sequence, num_draft_tokens)
+        if not num_draft_tokens:
+            self._take_back(sequence)
+        return num_draft_tokens
+
+    def advance(self, sequence: Sequence, chunk: SequenceChunk) -> None:
+        """Records a step, once the sequence has its new tokens. Of a draft, only what is among those counts.
+
+        What is finished goes to the prefix cache, and what is needed no more is freed. A recurrent state cannot drop
+        its last tokens, so there a rejection undoes the whole chunk, and the next one has the accepted tokens again.
+        """
+        start = sequence.num_computed_tokens
+        end = min(chunk.end, len(sequence.token_ids) - 1)
+        if self._states and end < chunk.end:
+            sequence.num_undone_tokens = end - start
+        else:
+            sequence.num_undone_tokens = 0
+            sequence.num_computed_tokens = end
+            for holder in self._holders:
+                holder.advance(sequence, sequence.slots_for(start), sequence.slots_for(end), self._caches(sequence))
+        if chunk.num_draft_tokens:
+            self._take_back(sequence)
 
     def withdraw(self, sequence: Sequence) -> None:
         """Takes all its prefixes out of the prefix cache, even what it holds no more, since they may be wrong."""
@@ -123,8 +142,12 @@ class CacheManager:
         for holder in reversed(self._holders):  # The first table's blocks are evicted last: they show what was seen.
             holder.release(sequence)
         sequence.block_tables = []
-        sequence.num_computed_tokens = 0
+        sequence.num_computed_tokens = sequence.num_undone_tokens = 0
         self._num_running -= 1
+
+    def _take_back(self, sequence: Sequence) -> None:
+        for holder in self._holders:
+            holder.take_back(sequence)
 
     def _caches(self, sequence: Sequence) -> bool:
         return self._prefix_caching or sequence.shares_blocks

@@ -50,6 +50,14 @@ class Holder(ABC):
         """Takes what its next step needs, and says whether there was enough."""
 
     @abstractmethod
+    def lend(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        """Takes what is free for a draft in its next step, and says how many of those tokens that is enough for."""
+
+    @abstractmethod
+    def take_back(self, sequence: Sequence) -> None:
+        """Frees what it has lent for tokens that were rejected."""
+
+    @abstractmethod
     def advance(self, sequence: Sequence, start: int, end: int, publishes: bool) -> None:
         """After a step that computed [start, end): offers what is finished, and frees what is needed no more."""
 
@@ -92,12 +100,18 @@ class FullHolder(Holder):
             self.pool.copies[fresh[0]] = hit.partial
 
     def grow(self, sequence: Sequence) -> bool:
+        return self._extend(sequence, self._slots_to_hold(sequence, sequence.num_computed_tokens))
+
+    def lend(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        known = sequence.slots_for(len(sequence.token_ids))
+        self._extend(sequence, known + num_draft_tokens)
+        return min(num_draft_tokens, len(sequence.block_tables[self._table]) * self._block_slots - known)
+
+    def take_back(self, sequence: Sequence) -> None:
         table = sequence.block_tables[self._table]
-        while len(table) * self._block_slots < self._slots_to_hold(sequence, sequence.num_computed_tokens):
-            if not self.pool.num_free:
-                return False
-            table += self.pool.take((), 1)
-        return True
+        num_kept = -(-sequence.slots_for(len(sequence.token_ids)) // self._block_slots)
+        self.pool.release(table[num_kept:])
+        del table[num_kept:]
 
     def advance(self, sequence: Sequence, start: int, end: int, publishes: bool) -> None:
         size = self._block_size
@@ -108,6 +122,15 @@ class FullHolder(Holder):
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release([block for block in sequence.block_tables[self._table] if block != FREED])
+
+    def _extend(self, sequence: Sequence, num_slots: int) -> bool:
+        """Takes free blocks until its table has that many slots, and says whether there were enough."""
+        table = sequence.block_tables[self._table]
+        while len(table) * self._block_slots < num_slots:
+            if not self.pool.num_free:
+                return False
+            table += self.pool.take((), 1)
+        return True
 
     def _slots_to_hold(self, sequence: Sequence, position: int) -> int:
         """How far its table must reach, once it is computed up to `position`."""

@@ -8,11 +8,12 @@ from operator import attrgetter
 
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.scheduler.cache_manager import CacheManager, Claim
+from triptych_llm.scheduler.drafts import DraftPlanner
 from triptych_llm.scheduler.encoder_inputs import EncoderRequest
 from triptych_llm.scheduler.lookahead import EncoderLookahead
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.scheduler.step_builder import StepBuilder
-from triptych_llm.worker.protocol import SchedulerOutput
+from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk
 
 _ARRIVAL = attrgetter("id")
 _RANK = attrgetter("rank")
@@ -27,6 +28,7 @@ class SchedulerConfig:
     plain_context: float = math.inf  # Beyond it, chunks shrink so that a step takes no longer.
     max_adapters: float = math.inf  # Different ones in one step.
     max_lookahead: float = math.inf  # Embeddings that may be asked for by sequences in the queue.
+    vocab_size: float = math.inf  # No token from this one on can be sampled, so none is drafted.
 
     @property
     def max_batched_tokens(self) -> int:
@@ -57,6 +59,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.cache = CacheManager(config.cache, config.prefix_caching)
+        self.drafts = DraftPlanner(self.cache, config.cache, config.vocab_size)
         self.running: list[Sequence] = []  # Both in order of arrival.
         self.waiting: list[Sequence] = []
         self.num_preemptions = 0
@@ -86,7 +89,7 @@ class Scheduler:
             del self._by_request[sequence.request_key]
 
     def schedule(self) -> SchedulerOutput:
-        """The next step: the decoding sequences, and then prefills."""
+        """The next step: the decoding sequences, then prefills, and drafts in the room that is left."""
         for sequence in list(self.running):
             self._grow(sequence)
         config = self.config
@@ -96,7 +99,13 @@ class Scheduler:
                 step.offer(sequence)
         ready = (each for each in self.running if not each.is_decoding and each.num_ready_tokens)
         self._prefill(step, list(filter(step.adapters.claim, ready)))
-        return SchedulerOutput(step.build(), self.cache.pool.take_copies())
+        return SchedulerOutput(step.build(self.drafts), self.cache.pool.take_copies())
+
+    def update(self, sequence: Sequence, chunk: SequenceChunk) -> None:
+        """Records that the chunk was computed. The sequence must have its new tokens by now."""
+        if sequence.speculation and chunk.needs_logits:
+            sequence.speculation.learn(sequence.token_ids[chunk.end - chunk.num_draft_tokens :], chunk.num_draft_tokens)
+        self.cache.advance(sequence, chunk)
 
     def take_encoder_requests(self) -> list[EncoderRequest]:
         """Those of the sequences that were admitted since the last call, and then of some that are in the queue."""

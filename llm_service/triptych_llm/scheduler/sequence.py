@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Self
 
 from triptych_llm.scheduler.encoder_inputs import EncoderInput, EncoderInputTracker
+from triptych_llm.scheduler.speculation import Speculation
 from triptych_llm.worker.protocol import StateSlots
 
 _ids = itertools.count()
@@ -50,7 +51,9 @@ class Sequence:
         self.num_preemptions = 0
         self.unscored: list[int] = []  # The indices of the prompt tokens whose log probabilities are still wanted.
         self.shares_blocks = False  # With its forks, through the prefix cache, even if that is otherwise off.
+        self.speculation: Speculation | None = None  # If it has a drafter.
         # The cache manager's:
+        self.num_undone_tokens = 0  # Those of its last step that a rejected draft has left uncomputed.
         self.block_tables: list[list[int]] = []  # Empty unless it is running.
         self.state_slots: StateSlots | None = None  # Of its next step.
         self.branch_points: list[int] = []
@@ -69,6 +72,7 @@ class Sequence:
         other.token_ids = self.token_ids.copy()
         other.block_tables = []
         other.unscored = []
+        other.speculation = None
         other.encoder_inputs = copy.copy(self.encoder_inputs)
         other.encoder_inputs.reset()
         other.copy_block_hashes(self)
@@ -127,7 +131,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_computed_tokens == len(self.token_ids) - 1 >= self.num_prompt_tokens
+        return self.num_computed_tokens + self.num_undone_tokens == len(self.token_ids) - 1 >= self.num_prompt_tokens
 
     def slots_for(self, num_tokens: int) -> int:
         """How many slots of its blocks its first `num_tokens` fill."""

@@ -18,6 +18,8 @@ class StateHolder(Holder):
     A snapshot is a slot that its sequence has left for a fresh one, so nothing is copied. One is taken at the last
     block boundary before each branch point, where a step must then end. An answer may end anywhere, so it takes one at
     every boundary and drops the one before. A preempted sequence resumes from that too.
+
+    A step with a draft also writes a fresh slot, so that the state before it is still there if the draft is rejected.
     """
 
     def __init__(self, size: CacheSize) -> None:
@@ -39,6 +41,24 @@ class StateHolder(Holder):
 
     def grow(self, sequence: Sequence) -> bool:
         return True
+
+    def lend(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        """A draft ends by the next block boundary, so that the snapshots are those of an answer without drafts."""
+        assert sequence.state_slots
+        read, write = sequence.state_slots
+        num_lent = min(num_draft_tokens, -len(sequence.token_ids) % self._block_size)
+        if num_lent and read == write:
+            if not self.pool.num_free:
+                return 0
+            sequence.state_slots = StateSlots(read, self.pool.take((), 1)[0])
+        return num_lent
+
+    def take_back(self, sequence: Sequence) -> None:
+        assert sequence.state_slots
+        read, write = sequence.state_slots
+        if read != write and self.pool.is_private(read):
+            self.pool.release([write])
+            sequence.state_slots = StateSlots(read, read)
 
     def advance(self, sequence: Sequence, start: int, end: int, publishes: bool) -> None:
         assert sequence.state_slots

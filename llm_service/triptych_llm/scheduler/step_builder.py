@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from triptych_llm.scheduler.adapter_slots import AdapterSlots
+from triptych_llm.scheduler.drafts import DraftPlanner
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.worker.protocol import PromptToken, SequenceChunk
 
@@ -64,7 +65,7 @@ class StepBuilder:
         yield
         self.tokens_left += held
 
-    def build(self) -> list[SequenceChunk]:
+    def build(self, drafts: DraftPlanner) -> list[SequenceChunk]:
         for sequence, count in self._num_tokens.items():
             if count > 1:
                 self._cut_to(self._max_tokens, [sequence])
@@ -76,7 +77,9 @@ class StepBuilder:
             self._cut_to(share, long_prompts)
             self._cut_to(share, self._further_choices)
         self._keep_runs_whole()
-        return [_chunk(sequence, count) for sequence, count in self._num_tokens.items() if count]
+        num_tokens = {sequence: count for sequence, count in self._num_tokens.items() if count}
+        drafted = drafts.plan(num_tokens)
+        return [_chunk(sequence, count, drafted.get(sequence, [])) for sequence, count in num_tokens.items()]
 
     def _keep_runs_whole(self) -> None:
         """A chunk stops before the run. If that leaves nothing, the first such chunk takes all the run instead."""
@@ -105,7 +108,7 @@ class StepBuilder:
             share -= self._num_tokens[sequence] * cost
 
 
-def _chunk(sequence: Sequence, num_tokens: int) -> SequenceChunk:
+def _chunk(sequence: Sequence, num_tokens: int, draft: list[int]) -> SequenceChunk:
     start = sequence.num_computed_tokens
     end = start + num_tokens
     token_ids = sequence.token_ids
@@ -113,11 +116,12 @@ def _chunk(sequence: Sequence, num_tokens: int) -> SequenceChunk:
     return SequenceChunk(
         sequence.id,
         start,
-        token_ids[start:end],
+        token_ids[start:end] + draft,
         sequence.block_tables[0].copy(),
         needs_logits=end == len(token_ids),
         to_score=[PromptToken(index, token_ids[index]) for index in due],
         adapter=sequence.adapter,
         other_tables=[table.copy() for table in sequence.block_tables[1:]],
         state_slots=sequence.state_slots,
+        num_draft_tokens=len(draft),
     )

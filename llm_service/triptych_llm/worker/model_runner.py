@@ -88,7 +88,7 @@ class ModelRunner:
             self._graphs = DecodeGraphs(decoder, self.kv_cache.by_layer, record or CudaRecorder())
 
     def execute(self, inputs: Sequence[ChunkInput]) -> Tensor:
-        """Float32 logits of the last token of each chunk that needs them."""
+        """Float32 logits of the last `num_logits` tokens of each chunk, end to end."""
         return self.last_logits(inputs, self.hidden_states(inputs))
 
     def hidden_states(self, inputs: Sequence[ChunkInput]) -> Tensor:
@@ -104,9 +104,10 @@ class ModelRunner:
     def last_logits(self, inputs: Sequence[ChunkInput], hidden: Tensor) -> Tensor:
         """As `execute`, from the chunks' `hidden_states`."""
         ends = itertools.accumulate(len(each.tokens) for each in inputs)
-        if last := [end - 1 for each, end in zip(inputs, ends, strict=True) if each.chunk.needs_logits]:
+        pairs = zip(inputs, ends, strict=True)
+        if last := [row for each, end in pairs for row in range(end - each.chunk.num_logits, end)]:
             wanted = hidden if len(last) == len(hidden) else hidden.index_select(0, self._upload_indices(last))
-            return self.logits(wanted, [each.chunk.adapter for each in inputs if each.chunk.needs_logits])
+            return self.logits(wanted, [each.chunk.adapter for each in inputs for _ in range(each.chunk.num_logits)])
         return torch.empty(0, self.decoder.vocab_size)
 
     def scoring_rows(self, inputs: Sequence[ChunkInput], hidden: Tensor) -> Iterator[tuple[SequenceChunk, Tensor]]:
@@ -188,11 +189,11 @@ class ModelRunner:
     def _output_tokens(
         self, inputs: Sequence[ChunkInput], batches: Mapping[Any, Any], adapters: RowAdapters | None
     ) -> OutputTokens | None:
-        """All tokens of a chunk that scores some, and the last of one that needs logits. None if that is all."""
+        """All tokens of a chunk that scores some, and of any other those that need logits. None if that is all."""
         rows: list[int] = []
         for each, offset in _with_offsets(inputs):
             end = offset + len(each.tokens)
-            rows += range(offset if each.chunk.to_score else end - each.chunk.needs_logits, end)
+            rows += range(offset if each.chunk.to_score else end - each.chunk.num_logits, end)
         if len(rows) == end:
             return None
         indices = np.array(rows, np.int64)

@@ -29,15 +29,29 @@ class SequenceChunk(NamedTuple):
     start: int  # The index of the first of them in the sequence.
     token_ids: Sequence[int]
     block_table: Sequence[int]
-    needs_logits: bool  # Whether they end with the sequence's last token, so that the next can be sampled.
+    needs_logits: bool  # Whether they include the sequence's last token, so that the next can be sampled.
     to_score: Sequence[PromptToken] = ()  # Each follows one of them.
     adapter: int = 0  # The nth of the model's adapters, counted from 1. The base model is 0.
     other_tables: Sequence[Sequence[int]] = ()  # If the model's layers have several block tables.
     state_slots: StateSlots | None = None  # If some of them are recurrent.
+    num_draft_tokens: int = 0  # So many of the last of them are a guess at what follows the sequence's last token.
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def num_logits(self) -> int:
+        """How many of its last tokens are sampled from."""
+        return self.needs_logits + self.num_draft_tokens
+
+    @property
+    def draft(self) -> Sequence[int]:
+        return self.token_ids[len(self.token_ids) - self.num_draft_tokens :]
+
+    def without_draft(self) -> "SequenceChunk":
+        known = self.token_ids[: len(self.token_ids) - self.num_draft_tokens]
+        return self._replace(token_ids=known, num_draft_tokens=0)
 
     @property
     def is_repeatable(self) -> bool:
@@ -52,6 +66,13 @@ class SchedulerOutput(NamedTuple):
     block_copies: Sequence[tuple[int, int]] = ()  # Sources and targets. They are made at once, before the chunks.
 
 
+class DraftCosts(NamedTuple):
+    """What steps cost on a worker's device, in steps of one token."""
+
+    by_rows: Sequence[float]  # Of a step with 0, 1, 2... rows. One with drafts never has more than are listed.
+    surcharge: float = 0.0  # For having drafts at all, as where that rules out a CUDA graph.
+
+
 class Logprob(NamedTuple):
     token_id: int
     logprob: float
@@ -61,6 +82,9 @@ class SampledToken(NamedTuple):
     token_id: int
     logprobs: Sequence[Logprob] = ()  # If asked for: this token's, and then those of the likeliest.
     is_final: bool = False  # Whether its logits processor lets nothing follow.
+
+
+SampleResult = SampledToken | RequestError
 
 
 class ScoredToken(NamedTuple):
@@ -74,7 +98,7 @@ class ScoredToken(NamedTuple):
 class WorkerOutput(NamedTuple):
     """The results of one step, by sequence id."""
 
-    # For each chunk: its new tokens, or why its sequence failed. One that needed logits may have several.
-    sampled: Mapping[int, Sequence[SampledToken] | RequestError]
+    # For each chunk: its new tokens, and then an error if its sequence failed. All but the last token were its draft.
+    sampled: Mapping[int, Sequence[SampleResult]]
     scored: Mapping[int, Sequence[ScoredToken]]  # For each chunk with tokens to score, unless it failed.
     lost: Sequence[int] = ()  # Those whose state a failed step has spoilt. They have no results, and must recompute.

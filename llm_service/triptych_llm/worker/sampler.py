@@ -5,7 +5,7 @@ import logging
 import math
 import random
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from triptych_common.errors import RequestError, overflow
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.protocol import Logprob, SampledToken
+from triptych_llm.worker.protocol import Logprob, SampledToken, SampleResult
 
 logger = logging.getLogger(__name__)
 
@@ -63,13 +63,20 @@ class SamplerState:
         self.config = config
         self.params = params = config.params
         self._random = random.Random(None if params.seed is None else params.seed % 2**64)
-        self.quantile = 1 - self._random.random()  # Of the next token. A step that is tried again draws the same.
+        self._quantiles: deque[float] = deque()  # Of the next tokens. A step that is tried again draws the same.
         self._seen = set(config.prompt_token_ids) if params.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # Of the sampled tokens.
         self._num_sampled = 0
         self._logprobs: Tensor | None = None
         penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         self.is_plain = not (penalized or params.logit_bias or config.min_tokens or config.top_logprobs is not None)
+        self.ignores_history = self.is_plain and not config.logits_processors  # Its logits alone decide a token.
+
+    def quantile(self, ahead: int = 0) -> float:
+        """The random number that draws the next token, or a later one."""
+        while len(self._quantiles) <= ahead:
+            self._quantiles.append(1 - self._random.random())
+        return self._quantiles[ahead]
 
     def prepare(self, logits: Tensor) -> None:
         """Applies the bias and the penalties in place. Log probabilities are taken before those."""
@@ -89,12 +96,13 @@ class SamplerState:
         if self.config.logits_processors:
             logits[stops] = torch.where(logits.amax() == -torch.inf, before, -torch.inf)
 
-    def accept(self, token_id: int, logits: Tensor) -> SampledToken | RequestError:
+    def accept(self, token_id: int, logits: Tensor) -> SampleResult:
         """Takes note of the token that was sampled from `logits`. It raises nothing, since it cannot be repeated."""
         self._num_sampled += 1
         self._seen.add(token_id)
         self._counts[token_id] += 1
-        self.quantile = 1 - self._random.random()
+        self._quantiles.append(1 - self._random.random())
+        self._quantiles.popleft()
         is_final = False
         try:
             for processor in self.config.logits_processors:
@@ -129,7 +137,7 @@ class SamplerState:
         return torch.tensor(token_ids), torch.tensor(values, dtype=torch.float32)
 
 
-def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampledToken | RequestError]:
+def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampleResult]:
     """One token for each state. `logits` is [states, vocabulary], and is overwritten.
 
     If it raises, no state has moved on.
@@ -141,7 +149,7 @@ def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampledToken 
     _apply_processors(logits, states)
     for state, own in adjusted:
         state.postpone_end(own)
-    token_ids = _choose(logits, states)
+    token_ids = choose(logits, [state.params for state in states], [state.quantile() for state in states])
     return [
         state.accept(token_id, own) if math.isfinite(peak) else overflow("decoder", "logits")
         for state, token_id, own, peak in zip(states, token_ids, logits, peaks.tolist(), strict=True)
@@ -164,13 +172,13 @@ def _apply_processors(logits: Tensor, states: Sequence[SamplerState]) -> None:
         logits[indices] = own
 
 
-def _choose(logits: Tensor, states: Sequence[SamplerState]) -> list[int]:
-    """The likeliest token where the temperature is zero, and otherwise a draw."""
+def choose(logits: Tensor, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
+    """For each row, the likeliest token where the temperature is zero, and otherwise a draw."""
     # numpy's argmax is vectorized, and torch's on a CPU is not.
     token_ids: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
-    if drawn := [index for index, state in enumerate(states) if state.params.temperature >= _GREEDY_BELOW]:
-        sums = weights(logits[drawn], [states[index].params for index in drawn]).cumsum(1, dtype=torch.float64)
-        points = sums.new_tensor([[states[index].quantile] for index in drawn]) * sums[:, -1:]
+    if drawn := [index for index, each in enumerate(params) if each.temperature >= _GREEDY_BELOW]:
+        sums = weights(logits[drawn], [params[index] for index in drawn]).cumsum(1, dtype=torch.float64)
+        points = sums.new_tensor([[quantiles[index]] for index in drawn]) * sums[:, -1:]
         picks = torch.searchsorted(sums, points).clamp_(max=logits.shape[1] - 1)
         for index, (token_id,) in zip(drawn, picks.tolist(), strict=True):
             token_ids[index] = token_id

@@ -19,6 +19,7 @@ CPU_KV_BYTES = 2 * GIB
 CPU_PLAIN_CONTEXT = 2048  # From here on attention is much of a step, and smaller chunks are as efficient.
 CUDA_CONTEXT_BYTES = 768 * MIB  # An allowance for what each process takes outside torch's allocator.
 _NCCL_BYTES = GIB  # And for a rank's buffers.
+_LEAST_DRAFT_ROWS = 64
 _FEWEST_STATES = 2  # A sequence's own, and a snapshot.
 _MOST_STATES_A_SEQUENCE = 4  # For each of --max-num-seqs.
 
@@ -34,10 +35,15 @@ def step_limits(settings: LlmSettings, on_cpu: bool) -> tuple[int, int]:
     return max_tokens, min(settings.max_num_seqs or (64 if on_cpu else 256), max_tokens)
 
 
+def most_logit_rows(max_seqs: int, max_tokens: int) -> int:
+    """Of a step with those limits. Drafts have some room even where few sequences may run."""
+    return min(max(max_seqs, _LEAST_DRAFT_ROWS), max_tokens)
+
+
 def largest_step(settings: LlmSettings, spec: KvCacheSpec) -> tuple[int, int]:
-    """The tokens and sequences for which a card must have working memory."""
+    """The tokens and rows of logits for which a card must have working memory."""
     max_tokens, max_seqs = step_limits(settings, on_cpu=False)
-    return max_tokens + spec.longest_two_way_run, max_seqs
+    return max_tokens + spec.longest_two_way_run, most_logit_rows(max_seqs, max_tokens)
 
 
 def count_kv_bytes(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: Callable[[], Mapping[str, int]]) -> int:

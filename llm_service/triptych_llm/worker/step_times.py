@@ -29,7 +29,7 @@ class StepWork(NamedTuple):
             tokens = each.tokens
             keys = tokens.stop + each.layout.cross_slots if tokens else 0
             num_tokens += len(tokens)
-            samples += each.chunk.needs_logits + len(each.chunk.to_score)
+            samples += each.chunk.num_logits + len(each.chunk.to_score)
             middle = keys - len(tokens) // 2
             keys_read += keys_seen(tables, keys) if has_windows else keys
             key_pairs += len(tokens) * (keys_seen(tables, middle) if has_windows else middle)

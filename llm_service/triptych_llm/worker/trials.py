@@ -24,6 +24,7 @@ class StepShape(NamedTuple):
     num_cached_tokens: int = 0
     num_new_embeddings: int = 0  # For cross-attention, before a sequence's first token.
     adapter: int = 0
+    num_draft_tokens: int = 0  # Among the new ones.
 
 
 def run_smallest_step(runner: ModelRunner, block: int = 0) -> None:
@@ -57,6 +58,7 @@ def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = 
         block_table = list(itertools.islice(supply, num_blocks))
         tokens = list(itertools.islice(token_ids, end - start))
         chunk = SequenceChunk(number, start, tokens, block_table, True, adapter=shape.adapter)
+        chunk = chunk._replace(num_draft_tokens=shape.num_draft_tokens)
         slot = number if number in slots else NO_STATE
         other_tables = [block_table] * (len(runner.block_layout.tables) - 1)
         chunk = chunk._replace(other_tables=other_tables, state_slots=StateSlots(slot, slot))
@@ -66,7 +68,7 @@ def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = 
 
 def run_trial(runner: ModelRunner, inputs: list[ChunkInput], params: SamplingParams = _GREEDY) -> float:
     """Runs one step with its sampling, and gives its seconds."""
-    states = [SamplerState(SamplerConfig(params)) for _ in inputs]
+    states = [SamplerState(SamplerConfig(params)) for each in inputs for _ in range(each.chunk.num_logits)]
     started = time.perf_counter()
     sample(runner.execute(inputs), states)
     return time.perf_counter() - started

@@ -13,14 +13,15 @@ from triptych_llm.layers.cache_size import TableShape
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
 from triptych_llm.worker.prompt_scorer import score_tokens
-from triptych_llm.worker.protocol import SampledToken, SchedulerOutput, ScoredToken, SequenceChunk, WorkerOutput
+from triptych_llm.worker.protocol import SampleResult, SchedulerOutput, ScoredToken, SequenceChunk, WorkerOutput
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
 from triptych_llm.worker.step_times import StepTimes, StepWork
 from triptych_llm.worker.trials import run_smallest_step
+from triptych_llm.worker.verification import verify
 
 logger = logging.getLogger(__name__)
 
-_Sampled = dict[int, Sequence[SampledToken] | RequestError]
+_Sampled = dict[int, Sequence[SampleResult]]
 
 
 @dataclass
@@ -90,17 +91,17 @@ class Worker:
             times = self.shared_step_times if self._shares_cores else self.step_times
             times.record(StepWork.of(inputs, self.tables), time.perf_counter() - started)
             return output
-        if len(chunks) > 1:  # Outside the handler, whose traceback holds the step's tensors.
+        if len(chunks) > 1 or chunks[0].draft:  # Outside the handler, whose traceback holds the step's tensors.
             return _merged([self._retry(chunk) for chunk in chunks])
         # If even this fails, the sequence was not the cause. Its last block is its own, and it needs that no more.
         run_smallest_step(self.runner, chunks[0].block_table[-1])
         error = RequestError("The decoder failed; the LLM service's log has the cause.")
-        return WorkerOutput({chunks[0].sequence_id: error}, {})
+        return WorkerOutput({chunks[0].sequence_id: [error]}, {})
 
     def _retry(self, chunk: SequenceChunk) -> WorkerOutput:
         """A state that may be half updated must be recomputed. Its sequence then runs alone, until past this chunk."""
         if chunk.is_repeatable:
-            return self._execute([chunk])
+            return self._execute([chunk.without_draft()])
         self._suspects[chunk.sequence_id] = chunk.end
         return WorkerOutput({}, {}, lost=[chunk.sequence_id])
 
@@ -112,24 +113,28 @@ class Worker:
         """Sampling comes last, since it is the one thing that a second try could not repeat."""
         hidden = self.runner.hidden_states(inputs)
         scored: dict[int, Sequence[ScoredToken]] = {}
-        failed: dict[int, RequestError] = {}
+        failed: _Sampled = {}
         for chunk, rows in self.runner.scoring_rows(inputs, hidden):
             num_top = self._sequences[chunk.sequence_id].sampler.config.top_prompt_logprobs
             logits_of = functools.partial(self.runner.logits, adapters=[chunk.adapter])
             result = score_tokens(logits_of, rows, [each.token_id for each in chunk.to_score], num_top)
             if isinstance(result, RequestError):
-                failed[chunk.sequence_id] = result
+                failed[chunk.sequence_id] = [result]
             else:
                 scored[chunk.sequence_id] = result
         return WorkerOutput(self._sample(chunks, self.runner.last_logits(inputs, hidden)) | failed, scored)
 
     def _sample(self, chunks: Sequence[SequenceChunk], logits: Tensor) -> _Sampled:
         output: _Sampled = {chunk.sequence_id: () for chunk in chunks}
-        due = [chunk.sequence_id for chunk in chunks if chunk.needs_logits]
-        results = sample(logits, [self._sequences[sequence_id].sampler for sequence_id in due])
-        for sequence_id, result in zip(due, results, strict=True):
-            output[sequence_id] = result if isinstance(result, RequestError) else [result]
-            self._sequences[sequence_id].media.clear()
+        due = [chunk for chunk in chunks if chunk.needs_logits]
+        states = [self._sequences[chunk.sequence_id].sampler for chunk in due]
+        if len(logits) == len(due):
+            results = [[result] for result in sample(logits, states)]
+        else:
+            results = verify(logits, states, [chunk.draft for chunk in due])
+        for chunk, own in zip(due, results, strict=True):
+            output[chunk.sequence_id] = own
+            self._sequences[chunk.sequence_id].media.clear()
         return output
 
 

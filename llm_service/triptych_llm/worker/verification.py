@@ -1,0 +1,77 @@
+"""Verifies drafts. Each row's token is sampled just as without them, and the next row counts only if that was drafted.
+
+So a sampler's state never sees a rejected token, and a seeded answer is the same whatever was drafted.
+"""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from triptych_llm.worker.protocol import SampledToken, SampleResult
+from triptych_llm.worker.sampler import SamplerState, choose, sample
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Verification:
+    """How far one sequence has come through its rows of the logits."""
+
+    state: SamplerState
+    draft: Sequence[int]
+    first_row: int
+    results: list[SampleResult] = field(default_factory=list)
+
+    @property
+    def rows_left(self) -> range:
+        return range(self.first_row + len(self.results), self.first_row + len(self.draft) + 1)
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether its next row counts."""
+        last = self.results[-1]
+        if not (self.rows_left and isinstance(last, SampledToken)):
+            return False
+        return last.token_id == self.draft[len(self.results) - 1] and not last.is_final
+
+
+def verify(logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequence[int]]) -> list[list[SampleResult]]:
+    """Each state's new tokens. `logits` has a row for each state, which one for each token of its draft follows.
+
+    If it raises, no state has moved on.
+    """
+    if not logits.amax(1).isfinite().all():  # Through attention, a wrong draft's NaN can reach the rows before it.
+        raise FloatingPointError("the logits of a step with drafts are not finite")
+    first_rows = itertools.accumulate((1 + len(draft) for draft in drafts), initial=0)
+    going = verifications = list(map(_Verification, states, drafts, first_rows))
+    _sample_next_rows(logits, going)
+    try:
+        _sample_all_rows(logits, [each for each in going if each.goes_on and each.state.ignores_history])
+        while going := [each for each in going if each.goes_on]:
+            _sample_next_rows(logits, going)
+    except Exception:
+        logger.exception("verifying drafts failed, so the rest of them count as rejected")
+    return [each.results for each in verifications]
+
+
+def _sample_next_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
+    results = sample(logits[[each.rows_left[0] for each in going]], [each.state for each in going])
+    for each, result in zip(going, results, strict=True):
+        each.results.append(result)
+
+
+def _sample_all_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
+    """The same as row after row, but it waits for the device only once."""
+    if not going:
+        return
+    rows = [row for each in going for row in each.rows_left]
+    params = [each.state.params for each in going for _ in each.rows_left]
+    quantiles = [each.state.quantile(ahead) for each in going for ahead in range(len(each.rows_left))]
+    token_ids = dict(zip(rows, choose(logits[rows], params, quantiles), strict=True))
+    for each in going:
+        while each.goes_on:
+            row = each.rows_left[0]
+            each.results.append(each.state.accept(token_ids[row], logits[row]))
