@@ -9,9 +9,10 @@ import torch
 from PIL import Image
 
 from support import checkpoints, media, oracle, pictures, rest
-from support.calls import File, request
+from support.calls import File, read_choices, request
 from support.decoders import cache_spec
 from support.families import TABLE, every, names
+from support.guessers import guess_answers
 from support.stack import Lockstep, preempt_each, record_logits_by_tag, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_cli.tiny import FAMILY_NAMES
@@ -90,6 +91,26 @@ async def test_a_mixed_batch_with_preemption(tiny, family, caching, monkeypatch)
     assert lockstep.widest == 3 and lockstep.preemptions >= 6
     for seed, (parts, reply) in enumerate(zip(prompts, replies, strict=True)):
         check_answer(folder, parts, reply, logits[seed])
+
+
+@pytest.mark.parametrize("family", every(quick=["qwen3.5"]))
+async def test_drafts_change_no_bit_of_an_answer(tiny, family, monkeypatch):
+    """Two requests that are partly guessed share their steps, and are preempted once."""
+    prompts = [["Only text."], media.prompt(family)]
+    calls = [
+        request(*parts, sampling={"temperature": 0, "seed": seed}, max_tokens=40, top_logprobs=2)
+        for seed, parts in enumerate(prompts)
+    ]
+    async with running_llm(tiny(family), max_num_batched_tokens=64) as llm:
+        expected = [(await read_choices(llm.stub.Generate(call))).choices for call in calls]
+        drafters = guess_answers(monkeypatch, lambda request: [expected[request.sampling.seed][0].token_ids])
+        preempt_each(monkeypatch, 5)
+        Lockstep(monkeypatch, len(calls))
+        replies = await asyncio.gather(*(read_choices(llm.stub.Generate(call)) for call in calls))
+        assert await llm.is_idle()
+    for reply, (plain,) in zip(replies, expected, strict=True):
+        assert (reply.choices[0].token_ids, reply.choices[0].logprobs) == (plain.token_ids, plain.logprobs)
+    assert all(each.num_accepted > 5 and each.num_rejected for each in drafters)
 
 
 @pytest.mark.parametrize("caching", [True, False])
