@@ -87,6 +87,7 @@ def _build_engine(settings: LlmSettings, checkpoint: Checkpoint, runner: ModelRu
         settings.enable_prefix_caching,
         plain_context,
         max_adapters=settings.max_loras or math.inf,
+        vocab_size=runner.decoder.vocab_size,
         max_lookahead=settings.encoder_lookahead_memory // _embedding_bytes(checkpoint, runner.decoder),
     )
     run_smallest_step(runner)  # It compiles the kernels.
