@@ -66,7 +66,7 @@ async def running(
             encoders.recent_items.shared_steps_s = lambda: core.worker.shared_step_times.total_s
         if starts_with_encoder:
             await encoders.until_loaded(_ENCODER_WAIT_S)
-        engine = AsyncEngine(core, encoders.competes_for_cores)
+        engine = AsyncEngine(core, encoders.competes_for_cores, encoders.shares_cores, kernels.device.type != "cpu")
         step_limits = engine.config.max_seqs, engine.config.max_batched_tokens
         await asyncio.wrap_future(thread.submit(profile, core.worker, *step_limits, model.limits.max_model_len))
         measuring = thread.submit(measure_draft_costs, core.worker.runner, *step_limits)

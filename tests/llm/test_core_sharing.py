@@ -148,6 +148,56 @@ def test_only_answers_about_media_pause_for_a_backlog_of_images():
     assert harness.runner.core_sharing == [True, False, True]
 
 
+def sharing_harness(shares=True, blocks=60):
+    harness = Harness(blocks)
+    sharing = CoreSharing(harness.engine, lambda: shares, lambda: shares)
+    return harness, sharing, lambda: harness.engine.step(harness._route, sharing.postpones)
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_on_shared_cores_a_prompts_first_text_waits_for_its_first_embeddings(shares):
+    harness, _, step = sharing_harness(shares)
+    client = harness.add([[3, 4, 5], (0, 4)], 2)
+    assert step() != shares and client.owed
+    assert client.sequence.num_computed_tokens == (0 if shares else 4)  # With the image's marker.
+    harness.deliver(client, most=2)
+    assert step() and client.sequence.num_computed_tokens >= 6
+    harness.run_until_idle()
+    assert client.got == client.solo
+
+
+def test_text_does_not_wait_if_it_fills_a_step_or_one_runs_anyway():
+    harness, _, step = sharing_harness()
+    client = harness.add([[3] * 20, (0, 4)], 2)
+    assert step() and not step() and client.sequence.num_computed_tokens == 16
+    harness.add([[7, 8]], 2)
+    assert step() and client.sequence.num_computed_tokens == 21
+
+
+def test_text_that_waits_keeps_nobody_from_its_blocks():
+    harness, _, step = sharing_harness(blocks=5)
+    harness.add([[3] * 10, (0, 4)], 2)
+    assert not step()
+    newcomer = harness.add([[7] * 12], 2)
+    while step():
+        pass
+    assert newcomer.got == newcomer.solo
+
+
+def test_the_engine_lingers_only_while_every_sequence_awaits_more_embeddings():
+    harness, sharing, step = sharing_harness()
+    client = harness.add([[3], (0, 4)], 2)
+    assert sharing.linger_s() == 0
+    step()
+    harness.deliver(client, most=2)
+    assert sharing.linger_s() > 0
+    text = harness.add([[7, 8]], 2)
+    assert sharing.linger_s() == 0
+    harness.engine.abort(text.sequence)
+    harness.deliver(client)
+    assert sharing.linger_s() == 0
+
+
 async def test_a_pause_ends_when_something_arrives(monkeypatch):
     """Every pause is endless, so only a new request, a cancel or the stop can let the engine go on."""
     monkeypatch.setattr(CoreSharing, "pause_s", lambda *_: 10**6)

@@ -77,6 +77,10 @@ class EncoderClient:
         ]
         return known + [EncoderStatus(name, why) for name, why in self.replicas.unresolved.items()]
 
+    def shares_cores(self) -> bool:
+        """Whether an encoder is on this service's cores. Safe on any thread."""
+        return any(map(self._shares_cores, self.replicas.all))
+
     def competes_for_cores(self) -> bool:
         """Whether an encoder on this service's cores is at work for it now. Safe on any thread."""
         return any(replica.load and self._shares_cores(replica) for replica in self.replicas.all)

@@ -13,6 +13,7 @@ from triptych_common.errors import Unavailable
 from triptych_llm.encoder.session import MediaSession
 from triptych_llm.engine.core import EngineCore, EngineOutputs
 from triptych_llm.engine.core_sharing import CoreSharing
+from triptych_llm.engine.outbox import Outbox
 from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderRequest
 from triptych_llm.telemetry.request_stats import RequestStats
@@ -44,13 +45,21 @@ class AsyncEngine:
     `run` is the engine's thread. All else is for the event loop.
     """
 
-    def __init__(self, core: EngineCore, encoder_competes: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        encoder_competes: Callable[[], bool],
+        shares_cores: Callable[[], bool] = lambda: False,
+        on_gpu: bool = False,
+    ) -> None:
+        """The two functions are those of CoreSharing."""
         self.config = core.scheduler.config
         self.step_times = core.worker.step_times
         self.shared_step_times = core.worker.shared_step_times
         self._core = core
-        self._sharing = CoreSharing(core, encoder_competes)
-        self._loop = asyncio.get_running_loop()
+        self._sharing = CoreSharing(core, encoder_competes, shares_cores)
+        self._outbox = Outbox(partial(asyncio.get_running_loop().call_soon_threadsafe, self._route), holds=on_gpu)
+        core.worker.on_launch = self._outbox.flush
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None stops the engine.
         self._requests: dict[SequenceState, _OpenRequest] = {}
 
@@ -112,7 +121,8 @@ class AsyncEngine:
             self._step_until_stopped()
         except Exception:
             error = Unavailable("The LLM service's engine has failed, and the service is stopping.")
-            self._emit([(sequence, error.anew()) for sequence in self._requests.copy()])
+            self._outbox.put([(sequence, error.anew()) for sequence in self._requests.copy()])
+            self._outbox.flush()
             time.sleep(_LAST_WORDS_S)
             raise
 
@@ -122,8 +132,10 @@ class AsyncEngine:
         while self._run_commands(wait_s):
             self._sharing.before_step()
             started = time.perf_counter()
-            had_work = self._core.step(self._emit)
+            had_work = self._core.step(self._outbox.put, self._sharing.postpones)
             wait_s = self._sharing.pause_s(time.perf_counter() - started) if had_work else None
+            if wait_s != 0:
+                self._outbox.flush()
 
     def _run_commands(self, wait_s: float | None) -> bool:
         """Runs all queued commands, after waiting up to `wait_s` for the first. False if it is told to stop."""
@@ -135,11 +147,7 @@ class AsyncEngine:
             if command is None:
                 return False
             command()
-            wait_s = 0
-
-    def _emit(self, outputs: EngineOutputs) -> None:
-        if outputs:
-            self._loop.call_soon_threadsafe(self._route, outputs)
+            wait_s = self._sharing.linger_s()
 
 
 async def _until_finished(

@@ -26,11 +26,13 @@ class EngineCore:
         self.sequences: dict[int, SequenceState] = {}  # By id, until they end.
         self._unstarted_forks: set[SequenceState] = set()  # These are not in the scheduler yet.
 
-    def step(self, emit: Callable[[EngineOutputs], None]) -> bool:
+    def step(self, emit: Callable[[EngineOutputs], None], postpones: Callable[[], bool] = lambda: False) -> bool:
         """Runs one step, and says whether there was any work. Encoders get their requests first, to work meanwhile."""
         started = time.perf_counter()
         scheduled = self.scheduler.schedule()
         emit(self._note_admissions(scheduled, started))
+        if postpones():
+            scheduled = scheduled._replace(chunks=[])
         results = self.worker.execute(scheduled)
         emit(list(self._update(scheduled, results, started)))
         return bool(scheduled.chunks)

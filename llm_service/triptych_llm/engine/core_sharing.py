@@ -4,6 +4,9 @@ The encoder always uses all its threads. While it works for this service, the de
 requests wait for it, and the decoder has only answers about media to continue, the decoder also pauses between steps:
 its batches then grow, and the encoder gets the time that small ones would have cost. Text-only requests are never
 paused for, and anything that arrives ends a pause.
+
+A prompt gains no time by running beside the encoder that it waits for, and each piece of it is a pass over the weights.
+So with nothing else to do, its first text waits for its first embeddings, and those for any that follow at once.
 """
 
 from collections.abc import Callable
@@ -13,6 +16,7 @@ from triptych_llm.engine.core import EngineCore
 _BACKLOG = 2  # Requests that wait for the encoder.
 _PAUSE_STEPS = 6
 _LONGEST_PAUSE_S = 0.25
+_CACHED_TILE_GAP_S = 0.01  # The tiles that an encoder has in its cache come closer together than this.
 
 
 def pause_after(step_s: float, backlog: int) -> float:
@@ -23,16 +27,35 @@ def pause_after(step_s: float, backlog: int) -> float:
 class CoreSharing:
     """The policy above, for one engine. Use it from the engine's thread."""
 
-    def __init__(self, core: EngineCore, encoder_competes: Callable[[], bool]) -> None:
-        """`encoder_competes` says whether an encoder on this service's cores is at work for it now."""
+    def __init__(
+        self, core: EngineCore, encoder_competes: Callable[[], bool], shares_cores: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`shares_cores` says whether an encoder is on this service's cores, `encoder_competes` if it is at work."""
         self._core = core
         self._encoder_competes = encoder_competes
+        self._shares_cores = shares_cores
         self._backlog = 0
 
     def before_step(self) -> None:
         awaiting = sum(bool(each.encoder_inputs.num_awaited) for each in self._core.sequences.values())
         self._backlog = awaiting if awaiting and self._encoder_competes() else 0
         self._core.worker.share_cores(self._backlog > 0)
+
+    def postpones(self) -> bool:
+        """Whether a step would be only some text before embeddings that are on their way, with nobody in the queue."""
+        scheduler = self._core.scheduler
+        num_tokens = 0
+        for sequence in scheduler.running:
+            inputs = sequence.encoder_inputs
+            if sequence.num_ready_tokens and (inputs.has_any or not inputs.num_awaited):
+                return False
+            num_tokens += sequence.num_ready_tokens
+        return num_tokens < scheduler.config.max_batched_tokens and not scheduler.waiting and self._shares_cores()
+
+    def linger_s(self) -> float:
+        """How long to wait for another command. A step would keep its half of the threads after the encoder is done."""
+        all_await = all(each.encoder_inputs.num_awaited for each in self._core.sequences.values())
+        return _CACHED_TILE_GAP_S if all_await and self._encoder_competes() else 0.0
 
     def pause_s(self, step_s: float) -> float:
         """The longest wait after a step that took `step_s`."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -40,6 +40,7 @@ class Worker:
         self.tables = tables
         self.step_times = StepTimes()
         self.shared_step_times = StepTimes()  # Of the steps during which an encoder worked on the same cores.
+        self.on_launch: Callable[[], None] = lambda: None  # A GPU then has the step, and has not been waited for.
         self._sequences: dict[int, _WorkerSequence] = {}
         self._suspects: dict[int, int] = {}  # Those that were lost in a failed step, each with the end of its chunk.
         self._shares_cores = False
@@ -125,6 +126,7 @@ class Worker:
         return WorkerOutput(self._sample(chunks, self.runner.last_logits(inputs, hidden)) | failed, scored)
 
     def _sample(self, chunks: Sequence[SequenceChunk], logits: Tensor) -> _Sampled:
+        self.on_launch()
         output: _Sampled = {chunk.sequence_id: () for chunk in chunks}
         due = [chunk for chunk in chunks if chunk.needs_logits]
         states = [self._sequences[chunk.sequence_id].sampler for chunk in due]
