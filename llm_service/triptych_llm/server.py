@@ -30,7 +30,8 @@ from triptych_llm.ranks.machine import start_ranks
 from triptych_llm.ranks.placement import own_ranks
 from triptych_llm.ranks.rank import Rank
 from triptych_llm.serving.served_model import ServedModel
-from triptych_llm.worker.profiling import measure_draft_costs, profile
+from triptych_llm.worker.draft_costs import measure_draft_costs
+from triptych_llm.worker.profiling import profile
 
 logger = logging.getLogger(__name__)
 
