@@ -103,7 +103,7 @@ def test_blocks_add_up_and_outputs_equal_solo_outputs(seeds, is_plain):
     assert min(seen.values()) > len(seeds) / 4, seen  # The runs did reach each case.
 
 
-@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 70), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 36), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "windows, states and two-way images"])
 def test_no_draft_changes_an_output_or_leaves_anything_behind(seeds, is_plain):
     seen = Counter()

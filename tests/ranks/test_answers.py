@@ -43,7 +43,7 @@ async def one_and_several(folder, scratch, *flags, size=2, kv_tokens=KV_TOKENS, 
         await asyncio.to_thread(first.wait_until_serving)
         several = await stack.enter_async_context(first.client())
         info = await several.info()
-        assert info.kv_cache.total_blocks == kv_tokens // 16
+        assert info.kv_cache.total_blocks == kv_tokens // 16 or spec.recurrent_layers  # States take a part.
         one = await stack.enter_async_context(running_llm(folder, max_model_len=info.max_model_len, **settings))
         yield one, several
 
@@ -72,10 +72,10 @@ def check_same(reply, expected):
     torch.testing.assert_close(logprobs(reply), logprobs(expected), atol=1e-3, rtol=0)
 
 
-async def preemptions(port):
+async def counter(port, name):
     async with httpx.AsyncClient(trust_env=False) as http:
         page = (await http.get(f"http://127.0.0.1:{port}/metrics")).text
-    return float(re.search(r"\ntriptych:num_preemptions_total\S* (\S+)", page)[1])
+    return sum(map(float, re.findall(rf"\ntriptych:{name}_total\S* (\S+)", page)))
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2-vl", "qwen3-vl", "qwen2-audio", "mllama"])
@@ -87,12 +87,28 @@ async def test_chunks_scores_a_prefix_hit_and_a_mixed_batch_with_preemption(tiny
         replies = await ask_in_order(several, batch, max_tokens=ANSWER_TOKENS)
         for reply, each in zip(replies, batch, strict=True):
             check_same(reply, await ask(one, each, max_tokens=ANSWER_TOKENS))
-        assert await preemptions(port)
+        assert await counter(port, "num_preemptions")
 
         check_same(*[await ask(llm, parts, prompt_logprobs=2, n=2) for llm in (several, one)])
         hit, expected = [await ask(llm, [*parts, " And why?"]) for llm in (several, one)]
         check_same(hit, expected)
         assert hit.finished.usage.prompt_tokens_details.cached_tokens and await several.is_idle()
+
+
+async def test_drafts_with_recurrent_state(tiny, tmp_path):
+    """The answer is of single letters, so that a prediction of it has the same tokens."""
+    family = "qwen3.5"
+    (port,) = free_ports(1)
+    fields = {
+        "parts": media.prompt(family),
+        "max_tokens": 80,
+        "sampling": {"seed": 1, "allowed_token_ids": range(70, 90)},
+    }
+    async with one_and_several(tiny(family), tmp_path, "--metrics-port", port, kv_tokens=2048) as (_, several):
+        (plain,) = (await ask(several, **fields)).choices
+        (drafted,) = (await ask(several, prediction=plain.text[:37] + "##" + plain.text[39:], **fields)).choices
+        computed, accepted = [await counter(port, f"spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")]
+    assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs) and computed > accepted > 0
 
 
 async def test_whisper(tiny, tmp_path):

@@ -58,6 +58,7 @@ async def read_choices(call):
         choice = choices[event.delta.index]
         assert event.HasField("delta") and not choice.finish_reason
         event.delta.text = choice.text + event.delta.text
+        event.delta.reasoning = choice.reasoning + event.delta.reasoning
         choice.MergeFrom(event.delta)
     assert [each.finish_reason for each in choices] == [each.finish_reason for each in last.finished.choices]
     positions = [position for each in scores for position in each.positions]

@@ -160,7 +160,7 @@ class Client:
     A marker stands before every fifth embedding, or as a third number says.
     """
 
-    def __init__(self, parts, max_tokens, salt="", cross=(), adapter=0, stop_token=None):
+    def __init__(self, parts, max_tokens, salt="", cross=(), adapter=0, stop_token=None, processors=()):
         self.images = [image for image, _ in cross]
         inputs = []
         media = []
@@ -194,7 +194,7 @@ class Client:
             token_ids,
             media,
             layout,
-            SamplerConfig(SamplingParams(temperature=0), top_prompt_logprobs=1),
+            SamplerConfig(SamplingParams(temperature=0), top_prompt_logprobs=1, logits_processors=processors),
             Detokenizer(NoText(), token_ids),
             StopChecker(Stopping(), frozenset({stop_token} - {None}), max_tokens),
             salt,

@@ -41,17 +41,13 @@ class BoldGuesser(Guesser):
 
 def guess_answers(monkeypatch, answers, accuracy=0.85):
     """From now on each choice drafts from `answers(request)[choice]`. It gives a list that gains the drafters."""
-    from triptych_llm.serving.sequences import SequenceBuilder
-
     drafters = []
-    real_build = SequenceBuilder.build
 
-    def build(builder, request, *arguments, **options):
-        sequence = real_build(builder, request, *arguments, **options)
+    async def attach(builder, request, prompt, sequence, prediction):
         for each, answer in zip(sequence.with_forks, answers(request), strict=True):
             drafters.append(BoldGuesser(answer, each.num_prompt_tokens, accuracy, seed=each.choice, most=7))
             each.draft_with(drafters[-1])
-        return sequence
+        return []
 
-    monkeypatch.setattr(SequenceBuilder, "build", build)
+    monkeypatch.setattr("triptych_llm.serving.drafting.DrafterBuilder.attach", attach)
     return drafters

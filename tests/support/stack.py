@@ -16,9 +16,12 @@ from triptych_common.settings import EncoderSettings, LlmSettings
 from triptych_encoder import server as encoder_server
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm import server as llm_server
+from triptych_llm.scheduler.drafts import TYPICAL_COSTS
 from triptych_llm.scheduler.scheduler import Scheduler
 from triptych_llm.worker import verification, worker
 from triptych_llm.worker.protocol import SchedulerOutput
+
+llm_server.measure_draft_costs = lambda *_: TYPICAL_COSTS  # So that no test's drafts depend on the machine's load.
 
 
 @contextlib.asynccontextmanager

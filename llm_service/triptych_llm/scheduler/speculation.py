@@ -6,18 +6,19 @@ from triptych_llm.speculation.drafter import Drafter
 
 _LONGEST_DRAFT = 31
 _LEAST_CHANCE = 0.1  # A less likely token is not computed, however cheap that seems.
-_PRIORS = 0.4, 0.6, 0.75, 0.85, 0.93  # That a guess is right after 0, 1, 2 to 3, 4 to 7, and more right ones.
+_PRIORS = 0.4, 0.7, 0.85, 0.93, 0.97  # That a guess is right after 0, 1, 2 to 3, 4 to 7, and more right ones.
 _CERTAIN_PRIOR = 0.99
-_PRIOR_GUESSES = 2  # How many guesses a prior weighs as much as.
-_REMEMBERED_GUESSES = 48
+_CERTAIN_PRIOR_GUESSES = 4  # Few, so that a drafter which is wrong to be certain is soon found out.
+_REMEMBERED_GUESSES = 128
 
 
 class _HitRate:
     """A moving average of how often one kind of guess was right."""
 
-    def __init__(self, prior: float) -> None:
+    def __init__(self, prior: float, num_guesses: float) -> None:
+        """The prior weighs as much as that many guesses."""
         self.value = prior
-        self._num_guesses = _PRIOR_GUESSES
+        self._num_guesses = num_guesses
 
     def add(self, is_right: bool) -> None:
         self._num_guesses = min(self._num_guesses + 1, _REMEMBERED_GUESSES)
@@ -38,8 +39,8 @@ class Speculation:
         self._max_len = max_len
         self._num_certain = 0
         self._streak = 0  # Right guesses in a row, without the certain ones.
-        self._rates = [_HitRate(prior) for prior in _PRIORS]
-        self._certain_rate = _HitRate(_CERTAIN_PRIOR)
+        self._rates = [_HitRate(prior, 1 / (1 - prior)) for prior in _PRIORS]  # Each weighs as one wrong guess.
+        self._certain_rate = _HitRate(_CERTAIN_PRIOR, _CERTAIN_PRIOR_GUESSES)
 
     def propose(self, token_ids: abc.Sequence[int], vocab_size: float) -> list[float]:
         """Makes a new proposal. For each of its tokens that is likely enough, it gives the chance of acceptance."""

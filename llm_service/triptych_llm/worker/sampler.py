@@ -10,7 +10,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_common.errors import RequestError, overflow
@@ -142,7 +144,7 @@ def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampleResult]
 
     If it raises, no state has moved on.
     """
-    peaks = logits.numpy().max(1) if logits.is_cpu else logits.amax(1)  # Read last, so as not to wait for a GPU.
+    peaks = row_peaks(logits)  # Read last, so as not to wait for a GPU.
     adjusted = [(state, logits[index]) for index, state in enumerate(states) if not state.is_plain]
     for state, own in adjusted:
         state.prepare(own)
@@ -154,6 +156,11 @@ def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampleResult]
         state.accept(token_id, own) if math.isfinite(peak) else overflow("decoder", "logits")
         for state, token_id, own, peak in zip(states, token_ids, logits, peaks.tolist(), strict=True)
     ]
+
+
+def row_peaks(logits: Tensor) -> Tensor | NDArray[np.float32]:
+    """Each row's largest, or its NaN. On a CPU numpy is faster at this."""
+    return logits.numpy().max(1) if logits.is_cpu else logits.amax(1)
 
 
 def _indices(token_ids: Collection[int], logits: Tensor) -> Tensor:

@@ -5,13 +5,14 @@ So a sampler's state never sees a rejected token, and a seeded answer is the sam
 
 import itertools
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from triptych_llm.worker.protocol import SampledToken, SampleResult
-from triptych_llm.worker.sampler import SamplerState, choose, sample
+from triptych_llm.worker.sampler import SamplerState, choose, row_peaks, sample
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def verify(logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequ
 
     If it raises, no state has moved on.
     """
-    if not logits.amax(1).isfinite().all():  # Through attention, a wrong draft's NaN can reach the rows before it.
+    if not all(map(math.isfinite, row_peaks(logits).tolist())):  # A wrong draft's NaN can reach the rows before it.
         raise FloatingPointError("the logits of a step with drafts are not finite")
     first_rows = itertools.accumulate((1 + len(draft) for draft in drafts), initial=0)
     going = verifications = list(map(_Verification, states, drafts, first_rows))
@@ -58,7 +59,7 @@ def verify(logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequ
 
 
 def _sample_next_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
-    results = sample(logits[[each.rows_left[0] for each in going]], [each.state for each in going])
+    results = sample(_take(logits, [each.rows_left[0] for each in going]), [each.state for each in going])
     for each, result in zip(going, results, strict=True):
         each.results.append(result)
 
@@ -70,8 +71,13 @@ def _sample_all_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
     rows = [row for each in going for row in each.rows_left]
     params = [each.state.params for each in going for _ in each.rows_left]
     quantiles = [each.state.quantile(ahead) for each in going for ahead in range(len(each.rows_left))]
-    token_ids = dict(zip(rows, choose(logits[rows], params, quantiles), strict=True))
+    token_ids = dict(zip(rows, choose(_take(logits, rows), params, quantiles), strict=True))
     for each in going:
         while each.goes_on:
             row = each.rows_left[0]
             each.results.append(each.state.accept(token_ids[row], logits[row]))
+
+
+def _take(logits: Tensor, rows: list[int]) -> Tensor:
+    """Those rows, which ascend. Neighbours need no copy."""
+    return logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]
