@@ -137,6 +137,8 @@ def _summary(chunk: dict[str, Any]) -> str:
         shrunk = ", downsized" if item["downsized"] else ""
         extent = f"{item['width']}x{item['height']}" if "width" in item else f"{item['duration_s']:.1f} s"
         lines.append(f"  {item['type']} of {extent}: {item['tokens']} tokens{shrunk}, cache {item['cache']}")
+        if item["cache"] == "miss" and item.get("reused_tiles"):
+            lines[-1] += f", {item['reused_tiles']} of {item['tiles']} tiles reused"
     lines.append(f"{timings['total_ms']:.0f} ms, first token after {timings['first_token_ms']:.0f}")
     for stage in _STAGES:
         share = timings[f"{stage}_ms"] / max(timings["total_ms"], 1e-3)

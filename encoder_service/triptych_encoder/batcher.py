@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +15,6 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from triptych_common.errors import RequestError, overflow
-from triptych_common.media import Size
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import Abandoned, Tile, Tower
 from triptych_kernels import CannotLoad
@@ -30,9 +29,7 @@ class TileKey(NamedTuple):
 
     model: str  # The tower's fingerprint.
     adapter: str  # Its `tower_fingerprint`, or BASE.
-    file: bytes  # See `Item.key`.
-    size: Size
-    number: int
+    content: bytes  # See `tile_digest`.
 
 
 @dataclass(eq=False)
@@ -54,6 +51,10 @@ class Order:
     def __init__(self) -> None:
         self.cached: dict[TileKey, Tensor] = {}
         self.jobs: dict[TileKey, _Job] = {}
+        self.num_queued = 0  # Of the jobs, those that it brought itself.
+
+    def __contains__(self, key: TileKey) -> bool:
+        return key in self.cached or key in self.jobs
 
     async def result(self, key: TileKey) -> tuple[Tensor, float]:
         """Waits for a tile's embeddings. Returns them with the tile's share of its batch's seconds in the tower."""
@@ -103,12 +104,14 @@ class TileBatcher:
 
     def join(self, order: Order, key: TileKey) -> bool:
         """Adds to the order a tile that is cached or on its way. Returns false if it is neither."""
+        if key in order:
+            return True
         if (embeddings := self.cache.get(key)) is not None:
             order.cached[key] = embeddings
         elif (job := self._jobs.get(key)) is not None:
             job.waiters += 1
             order.jobs[key] = job
-        return key in order.cached or key in order.jobs
+        return key in order
 
     async def wait_for_room(self) -> None:
         """Waits until the queue can take more tiles."""
@@ -116,15 +119,16 @@ class TileBatcher:
             self._pixels_released.clear()
             await self._pixels_released.wait()
 
-    def add(self, order: Order, tiles: Mapping[TileKey, Tile]) -> None:
-        """Adds tiles to the order, and queues those that no other caller has brought meanwhile."""
+    def add(self, order: Order, tiles: Iterable[tuple[TileKey, Tile]]) -> None:
+        """Adds tiles to the order, and queues one of each kind that is neither cached nor on its way."""
         queue: deque[_Job] = deque()
-        for key, tile in tiles.items():
+        for key, tile in tiles:
             if not self.join(order, key):
                 job = _Job(key, tile, waiters=1)
                 order.jobs[key] = self._jobs[key] = job
                 self._queued_bytes += tile.nbytes
                 queue.append(job)
+        order.num_queued += len(queue)
         self._queues.append(queue)
         self._has_work.set()
 

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cachetools import LRUCache
 from torch import Tensor
@@ -17,14 +17,18 @@ from triptych_encoder.batcher import Order, TileBatcher, TileKey
 from triptych_encoder.decoding.footprints import read_footprint
 from triptych_encoder.decoding.images import RGB_BYTES, Header
 from triptych_encoder.decoding.sources import FileSource, Picture, decode
+from triptych_encoder.digests import tile_digest
 from triptych_encoder.lanes import Lane, Lanes
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.pausing import PausingSource
 from triptych_encoder.towers import Tile, Tower
+from triptych_encoder.towers.base import Source
 
 _PICTURE_CACHE_BYTES = 256 << 20
 _DESCRIPTION_CACHE_BYTES = 16 << 20
 _DESCRIPTION_ENTRY_BYTES = 256  # Without its loudness.
+_LEAST_DIGESTS = 1 << 15  # Each takes about 300 bytes.
+_CACHE_BYTES_PER_DIGEST = 32 << 10  # Few tiles' embeddings are smaller.
 _EMBEDDINGS_PER_GROUP = 8192  # A long recording or video is cut this much at a time.
 
 
@@ -32,7 +36,8 @@ class MediaFile(Protocol):
     """A caller's file, known by its hash. Its content is fetched only if no cache can answer."""
 
     modality: Modality
-    key: bytes  # In every cache. It is equal only for equal content under equal cache salts.
+    salt: bytes  # Callers share nothing in any cache unless theirs are equal.
+    key: bytes  # It is equal only for equal content under equal salts.
 
     async def read(self) -> bytes:
         """Returns the content. The first call fetches it from the caller, and checks it against the hash."""
@@ -43,6 +48,8 @@ class RangeCost:
     """The work that one range of embeddings took."""
 
     cached: bool = True
+    tiles: int = 0
+    reused_tiles: int = 0  # Those that were cached, on their way, or equal to an earlier one.
     preprocess_s: float = 0.0
     tower_s: float = 0.0
 
@@ -66,8 +73,21 @@ class Item:
 
     @property
     def key(self) -> bytes:
-        """Once it is described: its name in the caches of pixels and embeddings."""
+        """Once it is described: its name in the caches of pictures and digests."""
         return self.file.key + self.background
+
+
+class _Place(NamedTuple):
+    """Where a tile is cut from."""
+
+    item: bytes  # Its `key`.
+    size: Size
+    number: int
+
+
+class _Cut(NamedTuple):
+    tiles: list[Tile]
+    digests: list[bytes]  # Of each.
 
 
 class Encoder:
@@ -97,6 +117,9 @@ class Encoder:
         )
         # Images that `describe` decoded, kept so that cutting them does not decode them again.
         self._pictures: LRUCache[bytes, FileSource] = LRUCache(_PICTURE_CACHE_BYTES, _picture_bytes)
+        # With these, a known file finds its embeddings without being sent, decoded or cut.
+        num_digests = _LEAST_DIGESTS + limits.embedding_cache_memory // _CACHE_BYTES_PER_DIGEST
+        self._digests: LRUCache[_Place, bytes] = LRUCache(num_digests)
 
     @contextlib.contextmanager
     def open(self, file: MediaFile, background: Color, adapter: str) -> Iterator[Item]:
@@ -142,32 +165,48 @@ class Encoder:
         Closing the generator drops the tiles that no other caller waits for.
         """
         started = time.perf_counter()
-        spans = self._tiles_in_range(item, size, start, end)
-        for group in _in_groups(spans):
+        spans = self._tiles_in_range(size, start, end)
+        for numbers in _in_groups(spans):
             with self._batcher.order() as order:
-                missing = [key for key in group if not self._batcher.join(order, key)]
-                self._metrics.queries.inc(len(group))
-                self._metrics.hits.inc(len(group) - len(missing))
-                if missing:
-                    cost.preprocess_s += await self._cut_and_queue(item, order, missing)
-                cost.cached &= not order.jobs
-                for key in group:
-                    embeddings, tower_s = await order.result(key)
-                    # A tile that another caller asked for may have been running before this range began.
-                    cost.tower_s = min(cost.tower_s + tower_s, time.perf_counter() - started)
-                    first = spans[key].start
+                keys = self._join_known(item, size, numbers, order)
+                if missing := [number for number in numbers if number not in keys]:
+                    keys |= await self._cut_and_queue(item, size, missing, order, cost)
+                self._count(len(numbers), order, cost)
+                tower_s: dict[TileKey, float] = {}  # Equal tiles count once.
+                for number in numbers:
+                    embeddings, tower_s[keys[number]] = await order.result(keys[number])
+                    first = spans[number].start
                     yield embeddings[max(start - first, 0) : end - first]
+                # A tile that another caller asked for may have been running before this range began.
+                cost.tower_s = min(cost.tower_s + sum(tower_s.values()), time.perf_counter() - started)
         if item.file.modality == Modality.VIDEO:  # Its decoder holds many frames.
             _drop_source(item)
 
-    def _tiles_in_range(self, item: Item, size: Size, start: int, end: int) -> dict[TileKey, range]:
-        """The tiles that overlap [start, end), each with the span of the item's embeddings that it gives."""
+    def _tiles_in_range(self, size: Size, start: int, end: int) -> dict[int, range]:
+        """The tiles that overlap [start, end), by number, each with the span of the item's embeddings that it gives."""
         bounds = itertools.pairwise(itertools.accumulate(self._tower.embeddings_per_tile(size), initial=0))
         return {
-            TileKey(self._fingerprint, item.adapter, item.key, size, number): range(tile_start, tile_end)
+            number: range(tile_start, tile_end)
             for number, (tile_start, tile_end) in enumerate(bounds)
             if tile_start < end and tile_end > start
         }
+
+    def _join_known(self, item: Item, size: Size, numbers: list[int], order: Order) -> dict[int, TileKey]:
+        """Adds to the order the tiles that need no cutting: those cut before, and still cached or on their way."""
+        digests = {number: self._digests.get(_Place(item.key, size, number)) for number in numbers}
+        keys = {number: self._key(item, digest) for number, digest in digests.items() if digest}
+        return {number: key for number, key in keys.items() if self._batcher.join(order, key)}
+
+    def _key(self, item: Item, digest: bytes) -> TileKey:
+        return TileKey(self._fingerprint, item.adapter, digest)
+
+    def _count(self, num_tiles: int, order: Order, cost: RangeCost) -> None:
+        num_reused = num_tiles - order.num_queued
+        cost.tiles += num_tiles
+        cost.reused_tiles += num_reused
+        cost.cached &= not order.jobs
+        self._metrics.queries.inc(num_tiles)
+        self._metrics.hits.inc(num_reused)
 
     def _decode(self, item: Item, data: bytes, wanted: Callable[[], bool]) -> tuple[Description, FileSource]:
         return decode(item.file.modality, data, self.limits, wanted, item.wanted_background, self._pairs_frames)
@@ -180,38 +219,49 @@ class Encoder:
             item.header = await lane.run(len(data), lambda _: read_footprint(modality, data, self.limits))
         return item.header
 
-    async def _cut_and_queue(self, item: Item, order: Order, keys: list[TileKey]) -> float:
-        """Cuts the tiles and hands them to the batcher. Returns the seconds spent cutting."""
+    async def _cut_and_queue(
+        self, item: Item, size: Size, numbers: list[int], order: Order, cost: RangeCost
+    ) -> dict[int, TileKey]:
+        """Cuts the tiles and hands them to the batcher, which may know their content from elsewhere."""
         # This reads the file, if it is needed, before it takes a place in the lane: a caller may be slow to send.
         lane = self._lanes.of(item.file.modality, await self._cutting_bytes(item))
         async with lane.cutting:
             await self._batcher.wait_for_room()
             started = time.perf_counter()
-            tiles = await self._cut(item, lane, keys[0].size, [key.number for key in keys])
-            self._batcher.add(order, dict(zip(keys, tiles, strict=True)))
+            tiles, digests = await self._cut(item, lane, size, numbers)
+            keys = {}
+            for number, digest in zip(numbers, digests, strict=True):
+                self._digests[_Place(item.key, size, number)] = digest
+                keys[number] = self._key(item, digest)
+            self._batcher.add(order, zip(keys.values(), tiles, strict=True))
             cut_s = time.perf_counter() - started
             self._metrics.stages["cut"].observe(cut_s)
-            return cut_s
+            cost.preprocess_s += cut_s
+            return keys
 
     async def _cutting_bytes(self, item: Item) -> int:
         if item.file.modality == Modality.IMAGE and (picture := self._pictures.get(item.key)):
             return _picture_bytes(picture)
         return (await self._read_header(item)).decoding_bytes
 
-    async def _cut(self, item: Item, lane: Lane, size: Size, numbers: list[int]) -> list[Tile]:
+    async def _cut(self, item: Item, lane: Lane, size: Size, numbers: list[int]) -> _Cut:
         """Cuts tiles from the decoded picture, or else from the file."""
         file = item.file
+
+        def cut_from(source: Source) -> _Cut:
+            tiles = self._tower.cut(source, size, numbers)
+            return _Cut(tiles, [tile_digest(tile, file.salt) for tile in tiles])
+
         if file.modality == Modality.IMAGE and (picture := self._pictures.get(item.key)):
-            return await lane.run(_picture_bytes(picture), lambda _: self._tower.cut(picture, size, numbers))
+            return await lane.run(_picture_bytes(picture), lambda _: cut_from(picture))
         size_bytes = (await self._read_header(item)).decoding_bytes
         data = await file.read()
         if file.modality != Modality.IMAGE and item.source is None:
             item.source = FileSource(await self.describe(item), data)
         stream = item.source
 
-        def cut(wanted: Callable[[], bool]) -> list[Tile]:
-            source = PausingSource(stream, wanted) if stream else self._decode(item, data, wanted)[1]
-            return self._tower.cut(source, size, numbers)
+        def cut(wanted: Callable[[], bool]) -> _Cut:
+            return cut_from(PausingSource(stream, wanted) if stream else self._decode(item, data, wanted)[1])
 
         return await lane.run(size_bytes, cut)
 
@@ -231,8 +281,8 @@ def _drop_source(item: Item) -> None:
         item.source = None
 
 
-def _in_groups(spans: Mapping[TileKey, range]) -> Iterator[list[TileKey]]:
+def _in_groups(spans: Mapping[int, range]) -> Iterator[list[int]]:
     """Splits consecutive tiles into groups of about _EMBEDDINGS_PER_GROUP embeddings."""
     first = next(iter(spans.values())).start
-    for _, group in itertools.groupby(spans, lambda key: (spans[key].start - first) // _EMBEDDINGS_PER_GROUP):
+    for _, group in itertools.groupby(spans, lambda number: (spans[number].start - first) // _EMBEDDINGS_PER_GROUP):
         yield list(group)

@@ -44,7 +44,8 @@ class _Caller:
 
     def __init__(self, context: status.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
         self.modality = wire.read_modality(opening.modality)
-        self.key = hashlib.sha256(opening.sha256 + opening.cache_salt.encode()).digest()
+        self.salt = hashlib.sha256(opening.cache_salt.encode()).digest()
+        self.key = hashlib.sha256(opening.sha256 + self.salt).digest()
         self._sha256 = opening.sha256
         self._context = context
         self._hold_bytes = hold_bytes
@@ -233,11 +234,18 @@ class EncoderServicer:
                     await context.write(pb.EncodeResponse(rows=_chunk(position, embeddings, self._tensor_names)))
                     position += len(embeddings)
         done = pb.RangeDone(
-            total_rows=total, cached=cost.cached, preprocess_ms=cost.preprocess_s * 1e3, encode_ms=cost.tower_s * 1e3
+            total_rows=total,
+            cached=cost.cached,
+            preprocess_ms=cost.preprocess_s * 1e3,
+            encode_ms=cost.tower_s * 1e3,
+            tiles=cost.tiles,
+            reused_tiles=cost.reused_tiles,
         )
         attributes = {
             "rows": end - start,
             "cached": done.cached,
+            "tiles": done.tiles,
+            "reused_tiles": done.reused_tiles,
             "preprocess_ms": done.preprocess_ms,
             "encode_ms": done.encode_ms,
         }

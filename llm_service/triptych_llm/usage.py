@@ -20,3 +20,5 @@ class MediaReport:
     canvas: Size  # What the encoder saw.
     downsized: bool
     cache: CacheOutcome | None = None
+    tiles: int = 1
+    reused_tiles: int = 0  # Those that the encoder did not compute for it.

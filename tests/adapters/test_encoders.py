@@ -131,7 +131,7 @@ async def test_a_batch_has_one_adapter_and_those_passed_over_go_next():
         results = []
         for adapter, numbers in [("a", [0, 1, 2]), ("b", [3]), ("", [4]), ("a", [5]), ("b", [6])]:
             order = orders.enter_context(batcher.order())
-            batcher.add(order, {TileKey("", adapter, b"", None, n): torch.tensor([float(n)]) for n in numbers})
+            batcher.add(order, [(TileKey("", adapter, bytes([n])), torch.tensor([float(n)])) for n in numbers])
             results += map(order.result, order.jobs)
         running = asyncio.create_task(batcher.run())
         await asyncio.gather(*results)

@@ -227,12 +227,12 @@ async def test_the_cache_evicts_the_least_recently_used_by_bytes():
         batcher = TileBatcher(tower, thread, batch_bytes=1, cache_bytes=10, metrics=EncoderMetrics("tiny"))
         running = asyncio.create_task(batcher.run())
         for file, size_bytes in [("a", 4), ("b", 4), ("a", 4), ("too large", 11), ("c", 5)]:
-            key = TileKey("", "", file, None, 0)
+            key = TileKey("", "", file)
             with batcher.order() as order:
-                batcher.add(order, {key: torch.zeros(size_bytes, dtype=torch.uint8)})
+                batcher.add(order, [(key, torch.zeros(size_bytes, dtype=torch.uint8))])
                 assert len((await order.result(key))[0]) == size_bytes
         running.cancel()
-    assert {key.file: len(value) for key, value in batcher.cache.items()} == {"a": 4, "c": 5}
+    assert {key.content: len(value) for key, value in batcher.cache.items()} == {"a": 4, "c": 5}
     assert batcher.cache.currsize == 9
 
 

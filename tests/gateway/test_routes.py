@@ -51,6 +51,7 @@ async def test_grpc_and_rest_callers_get_the_same_text_and_usage(llm, gateway, s
     assert (await gateway.post("/tokenize", json=chat)).json()["count"] == usage["prompt_tokens"]
     assert usage["prompt_tokens_details"]["image_tokens"] == 224
     report = {"type": "image", "tokens": 112, "width": 96, "height": 64, "downsized": False, "cache": "embedding"}
+    report |= {"tiles": 7, "reused_tiles": 7}
     assert whole["media"] == chunks[-1]["media"] == [report] * 2
     assert 0 < whole["timings"]["first_token_ms"] < whole["timings"]["total_ms"]
     assert done == "[DONE]" and chunks[-2]["choices"][0]["finish_reason"] == "length"

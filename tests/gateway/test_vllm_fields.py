@@ -142,7 +142,6 @@ HINTS = {
     "metadata": {"a": "b"},
     "max_tool_calls": 1,
     "stream_interval": 4,
-    "prompt_cache_key": "k",
     "prompt_cache_retention": "24h",
     "prompt_cache_options": {"mode": "explicit"},
     "spaces_between_special_tokens": False,
@@ -182,6 +181,7 @@ def test_a_field_is_refused_unless_it_asks_for_nothing(routes, name, asking, neu
 @pytest.mark.parametrize("translate", ALL)
 def test_hints_change_nothing(translate):
     assert translate(HINTS) == translate({})
+    assert translate({"prompt_cache_key": "k"}).prompt_cache_key == "k"  # This one is passed on.
 
 
 def test_a_text_completion_has_no_use_for_the_fields_of_templates_and_media():

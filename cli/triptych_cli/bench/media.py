@@ -33,7 +33,7 @@ def generated_image(size: tuple[int, int], rng: np.random.Generator) -> Media:
 
 
 def image_file(path: str, rng: np.random.Generator | None) -> Media:
-    """A user's image. With `rng`, a corner is painted over so that no cache knows it; without, it is unchanged."""
+    """A user's image. With `rng`, it is faintly tinted all over so that no cache knows any tile of it."""
     data = _read(path)
     try:
         with Image.open(io.BytesIO(data)) as image:
@@ -43,8 +43,8 @@ def image_file(path: str, rng: np.random.Generator | None) -> Media:
             upright = ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError):
         raise StartupError(f"cannot read {path} as an image") from None
-    upright.paste(_noise((8, 8), rng))
-    return _encoded(upright, "png" if kind == "png" else "jpeg")
+    tint = _noise((32, 32), rng).resize(upright.size, Image.Resampling.NEAREST)
+    return _encoded(Image.blend(upright, tint, 0.03), "png" if kind == "png" else "jpeg")
 
 
 def generated_audio(seconds: float, rng: np.random.Generator) -> Media:

@@ -15,8 +15,8 @@ from triptych_encoder.towers.adapters import TowerAdapters
 Tile: TypeAlias = Any
 """The unit that a tower encodes independently, and so the unit of batching, caching and streaming.
 
-It is a square of an image, a whole image, a pair of frames or a window of samples. Only its tower looks inside it.
-To others it has just `nbytes`.
+It is a square of an image, a whole image, a pair of frames or a window of samples. It has `nbytes`, and is made of
+arrays and plain values, by which it is cached. So it holds all that its embeddings depend on, and no more.
 """
 
 

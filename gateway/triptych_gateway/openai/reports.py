@@ -18,13 +18,17 @@ def fields_json(message: Any) -> Json:
 
 
 def media_json(report: pb.MediaReport) -> Json:
-    """One media item's entry in a reply: its tokens, its size as encoded, and the cache's outcome."""
-    cache = {"cache": pb.CacheOutcome.Name(report.cache).removeprefix("CACHE_OUTCOME_").lower()} if report.cache else {}
+    """One media item's entry in a reply: its tokens, its size as encoded, and what the caches spared."""
     kind = common_pb2.Modality.Name(report.modality).removeprefix("MODALITY_").lower()
     size = {field.name: value for field, value in report.size.ListFields()}
     if samples := size.pop("samples", 0):
         size["duration_s"] = samples / SAMPLE_RATE
-    return {"type": kind, "tokens": report.tokens, **size, "downsized": report.downsized, **cache}
+    entry = {"type": kind, "tokens": report.tokens, **size, "downsized": report.downsized}
+    if report.cache:  # A count has none.
+        entry["cache"] = pb.CacheOutcome.Name(report.cache).removeprefix("CACHE_OUTCOME_").lower()
+    if report.cache and report.tiles:  # An older LLM service does not count them.
+        entry |= {"tiles": report.tiles, "reused_tiles": report.reused_tiles}
+    return entry
 
 
 def timings_json(timings: pb.Timings, fetch_ms: float) -> Json:

@@ -81,6 +81,9 @@ class GenerationRequest(BaseModel):
     truncation_side: Literal["left", "right"] | None = None
     max_mm_tokens: Count | None = Field(None, description="A bound on the encoder tokens; images and video shrink.")
     cache_salt: str | None = None
+    prompt_cache_key: str | None = Field(
+        None, description="Requests with the same one send their images to the same encoder, to share its tiles."
+    )
     request_id: Annotated[str | None, BeforeValidator(_usable_id)] = Field(
         None, description="For the reply's `id`, unless there is an X-Request-Id."
     )

@@ -52,7 +52,9 @@ class EncoderClient:
         cache_salt: str,
         background: Color,
         adapter: Adapter | None = None,
+        routing_key: bytes = b"",
     ) -> MediaStream:
+        """A file's stream. Its `routing_key` chooses the encoder, and is by default its hash."""
         opening = pb.OpenMedia(
             modality=wire.MODALITIES[part.modality],
             sha256=sha256,
@@ -67,7 +69,7 @@ class EncoderClient:
         if adapter and adapter.touches_tower:  # Any other has the base's embeddings, which every encoder gives.
             opening.adapter = adapter.name
             opening.adapter_fingerprint = adapter.tower_fingerprint
-        return MediaStream(self.replicas, opening, part)
+        return MediaStream(self.replicas, opening, part, routing_key or sha256)
 
     async def statuses(self) -> list[EncoderStatus]:
         await self.replicas.settled()

@@ -59,22 +59,25 @@ class RangeCost(NamedTuple):
     cached: bool
     preprocess_s: float
     encode_s: float
+    tiles: int  # Zero from an older encoder, which does not count them.
+    reused_tiles: int
 
 
 class MediaStream:
     """A file's Encode call. It opens when needed, and again on another encoder if it breaks.
 
-    A file prefers the same encoder each time, whose cache may hold it. With an adapter, only encoders that hold it
-    are called.
+    Equal routing keys prefer the same encoder, whose cache may hold the file or some of its tiles. With an adapter,
+    only encoders that hold it are called.
     """
 
     _replica: Replica[Info]  # While there is a call.
 
-    def __init__(self, replicas: Replicas[Info], opening: pb.OpenMedia, part: MediaPart) -> None:
+    def __init__(self, replicas: Replicas[Info], opening: pb.OpenMedia, part: MediaPart, routing_key: bytes) -> None:
         self.background: Color | None = None  # As the first description gave it. Every later call must agree.
         self._replicas = replicas
         self._opening = opening
         self._part = part
+        self._routing_key = routing_key
         self._call: Any = None
         self._trace = onward_metadata()
         self._description: Description | None = None  # Once the call has given it.
@@ -128,7 +131,7 @@ class MediaStream:
                     done = (await self._receive("done")).done
                     if done.total_rows != num_embeddings:
                         raise ModelMismatch(_OTHER_SIZES)
-                    yield RangeCost(done.cached, done.preprocess_ms / 1e3, done.encode_ms / 1e3)
+                    yield _read_cost(done)
                     yield chunk
                     return
 
@@ -139,7 +142,7 @@ class MediaStream:
             self._call = None
 
     def _route(self) -> Route[Info]:
-        return Route(self._replicas, self._eligible, lambda: self._opening.sha256)
+        return Route(self._replicas, self._eligible, lambda: self._routing_key)
 
     def _eligible(self) -> list[Replica[Info]]:
         if not (wanted := self._opening.adapter_fingerprint):
@@ -225,6 +228,10 @@ class MediaStream:
                 for at in range(0, len(self._part.data), channels.CHUNK_BYTES):
                     piece = self._part.data[at : at + channels.CHUNK_BYTES]
                     await self._send(pb.EncodeRequest(data=pb.MediaData(data=piece)))
+
+
+def _read_cost(done: pb.RangeDone) -> RangeCost:
+    return RangeCost(done.cached, done.preprocess_ms / 1e3, done.encode_ms / 1e3, done.tiles, done.reused_tiles)
 
 
 def _read_chunk(reply: pb.EncodeResponse, start: int, end: int) -> EmbeddingChunk:

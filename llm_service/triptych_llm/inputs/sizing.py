@@ -85,7 +85,9 @@ class MediaSizer:
         items = []
         for original, ladder, rung in zip(originals, ladders, rungs, strict=True):
             size = ladder[rung]
-            report = MediaReport(size.modality, processor.num_tokens(size), processor.canvas(size), downsized=rung > 0)
+            tokens = processor.num_tokens(size)
+            tiles = processor.num_tiles(size)
+            report = MediaReport(size.modality, tokens, processor.canvas(size), downsized=rung > 0, tiles=tiles)
             items.append(SizedMedia(size, processor.expansion(original, size), report))
         return items
 

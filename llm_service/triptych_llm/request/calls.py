@@ -17,6 +17,7 @@ from triptych_llm.request.structure import ResponseFormat, Tools
 _MAX_CHOICES = 128
 _MAX_GROUP_CHARS = 256
 _MAX_PREDICTION_BYTES = 1 << 20
+_MAX_KEY_CHARS = 1024
 
 Value = TypeVar("Value")
 
@@ -35,6 +36,7 @@ class Request:
     output_options: OutputOptions = field(default_factory=OutputOptions)
     max_mm_tokens: int | None = None
     cache_salt: str = ""
+    prompt_cache_key: str = ""  # Requests with equal ones send their images to the same encoders.
     num_choices: int = 1
     response_format: ResponseFormat | None = None
     tools: Tools = field(default_factory=Tools)
@@ -47,6 +49,8 @@ class Request:
         is_scored = self.output_options.prompt_logprobs is not None
         require(is_scored or self.stopping.max_tokens != 0, "max_tokens", "at least 1, or 0 with `prompt_logprobs`")
         check_salt(self.cache_salt)
+        key_chars = len(self.prompt_cache_key)
+        require(key_chars <= _MAX_KEY_CHARS, "prompt_cache_key", f"at most {_MAX_KEY_CHARS} characters")
         require(len(self.group) <= _MAX_GROUP_CHARS, "group", f"at most {_MAX_GROUP_CHARS} characters")
         guess = (self.prediction or "")[: _MAX_PREDICTION_BYTES + 1]
         require(len(guess.encode()) <= _MAX_PREDICTION_BYTES, "prediction", "at most 1 MiB of text, in UTF-8")

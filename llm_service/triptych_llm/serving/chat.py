@@ -1,10 +1,12 @@
 """A Generate request's path through the service, from validated input to its last event."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from triptych_llm.encoder.affinity import routing_keys
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.encoder.session import MediaSession
 from triptych_llm.engine.async_engine import AsyncEngine
@@ -27,10 +29,7 @@ from triptych_llm.structured_output.calls.parser import CallParser
 from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.structured_output.json_text import read_parameters
 from triptych_llm.telemetry.request_stats import RequestStats
-from triptych_llm.usage import CacheOutcome, MediaReport, Timings, Usage
-
-# By whether the encoder had the item's embeddings. If it was never asked, the prefix cache had them.
-_CACHE_OUTCOMES: dict[bool | None, CacheOutcome] = {False: "miss", True: "embedding", None: "kv"}
+from triptych_llm.usage import MediaReport, Timings, Usage
 
 
 @dataclass(frozen=True)
@@ -123,12 +122,13 @@ class ChatService:
                 for drafter in drafters:
                     stats.add_drafts(drafter.counts)
         timings = stats.close("length" if "length" in reasons.values() else "stop")
-        reports = sent.in_own_order(request, _reports(prompt, media))
+        reports = sent.in_own_order(request, media.reports())
         yield Finished([reasons[choice] for choice in sorted(reasons)], stats.usage, reports, timings)
 
     def _media_session(self, request: Request, request_id: str, stats: RequestStats | None = None) -> MediaSession:
         adapter = request.lora.adapter
-        return MediaSession(self._encoders, request.media(), request_id, request.cache_salt, stats, adapter)
+        keys = functools.partial(routing_keys, request)
+        return MediaSession(self._encoders, request.media(), request_id, request.cache_salt, stats, adapter, keys)
 
     async def _outline(self, request: Request) -> Outline:
         return await self.lanes.run(request, lambda: self._chat.prompts.outline(request))
@@ -207,10 +207,3 @@ def _final_usage(request: Request, prompt_usage: Usage, sequence: SequenceState)
     thought = sum(each.num_reasoning_tokens for each in choices)
     generated = sum(each.num_output_tokens for each in choices)
     return prompt_usage.with_more(generated, thought)
-
-
-def _reports(prompt: Prompt, media: MediaSession) -> list[MediaReport]:
-    return [
-        dataclasses.replace(item.report, cache=_CACHE_OUTCOMES[media.was_cached.get(number)])
-        for number, item in enumerate(prompt.media)
-    ]

@@ -425,6 +425,8 @@ class RangeDone(google.protobuf.message.Message):
     CACHED_FIELD_NUMBER: builtins.int
     PREPROCESS_MS_FIELD_NUMBER: builtins.int
     ENCODE_MS_FIELD_NUMBER: builtins.int
+    TILES_FIELD_NUMBER: builtins.int
+    REUSED_TILES_FIELD_NUMBER: builtins.int
     total_rows: builtins.int
     """How many rows the whole item has at this size."""
     cached: builtins.bool
@@ -433,6 +435,12 @@ class RangeDone(google.protobuf.message.Message):
     """Time spent getting pixels or samples ready for the model."""
     encode_ms: builtins.float
     """The range's share of the time in the model. Zero when cached."""
+    tiles: builtins.int
+    """The tiles that the range overlaps. A tile is what the model encodes independently."""
+    reused_tiles: builtins.int
+    """Of those, the ones that were not encoded for this range, since a tile with the same pixels or
+    samples, from any file, was cached or on its way.
+    """
     def __init__(
         self,
         *,
@@ -440,8 +448,10 @@ class RangeDone(google.protobuf.message.Message):
         cached: builtins.bool = ...,
         preprocess_ms: builtins.float = ...,
         encode_ms: builtins.float = ...,
+        tiles: builtins.int = ...,
+        reused_tiles: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached", b"cached", "encode_ms", b"encode_ms", "preprocess_ms", b"preprocess_ms", "total_rows", b"total_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached", b"cached", "encode_ms", b"encode_ms", "preprocess_ms", b"preprocess_ms", "reused_tiles", b"reused_tiles", "tiles", b"tiles", "total_rows", b"total_rows"]) -> None: ...
 
 global___RangeDone = RangeDone
 

@@ -173,6 +173,7 @@ class GenerateRequest(google.protobuf.message.Message):
     STOPPING_FIELD_NUMBER: builtins.int
     MAX_MM_TOKENS_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    PROMPT_CACHE_KEY_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     N_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
@@ -205,6 +206,10 @@ class GenerateRequest(google.protobuf.message.Message):
     cache_salt: builtins.str
     """Requests share prefix-cache blocks and the encoder's caches only if their salts are equal. It
     may have 1,024 characters.
+    """
+    prompt_cache_key: builtins.str
+    """Requests with the same key send their images to the same encoder, whose cache may hold most of a
+    screenshot's tiles. It changes no answer, and may have 1,024 characters.
     """
     request_id: builtins.str
     """The caller's name for the request, for logs. The service makes one up if it is empty."""
@@ -308,6 +313,7 @@ class GenerateRequest(google.protobuf.message.Message):
         stopping: global___Stopping | None = ...,
         max_mm_tokens: builtins.int | None = ...,
         cache_salt: builtins.str = ...,
+        prompt_cache_key: builtins.str = ...,
         request_id: builtins.str = ...,
         n: builtins.int | None = ...,
         top_logprobs: builtins.int | None = ...,
@@ -333,7 +339,7 @@ class GenerateRequest(google.protobuf.message.Message):
         prediction: builtins.str | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "response_format", b"response_format", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
     @typing.overload
@@ -1286,6 +1292,8 @@ class MediaReport(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     DOWNSIZED_FIELD_NUMBER: builtins.int
     CACHE_FIELD_NUMBER: builtins.int
+    TILES_FIELD_NUMBER: builtins.int
+    REUSED_TILES_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """Its kind."""
     tokens: builtins.int
@@ -1296,6 +1304,10 @@ class MediaReport(google.protobuf.message.Message):
     """Whether a budget or the context made it smaller than its `detail` asked for."""
     cache: global___CacheOutcome.ValueType
     """Which cache spared the encoder. Unspecified in a count."""
+    tiles: builtins.int
+    """The pieces that the encoder takes it in: squares of an image, frames or windows of sound."""
+    reused_tiles: builtins.int
+    """Of those, the ones that a cache or an equal tile spared the encoder. Zero in a count."""
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
         """The size at which the encoder sees it."""
@@ -1309,9 +1321,11 @@ class MediaReport(google.protobuf.message.Message):
         size: triptych.v1.common_pb2.MediaSize | None = ...,
         downsized: builtins.bool = ...,
         cache: global___CacheOutcome.ValueType = ...,
+        tiles: builtins.int = ...,
+        reused_tiles: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "downsized", b"downsized", "modality", b"modality", "size", b"size", "stored_rows", b"stored_rows", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "downsized", b"downsized", "modality", b"modality", "reused_tiles", b"reused_tiles", "size", b"size", "stored_rows", b"stored_rows", "tiles", b"tiles", "tokens", b"tokens"]) -> None: ...
 
 global___MediaReport = MediaReport
 

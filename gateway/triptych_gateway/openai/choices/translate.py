@@ -33,6 +33,7 @@ def shared_fields(body: ChoicesRequest, request_id: str, top_logprobs: int | Non
         ),
         max_mm_tokens=body.max_mm_tokens,
         cache_salt=body.cache_salt or "",
+        prompt_cache_key=body.prompt_cache_key or "",
         request_id=request_id,
         n=body.n,
         top_logprobs=top_logprobs,

@@ -20,7 +20,9 @@ export function mediaFacts(item) {
     item.frames && counted(item.frames, "frame"),
     item.duration_s && `${item.duration_s.toFixed(1)} s`,
     counted(item.tokens, "token"),
-    CACHE_OUTCOMES[item.cache],
+    item.cache === "miss" && item.reused_tiles
+      ? `${item.reused_tiles} of ${counted(item.tiles, "tile")} reused`
+      : CACHE_OUTCOMES[item.cache],
     item.downsized && "downsized to fit",
   );
 }

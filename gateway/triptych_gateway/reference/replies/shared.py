@@ -64,6 +64,10 @@ class MediaReport(Described):
     """Whether a budget or the context made it smaller than its `detail` asked for."""
     cache: NotRequired[Literal["miss", "embedding", "kv"]]
     """Which cache spared the encoder. A count has none."""
+    tiles: NotRequired[int]
+    """The pieces that the encoder takes it in: squares of an image, frames or windows of sound. A count has none."""
+    reused_tiles: NotRequired[int]
+    """Of those, the ones that a cache or an equal tile spared the encoder."""
 
 
 class Logprob(Described):

@@ -115,4 +115,6 @@ def write_media(report: MediaReport) -> pb.MediaReport:
         size=wire.write_size(report.canvas),
         downsized=report.downsized,
         cache=_CACHE_OUTCOMES[report.cache],
+        tiles=report.tiles,
+        reused_tiles=report.reused_tiles,
     )
