@@ -1,7 +1,8 @@
 """The least time that a SmolVLM's work can take: its operations or its bytes, over the most that a machine can do.
 
 Only matmuls and attention count, with a multiply-add as two operations. Causal attention counts the pairs that it
-sees, and the head only the tokens that are sampled. A step reads 16-bit weights, and 32-bit keys and values.
+sees. The head, and all of the last layer but its keys and values, count only for the tokens that are sampled. A step
+reads 16-bit weights, and 32-bit keys and values.
 """
 
 from dataclasses import dataclass
@@ -27,11 +28,14 @@ def decoder_work(config: Any, sequences: int, new_tokens: float, cached_tokens: 
     queries = text.num_attention_heads * text.head_dim
     keys = text.num_key_value_heads * text.head_dim
     layers = text.num_hidden_layers
-    weights = layers * text.hidden_size * (2 * queries + 2 * keys + 3 * text.intermediate_size)
+    kv_weights = text.hidden_size * 2 * keys
+    layer = kv_weights + text.hidden_size * (2 * queries + 3 * text.intermediate_size)
     head = text.hidden_size * text.vocab_size
-    pairs = new_tokens * (cached_tokens + (new_tokens + 1) / 2)
-    flops = 2 * sequences * (new_tokens * weights + layers * pairs * 2 * queries + head)
-    return flops, WEIGHT_BYTES * (weights + head) + KV_BYTES * sequences * cached_tokens * layers * 2 * keys
+    mean_token = layer + 2 * queries * (cached_tokens + (new_tokens + 1) / 2)  # Multiply-adds in one layer.
+    last_token = layer + 2 * queries * (cached_tokens + new_tokens)
+    multiply_adds = (layers - 1) * new_tokens * mean_token + (new_tokens - 1) * kv_weights + last_token + head
+    size_bytes = WEIGHT_BYTES * (layers * layer + head) + KV_BYTES * sequences * cached_tokens * layers * 2 * keys
+    return 2 * sequences * multiply_adds, size_bytes
 
 
 @dataclass

@@ -42,8 +42,8 @@ def test_layers_that_share_keys_run_only_the_tokens_whose_logits_are_wanted(tiny
     folder, kernels = tiny("gemma4"), make_kernels(backend)
     adapters = DecoderAdapters(read_adapters(folder, tuned=write_adapter(folder, tmp_path)), kernels)
     decoder = load_decoder(folder, kernels, adapters=adapters)
-    counts, layers = [], decoder.sharing_layers
-    decoder.sharing_layers = lambda hidden, *rest: counts.append(len(hidden)) or layers(hidden, *rest)
+    counts, layers = [], decoder.run_layers.last
+    decoder.run_layers.last = lambda hidden, *rest: counts.append(len(hidden)) or layers(hidden, *rest)
     scoring = chunk(0, TOKENS[:25], [6, 7], needs_logits=False)
     scoring = scoring._replace(chunk=scoring.chunk._replace(to_score=[PromptToken(i, TOKENS[i]) for i in range(1, 26)]))
     inputs = [chunk(0, TOKENS[:30], [0, 1, 2], needs_logits=False), chunk(0, TOKENS, [3, 4, 5], adapter=1), scoring]

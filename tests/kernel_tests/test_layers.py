@@ -24,6 +24,14 @@ def test_fused_layers_give_the_bits_of_the_layers_as_written(tiny, family, int8)
     assert torch.equal(fused, logits_of(decoder))
 
 
+def test_only_the_tokens_whose_logits_are_wanted_pass_through_the_last_layer(tiny_llama):
+    decoder = load_decoder(tiny_llama, make_kernels("cpu"))
+    counts, last = [], decoder.run_layers.last
+    decoder.run_layers.last = lambda hidden, *rest: counts.append(len(hidden)) or last(hidden, *rest)
+    assert_close(logits_of(decoder), expected_logits(tiny_llama), torch.float32, slack=5)
+    assert counts == [1, 2]
+
+
 def test_weights_of_several_types_are_fused_together(tiny_llama, tmp_path):
     def retype(tensors):
         for name in tensors:

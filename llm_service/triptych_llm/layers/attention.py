@@ -13,6 +13,11 @@ def self_attention(qkv: Tensor, rotation: Tensor, batch: ForwardBatch, cache: La
     return plan.attend(plan.rotate_and_store(qkv, rotation, kv_cache), kv_cache)
 
 
+def store_kv(qkv: Tensor, rotation: Tensor, batch: ForwardBatch, cache: LayerCache) -> None:
+    """The part of `self_attention` that later tokens depend on."""
+    batch.plans[cache.kind].rotate_and_store(qkv, rotation, batch.kv_caches[cache])
+
+
 def shared_attention(queries: Tensor, rotation: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
     """Rotates queries, and attends to the keys and values that an earlier layer has stored in its `cache`."""
     plan = batch.plans[cache.kind]

@@ -21,7 +21,7 @@ class Decoder(ABC):
     hidden_size: int
     vocab_size: int  # Of the logits.
     input_vocab_size: int  # Which is larger if some tokens are never generated.
-    skips_unused_tokens = False  # Whether its last layers keep nothing, and so run only a batch's `outputs`.
+    skips_unused_tokens = False  # Whether only a batch's `outputs` pass through its last layers.
 
     def __init__(self, config: Any, scope: Scope) -> None:
         """`config` and `scope` are those of the whole checkpoint."""

@@ -4,7 +4,7 @@ E2B and E4B give each layer an embedding of its own, and their last layers atten
 In 31B and 26B-A4B, full attention has one projection for keys and values, and 26B-A4B has experts beside its MLP.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from triptych_llm.layers.mlp import GatedMlp
 from triptych_llm.layers.norms import HeadRmsNorm, RmsNorm
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.scope import Scope
+from triptych_llm.layers.skipping import SkippingLayers
 from triptych_llm.models.gemma3 import Gemma3, attention_kind
 
 
@@ -183,14 +184,6 @@ class Gemma4PerLayerEmbeddings:
 class Gemma4(Gemma3):
     """If the config asks for it, an image's tokens see each other, but only in the layers with a window."""
 
-    def __init__(self, config: Any, scope: Scope) -> None:
-        super().__init__(config, scope)
-        num_storing = len(self.cache_spec.layers)
-        self.skips_unused_tokens = num_storing < len(self.layers)
-        if self.skips_unused_tokens:
-            self.storing_layers = self.kernels.fuse(self.layers[:num_storing], self.hidden_size)
-            self.sharing_layers = self.kernels.fuse(self.layers[num_storing:], self.hidden_size)
-
     @classmethod
     def kv_cache_spec(cls, config: Any, parallel: TensorParallel = ONE_RANK) -> KvCacheSpec:
         """A layer with no cache shares that of the last layer of its type that has one."""
@@ -229,22 +222,19 @@ class Gemma4(Gemma3):
     def load_norm(self, module: Scope) -> RmsNorm:
         return _norm(self.config, module)
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
+    def join_layers(self, layers: Sequence[Layer]) -> Layer:
         """Layers that store nothing matter only to the tokens whose logits are wanted. In E2B they are most of it."""
+        num_storing = len(self.cache_spec.layers)
+        if num_storing == len(layers):
+            return super().join_layers(layers)
+        return SkippingLayers(self.kernels, self.hidden_size, layers, layers[:num_storing], layers[num_storing:])
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
         hidden = self.embed(batch)
         inputs = self.rotary_emb(batch.positions)
         if self.per_layer_embeddings:
             inputs |= dict(enumerate(self.per_layer_embeddings(hidden, batch)))
-        if not batch.outputs:
-            self.run_layers(hidden, inputs, batch)
-            return hidden
-        self.storing_layers(hidden, inputs, batch)
-        indices, plans, adapters = batch.outputs
-        if len(indices):
-            outputs = hidden.index_select(0, indices)
-            own_inputs = {key: each.index_select(0, indices) for key, each in inputs.items()}
-            self.sharing_layers(outputs, own_inputs, batch._replace(plans=plans, adapters=adapters))
-            hidden.index_copy_(0, indices, outputs)
+        self.run_layers(hidden, inputs, batch)
         return hidden
 
 

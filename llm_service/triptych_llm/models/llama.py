@@ -1,13 +1,13 @@
 """Llama, which is also the decoder of SmolVLM, and the base of most other decoders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from triptych_kernels import CannotLoad, Heads, Layer
 from triptych_kernels.low_rank import AdapterPlan
-from triptych_llm.layers.attention import self_attention
+from triptych_llm.layers.attention import self_attention, store_kv
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import CacheKind, FullAttention, KvCacheSpec, LayerCache
 from triptych_llm.layers.embedding import Embedding
@@ -17,6 +17,7 @@ from triptych_llm.layers.norms import RmsNorm
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.rotary import RotaryEmbedding
 from triptych_llm.layers.scope import Scope
+from triptych_llm.layers.skipping import SkippingLayers
 from triptych_llm.models.base import Decoder
 
 # Where checkpoints keep the text model and its head, by family and by the version of transformers that saved them.
@@ -40,14 +41,19 @@ class LlamaAttention:
 
     def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         """With a `residual`, it adds its output to that, in place, and returns it."""
-        qkv = self.qkv_proj(x, batch.adapters)
-        return self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters, residual)
+        return self.o_proj(self_attention(self.qkv(x, batch), rotation, batch, self.cache), batch.adapters, residual)
+
+    def qkv(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.qkv_proj(x, batch.adapters)
+
+    def store_kv(self, x: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
+        store_kv(self.qkv(x, batch), rotation, batch, self.cache)
 
 
 class LlamaDecoderLayer:
     """Attention and an MLP, each of which adds to `hidden` in place."""
 
-    attention_class: Callable[[Any, Scope, LayerCache], Callable[..., Tensor]] = LlamaAttention
+    attention_class: type[LlamaAttention] = LlamaAttention
 
     def __init__(self, config: Any, scope: Scope, cache: LayerCache) -> None:
         width = config.hidden_size
@@ -62,6 +68,9 @@ class LlamaDecoderLayer:
     def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
         self.self_attn(self.input_layernorm(hidden), rotation, batch, residual=hidden)
         self.mlp(self.post_attention_layernorm(hidden), batch.adapters, residual=hidden)
+
+    def store_kv(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
+        self.self_attn.store_kv(self.input_layernorm(hidden), rotation, batch)
 
 
 class Llama(Decoder):
@@ -92,7 +101,8 @@ class Llama(Decoder):
         self.lm_head = ParallelLmHead(head, self.hidden_size, self.input_vocab_size)
 
         self.vocab_size = self.lm_head.vocab_size
-        self.run_layers = self.kernels.fuse(self.layers, self.hidden_size)
+        self.run_layers = self.join_layers(self.layers)
+        self.skips_unused_tokens = isinstance(self.run_layers, SkippingLayers)
 
     @classmethod
     def kv_cache_spec(cls, config: Any, parallel: TensorParallel = ONE_RANK) -> KvCacheSpec:
@@ -116,6 +126,14 @@ class Llama(Decoder):
 
     def load_layer(self, scope: Scope, cache: LayerCache) -> Layer:
         return self.layer_class(self.config, scope, cache)
+
+    def join_layers(self, layers: Sequence[Layer]) -> Layer:
+        """Of the last layer, most tokens need only the keys and values. On a GPU, more launches would cost as much."""
+        last = layers[-1] if layers else None
+        on_cpu = self.kernels.device.type == "cpu"
+        if on_cpu and isinstance(last, LlamaDecoderLayer) and not self.cache_spec.cross_layers:
+            return SkippingLayers(self.kernels, self.hidden_size, layers, [*layers[:-1], last.store_kv], [last])
+        return self.kernels.fuse(layers, self.hidden_size)
 
     def load_norm(self, module: Scope) -> Callable[[Tensor], Tensor]:
         """The norm before the head."""

@@ -30,6 +30,9 @@ class Ministral3Attention(LlamaAttention):
         qkv = self.qkv_proj(x, batch.adapters).mul_(inputs["qkv_scales"])
         return self.o_proj(self_attention(qkv, inputs["rotation"], batch, self.cache), batch.adapters, residual)
 
+    def store_kv(self, x: Tensor, inputs: Any, batch: ForwardBatch) -> None:
+        super().store_kv(x, inputs["rotation"], batch)  # Only the queries are scaled.
+
 
 class Ministral3DecoderLayer(LlamaDecoderLayer):
     attention_class = Ministral3Attention

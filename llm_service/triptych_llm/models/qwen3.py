@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from triptych_llm.layers.attention import self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import LayerCache
 from triptych_llm.layers.norms import HeadRmsNorm
@@ -22,9 +21,8 @@ class Qwen3Attention(LlamaAttention):
         eps = config.rms_norm_eps
         self.qk_norm = HeadRmsNorm(scope, heads.dim, eps, one_plus=one_plus, q_norm=heads.query, k_norm=heads.kv)
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
-        qkv = self.qk_norm(self.qkv_proj(x, batch.adapters))
-        return self.o_proj(self_attention(qkv, rotation, batch, self.cache), batch.adapters, residual)
+    def qkv(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.qk_norm(self.qkv_proj(x, batch.adapters))
 
 
 class Qwen3DecoderLayer(LlamaDecoderLayer):
@@ -42,7 +40,7 @@ class Qwen3Vl(Qwen3):
         super().__init__(config, scope)
         depth = len(config.vision_config.deepstack_visual_indexes)
         self.deepstack_layers = [self.kernels.fuse([layer], self.hidden_size) for layer in self.layers[:depth]]
-        self.later_layers = self.kernels.fuse(self.layers[depth:], self.hidden_size)
+        self.later_layers = self.join_layers(self.layers[depth:])
 
     def rotary_axis(self, frequency: int) -> int:
         return interleaved_axis(frequency, self.config.rope_parameters.get("mrope_section", (24, 20, 20)))
