@@ -126,7 +126,7 @@ async def draft_counts(stub: Any) -> list[float]:
     """The tokens that were accepted so far, and those that were drafted."""
     text = (await stub.Metrics(pb.LlmServiceMetricsRequest())).text
     totals = {each.name: sum(sample.value for sample in each.samples) for each in text_string_to_metric_families(text)}
-    return [totals[f"triptych:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
+    return [totals[f"spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
 async def measure(stub: Any, name: str, workload: Workload, num_pairs: int) -> bool:
