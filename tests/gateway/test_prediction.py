@@ -1,5 +1,6 @@
 """`prediction`, n-grams and a grammar's drafts, from the request to its usage. The answers are scripted."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -7,16 +8,23 @@ from google.protobuf.json_format import MessageToDict
 from tokenizers import Tokenizer
 
 from support import calls, checkpoints
-from support.rest import CHAT, body, error_of, events, running_gateway
+from support.pictures import noise
+from support.rest import CHAT, body, error_of, events, running_gateway, scrape
 from support.scripts import Script
 from support.stack import refusal, running_llm
 from support.thinkers import THINKERS
 from triptych_llm.api.translate import requests
+from triptych_llm.scheduler.drafts import DraftPlanner
 from triptych_llm.speculation.sources import CombinedDrafter
 
 KEPT = "The keeper climbed the tower every night, and"
 ANSWER = f"{KEPT} lit the lamp for the ships."
 GUESS = f"{KEPT} ZZZZ lit the lamp for the ships."
+SOURCES = ("prediction", "ngram", "grammar")
+ARGUMENTS = {"port_of_departure_in_full": "Hull", "number_of_nights_at_sea": 3}
+PROPERTIES = {"port_of_departure_in_full": {"type": "string"}, "number_of_nights_at_sea": {"type": "integer"}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(ARGUMENTS), "additionalProperties": False}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "voyage", "schema": SCHEMA}}
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +45,12 @@ def script(model, monkeypatch):
     script = Script(monkeypatch, model.folder)
     script.text = ANSWER
     return script
+
+
+@pytest.fixture
+def free_rows(monkeypatch):
+    """Every likely token is computed, whatever rows were measured to cost."""
+    monkeypatch.setattr(DraftPlanner, "_best_count", lambda planner, chances, *_: len(chances))
 
 
 def chat(question="Go.", prediction=None, **fields):
@@ -124,3 +138,61 @@ async def test_a_service_that_knows_no_predictions_still_answers(model, script, 
     reply = await reply_to(model, chat(prediction=GUESS))
     assert reply["choices"][0]["message"]["content"] == ANSWER
     assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 0}
+
+
+async def drafted_in(model, request):
+    """The reply's first message, and by source the tokens that were drafted and accepted for it."""
+    before = await scrape(model.http)
+    message = (await reply_to(model, request))["choices"][0]["message"]
+    after = await scrape(model.http)
+
+    def added(kind, source):
+        name = f"spec_decode_num_{kind}_tokens_total"
+        return after(name, source=source) - before(name, source=source)
+
+    counts = {source: (added("draft", source), added("accepted", source)) for source in SOURCES}
+    return message, {source: pair for source, pair in counts.items() if any(pair)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "answer", "source"),
+    [
+        ({"prediction": GUESS}, ANSWER, "prediction"),
+        ({"question": f"Say: {ANSWER}"}, ANSWER, "ngram"),
+        ({"response_format": FORMAT}, json.dumps(ARGUMENTS, indent=1), "grammar"),
+    ],
+    ids=SOURCES,
+)
+@pytest.mark.parametrize("thinks", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["at once", "after thinking"])
+async def test_each_source_drafts_and_is_counted(model, script, free_rows, fields, answer, source, thinks):
+    script.text = THINKERS["qwen"].says("Hm.", answer) if thinks else answer
+    message, counts = await drafted_in(model, chat(**fields, reasoning_effort="low" if thinks else "none"))
+    drafted, accepted = counts.pop(source)
+    assert (message["content"], counts) == (answer, {})
+    assert drafted >= accepted > model.count(answer) / 2
+
+
+@pytest.mark.slow
+async def test_a_required_call_is_drafted(model, script, free_rows):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ARGUMENTS.items())
+    script.text = f"<tool_call>\n<function=plan_a_voyage>\n{parameters}</function>\n</tool_call>"
+    tools = [{"type": "function", "function": {"name": "plan_a_voyage", "parameters": SCHEMA}}]
+    message, counts = await drafted_in(model, chat(tools=tools, tool_choice="required"))
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == ARGUMENTS
+    assert counts["grammar"][1] > model.count(script.text) / 2
+
+
+@pytest.mark.slow
+async def test_ngrams_stop_before_an_images_placeholders(tiny_vlm, monkeypatch):
+    proposals, real_propose = [], CombinedDrafter.propose
+    monkeypatch.setattr(
+        CombinedDrafter, "propose", lambda *args: proposals.append(real_propose(*args)) or proposals[-1]
+    )
+    Script(monkeypatch, tiny_vlm).text = KEPT * 2
+    ngrams = {"method": "ngram", "num_speculative_tokens": 30}
+    async with running_llm(tiny_vlm, speculative_config=ngrams) as llm:
+        reply = await llm.generate(calls.request(KEPT, noise(0), low=True, max_tokens=200, ignore_eos=False))
+    decode = Tokenizer.from_file(str(tiny_vlm / "tokenizer.json")).decode
+    texts = [decode(each, skip_special_tokens=False) for each in proposals if each]
+    assert reply.text.strip() == KEPT * 2 and any(text.endswith("and") for text in texts)
+    assert not any("<" in text for text in texts)

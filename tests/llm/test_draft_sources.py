@@ -124,7 +124,7 @@ A, B, C, NEW = prose(1, 60), prose(2, 400), prose(3, 60), prose(4, 20, OTHER_WOR
 @pytest.mark.parametrize(
     ("text", "answer", "most_steps", "least_accepted"),
     [
-        pytest.param(A + " pomme" + C, A + " jardin" + C, 5, 0.98, id="a word replaced"),
+        pytest.param(A + " pomme" + C, A + " jardin" + C, 4, 0.98, id="a word replaced"),
         pytest.param(A + C, A + NEW + C, 25, 1, id="inserted"),
         pytest.param(A + NEW + C, A + C, 6, 0.85, id="dropped"),
         pytest.param(A + B + C, A + C, 8, 0.22, id="much dropped"),

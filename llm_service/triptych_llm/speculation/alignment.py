@@ -4,6 +4,8 @@ It compares bytes, so it does not matter how either is cut into tokens.
 """
 
 import math
+import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,16 @@ COMPARED_BYTES = 64
 _PRIOR_BITS = 5.0
 _BITS_PER_BYTE = 1.5
 _BACKWARD_BITS = 4.0
+_REPLACEMENT_BITS = 8.0
 _SURE_BITS = 12.0
+
+_WORD = re.compile(rb" ?[\w\x80-\xff]{1,32}")
+
+
+class _Place(NamedTuple):
+    evidence_bits: float
+    num_matched: int
+    position: int
 
 
 class IndexedText:
@@ -60,18 +71,23 @@ class Alignment:
             self.position += len(piece)
             self.num_matched += len(piece)
         else:
-            nowhere = (-math.inf, 0, self._anchor)
-            self.evidence_bits, self.num_matched, self.position = max(
-                map(self._judge, self._find(piece)), default=nowhere
-            )
+            places = [self._after_replacement(piece), *map(self._judge, self._find(piece))]
+            self.evidence_bits, self.num_matched, self.position = max(places)
         if self.is_sure:
             self._anchor = self.position
             self._num_strayed = 0
 
+    def _after_replacement(self, piece: bytes) -> _Place:
+        """If the answer has only just left the text, it may have written one word for another."""
+        word = _WORD.match(self._text, self._anchor)
+        if word and self._num_strayed == len(piece) and _WORD.fullmatch(piece):
+            return _Place(_REPLACEMENT_BITS, 0, word.end())
+        return _Place(-math.inf, 0, self._anchor)
+
     def _find(self, piece: bytes) -> set[int]:
         """The positions at which the answer may stand."""
         ends = set()
-        if self.num_matched and self._text.startswith(piece, self.position):
+        if self._text.startswith(piece, self.position):
             ends.add(self.position + len(piece))
         if (start := self._text.find(piece, self._anchor, self._anchor + _NEAR_BYTES + len(piece))) >= 0:
             ends.add(start + len(piece))
@@ -81,14 +97,13 @@ class Alignment:
             ends.update(found)
         return ends
 
-    def _judge(self, end: int) -> tuple[float, int, int]:
-        """The evidence for a position, the length of its match, and the position."""
+    def _judge(self, end: int) -> _Place:
         num_matched = _common_suffix_size(self._text[max(0, end - COMPARED_BYTES) : end], self._tail)
         num_new = min(num_matched, self._num_strayed)
         skipped = end - num_new - self._anchor
         inserted = self._num_strayed - num_new
         jump_bits = math.log2(1 + abs(skipped)) + math.log2(1 + inserted) / 2 + _BACKWARD_BITS * (skipped < 0)
-        return _PRIOR_BITS + _BITS_PER_BYTE * num_matched - jump_bits, num_matched, end
+        return _Place(_PRIOR_BITS + _BITS_PER_BYTE * num_matched - jump_bits, num_matched, end)
 
 
 def _common_suffix_size(first: bytes, second: bytes) -> int:
