@@ -76,6 +76,7 @@ def prepare_tower(
             settings.quantization,
             max_threads(),
             family.overflows_float16,
+            activations=settings.activations,
         )
         with _importing_audio_libraries(processor):
             weights = Weights(checkpoint.weight_files(family.is_tower_tensor), quantization_of(checkpoint))

@@ -190,7 +190,7 @@ class Kernels(ABC):
         activation: Activation = "none",
         exact: bool = False,
     ) -> Linear:
-        """Prepares a [outputs, inputs] weight, given as the checkpoint stores it. int8 spares an `exact` one."""
+        """Prepares a [outputs, inputs] weight as the checkpoint stores it. Only its dtype rounds an `exact` one."""
 
     @abstractmethod
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:

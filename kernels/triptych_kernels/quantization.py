@@ -1,4 +1,4 @@
-"""What `--quantization int8` does to a float weight. Activations are never rounded."""
+"""What `--quantization int8` does to a float weight. It rounds no activations."""
 
 import torch
 from torch import Tensor

@@ -1,6 +1,6 @@
 """A quantized weight, in the one form that every checkpoint format is read into and that every backend packs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -22,6 +22,19 @@ class QuantizedWeight:
     groups: Tensor  # int64 [inputs]: each one's group. Act-order shuffles them, and a rank's slice may cut them short.
     zeros: Tensor | None = None  # int16 [outputs, groups], for integers.
     scale_divisors: Tensor | None = None  # float32 [outputs]: NVFP4's global scale.
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def __getitem__(self, outputs: slice) -> "QuantizedWeight":
+        return replace(
+            self,
+            codes=self.codes[outputs],
+            scales=self.scales[outputs],
+            zeros=None if self.zeros is None else self.zeros[outputs],
+            scale_divisors=None if self.scale_divisors is None else self.scale_divisors[outputs],
+        )
 
     def dequantized(self) -> Tensor:
         """Float32 [outputs, inputs]. This defines what the kernels compute with."""

@@ -1,11 +1,15 @@
 """Chooses a backend for a device by what the device can do."""
 
 import importlib.util
+import logging
 
 import torch
 
 from triptych_kernels.interface import CannotLoad, Kernels
 from triptych_kernels.reference import ReferenceKernels
+from triptych_kernels.rounding import Rounding
+
+logger = logging.getLogger(__name__)
 
 AMPERE = (8, 0)  # The first cards with bfloat16, and the oldest that Triton supports.
 
@@ -40,15 +44,24 @@ def select_kernels(
     max_threads: int | None = None,
     overflows_float16: bool = False,
     kv_dtype_name: str = "auto",
+    activations: Rounding | None = None,
 ) -> Kernels:
     """`device` is "auto", "cpu", "cuda" or "cuda:N". The dtype "auto" follows the checkpoint."""
     int8 = quantization == "int8"
     kv_dtype = KV_DTYPES[kv_dtype_name]
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         from triptych_kernels.cpu.backend import CpuKernels
+        from triptych_kernels.cpu.dot_choice import choose_dot, try_out
 
-        return CpuKernels(None if dtype_name == "auto" else getattr(torch, dtype_name), int8, max_threads, kv_dtype)
+        weight_dtype = None if dtype_name == "auto" else getattr(torch, dtype_name)
+        dot = choose_dot(activations) if activations else None
+        kernels = CpuKernels(weight_dtype, int8, max_threads, kv_dtype, dot)
+        if dot:
+            try_out(dot)
+        return kernels
 
+    if activations:
+        logger.warning("--activations %s has no effect on a GPU, which computes in --dtype", activations)
     gpu = torch.device("cuda", int(device.partition(":")[2] or 0))
     if gpu.index >= torch.cuda.device_count():
         raise CannotLoad(f"cannot use {device}: torch sees {torch.cuda.device_count()} CUDA devices")

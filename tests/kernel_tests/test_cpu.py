@@ -48,7 +48,7 @@ def test_attention_does_not_depend_on_how_a_prompt_is_split(kernels, window):
 def test_large_matmuls_go_to_blas_where_it_wins(kernels, monkeypatch, stored, activation):
     from triptych_kernels.cpu import linear, matmul
 
-    monkeypatch.setattr(linear, "blas_is_faster", lambda dtype: True)
+    monkeypatch.setattr(linear, "blas_is_faster", lambda *_: True)
     monkeypatch.delattr(matmul, "multiply")
     weight, bias, x = (torch.randn(100, 40) / 6).to(stored), torch.randn(100), torch.randn(linear.LARGE_ROWS, 40)
     layer, expected = kernels.linear(weight, bias, activation), TWIN.linear(weight, bias, activation)(x)

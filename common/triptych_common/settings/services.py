@@ -5,7 +5,7 @@ A field `max_num_seqs` is the flag --max-num-seqs and the variable TRIPTYCH_MAX_
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from triptych_common.settings.field import setting
 from triptych_common.settings.generation import generation_overrides, generation_source
@@ -102,6 +102,9 @@ class ModelSettings(ServerSettings):
     )
     quantization: str | None = setting(
         None, str.lower, "METHOD", "int8 rounds float weights as they load. A quantized checkpoint needs no flag."
+    )
+    activations: Literal["int8", "bfloat16"] | None = setting(
+        None, one_of("int8", "bfloat16"), "TYPE", "int8 or bfloat16: a CPU rounds its matmuls' operands, for speed."
     )
     mm_processor_kwargs: dict[str, Any] | None = setting(
         None, json_object, "JSON", 'Overrides for the media processor, such as {"max_pixels": 1003520}.'

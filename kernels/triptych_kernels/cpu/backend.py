@@ -1,5 +1,6 @@
 """The CPU kernels behind the common interface."""
 
+import logging
 from collections.abc import Iterable, Sequence
 
 import numba
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from triptych_kernels.cpu import expert_bank, fusion, linear, norms, packing, recurrent
 from triptych_kernels.cpu.adapter_bank import CpuBank
+from triptych_kernels.cpu.dots import Dot
 from triptych_kernels.cpu.gates import sigmoid_gate
 from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.cpu.paged import CpuAttention, CpuDenseAttention, cache_shapes, store
@@ -25,15 +27,20 @@ from triptych_kernels.interface import (
     Run,
 )
 from triptych_kernels.low_rank import AdapterBank
-from triptych_kernels.packed_weight import PackedWeight
+from triptych_kernels.packed_weight import BITS
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
 
+logger = logging.getLogger(__name__)
+
 
 class CpuKernels(Kernels):
-    """The numba backend, in float32. It rounds weights only for `int8`, or to a narrower `weight_dtype`."""
+    """The numba backend, in float32. Weights are rounded only for `int8`, or to a narrower `weight_dtype`.
+
+    With a `dot`, matmuls round both their weights and their inputs for that instruction.
+    """
 
     name = "cpu"
     device = torch.device("cpu")
@@ -45,10 +52,13 @@ class CpuKernels(Kernels):
         int8: bool = False,
         max_threads: int | None = None,
         kv_dtype: torch.dtype | None = None,
+        dot: Dot | None = None,
     ) -> None:
         self.kv_dtype = kv_dtype or self.dtype
         self._weight_dtype = weight_dtype
         self._int8 = int8
+        self._dot = dot
+        self._has_warned = False
         self._uses_blas = False
         self._arena = Arena()
         if max_threads and max_threads < torch.get_num_threads():
@@ -67,16 +77,29 @@ class CpuKernels(Kernels):
         activation: Activation = "none",
         exact: bool = False,
     ) -> linear.PackedLinear:
-        if self._int8 and not exact and isinstance(weight, Tensor):
+        dot = None if exact else self._dot
+        if self._int8 and not exact and isinstance(weight, Tensor) and not (dot and dot.rounding == "int8"):
             weight = round_to_int8(weight)
         if isinstance(weight, QuantizedWeight):
-            return linear.PackedLinear(PackedWeight.of(weight), bias, activation, self._arena, self.threads)
+            dot = self._dot_for_quantized(weight) if dot else None
+            return linear.PackedLinear(weight, bias, activation, self._arena, self.threads, dot=dot)
         if self._weight_dtype in (torch.bfloat16, torch.float16):
             weight = weight.to(self._weight_dtype)
-        weight = packing.narrowest(weight)
-        blas = linear.blas_is_faster(weight.dtype)
+        weight = weight if dot else packing.narrowest(weight)
+        blas = linear.blas_is_faster(torch.bfloat16 if dot else weight.dtype, dot)
         self._uses_blas |= blas
-        return linear.PackedLinear(weight, bias, activation, self._arena, self.threads, blas=blas)
+        return linear.PackedLinear(weight, bias, activation, self._arena, self.threads, blas, dot)
+
+    def _dot_for_quantized(self, weight: QuantizedWeight) -> Dot | None:
+        """A weight is never rounded to more bits than it has, which would take memory and slow one stream."""
+        assert self._dot
+        if self._dot.rounding == "int8" and BITS[weight.encoding] == 8:
+            return self._dot
+        if not self._has_warned:
+            self._has_warned = True
+            message = "--activations %s leaves out the layers whose weights have %d bits; they compute in float32"
+            logger.warning(message, self._dot.rounding, BITS[weight.encoding])
+        return None
 
     def fuse(self, layers: Sequence[Layer], hidden_size: int) -> LayerSequence:
         if self._uses_blas:  # A long prompt will then run unfused, and must not wait for attention to compile.

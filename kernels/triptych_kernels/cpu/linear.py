@@ -1,4 +1,4 @@
-"""A linear layer's packed weight, and the choice between our matmul and torch's BLAS."""
+"""A linear layer's packed weight, and the choice between our matmul and torch's."""
 
 import functools
 import time
@@ -10,17 +10,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from triptych_kernels.cpu import matmul, packing
 from triptych_kernels.cpu.code_strips import CodeStrips
+from triptych_kernels.cpu.dot_matmul import dot_task_function
+from triptych_kernels.cpu.dot_strips import pack_rounded, unpack_bfloat16
+from triptych_kernels.cpu.dots import Dot
 from triptych_kernels.cpu.memory import Arena, activations
 from triptych_kernels.cpu.tracer import Matmul, Traced
 from triptych_kernels.interface import GATED, Activation
 from triptych_kernels.packed_weight import PackedWeight
+from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.reference import ACTIVATIONS
 
 LARGE_ROWS = 256
 """From this many rows on, a BLAS library could win back the cost of widening the weight."""
+_TRIAL_INPUTS = 768
 
 
 class PackedLinear:
@@ -28,24 +34,32 @@ class PackedLinear:
 
     def __init__(
         self,
-        weight: Tensor | PackedWeight,
+        weight: Tensor | QuantizedWeight,
         bias: Tensor | None,
         activation: Activation,
         arena: Arena,
         threads: int,
         blas: bool = False,
+        dot: Dot | None = None,
     ) -> None:
-        """With `blas`, inputs of LARGE_ROWS or more go to torch. That takes a float weight."""
+        """With a `dot`, the weight and the inputs are rounded for that instruction.
+
+        With `blas`, inputs of LARGE_ROWS or more go to torch. That takes a float weight, and no `dot` of integers.
+        """
         self._activation = activation
         self._threads = threads
         self._blas = blas
+        self._dot = dot
         self._gated = activation in GATED
         self._term_width, self._inputs = weight.shape
         self._outputs = self._term_width // 2 if self._gated else self._term_width
         bias = torch.zeros(self._term_width) if bias is None else bias.float()
         self._bias = packing.order_outputs(bias[:, None], self._gated).flatten().clone()
-        if isinstance(weight, PackedWeight):
-            self._codes = CodeStrips(weight, self._gated, arena)
+        if dot:
+            self._strips = pack_rounded(weight, dot, self._gated, arena)
+            self.matmul = self._describe(dot_task_function(dot))
+        elif isinstance(weight, QuantizedWeight):
+            self._codes = CodeStrips(PackedWeight.of(weight), self._gated, arena)
             self._strips = self._codes.strips
             self.matmul = self._describe(self._codes.task_function, self._codes.groups.ctypes.data)
         else:
@@ -72,7 +86,10 @@ class PackedLinear:
         return torch.from_numpy(out) if add_to is None else add_to
 
     def with_blas(self, x: Tensor, add_to: Tensor | None = None, term: Tensor | None = None) -> Tensor:
-        sums = torch.addmm(self._bias, x, packing.unpack(self._strips))
+        if self._dot:  # torch gives this to oneDNN, which uses AMX where there is one.
+            sums = functional.linear(x.bfloat16(), unpack_bfloat16(self._strips, self._inputs)) + self._bias
+        else:
+            sums = torch.addmm(self._bias, x, packing.unpack(self._strips))
         return self._activate(sums if term is None else sums.add_(packing.order_outputs(term.T, self._gated).T), add_to)
 
     def _record(self, x: Traced, add_to: Any, term: Any) -> Tensor:
@@ -103,13 +120,26 @@ class PackedLinear:
 
 
 @functools.cache
-def blas_is_faster(dtype: torch.dtype) -> bool:
-    """Races the two on one large matmul. It counts one thread's CPU time, which other load hardly moves.
+def blas_is_faster(dtype: torch.dtype, dot: Dot | None = None) -> bool:
+    """BLAS must win clearly, since its sums depend on the batch and the panels' do not.
 
-    BLAS must win clearly, since its sums depend on the batch and the panels' do not.
+    torch has no matmul of integers with a scale for each group.
     """
-    layer = PackedLinear(torch.ones(1024, 768, dtype=dtype), None, "none", Arena(), threads=1)
-    x = torch.ones(LARGE_ROWS, 768)
+    if dot and dot.rounding == "int8":
+        return False
+    layer = trial_layer(dtype, dot)
+    panels_s, blas_s = race(layer.with_panels, layer.with_blas)
+    return blas_s < 0.85 * panels_s
+
+
+def trial_layer(dtype: torch.dtype, dot: Dot | None = None, blas: bool = False) -> PackedLinear:
+    """A layer for `race`."""
+    return PackedLinear(torch.ones(1024, _TRIAL_INPUTS, dtype=dtype), None, "none", Arena(), 1, blas, dot)
+
+
+def race(*multiplies: Callable[[Tensor], Tensor]) -> list[float]:
+    """Each one's seconds for a large matmul, in one thread's CPU time, which other load hardly moves."""
+    x = torch.ones(LARGE_ROWS, _TRIAL_INPUTS)
 
     def seconds(multiply: Callable[[Tensor], Tensor]) -> float:
         started = time.thread_time()
@@ -121,8 +151,7 @@ def blas_is_faster(dtype: torch.dtype) -> bool:
     torch.set_num_threads(1)
     numba.set_num_threads(1)
     try:
-        panels_s, blas_s = np.min([(seconds(layer.with_panels), seconds(layer.with_blas)) for _ in range(5)], 0)
+        return np.min([[seconds(multiply) for multiply in multiplies] for _ in range(5)], 0).tolist()
     finally:
         numba.set_num_threads(numba_threads)
         torch.set_num_threads(torch_threads)
-    return bool(blas_s < 0.85 * panels_s)

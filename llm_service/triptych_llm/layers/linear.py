@@ -18,7 +18,7 @@ class Linear:
     def __init__(
         self, scope: Scope, parts: Parts, activation: Activation = "none", with_bias: bool = True, exact: bool = False
     ) -> None:
-        """`--quantization int8` does not round an `exact` one."""
+        """Neither `--quantization int8` nor `--activations` rounds an `exact` one."""
         self._matmul = load_linear(scope.kernels, scope.weights, parts, activation, with_bias, exact)
         self._low_rank = scope.adapters.linear(scope.weights, parts) if scope.adapters else None
 

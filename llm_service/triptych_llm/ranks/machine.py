@@ -46,6 +46,7 @@ def terms_of(settings: LlmSettings, checkpoint: Checkpoint) -> meeting.Terms:
         "--dtype": settings.dtype,
         "--kv-cache-dtype": settings.kv_cache_dtype,
         "--quantization": settings.quantization or "none",
+        "--activations": settings.activations or "none",
         "--block-size": str(settings.block_size),
         "--tensor-parallel-size": str(settings.tensor_parallel_size),
         "--nnodes": str(settings.nnodes),

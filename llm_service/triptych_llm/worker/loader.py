@@ -38,6 +38,7 @@ def build_decoder(
         max_threads(),
         family.overflows_float16,
         kv_dtype_name=settings.kv_cache_dtype,
+        activations=settings.activations,
     )
     weights = Weights(checkpoint.weight_files(), quantization_of(checkpoint))
     scope = Scope(weights, kernels, parallel, DecoderAdapters(adapters, kernels, settings.max_loras))

@@ -16,7 +16,7 @@ REFUSED = {
     "a request chooses its adapter by `model`, whatever its media": "default-mm-loras=",
     "an adapter is applied whole; save one that has only those modules": "lora-target-modules=…",
     "an FP8 cache takes its scales from the checkpoint's own tensors": "quantization-param-path=",
-    "only --quantization int8 rounds a model": "quantization-config= mm-encoder-attn-dtype=",
+    "only --quantization int8 and --activations round a model": "quantization-config= mm-encoder-attn-dtype=",
     "all weights stay on the device; --quantization int8 makes them smaller": "cpu-offload-gb=0 offload-group-size=0",
     "only safetensors weights with a transformers config are loaded": """
         load-format=auto|safetensors|hf|fastsafetensors|runai_streamer config-format=auto|hf weight-transfer-config=""",

@@ -12,6 +12,7 @@ from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad, DeltaHeads, Heads
 from triptych_kernels.packed_weight import SHORTEST_RUN
 from triptych_kernels.quantization import int8_bytes
+from triptych_kernels.rounding import rounded_bytes
 from triptych_llm.layers.parallel import TensorParallel
 from triptych_llm.serving.capacity.planning.backend import Backend
 from triptych_llm.serving.capacity.planning.model import Kind, ModelOutline, Parameter
@@ -23,7 +24,7 @@ class Weight(NamedTuple):
 
     part: Parameter
     num_bytes: int
-    is_packed: bool  # Quantized by the checkpoint or by --quantization.
+    is_packed: bool  # Quantized by the checkpoint or by a flag.
 
     @property
     def num_elements(self) -> int:
@@ -43,8 +44,10 @@ def rank_weights(model: ModelOutline, settings: LlmSettings, backend: Backend, r
 
 
 def tower_weights(model: ModelOutline, settings: LlmSettings, backend: Backend) -> list[Weight]:
-    rounded = (Kind.LINEAR, Kind.CONVOLUTION) if settings.quantization == "int8" else ()
-    return [_loaded(each, backend.weight_dtype, each.kind in rounded) for each in model.tower_parameters]
+    matmuls = (Kind.LINEAR, Kind.CONVOLUTION)
+    return [
+        _loaded(each, settings, backend, backend.weight_dtype, each.kind in matmuls) for each in model.tower_parameters
+    ]
 
 
 def total_bytes(weights: Iterable[Weight]) -> int:
@@ -72,19 +75,26 @@ def _length(features: slice) -> int:
 
 
 def _in_decoder(part: Parameter, settings: LlmSettings, backend: Backend) -> Weight:
-    """--quantization int8 rounds no router, and Gated DeltaNet's convolution is kept in float32."""
-    rounds = settings.quantization == "int8" and part.kind is Kind.LINEAR and not part.module.endswith(ROUTERS)
+    """No flag rounds a router, and Gated DeltaNet's convolution is kept in float32."""
+    may_round = part.kind is Kind.LINEAR and not part.module.endswith(ROUTERS)
     dtype = {Kind.TABLE: backend.table_dtype, Kind.CONVOLUTION: torch.float32}.get(part.kind, backend.weight_dtype)
-    return _loaded(part, dtype, rounds, settings.tensor_parallel_size)
+    return _loaded(part, settings, backend, dtype, may_round, settings.tensor_parallel_size)
 
 
-def _loaded(part: Parameter, dtype: torch.dtype, rounds: bool, num_ranks: int = 1) -> Weight:
+def _loaded(
+    part: Parameter, settings: LlmSettings, backend: Backend, dtype: torch.dtype, may_round: bool, num_ranks: int = 1
+) -> Weight:
+    """A CPU is taken to have the instructions that --activations needs."""
     count = part.experts.num_experts
+    activations = settings.activations if may_round and backend.name == "cpu" else None
+    if activations == "int8" and (not part.scheme or part.scheme.bits == 8):
+        return Weight(part, count * rounded_bytes(part.rows, part.columns), is_packed=True)
     if part.scheme:
         return Weight(part, count * _packed_bytes(part, part.scheme, num_ranks), is_packed=True)
-    if rounds:
+    if may_round and settings.quantization == "int8":
         return Weight(part, count * int8_bytes(part.rows, part.columns), is_packed=True)
-    return Weight(part, count * part.rows * part.columns * dtype.itemsize, is_packed=False)
+    item_bytes = torch.bfloat16.itemsize if activations else dtype.itemsize
+    return Weight(part, count * part.rows * part.columns * item_bytes, is_packed=False)
 
 
 def _packed_bytes(part: Parameter, scheme: Scheme, num_ranks: int) -> int:
