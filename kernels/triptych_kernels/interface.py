@@ -169,6 +169,10 @@ class Kernels(ABC):
         """A copy of `tensor` that can be an activation or a norm's weight."""
         return tensor.to(self.device, self.dtype, copy=True).contiguous()
 
+    def place_table(self, table: Tensor) -> Tensor:
+        """A copy of an embedding table with the same values, in a type no wider than its own."""
+        return table.to(self.device, copy=True)
+
     def share_cores(self, sharing: bool) -> None:  # noqa: B027  # Only a CPU backend has anything to do.
         """Says whether another process is computing on this machine's cores."""
 

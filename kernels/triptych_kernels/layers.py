@@ -80,10 +80,10 @@ class _SideBySide:
 
 
 def load_table(kernels: Kernels, weights: Weights, module: str, rows: slice) -> Callable[[Tensor], Tensor]:
-    """A lookup in these rows of an embedding table. The table stays as it is stored, and only what is read widens."""
+    """A lookup in these rows of an embedding table. The table is not widened, but only what is read."""
     (table,) = weights.matrices({module: (rows,)})
     if isinstance(table, Tensor):
-        placed = table.to(kernels.device, copy=True)
+        placed = kernels.place_table(table)
         return lambda indices: placed.index_select(0, indices).to(kernels.dtype)
     if table.encoding == "e2m1":
         raise CannotLoad(f"the embedding table {module} is in NVFP4; only linear layers may be")

@@ -10,6 +10,7 @@ from support import checkpoints
 from support.backends import TWIN, assert_close, make_kernels
 from support.decoders import expected_logits, is_fused, load_decoder, logits_of, with_tensors
 from triptych_kernels import CannotLoad
+from triptych_kernels.cpu.target import READS_FLOAT16
 from triptych_llm.models.llama import LlamaDecoderLayer
 
 
@@ -41,6 +42,14 @@ def test_weights_of_several_types_are_fused_together(tiny_llama, tmp_path):
     decoder = load_decoder(folder, make_kernels("cpu"))
     assert is_fused(decoder) == [True]
     assert_close(logits_of(decoder), expected_logits(folder), torch.float32, slack=5)
+
+
+@pytest.mark.parametrize(("dtype", "itemsize"), [(torch.float16, 2), (torch.bfloat16, 2), (torch.float32, 4)])
+def test_a_float32_table_is_kept_in_16_bits_only_if_that_is_exact(dtype, itemsize):
+    table = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)).to(dtype).float()
+    placed = make_kernels("cpu").place_table(table)
+    assert torch.equal(placed.float(), table) and placed.data_ptr() != table.data_ptr()
+    assert placed.itemsize == (itemsize if READS_FLOAT16 or dtype != torch.float16 else 4)
 
 
 def scale_attention(layer, hidden, rotation, batch):

@@ -66,6 +66,10 @@ class CpuKernels(Kernels):
         self.threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
 
+    def place_table(self, table: Tensor) -> Tensor:
+        narrow = packing.narrowest(table)
+        return narrow if narrow.itemsize < table.itemsize else table.clone()
+
     def share_cores(self, sharing: bool) -> None:
         """Halves the threads. A step has hundreds of waits, each of which a thread without a core would prolong."""
         numba.set_num_threads(max(1, self.threads // 2) if sharing else self.threads)

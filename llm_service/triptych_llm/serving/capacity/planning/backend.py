@@ -16,7 +16,7 @@ class Backend(NamedTuple):
     name: str
     dtype: torch.dtype  # Of activations and the KV cache.
     weight_dtype: torch.dtype  # Of weights that are not quantized.
-    table_dtype: torch.dtype  # A decoder's embedding tables stay as they are stored.
+    table_dtype: torch.dtype  # A decoder's embedding tables are never wider than they are stored.
 
 
 def cpu_backend(dtype_name: str, stored: torch.dtype) -> Backend:
