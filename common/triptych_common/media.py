@@ -7,6 +7,7 @@ SAMPLE_RATE = 16_000
 """The rate, in Hz, of the mono audio that every model takes. Every count of samples is at this rate."""
 
 LOUDNESS_SAMPLES = SAMPLE_RATE // 10
+REREAD_SAMPLES = 240 * SAMPLE_RATE  # How far back a caller may go in a recording, and not have it all decoded again.
 """The samples that one byte of `Description.loudness` covers."""
 
 JPEG_START = b"\xff\xd8\xff"

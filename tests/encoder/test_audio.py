@@ -523,6 +523,15 @@ def test_overlapping_reads_decode_nothing_twice():
     assert reads.count <= once.count
 
 
+def test_a_caller_that_keeps_going_back_costs_one_more_decoding():
+    samples, once, reads = sound(3, 60), Polls(), Polls()
+    measure_audio(wav(samples), 60, once)
+    reader = AudioReader(wav(samples))
+    for first in [700_000, 10_000] * 5:
+        np.testing.assert_array_equal(reader.read(first, 200_000, reads), samples[first : first + 200_000])
+    assert reads.count <= 2 * once.count
+
+
 @pytest.mark.slow
 def test_an_hour_needs_the_memory_of_a_window():
     header = struct.pack("<4sI4s4sIHHIIHH4sI", b"RIFF", 0, b"WAVE", b"fmt ", 16, 1, 1, 4000, 4000, 1, 8, b"data", 0)

@@ -12,7 +12,7 @@ import numpy as np
 from av.container import InputContainer
 
 from triptych_common.errors import InvalidMedia, TooLarge
-from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
+from triptych_common.media import LOUDNESS_SAMPLES, REREAD_SAMPLES, SAMPLE_RATE, Description, Size
 from triptych_common.silence import is_steady_noise
 from triptych_encoder.decoding.channels import Samples, mix_down
 from triptych_encoder.decoding.containers import (
@@ -90,23 +90,26 @@ class AudioReader:
         self._track = track
         self._wanted: Wanted = always
         self._blocks: Generator[Samples, None, None] | None = None
-        self._held = _NOTHING  # The samples from the last read's start to `_end`.
+        self._held = _NOTHING  # The samples that end at `_end`, and start no later than the last read did.
+        self._kept_behind = 0  # How many of them to keep from before a read's start.
         self._end = 0  # How many samples have been decoded.
 
     def read(self, first: int, count: int, wanted: Wanted = always) -> Samples:
         """Returns `count` samples from `first` on, or fewer at the end of the recording.
 
-        A read that starts before the last one did decodes the file again from its beginning.
+        A read that starts before the last one did decodes the file again from its beginning. From then on the reader
+        keeps REREAD_SAMPLES behind it, since a caller that has gone back once will do so again.
         """
         if first < self._end - len(self._held):
             self.close()
+            self._kept_behind = REREAD_SAMPLES
         self._wanted = wanted
         try:
-            self._advance(first, first + count)
+            self._advance(first - self._kept_behind, first + count)
         except BaseException:  # It has ended the generator.
             self.close()
             raise
-        return self._held[:count].copy()
+        return _tail(self._held, self._end - first)[:count].copy()
 
     def close(self) -> None:
         if self._blocks:
