@@ -174,6 +174,9 @@ class MediaStream:
                 route.failed(self._replica, error)
         except RequestError as error:
             raise error.at(self._part.param) from None
+        except asyncio.CancelledError:
+            self.close()  # Or the rest of this reply would be taken for the next.
+            raise
 
     async def _open(self) -> Description:
         """Starts a call, unless there is one, and takes it as far as the description."""
