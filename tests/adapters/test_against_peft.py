@@ -16,7 +16,7 @@ from support.recordings import sound, wav
 from support.rest import CHAT, body, running_gateway
 from support.stack import Lockstep, record_logits_by_tag, running_llm
 from triptych_llm.scheduler.scheduler import Scheduler
-from triptych_llm.serving.speech import transcriber
+from triptych_llm.serving.speech import window_decoder
 from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 
 TEXT = ["Tell me, at some length and with care, how the cat came to sit on the mat by the door."]
@@ -164,7 +164,7 @@ async def test_transcription(tiny, tmp_path, usage_log, monkeypatch):
         real_restrict(rules, row)
 
     monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
-    monkeypatch.setattr(transcriber, "_FALLBACK_TEMPERATURES", (0.0,))
+    monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
     names = ["tiny", *folders]
     async with running_with_encoder(base, folders) as llm, running_gateway(llm.address) as http:
         transcripts = [await llm.transcribe(wav(samples), model=name) for name in names]

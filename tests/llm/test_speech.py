@@ -15,12 +15,11 @@ from support.recordings import sound, wav
 from support.stack import Lockstep, TowerGate, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import errors
-from triptych_common.media import SAMPLE_RATE, Description, Size
+from triptych_common.media import SAMPLE_RATE
 from triptych_encoder.towers.whisper import WhisperTower
-from triptych_llm.serving.speech import transcriber
+from triptych_llm.serving.speech import window_decoder
 from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
-from triptych_llm.serving.speech.windows import Timeline
 
 
 @pytest.fixture
@@ -38,7 +37,7 @@ def windows(monkeypatch):
         real_restrict(rules, row)
 
     monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
-    monkeypatch.setattr(transcriber, "_FALLBACK_TEMPERATURES", (0.0,))
+    monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
     return logits
 
 
@@ -146,62 +145,6 @@ async def test_bad_requests(folder, tiny_llama):
         assert (await llm.info()).transcribes and await llm.is_idle()
     async with running_llm(tiny_llama) as llm:
         assert "does not transcribe" in (await refusal(llm.transcribe(clip))).message
-
-
-T = 1000  # The first timestamp. Every token below it is a word.
-
-
-def timeline(*stretches):
-    """Of (seconds, decibels below full scale)."""
-    loudness = b"".join(bytes([level]) * round(seconds * 10) for seconds, level in stretches)
-    return Timeline(Description(Size(samples=len(loudness) * 1600), loudness))
-
-
-def settle(seconds, *heard):
-    """Floats are times, and integers words."""
-    line, tokens = timeline((seconds, 20)), [T + round(x * 50) if isinstance(x, float) else x for x in heard]
-    spans, position = line.settle(line.window(0), tokens, T)
-    return [(span.start / SAMPLE_RATE, span.end / SAMPLE_RATE) for span in spans], position / SAMPLE_RATE
-
-
-def test_what_a_join_may_have_cut_is_heard_again():
-    assert settle(70, 0.0, 1, 12.0, 12.0, 2, 29.8) == ([(0, 12)], 12)
-    assert (
-        settle(70, 0.0, 1, 12.0, 12.0, 2)
-        == settle(70, 0.0, 1, 12.0, 14.0)
-        == settle(70, 0.0, 1, 12.0)
-        == ([(0, 12)], 12)
-    )
-    assert settle(70, 0.0, 1, 30.0) == settle(70, 0.0, 1) == ([(0, 30)], 30)
-    assert settle(70, 0.0) == ([], 25)
-    assert settle(70, 0.0, 1, 0.02)[1] == 1
-
-
-def test_the_last_window_ends_the_recording_unless_speech_is_left():
-    assert settle(20, 0.0, 1, 12.0, 12.0, 2, 24.0) == ([(0, 12), (12, 20)], 20)
-    assert settle(20, 0.0, 1, 12.0, 12.0) == ([(0, 12)], 12)
-    assert settle(20, 0.0, 1, 19.5, 19.5)[1] == settle(20)[1] == 20
-
-
-def test_only_real_pauses_are_skipped():
-    def first_second(*stretches):
-        window = timeline(*stretches).window(0)
-        return window.start / SAMPLE_RATE if window else None
-
-    assert first_second((5, 250)) is first_second((5, 90)) is None
-    assert first_second((40, 60), (5, 20)) == 39.7
-    assert first_second((0.5, 250), (5, 20)) == first_second((5, 55)) == 0
-    assert first_second((10, 50), (3, 70), (1, 3)) == 0  # A quiet voice, a pause and a bang.
-    assert first_second((2, 76)) is first_second((1, 250), (2, 68), (2, 63)) is None  # A muted microphone.
-    assert first_second((0.5, 78), (1, 64)) == first_second((0.5, 76), (0.2, 30), (1, 76)) == 0  # Faint, and brief.
-
-
-def test_steady_noise_is_told_from_a_voice():
-    def is_noise(*stretches):
-        return timeline((30, 10), *stretches).is_noise(range(30 * SAMPLE_RATE, 60 * SAMPLE_RATE))
-
-    assert is_noise((5, 40)) and is_noise((5, 250), (5, 30), (5, 35)) and is_noise((1, 70), (0.1, 20), (1, 70))
-    assert not is_noise((20, 40), (0.4, 25), (9, 40)) and not is_noise((30, 12))  # One word, and loud music.
 
 
 def language_code(text, known=LANGUAGES):

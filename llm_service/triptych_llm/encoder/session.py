@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import hashlib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -97,6 +98,10 @@ class MediaSession:
             if 0 < (most := headers[file].max_request_pixels) < pixels:
                 message = f"With this one, the request's images have more than {most:,} pixels (--max-request-pixels)."
                 raise TooLarge(message, part.param)
+
+    def fork(self) -> Self:
+        """A session on the same described files and streams, in which to `place` other excerpts. It ends with this."""
+        return copy.copy(self)
 
     def place(self, media: Sequence[PlacedMedia]) -> list[EncoderInput]:
         """Sets the size at which each item will be fetched, and gives the items as the scheduler knows them."""

@@ -59,6 +59,7 @@ class RequestStats:
         self._waited_s = 0.0  # Before the first token and outside the request's own steps.
         self._prefill_s = 0.0
         self._decode_s = 0.0
+        self._counted_until = 0.0  # The end of the last pass through the engine.
 
     def accept(self, usage: Usage) -> None:
         """The prompt is known to be good, and has been counted."""
@@ -83,7 +84,10 @@ class RequestStats:
         self._encode_s += encode_s
 
     def add_sequences(self, choices: Sequence[SequenceTimes], num_preemptions: int) -> None:
-        """Adds one pass through the engine. A transcription makes one for each attempt at a window."""
+        """Adds one pass through the engine, as it ends.
+
+        A transcription makes one for each attempt at a window. Where those overlap, the time counts only once.
+        """
         now = time.perf_counter()
         first = choices[0]
         admitted_at = first.admitted_at or now
@@ -91,10 +95,14 @@ class RequestStats:
         last_token_at = max(each.last_token_at for each in choices)
         self._num_choices = len(choices)
         self._first_token_at = self._first_token_at or first.first_token_at
-        self._unscheduled_s += admitted_at - first.created_at
-        self._waited_s += first_token_at - first.created_at - first.prefill_s
-        self._prefill_s += first.prefill_s
-        self._decode_s += last_token_at - first.first_token_at
+        since = max(first.created_at, self._counted_until)
+        self._counted_until = now
+        until_first_token_s = max(0.0, first_token_at - since)
+        prefill_s = min(first.prefill_s, until_first_token_s)
+        self._unscheduled_s += max(0.0, admitted_at - since)
+        self._waited_s += until_first_token_s - prefill_s
+        self._prefill_s += prefill_s
+        self._decode_s += max(0.0, last_token_at - max(first_token_at, since))
         self._metrics.preemptions.inc(num_preemptions)
         self._tracer.stage("queue", first.created_at, admitted_at)
         self._tracer.stage("prefill", first.admitted_at, first_token_at, {"compute_ms": first.prefill_s * 1e3})

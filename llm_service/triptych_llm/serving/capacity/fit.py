@@ -133,7 +133,7 @@ def _fit_sequence(workload: Workload, processor: MediaProcessor | None, limits: 
 
 
 def _ladders(workload: Workload, processor: MediaProcessor | None) -> list[list[Size]]:
-    """The sizes that each media item may take. Whisper holds one window at a time, however long its audio."""
+    """The sizes that each media item may take. Whisper needs only one window at a time, however long its audio."""
     samples = WINDOW_SAMPLES if processor and processor.transcribes else round(workload.audio_seconds * SAMPLE_RATE)
     ladders = []
     for size, count, param in (

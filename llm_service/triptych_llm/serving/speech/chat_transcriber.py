@@ -20,9 +20,9 @@ from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.speech.events import PartialText, Segment, SpeechEvent, Started, Transcript
 from triptych_llm.serving.speech.formats import format_class
 from triptych_llm.serving.speech.languages import read_language
+from triptych_llm.serving.speech.timeline import Timeline, check_budget
 from triptych_llm.serving.speech.window_length import LEAST_WINDOW_S, WindowCost, most_text_tokens
 from triptych_llm.serving.speech.window_reader import WindowReader
-from triptych_llm.serving.speech.windows import Timeline, check_budget
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport, Usage
 from triptych_llm.worker.sampler import SamplerConfig

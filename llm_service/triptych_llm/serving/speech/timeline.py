@@ -1,0 +1,88 @@
+"""What a recording's loudness says about it: where it has sound, a voice, or a pause."""
+
+import itertools
+
+import numpy as np
+
+from triptych_common.errors import MediaBudgetExceeded
+from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
+from triptych_common.silence import is_steady_noise
+from triptych_llm.serving.speech.pauses import SILENT_DB, find_pauses
+
+_LEAST_WINDOW_SAMPLES = SAMPLE_RATE
+_CUT_SEARCH_SAMPLES = 30 * SAMPLE_RATE
+_CUT_WEIGHTS = (1, 2, 3, 2, 1)  # A cut is judged with its neighbours, since a word has brief silences too.
+_MUTED_DB = -60
+_NOISE_DB = -20  # Music may be as steady as noise, but is louder.
+_BELOW_PEAK_DB = 30
+_ABOVE_FLOOR_DB = 6
+_BELOW_VOICE_DB = 20
+_WORD_FRAMES = 3
+
+
+class Timeline:
+    """A recording's loudness. Every position and range is in samples from its start."""
+
+    def __init__(self, recording: Description) -> None:
+        """Silence is absolute, or near the recording's floor and far below its peak, or a muted microphone's hiss."""
+        self.num_samples = recording.size.samples
+        self._loudness = recording.loudness
+        self._levels = levels = -np.frombuffer(recording.loudness, np.uint8).astype(np.int32)
+        quiet = min(np.percentile(levels, 10) + _ABOVE_FLOOR_DB, levels.max() - _BELOW_PEAK_DB)
+        if levels.max() <= _MUTED_DB and is_steady_noise(recording.loudness, _MUTED_DB):
+            quiet = _MUTED_DB
+        self._sounds = np.flatnonzero(levels > max(SILENT_DB, quiet))
+
+    def cut_at_pauses(self, most_samples: int) -> list[range]:
+        """Windows that cover the recording exactly once. Each ends where the last part of its longest is quietest."""
+        quietness = np.convolve(np.frombuffer(self._loudness, np.uint8), _CUT_WEIGHTS, "same")
+        cuts = [0]
+        while self.num_samples - cuts[-1] > most_samples:
+            latest = min(cuts[-1] + most_samples, self.num_samples - _LEAST_WINDOW_SAMPLES)
+            earliest = latest - min(most_samples // 2, _CUT_SEARCH_SAMPLES)
+            frames = range(latest // LOUDNESS_SAMPLES - 1, earliest // LOUDNESS_SAMPLES, -1)
+            cuts.append(max(frames, key=quietness.__getitem__) * LOUDNESS_SAMPLES + LOUDNESS_SAMPLES // 2)
+        return list(itertools.starmap(range, itertools.pairwise([*cuts, self.num_samples])))
+
+    def sound_in(self, window: range) -> range:
+        """The window without the silence at its ends. It is empty if there is nothing else."""
+        frames = _frames(window)
+        first, end = self._sounds.searchsorted([frames.start, frames.stop])
+        if first == end or not window:
+            return range(0)
+        start = int(self._sounds[first]) * LOUDNESS_SAMPLES
+        stop = int(self._sounds[end - 1] + 1) * LOUDNESS_SAMPLES
+        return range(max(start, window.start), min(stop, window.stop))
+
+    def pauses_in(self, window: range) -> list[range]:
+        """Only those that are sure: in doubt, it finds none."""
+        frames = _frames(window)
+        pauses = find_pauses(self._levels[frames])
+        return [range(_sample(frames, each.start), _sample(frames, each.stop)) for each in pauses]
+
+    def last_word_in(self, window: range) -> int:
+        """Where the last word's length of sound begins that is about as loud as the window's speech. Else its start."""
+        frames = _frames(window)
+        floor, voice = np.percentile(self._levels[frames], [10, 90])
+        voiced = np.flatnonzero(self._levels[frames] > max(floor + _ABOVE_FLOOR_DB, voice - _BELOW_VOICE_DB))
+        return _sample(frames, int(voiced[-_WORD_FRAMES])) if len(voiced) >= _WORD_FRAMES else window.start
+
+    def is_noise(self, window: range) -> bool:
+        """Whether the window's loudness shows no sign of a voice. One may still be buried in the noise."""
+        return is_steady_noise(self._loudness[_frames(window)], _NOISE_DB)
+
+
+def check_budget(audio_tokens: int, max_mm_tokens: int | None) -> None:
+    """The budget is for all of a recording's windows together."""
+    if max_mm_tokens is not None and audio_tokens > max_mm_tokens:
+        message = f"The audio needs {audio_tokens} tokens, but --max-mm-tokens is {max_mm_tokens}."
+        raise MediaBudgetExceeded(message, "file")
+
+
+def _frames(samples: range) -> slice:
+    """The frames of loudness that these samples touch."""
+    return slice(samples.start // LOUDNESS_SAMPLES, -(-samples.stop // LOUDNESS_SAMPLES))
+
+
+def _sample(frames: slice, index: int) -> int:
+    return int(frames.start + index) * LOUDNESS_SAMPLES

@@ -1,0 +1,160 @@
+"""Whisper's windows together, over real gRPC."""
+
+import asyncio
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from support.calls import eventually, speech_messages
+from support.decoders import cache_spec
+from support.pictures import ROOT
+from support.recordings import sound, wav
+from support.stack import Lockstep, TowerGate, refusal, running_llm
+from triptych_common import errors
+from triptych_common.media import SAMPLE_RATE
+from triptych_common.models.hub import open_checkpoint
+from triptych_encoder.decoding.audio import AudioReader
+from triptych_encoder.towers.whisper import WhisperTower
+from triptych_llm.serving.speech import transcriber, window_decoder
+from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
+from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+
+
+def recording(num_passages):
+    """Each passage is one window of 20 s and a pause."""
+    return wav(np.concatenate([np.pad(sound(seed, 20), (0, SAMPLE_RATE)) for seed in range(num_passages)]))
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """Each window is one segment, of four tokens that the model chooses. Gives each attempt's language and task."""
+    attempts, real_restrict = [], WhisperLogitsProcessor.restrict_own
+
+    def restrict(rules, row):
+        vocabulary = rules._vocabulary
+        if rules.no_speech_prob is None:
+            attempts.append((rules.language, rules._task == vocabulary.translate))
+        real_restrict(rules, row)
+
+    def restrict_transcript(rules, logits):
+        vocabulary = rules._vocabulary
+        forced = {0: vocabulary.first_timestamp, 5: vocabulary.first_timestamp + 1000, 6: vocabulary.end}
+        logits[vocabulary.end :] = -np.inf
+        if token := forced.get(len(rules.tokens)):
+            logits[token] = 1000
+
+    monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
+    monkeypatch.setattr(WhisperLogitsProcessor, "_restrict_transcript", restrict_transcript)
+    monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0, 1.0))
+    monkeypatch.setattr(window_decoder, "_UNLIKELY_LOGPROB", 0.0)
+    return attempts
+
+
+async def test_windows_that_are_heard_together_give_what_they_give_one_by_one(tiny, brief, monkeypatch):
+    options = {"translate": True, "prompt": "the cat sat"}
+    async with running_llm(tiny("whisper")) as llm:
+        lockstep = Lockstep(monkeypatch, 1)
+        together = await llm.transcribe(recording(4), **options)
+        assert lockstep.widest == 3 and await llm.is_idle()
+        language = together.finished.language
+        assert brief == [("", True)] * 2 + [(language, True)] * 6  # Two attempts each.
+        monkeypatch.setattr(transcriber, "_MOST_AT_ONCE", 1)
+        lockstep.widest = 0
+        alone = await llm.transcribe(recording(4), cache_salt="fresh", **options)
+    assert lockstep.widest == 1 and together.segments == alone.segments
+    assert [segment.start_s for segment in together.segments] == [0, 20.7, 41.7, 62.7]
+    assert len({segment.avg_logprob for segment in together.segments}) == 4
+    usage, timings = together.finished.usage, together.finished.timings
+    assert usage == alone.finished.usage
+    assert usage.prompt_tokens_details.audio_tokens == 3 * 1500 and usage.completion_tokens == 4 * 6
+    assert 0 < timings.prefill_ms + timings.decode_ms <= timings.total_ms
+
+
+@pytest.mark.slow
+async def test_the_first_words_come_first_and_a_cancel_frees_the_windows_behind_them(tiny, brief, monkeypatch):
+    async with running_llm(tiny("whisper")) as llm:
+        gate = TowerGate(monkeypatch, tower=WhisperTower)
+        gate.let(1)
+        call = llm.stub.Transcribe(iter(speech_messages(recording(12))))
+        assert (await call.read()).HasField("accepted") and (await call.read()).HasField("segment")
+        await eventually(lambda: llm.has_requests(8))
+        await eventually(lambda: len(gate.started) == 2)
+        call.cancel()
+        await eventually(lambda: gate.abandoned)
+        await eventually(llm.is_idle)
+    assert gate.started == [1, 1]
+
+
+@pytest.mark.slow
+async def test_a_long_recording_leaves_half_of_the_cache_to_others(tiny, brief, monkeypatch):
+    folder = tiny("whisper")
+    memory = 4 * (1504 + 448) * cache_spec(folder).token_bytes(4)
+    async with running_llm(folder, kv_cache_memory=memory) as llm:
+        gate = TowerGate(monkeypatch, tower=WhisperTower)
+        gate.let(1)
+        long = asyncio.create_task(llm.transcribe(recording(6)))
+        await eventually(lambda: len(gate.started) == 2)
+        assert await llm.has_requests(2)
+        clip = asyncio.create_task(llm.transcribe(wav(sound(9, 0.9))))
+        await eventually(lambda: llm.has_requests(3))
+        await eventually(lambda: none_waits(llm))
+        gate.let()
+        assert (await clip).segments and len((await long).segments) == 6
+
+
+async def none_waits(llm):
+    return not (await llm.info()).waiting_requests
+
+
+@pytest.mark.slow
+async def test_a_window_that_fails_ends_the_request_after_the_text_before_it(tiny, brief, monkeypatch):
+    real_decode = window_decoder.WindowDecoder.decode
+
+    async def decode(decoder, job, window):
+        if 40 * SAMPLE_RATE < window.samples.start < 50 * SAMPLE_RATE:
+            raise errors.Unavailable("It broke.")
+        return await real_decode(decoder, job, window)
+
+    async def read(call):
+        async for event in call:
+            starts.extend([event.segment.start_s] if event.HasField("segment") else [])
+
+    starts = []
+    monkeypatch.setattr(window_decoder.WindowDecoder, "decode", decode)
+    async with running_llm(tiny("whisper")) as llm:
+        error = await refusal(read(llm.stub.Transcribe(iter(speech_messages(recording(5))))))
+        await eventually(llm.is_idle)
+    assert error.message == "It broke." and starts == [0, 20.7]
+
+
+@pytest.mark.parametrize(
+    ("stamps", "bracket", "may_end"),
+    [((0, 5, 5), 0, False), ((0, 5, 5), 2, True), ((0, 9, 9), 0, True), ((0,), 0, True)],
+)
+def test_a_segment_that_has_begun_before_speech_must_have_words(stamps, bracket, may_end):
+    vocabulary = SpeechVocabulary(3, 4, 5, 6, 7, 9, {}, suppressed=(0, 9), latest_start=None)
+    rules = WhisperLogitsProcessor(vocabulary, "en", False, unsaid_tick=8)
+    rules.tokens = [vocabulary.first_timestamp + each for each in stamps]
+    logits = torch.tensor([[bracket, 1, 0, 5, *[0.0] * 20]])
+    WhisperLogitsProcessor.restrict([rules], logits)
+    assert logits.argmax() == (vocabulary.end if may_end else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+@pytest.mark.parametrize("kind", ["plain", "noisy", "no pauses"])
+async def test_real_speech_has_each_word_once(kind):
+    clip = AudioReader((ROOT / "examples" / "jfk.flac").read_bytes()).read(0, 11 * SAMPLE_RATE)
+    if kind == "no pauses":
+        spoken = [(0.3, 2.2), (3.2, 4.4), (5.4, 7.6), (8.2, 10.5)]
+        clip = np.concatenate([clip[round(a * SAMPLE_RATE) : round(b * SAMPLE_RATE)] for a, b in spoken])
+    samples = np.tile(clip, 8) + np.random.default_rng(0).normal(0, 0.02 if kind == "noisy" else 1e-4, 8 * len(clip))
+    async with running_llm(open_checkpoint("openai/whisper-tiny").folder, kv_cache_memory=256 << 20) as llm:
+        reply = await llm.transcribe(wav(samples))
+    words = [word.strip(",.!?") for word in reply.finished.text.lower().split()]
+    assert [words.count(word) for word in ("fellow", "what", "country", "can", "do")] == [8, 16, 16, 16, 16]
+    assert reply.finished.language == "en" and len(words) == pytest.approx(8 * 22, abs=2)
+    assert all(a.start_s < a.end_s <= b.start_s for a, b in itertools.pairwise(reply.segments))
+    assert reply.segments[-1].end_s == pytest.approx(len(samples) / SAMPLE_RATE, abs=1)
