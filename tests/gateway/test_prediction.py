@@ -163,7 +163,9 @@ async def drafted_in(model, request):
     ],
     ids=SOURCES,
 )
-@pytest.mark.parametrize("thinks", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["at once", "after thinking"])
+@pytest.mark.parametrize(
+    "thinks", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["at once", "after thinking"]
+)
 async def test_each_source_drafts_and_is_counted(model, script, free_rows, fields, answer, source, thinks):
     script.text = THINKERS["qwen"].says("Hm.", answer) if thinks else answer
     message, counts = await drafted_in(model, chat(**fields, reasoning_effort="low" if thinks else "none"))

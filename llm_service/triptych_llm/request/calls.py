@@ -17,6 +17,7 @@ from triptych_llm.request.structure import ResponseFormat, Tools
 _MAX_CHOICES = 128
 _MAX_GROUP_CHARS = 256
 _MAX_PREDICTION_BYTES = 1 << 20
+_HELD_PER_PREDICTION_BYTE = 26  # With its indexes.
 _MAX_KEY_CHARS = 1024
 
 Value = TypeVar("Value")
@@ -74,7 +75,8 @@ class Request:
     def size_bytes(self) -> int:
         form = self.response_format.texts if self.response_format else ()
         options = (self.prompt_options.chat_template_kwargs, *dataclasses.astuple(self.media_options))
-        text_bytes = self.characters + sum(map(len, (*form, *options, self.prediction or "")))
+        text_bytes = self.characters + sum(map(len, (*form, *options)))
+        text_bytes += _HELD_PER_PREDICTION_BYTE * len((self.prediction or "").encode())
         return text_bytes + self.token_limits.size_bytes + sum(len(part.data) for part in self.media())
 
     def media(self) -> Iterator[MediaPart]:

@@ -63,19 +63,16 @@ class GrammarSource:
         position = grammar.position
         threads = grammar.vocabulary.threads
         threads.fill([position])  # The next step needs this mask anyway.
-        if (
-            position.budget.is_spent
-            or not position.mask
-            or len(self._byte_tokens.allowed(position.mask)) > _FREE_TEXT_BYTES
-        ):
+        if position.budget.is_spent or not position.mask:
             return NO_DRAFT
         self._spacing.add(self._spelling.index.decode_bytes(grammar.token_ids[self._num_read :]))
         self._num_read = len(grammar.token_ids)
+        following = self._byte_tokens.allowed(position.mask)
+        if len(following) > 1 and not self._spacing.lead_to(following):
+            return NO_DRAFT
         work = functools.partial(self._look_ahead, position.matchers[0], position.mask, most * _BYTES_PER_TOKEN)
         draft = self._spelling.tokens(threads.run(work, self._budget))
-        if not draft:
-            return NO_DRAFT
-        return Draft(draft[:most], min(most, len(draft) - 1))  # The last may merge with what the model writes next.
+        return Draft(draft[:most], len(draft[:-1][:most]))  # The last may merge with what the model writes next.
 
     def _is_within_text(self, grammar: GrammarLogitsProcessor) -> bool:
         """Whether the last token was a word of the model's free choice. It spares most steps the wait for a mask."""
@@ -90,9 +87,8 @@ class GrammarSource:
         text = b""
         while len(text) < most_bytes and not matcher.inner.is_stopped():
             forced = matcher.inner.compute_ff_bytes()
-            piece = (forced or spacing.lead_to(self._byte_tokens.allowed(mask))).partition(_SPECIAL_MARK)[0][
-                :most_bytes
-            ]
+            guessed = forced or spacing.lead_to(self._byte_tokens.allowed(mask))
+            piece = guessed[:most_bytes].partition(_SPECIAL_MARK)[0]
             token_ids = self._spelling.tokens(piece)
             if not token_ids or not all(map(matcher.consume, token_ids)):
                 break
