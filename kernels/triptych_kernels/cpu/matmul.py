@@ -32,6 +32,7 @@ from triptych_kernels.cpu.simd import (
 )
 from triptych_kernels.cpu.target import IS_ZEN, STRIP, TILE_ROWS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
+from triptych_kernels.cpu.tile import expect
 from triptych_kernels.cpu.weight_tiles import ROW_STRIPS, SPAN, UNROLL, resumed_tile, row_tile, weight_tile, widen
 
 PANEL = 2 * LANES
@@ -190,26 +191,42 @@ def clear(sums: Pointer, rows: int) -> None:
 
 
 @helper
-def _sum(
-    sums: Pointer, x: Pointer, rows: int, inputs: int, lines: Pointer, strips: int, strip_size: int, last: bool
-) -> None:
-    """sums[rows, SPAN] = x @ one or two strips. `last` says that this thread will not read the next two.
+def _expect_results(start: int, rows: int, column: int, width: int, matmul: Any, out: Pointer) -> None:
+    """Prefetches the places that `finish` will write. They lie a row apart, which no processor foresees."""
+    shift = 1 if matmul.activation >= SWIGLU else 0
+    for row in range(start, start + rows):
+        for i in range(column >> shift, (column + width) >> shift, LANES):
+            expect(out, row * matmul.outputs + i)
+
+
+@helper
+def _multiply_span(
+    sums: Pointer, x: Pointer, first_row: int, rows: int, column: int, width: int, matmul: Any, lines: Pointer,
+    out: Pointer, add: int, last: bool,
+) -> None:  # fmt: skip
+    """The results of some rows for one or two strips. `last` says that this thread will not read the next two.
 
     A lone tile prefetches just ahead of itself. Of several, each prefetches its share of the next strips.
     """
+    inputs = matmul.inputs
+    strip_size = matmul.strip_size
     tiles = ceil_div(rows, TILE_ROWS)
     if tiles >= _WIDENING_TILES and not IS_ZEN:
-        _sum_widened(sums, x, rows, inputs, lines, strips, strip_size, last)
+        _sum_widened(sums, at(x, first_row * inputs), rows, inputs, lines, width // STRIP, strip_size, last)
+        finish(sums, first_row, rows, column, width, matmul, out, add)
         return
     pace = ceil_div(STRIP, tiles)
     lone_ahead = _SHORT_AHEAD if rows <= _SHORT_ROWS else _AHEAD
     for tile in range(tiles):
-        start, height = _tile(tile, rows, inputs)
+        start, shape = _tile(tile, rows, inputs)
+        height = shape - TILE_ROWS if shape > TILE_ROWS else shape
         ahead = lone_ahead if tiles == 1 else 0 if last else 2 * strip_size + tile * pace * inputs
+        _expect_results(first_row + start, height, column, width, matmul, out)
         weight_tile(
-            height, strips, at(sums, start * SPAN), at(x, start * inputs), inputs, inputs,
+            shape, width // STRIP, sums, at(x, (first_row + start) * inputs), inputs, inputs,
             lines, strip_size, at(lines, ahead), strip_size, pace,
         )  # fmt: skip
+        finish(sums, first_row + start, height, column, width, matmul, out, add)
 
 
 @helper
@@ -266,11 +283,8 @@ def float_task(
         first += _ROW_SPAN
     for column in range(first, end, SPAN):
         width = min(SPAN, end - column)
-        _sum(
-            sums, at(x, start * matmul.inputs), height, matmul.inputs,
-            at(weight, column // STRIP * matmul.strip_size), width // STRIP, matmul.strip_size, column + SPAN >= end,
-        )  # fmt: skip
-        finish(sums, start, height, column, width, matmul, out, add)
+        lines = at(weight, column // STRIP * matmul.strip_size)
+        _multiply_span(sums, x, start, height, column, width, matmul, lines, out, add, column + SPAN >= end)
 
 
 @helper

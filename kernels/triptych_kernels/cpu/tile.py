@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from triptych_kernels.cpu.simd import (
     F32,
@@ -35,6 +37,14 @@ def prefetch(builder: Any, address: Any) -> None:
     """For reading, into L2. Any address is safe."""
     pointer = builder.bitcast(address, cgutils.voidptr_t)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+@intrinsic
+def expect(_: Any, base: Any, offset: Any) -> Any:
+    """`prefetch`, for compiled Python."""
+    return types.none(base, types.int64), lambda context, builder, _, args: prefetch(
+        builder, builder.gep(args[0], args[1:])
+    )
 
 
 def forget_memory(builder: Any) -> None:
