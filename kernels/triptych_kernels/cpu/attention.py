@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numba import from_dtype, prange, types
 
-from triptych_kernels.cpu.attention_tiles import WARM, score_tile, value_tile
+from triptych_kernels.cpu.attention_tiles import FIRST, WARM, score_tile, value_tile
 from triptych_kernels.cpu.kv_elements import FP8_READ_SCALE, pointer_type
 from triptych_kernels.cpu.simd import (
     FLOAT_POINTER,
@@ -30,16 +30,18 @@ from triptych_kernels.cpu.simd import (
     maximum,
     pointer,
     scratch,
+    small_exp2,
     splat,
     store,
 )
 from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
+from triptych_kernels.cpu.tile import expect
 from triptych_kernels.interface import Heads, KvCache
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
 MAX_HEAD_DIM = 512
-TASK_ROWS = 48
+TASK_ROWS = 96
 _CHUNK = 256
 _VALUE_KEYS = _CHUNK // TILE_VECTORS  # The values that one tile reads stay in L1 for the next.
 _SCORE_STRIDE = _CHUNK + LANES  # Not a power of two, which would put every row in the same cache sets.
@@ -47,6 +49,7 @@ _SCORE_FLOATS = TASK_ROWS * _SCORE_STRIDE
 _QUERY_STRIDE = MAX_HEAD_DIM + LANES  # A constant, which spares the inner loop its address arithmetic.
 _HEAD_FLOATS = TASK_ROWS * _QUERY_STRIDE
 _WIDENED_FLOATS = MAX_HEAD_DIM * PAGE * TILE_VECTORS  # A score tile's keys. A value tile reads no more.
+_TOTAL_FLOATS = TASK_ROWS * LANES
 _NO_PEAK = -1e30  # Finite, so that a row which sees nothing of its first chunks gets weights of zero, and not NaN.
 
 _FUNCTIONS = ("task_function", "store_function")
@@ -82,36 +85,48 @@ def plan_tasks(batch: PagedBatch, heads: Heads) -> Integers:
 
 
 @helper
-def _softmax_step(
-    scores: Pointer, first: int, end: int, span: int, peak: Pointer, total: Pointer, mix: Pointer, dim: int
-) -> None:
-    """Turns one row's scores into weights, zero outside [first, end), and rescales what it has mixed so far."""
-    for key in range(min(first, span)):
-        scores[key] = -np.inf
-    for key in range(max(end, 0), span):
-        scores[key] = -np.inf
-    peaks = splat(peak[0])
+def _masked_peak(scores: Pointer, first: int, end: int, span: int, peak: np.float32) -> np.float32:
+    """Hides one row's scores outside [first, end), and gives the largest of the others and `peak`."""
+    if first > 0 or end < span:
+        for key in range(min(first, span)):
+            scores[key] = -np.inf
+        for key in range(max(end, 0), span):
+            scores[key] = -np.inf
+    peaks = splat(peak)
     for key in range(0, span, LANES):
         peaks = maximum(peaks, load(scores, key))
-    new_peak = lane_max(peaks)
-    sums = splat(0.0)
-    for key in range(0, span, LANES):
-        weights = exp2(load(scores, key) - new_peak)
-        store(scores, key, weights)
-        sums = sums + weights
-    if new_peak != peak[0]:
-        fade = exp2(splat(peak[0] - new_peak))
-        for i in range(0, dim, LANES):
-            store(mix, i, load(mix, i) * fade)
-        total[0] *= lane_max(fade)
-        peak[0] = new_peak
-    total[0] += lane_sum(sums)
+    return lane_max(peaks)
+
+
+@helper
+def _softmax_step(
+    scores: Pointer, rows: int, span: int, peaks: Pointer, fades: Pointer, totals: Pointer, mixed: Pointer, dim: int
+) -> None:  # fmt: skip
+    """Turns a chunk's scores into weights, and rescales what the rows have summed and mixed so far.
+
+    `fades` come as each row's old peak less its new one. A row's total is a vector, whose lanes are added at the end.
+    """
+    for row in range(0, rows, LANES):
+        store(fades, row, exp2(load(fades, row)))
+    for row in range(rows):
+        peak = peaks[row]
+        fade = fades[row]
+        sums = load(totals, row * LANES) * fade
+        for i in range(row * dim, (row + 1) * dim, LANES):
+            store(mixed, i, load(mixed, i) * fade)
+        for key in range(row * _SCORE_STRIDE, row * _SCORE_STRIDE + span, LANES):
+            weights = small_exp2(load(scores, key) - peak)
+            store(scores, key, weights)
+            sums = sums + weights
+        store(totals, row * LANES, sums)
 
 
 @helper
 def _height(row: int, rows: int) -> int:
     """Of the tile that starts at this row."""
-    return WARM if 0 < row <= rows - TILE_ROWS else min(TILE_ROWS, rows - row)
+    if rows <= TILE_ROWS or rows - row < TILE_ROWS:
+        return rows - row
+    return WARM if row else FIRST
 
 
 @helper
@@ -120,15 +135,23 @@ def _score(
     pages: Pointer, page_count: int, pages_left: int, widened: Pointer,
 ) -> None:  # fmt: skip
     page = 0
-    value_stride = kv_heads * ceil_div(dim, LANES) * LANES * PAGE
+    key_size = dim * PAGE
+    value_size = ceil_div(dim, LANES) * LANES * PAGE
+    tiles = ceil_div(rows, TILE_ROWS)
+    share = ceil_div(dim, tiles) * PAGE
     while page < page_count:
         width = TILE_VECTORS if page + TILE_VECTORS <= page_count else 1
         following = at(pages, min(page + width, pages_left - width))
-        for row in range(0, rows, TILE_ROWS):
+        for tile in range(tiles):
+            row = tile * TILE_ROWS
+            for i in range(width if tiles > 1 else 0):  # Each tile prefetches its share, as a lone one does itself.
+                for line in range(tile * share, min(key_size, (tile + 1) * share), PAGE):
+                    expect(keys, following[i] * kv_heads * key_size + line)
+                    expect(values, pages[page + i] * kv_heads * value_size + line)
             score_tile(
                 _height(row, rows), width, at(scores, row * _SCORE_STRIDE + page * PAGE), _SCORE_STRIDE,
                 at(queries, row * _QUERY_STRIDE), _QUERY_STRIDE, dim,
-                keys, kv_heads * dim * PAGE, at(pages, page), following, values, value_stride, widened,
+                keys, kv_heads * key_size, at(pages, page), following, values, kv_heads * value_size, widened,
             )  # fmt: skip
         page += width
 
@@ -165,16 +188,23 @@ def _attend_rows(
     scores = scratch(_SCORE_FLOATS)
     widened = scratch(_WIDENED_FLOATS)
     peaks = scratch(TASK_ROWS)
-    totals = scratch(TASK_ROWS)
+    totals = scratch(_TOTAL_FLOATS)
+    fades = scratch(TASK_ROWS)
     padded_dim = ceil_div(dim, LANES) * LANES
+    for row in range(rows):  # Tokens lie too far apart for the processor's own prefetching.
+        token, head = divmod(first_row + row, group)
+        for i in range(head * dim, (head + 1) * dim, LANES):
+            expect(queries, token * query_stride + i)
+            expect(out, token * out_stride + i)
     for row in range(rows):
-        query = at(queries, (first_row + row) // group * query_stride + (first_row + row) % group * dim)
+        token, head = divmod(first_row + row, group)
+        query = at(queries, token * query_stride + head * dim)
         for i in range(dim):
             scaled[row * _QUERY_STRIDE + i] = query[i] * scale
         for i in range(0, padded_dim, LANES):
             store(mixed, row * padded_dim + i, splat(0.0))
         peaks[row] = _NO_PEAK
-        totals[row] = 0.0
+        store(totals, row * LANES, splat(0.0))
 
     first_seen = first_keys[first_row // group] // PAGE * PAGE
     seen = int(end_keys[(first_row + rows - 1) // group])
@@ -185,17 +215,20 @@ def _attend_rows(
         chunk_pages = at(pages, chunk // PAGE)
         pages_left = ceil_div(seen - chunk, PAGE)
         _score(scores, scaled, rows, dim, keys, values, kv_heads, chunk_pages, page_count, pages_left, widened)
-        for row in range(rows):
+        span = page_count * PAGE
+        for row in range(rows):  # All peaks come first, so that no row's weights wait for theirs.
             token = (first_row + row) // group
-            _softmax_step(
-                at(scores, row * _SCORE_STRIDE), first_keys[token] - chunk, end_keys[token] - chunk, page_count * PAGE,
-                at(peaks, row), at(totals, row), at(mixed, row * padded_dim), padded_dim,
-            )  # fmt: skip
+            own = at(scores, row * _SCORE_STRIDE)
+            peak = _masked_peak(own, first_keys[token] - chunk, end_keys[token] - chunk, span, peaks[row])
+            fades[row] = peaks[row] - peak
+            peaks[row] = peak
+        _softmax_step(scores, rows, span, peaks, fades, totals, mixed, padded_dim)
         _mix(mixed, scores, rows, padded_dim, values, kv_heads, chunk_pages, length, widened)
 
     for row in range(rows):
-        target = at(out, (first_row + row) // group * out_stride + (first_row + row) % group * dim)
-        share = value_scale / totals[row]
+        token, head = divmod(first_row + row, group)
+        target = at(out, token * out_stride + head * dim)
+        share = value_scale / lane_sum(load(totals, row * LANES))
         for i in range(dim):
             target[i] = mixed[row * padded_dim + i] * share
 

@@ -8,17 +8,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from triptych_kernels.cpu.kv_elements import is_narrow, read_vector
+from triptych_kernels.cpu.kv_elements import read_vector
 from triptych_kernels.cpu.simd import I64, LANES, emit_load, emit_store
 from triptych_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
 from triptych_kernels.cpu.tile import Tile, by_shape, prefetch, step
 from triptych_kernels.paged_batch import PAGE
 
-WARM = TILE_ROWS + 1
-"""As a tile's height: TILE_ROWS rows, on the pages that a tile of TILE_ROWS has just read.
-
-They need no prefetching. If the cache is narrower than float32, that tile has left them in `widened`.
-"""
+FIRST = TILE_ROWS + 1
+"""As a tile's height: TILE_ROWS rows, and it leaves what it reads in `widened`, as floats that lie end to end."""
+WARM = TILE_ROWS + 2
+"""As a tile's height: TILE_ROWS rows, on what a FIRST tile has left. In their pages, lines would evict each other."""
 
 _SIZE = types.int64
 _WIDTHS = sorted({1, TILE_VECTORS})
@@ -28,16 +27,20 @@ def _page(builder: Any, base: Any, pages: Any, index: Any, page_stride: Any) -> 
     return step(builder, base, builder.sext(builder.load(step(builder, pages, index, 1)), I64), page_stride)
 
 
+def _add_widened(builder: Any, tile: Tile, a: Any, a_stride: Any, widened: Any, depth: Any, vectors: int) -> None:
+    with cgutils.for_range(builder, depth) as loop:
+        start = step(builder, widened, loop.index, vectors * LANES)
+        line = [emit_load(builder, step(builder, start, i, LANES)) for i in range(vectors)]
+        tile.add(builder.gep(a, [loop.index]), a_stride, line)
+    tile.save()
+
+
 def _line(builder: Any, pointer_type: Any, addresses: list[Any], widened: Any, number: Any, height: int) -> list[Any]:
     """The vectors at these addresses as floats. They are the tile's line of that number."""
-    start = step(builder, widened, number, len(addresses) * LANES)
-    copies = [step(builder, start, i, LANES) for i in range(len(addresses))]
-    if is_narrow(pointer_type) and height == WARM:
-        return [emit_load(builder, copy) for copy in copies]
     line = [read_vector(builder, address, pointer_type.dtype) for address in addresses]
-    if is_narrow(pointer_type) and height == TILE_ROWS:
-        for copy, vector in zip(copies, line, strict=True):
-            emit_store(builder, copy, vector)
+    start = step(builder, widened, number, len(line) * LANES)
+    for i, vector in enumerate(line if height == FIRST else ()):
+        emit_store(builder, step(builder, start, i, LANES), vector)
     return line
 
 
@@ -48,7 +51,7 @@ def score_tile(
 ) -> Any:  # fmt: skip
     """scores[rows, count * PAGE] = queries[rows, dim] @ the keys of 1 or TILE_VECTORS pages.
 
-    Meanwhile it prefetches their values, and the keys of as many `next_pages`.
+    Unless it is FIRST or WARM, it meanwhile prefetches their values, and the keys of as many `next_pages`.
     """
     pointer_type = keys
 
@@ -59,8 +62,11 @@ def score_tile(
         wanted = [_page(builder, keys, next_pages, i, page_stride) for i in range(count)]
         wanted += [_page(builder, values, pages, i, value_page_stride) for i in range(count)]
         tile = Tile(builder, scores, stride, min(rows, TILE_ROWS), count, resume=False)
+        if rows == WARM:
+            _add_widened(builder, tile, queries, query_stride, widened, dim, count)
+            return
         with cgutils.for_range(builder, dim) as loop:
-            for base in wanted if rows != WARM else ():
+            for base in wanted if rows <= TILE_ROWS else ():
                 prefetch(builder, step(builder, base, loop.index, PAGE))
             addresses = [step(builder, base, loop.index, PAGE) for base in columns]
             line = _line(builder, pointer_type, addresses, widened, loop.index, rows)
@@ -83,6 +89,9 @@ def value_tile(
     def body(builder: Any, rows: int, vectors: int, *operands: Any) -> None:
         mixed, mixed_stride, weights, stride, values, page_stride, pages, length, widened = operands
         tile = Tile(builder, mixed, mixed_stride, min(rows, TILE_ROWS), vectors, resume=True)
+        if rows == WARM:
+            _add_widened(builder, tile, weights, stride, widened, length, vectors)
+            return
         with cgutils.for_range_slice(builder, I64(0), length, I64(PAGE)) as (first, index):
             page = _page(builder, values, pages, index, page_stride)
             left = builder.sub(length, first)

@@ -38,11 +38,6 @@ def pointer_type(dtype: torch.dtype) -> Any:
     return types.CPointer(_ELEMENTS[dtype])
 
 
-def is_narrow(pointer: Any) -> bool:
-    """Of a pointer's type."""
-    return bool(pointer.dtype != types.float32)
-
-
 def read_vector(builder: Any, address: Any, element: Any) -> Any:
     """16 elements as floats."""
     if element == _BFLOAT16:

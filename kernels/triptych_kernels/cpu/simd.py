@@ -111,14 +111,15 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
     return _lanewise(_emit_maximum, (a, b))
 
 
-def _emit_exp2(builder: Any, x: Any) -> Any:
+def _emit_exp2(builder: Any, x: Any, may_overflow: bool = True) -> Any:
     """2**x = 2**n * p(f), with n the nearest integer and p a polynomial on [-1/2, 1/2]."""
 
     def constant(value: float) -> Any:
         return FLOATS([value] * LANES)
 
     x = _emit_maximum(builder, constant(-127.0), x)
-    x = builder.select(builder.fcmp_ordered("<", constant(127.0), x), constant(127.0), x)
+    if may_overflow:
+        x = builder.select(builder.fcmp_ordered("<", constant(127.0), x), constant(127.0), x)
     rounder = constant(1.5 * 2**23 + 127)  # Adding it leaves the biased exponent in the low bits.
     shifted = builder.fadd(x, rounder)
     fraction = builder.fsub(x, builder.fsub(shifted, rounder))
@@ -141,6 +142,12 @@ _EXP2_COEFFICIENTS: Any = (
 def exp2(_: Any, x: Any) -> Any:
     """Exactly 0 at -127 and below, and at most 2**127."""
     return _lanewise(_emit_exp2, (x,))
+
+
+@intrinsic
+def small_exp2(_: Any, x: Any) -> Any:
+    """`exp2` of what is at most 127."""
+    return _lanewise(lambda builder, x: _emit_exp2(builder, x, may_overflow=False), (x,))
 
 
 def emit_across(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
