@@ -2,10 +2,12 @@
 
     python benchmarks/steps.py [MODEL] [--device cuda] [--quantization int8] [--unfused]
 
-It shows how much of a served figure is the kernels', and how near they come to the memory's speed.
+It shows how much of a served figure is the kernels'. For a SmolVLM on a CPU, it also gives each step's share of the
+limit: its arithmetic or its bytes, over the best that the machine reached between the steps.
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +16,8 @@ from triptych_cli.process import configure_process
 
 configure_process("bench", "warning")  # As a service does, before torch is imported.
 
-import torch  # noqa: E402
+from least_time import LeastTime  # noqa: E402
+from limits import MemoryProbe, peak_flop_per_s  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
 
 from triptych_common.models.families import family_of, media_processor  # noqa: E402
@@ -30,7 +33,8 @@ from triptych_llm.worker.model_runner import ModelRunner  # noqa: E402
 from triptych_llm.worker.trials import StepShape, trial_inputs  # noqa: E402
 
 # Sequences, new tokens of each, cached tokens.
-STEPS = [(1, 1, 128), (1, 1, 400), (1, 1, 4000), (6, 1, 128), (16, 1, 128), (60, 1, 128), (1, 256, 0), (1, 256, 2560)]
+DECODES = [(1, 1, 128), (1, 1, 400), (1, 1, 4000), (6, 1, 128), (16, 1, 128), (60, 1, 128)]
+PREFILLS = [(1, 95, 0), (1, 256, 0), (1, 256, 768), (1, 256, 2560)]
 
 
 def median_ms(work: Callable[[], object]) -> float:
@@ -51,6 +55,13 @@ def time_step(decoder: Decoder, sequences: int, new: int, cached: int) -> float:
     return median_ms(lambda: runner.execute(inputs)[0, 0].item())
 
 
+def measure_peaks(least: LeastTime, probe: MemoryProbe) -> None:
+    """Keeps the best so far."""
+    probe.measure()
+    least.bytes_per_s = probe.bytes_per_s
+    least.flop_per_s = max(least.flop_per_s, peak_flop_per_s())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
@@ -63,23 +74,36 @@ def main() -> None:
     config = AutoConfig.from_pretrained(checkpoint.folder)
     kernels = select_kernels(arguments.device, "auto", config.dtype, arguments.quantization)
 
-    probe = torch.ones(1 << 27, device=kernels.device)
-    print(f"memory read: {probe.nbytes / median_ms(lambda: probe.sum().item()) / 1e6:.1f} GB/s")
+    probe = MemoryProbe(kernels)
+    least = LeastTime(config)
+    has_limits = kernels.name == "cpu" and not arguments.quantization and config.model_type in ("idefics3", "smolvlm")
+
+    def report(text: str, ms: float, least_s: Callable[[], float]) -> None:
+        if has_limits:
+            measure_peaks(least, probe)
+            text += f", {least_s() * 1e3 / ms:4.0%} of the limit"
+        print(text, flush=True)
+
+    measure_peaks(least, probe)  # It compiles.
     weights = Weights(checkpoint.weight_files(), quantization_of(checkpoint))
     decoder = load_decoder(family_of(checkpoint), config, Scope(weights, kernels))
     if arguments.unfused:
         decoder.run_layers = LayerSequence(decoder.layers)
-    for sequences, new, cached in STEPS:
+    for sequences, new, cached in DECODES + PREFILLS:
         if new + cached > decoder.cache_spec.max_positions:
             continue
         ms = time_step(decoder, sequences, new, cached)
         rate = sequences * new / ms * 1e3
-        print(f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {rate:5.0f} tokens/s", flush=True)
+        text = f"{sequences:2} × {new:3} tokens after {cached:4}: {ms:7.1f} ms, {rate:5.0f} tokens/s"
+        report(text, ms, functools.partial(least.step_s, sequences, new, cached))
     if processor:
         settings = EncoderSettings(device=arguments.device, quantization=arguments.quantization)
         tower, _ = prepare_tower(settings, checkpoint, processor)
         tiles = [tower.blank_tile(largest=False)]
-        print(f"encoder, one tile: {median_ms(lambda: tower.run(tiles, lambda: True)):.0f} ms")
+        ms = median_ms(lambda: tower.run(tiles, lambda: True))
+        report(f"encoder, one tile: {ms:.0f} ms", ms, least.tiles_s)
+    measure_peaks(least, probe)
+    print(f"memory reads at {least.bytes_per_s / 1e9:.1f} GB/s; the CPU's peak is {least.flop_per_s / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

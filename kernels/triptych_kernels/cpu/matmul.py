@@ -30,10 +30,19 @@ from triptych_kernels.cpu.simd import (
     splat,
     store,
 )
-from triptych_kernels.cpu.target import IS_ZEN, STRIP, TILE_ROWS, helper, kernel, native
+from triptych_kernels.cpu.target import IS_ZEN, STRIP, TILE_ROWS, TILE_VECTORS, helper, kernel, native
 from triptych_kernels.cpu.tasks import count
 from triptych_kernels.cpu.tile import expect
-from triptych_kernels.cpu.weight_tiles import ROW_STRIPS, SPAN, UNROLL, resumed_tile, row_tile, weight_tile, widen
+from triptych_kernels.cpu.weight_tiles import (
+    PAIRED_ROWS,
+    ROW_STRIPS,
+    SPAN,
+    UNROLL,
+    resumed_tile,
+    row_tile,
+    weight_tile,
+    widen,
+)
 
 PANEL = 2 * LANES
 NONE, GELU, GELU_TANH, QUICK_GELU, SWIGLU, GEGLU = range(6)  # The gated ones come last.
@@ -62,6 +71,7 @@ _FEWEST_TILES, _MOST_TILES = 8, 24  # In a block.
 SUM_FLOATS = _MOST_TILES * TILE_ROWS * SPAN
 _WIDE_DEPTH = 96  # So many widened lines of two strips stay in L1.
 _WIDE_FLOATS = _WIDE_DEPTH * SPAN
+_WIDENS = not IS_ZEN  # Zen widens in its registers for nothing, on pipes that do not multiply.
 _WIDENING_TILES = 6  # Fewer tiles widen float weights in their registers.
 _AHEAD = 48 * STRIP  # How many elements ahead of itself a lone tile prefetches.
 _SHORT_ROWS = 2  # So few only wait for memory. Zen then reads more slowly with a prefetch beyond 1 KiB than with none.
@@ -153,12 +163,19 @@ def finish(sums: Pointer, start: int, rows: int, column: int, width: int, matmul
 
 
 @helper
-def _tile(tile: int, rows: int, depth: int) -> tuple[int, int]:
-    """Its first row and its height. A few tiles are of even height. Several are unrolled, as each prefetches less."""
+def _tile(tile: int, rows: int) -> tuple[int, int]:
+    """Its first row and its height. A few tiles are of even height, unless the rows left over fill a short one well."""
     tiles = ceil_div(rows, TILE_ROWS)
-    start = tile * rows // tiles if tiles <= TILE_ROWS else tile * TILE_ROWS
-    height = (tile + 1) * rows // tiles - start if tiles <= TILE_ROWS else min(TILE_ROWS, rows - start)
-    return start, height + TILE_ROWS if tiles > 1 and height >= UNROLL and depth % UNROLL == 0 else height
+    if tiles > TILE_ROWS or (TILE_VECTORS == 1 and 0 < rows % TILE_ROWS <= PAIRED_ROWS):
+        return tile * TILE_ROWS, min(TILE_ROWS, rows - tile * TILE_ROWS)
+    start = tile * rows // tiles
+    return start, (tile + 1) * rows // tiles - start
+
+
+@helper
+def _shape(height: int, tiles: int, depth: int) -> int:
+    """What `weight_tile` takes as the height. Several tiles are unrolled, as each prefetches less."""
+    return height + TILE_ROWS if tiles > 1 and height >= UNROLL and depth % UNROLL == 0 else height
 
 
 @helper
@@ -177,10 +194,10 @@ def _sum_widened(
         for strip in range(strips):
             widen(at(lines, strip * strip_size + first * STRIP), depth, at(wide, strip * _WIDE_DEPTH * STRIP))
         for tile in range(tiles):
-            start, height = _tile(tile, rows, depth)
+            start, height = _tile(tile, rows)
             resumed_tile(
-                height, strips, at(sums, start * SPAN), at(x, start * inputs + first), inputs, depth,
-                wide, _WIDE_DEPTH * STRIP, at(wanted, tile * pace * depth), strip_size, pace,
+                _shape(height, tiles, depth), strips, at(sums, start * SPAN), at(x, start * inputs + first), inputs,
+                depth, wide, _WIDE_DEPTH * STRIP, at(wanted, tile * pace * depth), strip_size, pace,
             )  # fmt: skip
 
 
@@ -211,19 +228,18 @@ def _multiply_span(
     inputs = matmul.inputs
     strip_size = matmul.strip_size
     tiles = ceil_div(rows, TILE_ROWS)
-    if tiles >= _WIDENING_TILES and not IS_ZEN:
+    if _WIDENS and tiles >= _WIDENING_TILES:
         _sum_widened(sums, at(x, first_row * inputs), rows, inputs, lines, width // STRIP, strip_size, last)
         finish(sums, first_row, rows, column, width, matmul, out, add)
         return
     pace = ceil_div(STRIP, tiles)
     lone_ahead = _SHORT_AHEAD if rows <= _SHORT_ROWS else _AHEAD
     for tile in range(tiles):
-        start, shape = _tile(tile, rows, inputs)
-        height = shape - TILE_ROWS if shape > TILE_ROWS else shape
+        start, height = _tile(tile, rows)
         ahead = lone_ahead if tiles == 1 else 0 if last else 2 * strip_size + tile * pace * inputs
         _expect_results(first_row + start, height, column, width, matmul, out)
         weight_tile(
-            shape, width // STRIP, sums, at(x, (first_row + start) * inputs), inputs, inputs,
+            _shape(height, tiles, inputs), width // STRIP, sums, at(x, (first_row + start) * inputs), inputs, inputs,
             lines, strip_size, at(lines, ahead), strip_size, pace,
         )  # fmt: skip
         finish(sums, first_row + start, height, column, width, matmul, out, add)

@@ -5,6 +5,8 @@ Every element is summed in order of depth whatever the tile's shape, so a token'
 on what it is batched with. The functions here run at compile time and write LLVM's instructions.
 """
 
+# mypy: allow-untyped-decorators
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,10 +43,12 @@ def prefetch(builder: Any, address: Any) -> None:
 
 @intrinsic
 def expect(_: Any, base: Any, offset: Any) -> Any:
-    """`prefetch`, for compiled Python."""
-    return types.none(base, types.int64), lambda context, builder, _, args: prefetch(
-        builder, builder.gep(args[0], args[1:])
-    )
+    """`prefetch` of the element at `offset`, for compiled Python."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        prefetch(builder, builder.gep(args[0], [args[1]]))
+
+    return types.none(base, types.int64), codegen
 
 
 def forget_memory(builder: Any) -> None:

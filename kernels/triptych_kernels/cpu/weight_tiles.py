@@ -19,6 +19,7 @@ from triptych_kernels.cpu.tile import Tile, by_shape, from_memory, prefetch, ste
 
 SPAN = 2 * STRIP
 ROW_STRIPS = 4
+PAIRED_ROWS = 2  # A tile of so few has the registers to take both its strips at once.
 UNROLL = 4
 """A tile of UNROLL rows or more may add TILE_ROWS to its height. Its loop then takes UNROLL inputs a turn, which must
 divide the depth, and prefetches at half the rate."""
@@ -50,7 +51,7 @@ def _codegen(element: Any, resume: bool, lone_row: bool) -> Callable[..., None]:
     def body(builder: Any, height: int, strips: int, *operands: Any) -> None:
         c, a, a_stride, depth, lines, strip_size, ahead, ahead_gap, pace = operands
         rows, unroll = (height - TILE_ROWS, UNROLL) if height > TILE_ROWS else (height, 1)
-        at_once = strips if TILE_VECTORS > 1 or rows <= 2 else 1
+        at_once = strips if TILE_VECTORS > 1 or rows <= PAIRED_ROWS else 1
         with cgutils.for_range_slice(builder, I64(0), I64(strips), I64(at_once)) as (first, _):
             numbers = [builder.add(first, I64(i)) for i in range(at_once)]
             columns = [step(builder, lines, number, strip_size) for number in numbers]
