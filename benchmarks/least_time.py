@@ -50,12 +50,12 @@ class LeastTime:
         return count * tile_flops(self.config) / self.flop_per_s
 
     def prefill_s(self, prompt_tokens: float, sequences: int = 1) -> float:
-        return self._step_s(sequences, prompt_tokens, 0)
+        return self.step_s(sequences, prompt_tokens, 0)
 
     def decode_s(self, prompt_tokens: float, output_tokens: int, sequences: int = 1) -> float:
         """From the first token to the last."""
-        return sum(self._step_s(sequences, 1, prompt_tokens + step) for step in range(output_tokens - 1))
+        return sum(self.step_s(sequences, 1, prompt_tokens + step) for step in range(output_tokens - 1))
 
-    def _step_s(self, sequences: int, new_tokens: float, cached_tokens: float) -> float:
+    def step_s(self, sequences: int, new_tokens: float, cached_tokens: float) -> float:
         flops, size_bytes = decoder_work(self.config, sequences, new_tokens, cached_tokens)
         return max(flops / self.flop_per_s, size_bytes / self.bytes_per_s)

@@ -27,6 +27,8 @@ def test_a_tokens_matmul_does_not_depend_on_its_batch(kernels):
     together = layer(x)
     kernels.share_cores(False)
     assert torch.equal(together, alone)
+    for rows in range(2, 21):  # Each way of cutting a few rows into tiles.
+        assert torch.equal(layer(x[:rows]), alone[:rows])
 
 
 @pytest.mark.parametrize("window", [600, 300, 21])
@@ -40,7 +42,7 @@ def test_attention_does_not_depend_on_how_a_prompt_is_split(kernels, window):
             results.append(plan.attend(plan.rotate_and_store(qkv[start:end], rotation[start:end], cache), cache))
         return torch.cat(results)
 
-    assert torch.equal(attend([]), attend([7, 250, 251, 257, 599]))
+    assert torch.equal(attend([]), attend([7, 9, 250, 251, 257, 599]))
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
