@@ -97,6 +97,7 @@ def _table(rows: Sequence[Sequence[int] | Integers]) -> Integers:
 
 def pages_of(blocks: Integers, block_size: int) -> Integers:
     """The pages of each block, in place of the blocks along the last axis."""
-    pages_per_block = block_size // PAGE
+    if (pages_per_block := block_size // PAGE) == 1:
+        return blocks
     pages = blocks[..., None] * pages_per_block + np.arange(pages_per_block, dtype=np.int32)
     return pages.reshape(*blocks.shape[:-1], -1).astype(np.int32)

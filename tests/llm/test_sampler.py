@@ -66,7 +66,7 @@ def test_penalties():
     state = state_of(config, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
     logits = torch.tensor([4.0, -4, 4, 4, 4, 4])
     for token_id in (2, 2, 3):
-        state.accept(token_id, logits)
+        state.accept(token_id, logits[None], 0)
     state.prepare(logits)
     state.postpone_end(logits)
     assert logits.tolist() == [2, -8, 1, 1.25, 4, -torch.inf]

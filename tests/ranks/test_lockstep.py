@@ -44,7 +44,7 @@ def test_a_layout_and_each_embedding_travel_once_and_an_ended_layout_is_dropped(
     assert sent == [(2, 15), (0, 5), (0, 0)]
     assert got_text.chunk == text.chunk and not list(got_text.own_media())
     assert (first.layout.cross_slots, first.layout.views) == (16, layout.views)
-    assert np.array_equal(second.layout.positions(5, 12), layout.positions(5, 12))
+    assert np.array_equal(second.layout.prompt_positions, layout.prompt_positions)
     pieces = [*first.own_media(), *second.own_media()]
     assert [index for each in pieces for index in each.token_indices] == list(range(20))
     assert torch.equal(torch.cat([each.embeddings for each in pieces]), rows)

@@ -1,6 +1,7 @@
 """What the model runner must know of a sequence besides its tokens: their positions, and what they cross-attend to."""
 
 import bisect
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,13 +42,11 @@ class Layout:
     def cross_slots(self) -> int:
         return self.cross_len // self.cross_packing
 
-    def positions(self, start: int, end: int) -> Positions:
-        """Generated tokens go on from the prompt's largest position."""
-        if (known := self.prompt_positions) is None:
-            return np.arange(start, end)[None].repeat(3, 0)
-        length = known.shape[1]
-        later = np.arange(max(start, length), end) + (known[:, -1].max() + 1 - length)
-        return np.concatenate([known[:, start:end], later[None].repeat(3, 0)], axis=1)
+    @functools.cached_property
+    def answer_shift(self) -> int:
+        """A generated token's position, less its index. It goes on from the prompt's largest position."""
+        known = self.prompt_positions
+        return 0 if known is None else int(known[:, -1].max()) + 1 - known.shape[1]
 
     def views_within(self, tokens: range) -> Iterator[tuple[range, range]]:
         """Divides these tokens among their views, as pairs of tokens and the embeddings that they see."""
@@ -57,3 +56,16 @@ class Layout:
         for number in range(max(0, first), end):
             stop = views[number + 1].start if number + 1 < end else tokens.stop
             yield range(max(tokens.start, views[number].start), stop), views[number].embeddings
+
+
+def positions_of(chunks: Sequence[tuple[Layout, range]]) -> Positions:
+    """Those of these tokens of each layout, end to end. A decode takes no call of numpy for each sequence."""
+    shifted = [index + layout.answer_shift for layout, tokens in chunks for index in tokens]
+    positions = np.array([shifted], np.int64).repeat(3, 0)
+    row = 0
+    for layout, tokens in chunks:
+        if layout.prompt_positions is not None and tokens.start < layout.prompt_positions.shape[1]:
+            known = layout.prompt_positions[:, tokens.start : tokens.stop]
+            positions[:, row : row + known.shape[1]] = known
+        row += len(tokens)
+    return positions

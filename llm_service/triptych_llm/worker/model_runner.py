@@ -18,7 +18,7 @@ from triptych_llm.layers.cache_spec import SlidingWindow
 from triptych_llm.models import Decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs, Work
 from triptych_llm.worker.kv_cache import KvCacheMemory
-from triptych_llm.worker.layout import Layout
+from triptych_llm.worker.layout import Layout, positions_of
 from triptych_llm.worker.plans import KindBatches, plan_kinds
 from triptych_llm.worker.protocol import SequenceChunk
 
@@ -40,8 +40,8 @@ class ChunkInput(NamedTuple):
     @property
     def tokens(self) -> range:
         """The indices of its real tokens, counted from the sequence's first."""
-        cross_len = self.layout.cross_len
-        return range(max(0, self.chunk.start - cross_len), self.chunk.end - cross_len)
+        start = self.chunk.start - self.layout.cross_len
+        return range(start if start > 0 else 0, start + len(self.chunk.token_ids))  # Each step asks many times.
 
     def own_media(self) -> Iterator[MediaEmbeddings]:
         """The embeddings that stand within the chunk."""
@@ -133,7 +133,7 @@ class ModelRunner:
 
     def _forward(self, inputs: Sequence[ChunkInput]) -> Tensor:
         token_ids = [token_id for each in inputs for token_id in each.chunk.token_ids[-len(each.tokens) :]]
-        positions = np.concatenate([each.layout.positions(each.tokens.start, each.tokens.stop) for each in inputs], 1)
+        positions = positions_of([(each.layout, each.tokens) for each in inputs])
         ids_and_positions = np.concatenate([[token_ids], positions], dtype=np.int64)
         batches = self._self_attention(inputs) | self._recurrence(inputs)
         media = self._media_tokens(inputs)
@@ -178,6 +178,8 @@ class ModelRunner:
         return dict.fromkeys(self._recurrent_kinds, StateBatch(query_starts, read_slots, write_slots))
 
     def _media_tokens(self, inputs: Sequence[ChunkInput]) -> MediaTokens | None:
+        if not any(each.media for each in inputs):
+            return None
         token_indices: list[int] = []
         found: list[MediaEmbeddings] = []
         for each, offset in _with_offsets(inputs):
@@ -203,6 +205,8 @@ class ModelRunner:
 
     def _cross_attention(self, inputs: Sequence[ChunkInput]) -> tuple[list[int], PagedBatch] | None:
         """The indices of the tokens that cross-attend, and what they see. None if there are no such tokens."""
+        if not any(each.layout.views for each in inputs):
+            return None
         views = []
         token_indices: list[int] = []
         for each, offset in _with_offsets(inputs):

@@ -98,8 +98,8 @@ class SamplerState:
         if self.config.logits_processors:
             logits[stops] = torch.where(logits.amax() == -torch.inf, before, -torch.inf)
 
-    def accept(self, token_id: int, logits: Tensor) -> SampleResult:
-        """Takes note of the token that was sampled from `logits`. It raises nothing, since it cannot be repeated."""
+    def accept(self, token_id: int, logits: Tensor, row: int) -> SampleResult:
+        """Takes note of the token that was sampled from that row. It raises nothing, since it cannot be repeated."""
         self._num_sampled += 1
         self._seen.add(token_id)
         self._counts[token_id] += 1
@@ -108,7 +108,7 @@ class SamplerState:
         is_final = False
         try:
             for processor in self.config.logits_processors:
-                is_final |= processor.accept(token_id, logits)
+                is_final |= processor.accept(token_id, logits[row])
             return SampledToken(token_id, self._take_logprobs(token_id), is_final)
         except RequestError as error:
             return error.anew()
@@ -153,8 +153,8 @@ def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampleResult]
         state.postpone_end(own)
     token_ids = choose(logits, [state.params for state in states], [state.quantile() for state in states])
     return [
-        state.accept(token_id, own) if math.isfinite(peak) else overflow("decoder", "logits")
-        for state, token_id, own, peak in zip(states, token_ids, logits, peaks.tolist(), strict=True)
+        state.accept(token_id, logits, row) if math.isfinite(peak) else overflow("decoder", "logits")
+        for row, (state, token_id, peak) in enumerate(zip(states, token_ids, peaks.tolist(), strict=True))
     ]
 
 

@@ -75,7 +75,7 @@ def _sample_all_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
     for each in going:
         while each.goes_on:
             row = each.rows_left[0]
-            each.results.append(each.state.accept(token_ids[row], logits[row]))
+            each.results.append(each.state.accept(token_ids[row], logits, row))
 
 
 def _take(logits: Tensor, rows: list[int]) -> Tensor:
