@@ -85,13 +85,13 @@ async def running(
         logger.info(
             "serving the decoder of %s on port %d (%s kernels%s, context of %d tokens, KV cache of %s)",
             checkpoint.name, port, kernels.name, f" on {settings.tensor_parallel_size} ranks" if rank else "",
-            model.limits.max_model_len, _cache_in_words(model.limits.cache),
+            model.limits.max_model_len, _cache_in_words(model.limits.cache, settings.kv_cache_dtype),
         )  # fmt: skip
         yield port
 
 
-def _cache_in_words(cache: CacheSize) -> str:
-    words = str(cache.num_tokens)
+def _cache_in_words(cache: CacheSize, dtype_name: str) -> str:
+    words = str(cache.num_tokens) + ("" if dtype_name == "auto" else f" in {dtype_name}")
     for window in filter(None, (table.window for table in cache.tables)):
         words += f"; layers with a window keep only a request's last {window}"
     if cache.total_states:

@@ -33,6 +33,36 @@ def test_the_figures_that_vllm_logs_for_qwen2_audio(folder):
     assert "6, limited by the KV cache" in run_plan(model, "--kv-cache-memory 26.08GiB --prompt-tokens 8000").printed
 
 
+def test_a_narrower_cache_holds_more_and_is_advised_where_that_helps(folder):
+    model = folder(QWEN2_7B)
+    line = "--device cpu --kv-cache-memory 448MiB --prompt-tokens 2048"  # 4096 tokens in float32.
+    for name, times in (("auto", 1), ("bfloat16", 2), ("fp8_e4m3", 4)):
+        result = planned(model, f"{line} --kv-cache-dtype {name}")
+        assert (result["kv_cache_tokens"], result["max_concurrent_requests"]) == (4096 * times, 2 * times)
+        assert (result["kv_bytes_per_token"], result["kv_cache_bytes"]) == (112 * 1024 // times, 448 * MIB)
+    assert (result["dtype"], result["kv_cache_dtype"], result["narrower_kv_caches"]) == ("float32", "fp8", [])
+    assert "448 MiB of fp8: 1024 blocks" in run_plan(model, f"{line} --kv-cache-dtype fp8").printed
+    assert "4 with --kv-cache-dtype float16, 8 with --kv-cache-dtype fp8" in run_plan(model, line).printed
+    assert "to fit more" not in run_plan(model, f"{line} --max-num-seqs 2").printed
+    too_long = planned(model, f"{line} --output-tokens 9000")
+    assert too_long["max_concurrent_requests"] == 0
+    assert too_long["narrower_kv_caches"] == [{"kv_cache_dtype": "fp8", "max_concurrent_requests": 1}]
+    for context, ending in ((8192, "use --kv-cache-dtype float16"), (8193, "fp8"), (16385, "raise --kv-cache-memory")):
+        assert run_plan(model, f"{line} --max-model-len {context}").error.endswith(ending)
+
+
+def test_a_narrower_cache_shrinks_windows_and_reading_but_no_recurrent_state(folder):
+    def both(release, line=""):
+        return [planned(folder(RELEASES[release]), f"--gpu H100 {line} --kv-cache-dtype {n}") for n in ("auto", "fp8")]
+
+    wide, narrow = both("Gemma-3-27B", "--prompt-tokens 30000")
+    assert wide["windows"][0]["kv_bytes_per_token"] == 2 * narrow["windows"][0]["kv_bytes_per_token"]
+    assert wide["estimate"]["tokens_per_second_alone"] < narrow["estimate"]["tokens_per_second_alone"]
+    wide, narrow = both("Qwen3.5-27B")
+    assert wide["recurrent_state"] == narrow["recurrent_state"]
+    assert narrow["kv_cache_tokens"] == pytest.approx(2 * wide["kv_cache_tokens"], abs=16)
+
+
 def test_only_real_tiles_are_planned(folder):
     for size, tokens in (("1920x1080", 6404), ("640x480", 3202), ("500x500", 1601)):
         line = f"--gpu-memory 80GiB --prompt-tokens 18 --images 1 --image-size {size}"
@@ -73,7 +103,7 @@ def test_what_else_limits_it(folder):
         ("--gpu a100", "expected A100-40GB or A100-80GB"),
         ("--gpu V100-32GB --dtype bfloat16", "V100-32GB has no bfloat16"),
         ("--gpu H100 --quantization awq", "has float weights"),
-        ("--gpu L4 --gpu-memory 19GiB --max-model-len 32768", "or use -tp 2"),
+        ("--gpu L4 --gpu-memory 19GiB --max-model-len 32768", "or use --kv-cache-dtype fp8 or -tp 2"),
     ],
 )
 def test_what_cannot_be_planned(folder, line, cause):

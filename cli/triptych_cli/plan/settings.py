@@ -12,7 +12,7 @@ _SERVER_FLAGS = (
     "model revision device dtype quantization mm_processor_kwargs max_model_len max_num_seqs max_num_batched_tokens "
     "block_size kv_cache_memory gpu_memory_utilization max_mm_tokens min_output_tokens max_num_queued_reqs "
     "download_dir hf_token hf_overrides media_io_kwargs tensor_parallel_size nnodes encoder_device enforce_eager "
-    "enable_lora lora_modules max_loras max_lora_rank activations"
+    "enable_lora lora_modules max_loras max_lora_rank activations kv_cache_dtype"
 )
 _size = image_size  # Within the class, that name is a field's.
 

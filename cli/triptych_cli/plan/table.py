@@ -37,6 +37,7 @@ def table(plan: Plan, wanted: PlanSettings, wanted_len: int | None) -> str:
 def _memory(plan: Plan, wanted_len: int | None) -> dict[str, str]:
     each = " on each rank" if plan["tensor_parallel_size"] > 1 else ""
     fullest = each and " on the fullest device"
+    rounded = f" of {plan['kv_cache_dtype']}" if plan["kv_cache_dtype"] != plan["dtype"] else ""
     weights = f"{amount(plan['decoder_weight_bytes'])} decoder{each}"
     if plan["tower_weight_bytes"]:
         weights += f", {amount(plan['tower_weight_bytes'])} encoder"
@@ -50,7 +51,7 @@ def _memory(plan: Plan, wanted_len: int | None) -> dict[str, str]:
         "adapters": plan["adapters"] and f"{amount(plan['adapter_bytes'])}{fullest}, for {_adapters(plan)}",
         "working memory": plan["working_bytes"] and f"{amount(plan['working_bytes'])}{fullest}, estimated",
         "KV cost": _kv_cost(plan) + (each and f",{each}"),
-        "KV cache": f"{amount(plan['kv_cache_bytes'])}{each}: {_kv_cache(plan)}",
+        "KV cache": f"{amount(plan['kv_cache_bytes'])}{rounded}{each}: {_kv_cache(plan)}",
         "context": plan["weights_fit"] and _context(plan, wanted_len),
     }
 
@@ -111,6 +112,7 @@ def _requests(plan: Plan, wanted: PlanSettings) -> dict[str, str]:
         "audio": is_cut and f"heard {plan['audio_seconds']:g} s at a time, and a request is planned as one such window",
         "a request": f"{tokens}: {_held(plan)}, so the cache holds {plan['kv_cache_requests']}",
         "at once": f"{count}, limited by {_limit(plan)}",
+        "to fit more": _narrower_kv_caches(plan),
         "beyond that": plan["weights_fit"] and f"{plan['max_queued_requests']} wait, and more get a 429",
         "a step reads": estimate and _weights_read(estimate, count),
         "speed": estimate and _speed(estimate, count),
@@ -129,6 +131,14 @@ def _limit(plan: Plan) -> str:
     if state and plan["limited_by"] == "kv_cache" and plan["max_concurrent_requests"] == state["max_requests"]:
         return "the KV cache's recurrent states"
     return _LIMIT_NAMES[plan["limited_by"]]
+
+
+def _narrower_kv_caches(plan: Plan) -> str:
+    gains = [
+        f"{each['max_concurrent_requests']} with --kv-cache-dtype {each['kv_cache_dtype']}"
+        for each in plan["narrower_kv_caches"]
+    ]
+    return ", ".join(gains)
 
 
 def _weights_read(estimate: dict[str, Any], count: int) -> str:

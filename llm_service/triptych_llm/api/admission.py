@@ -35,6 +35,12 @@ class AdmissionController:
         metrics.gauge("num_requests_running", "Requests that hold KV blocks.", lambda: engine.load().num_running)
         metrics.gauge("num_requests_waiting", "Requests that wait for their turn.", self._num_waiting)
         metrics.gauge("kv_cache_usage_perc", "The share of the cache held, 0 to 1.", self._kv_cache_usage)
+        cache = engine.config.cache
+        metrics.labelled(
+            block_size=str(cache.block_size),
+            cache_dtype=settings.kv_cache_dtype,
+            num_gpu_blocks=str(cache.total_blocks),
+        ).gauge("cache_config_info", "Always 1. Its labels describe the KV cache, on any device.", lambda: 1)
         metrics.gauge("queued_bytes", "Bytes that open requests hold.", lambda: self._bytes.used_bytes)
 
     @contextlib.contextmanager

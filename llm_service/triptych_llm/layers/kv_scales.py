@@ -1,5 +1,6 @@
-"""The scales by which a checkpoint fits each layer's keys and values into an FP8 cache."""
+"""How a checkpoint's keys and values fit an FP8 cache: the scales that it gives, and the biases that no scale helps."""
 
+import logging
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,6 +8,10 @@ from typing import NamedTuple
 from triptych_kernels import CannotLoad
 from triptych_kernels.weights import Weights
 from triptych_llm.layers.cache_spec import KvCacheSpec, LayerCache
+
+logger = logging.getLogger(__name__)
+
+_LARGE_BIAS = 32  # From here FP8's steps are 4 or more, which is about all that a key differs by from token to token.
 
 # compressed-tensors writes k_scale, ModelOpt k_proj.k_scale, Quark k_proj.output_scale, and AutoFP8 one kv_scale.
 _NAME = re.compile(
@@ -33,6 +38,15 @@ def read_kv_scales(weights: Weights, names: Iterable[str], spec: KvCacheSpec) ->
             key, value = scales.get(cache, KvScales())
             scales[cache] = KvScales(scale if "k" in halves else key, scale if "v" in halves else value)
     return scales
+
+
+def warn_of_biased_keys(weights: Weights, names: Iterable[str]) -> None:
+    """Qwen2's keys have such biases. `names` are those of the decoder's tensors."""
+    biases = [(weights[name].abs().max().item(), name) for name in names if name.endswith(".k_proj.bias")]
+    size, name = max(biases, default=(0, ""))
+    if size >= _LARGE_BIAS:
+        message = "%s reaches %.0f, and FP8 rounds such keys too coarsely for good answers; prefer a 16-bit KV cache"
+        logger.warning(message, name, size)
 
 
 def _largest(weights: Weights, name: str) -> float:

@@ -13,6 +13,7 @@ from triptych_common.settings import LlmSettings
 from triptych_kernels import select_kernels
 from triptych_kernels.weights import Weights
 from triptych_llm.layers.adapters import DecoderAdapters
+from triptych_llm.layers.kv_scales import warn_of_biased_keys
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import Decoder, load_decoder
@@ -41,6 +42,8 @@ def build_decoder(
         activations=settings.activations,
     )
     weights = Weights(checkpoint.weight_files(), quantization_of(checkpoint))
+    if settings.kv_cache_dtype == "fp8" and not parallel.rank:
+        warn_of_biased_keys(weights, filter(family.is_decoder_tensor, weights.names))
     scope = Scope(weights, kernels, parallel, DecoderAdapters(adapters, kernels, settings.max_loras))
     return load_decoder(family, config, scope)
 

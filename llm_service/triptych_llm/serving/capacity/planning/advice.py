@@ -1,4 +1,4 @@
-"""What to tell someone whose weights do not fit."""
+"""What to tell someone whose weights or context do not fit."""
 
 from triptych_common.settings import GIB, MIB, LlmSettings
 from triptych_llm.serving.capacity.planning.memory import MemoryPlan
@@ -39,7 +39,18 @@ def remedy_on_cards(memory: MemoryPlan) -> str:
         others.append("a higher --gpu-memory-utilization")
     if memory.settings.max_model_len:
         others.append("a lower --max-model-len")
+        if memory.kv_dtype.itemsize > 1:
+            others.append("a narrower --kv-cache-dtype")
     return f"no -tp would fit, of which the largest is {memory.model.parallel_sizes[-1]}; try {either(others)}"
+
+
+def remedies_for_context(memory: MemoryPlan) -> list[str]:
+    """The flags with each of which the cache would hold --max-model-len."""
+    remedies = [f"-tp {size}"] if (size := memory.smallest_parallel_size()) else []
+    for narrower in memory.with_narrower_caches():
+        if narrower.cache.longest_sequence() >= (memory.settings.max_model_len or 1):
+            return [f"--kv-cache-dtype {narrower.settings.kv_cache_dtype}", *remedies]
+    return remedies
 
 
 def smaller_weights(model: ModelOutline, settings: LlmSettings) -> list[str]:

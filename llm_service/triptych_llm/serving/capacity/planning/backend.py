@@ -14,7 +14,7 @@ class Backend(NamedTuple):
     """What `select_kernels` would choose."""
 
     name: str
-    dtype: torch.dtype  # Of activations and the KV cache.
+    dtype: torch.dtype  # Of activations.
     weight_dtype: torch.dtype  # Of weights that are not quantized.
     table_dtype: torch.dtype  # A decoder's embedding tables are never wider than they are stored.
 

@@ -1,13 +1,16 @@
 """How the memory of each device is spent."""
 
+import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
 from triptych_common.errors import StartupError
 from triptych_common.settings import GIB, LlmSettings
-from triptych_kernels.selection import AMPERE
+from triptych_kernels.selection import AMPERE, KV_DTYPES
 from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.ranks.placement import CPU, exact_device, rank_devices
@@ -72,15 +75,22 @@ class MemoryPlan:
         self.backend = self._backend(settings.device)
         self.adapters = AdapterOutline(model.adapters, settings)
         self.spec = model.cache_spec(settings.tensor_parallel_size)
-        self.token_bytes = self.spec.token_bytes(self.backend.dtype.itemsize)
         self.devices = self._with_encoder(self._ranks())
         self.fullest = max((each for each in self.devices if each.rank is not None), key=lambda each: each.fixed_bytes)
         self.overfull = self._find_overfull()
         self.cache = self._size_cache()
 
     @property
+    def kv_dtype(self) -> torch.dtype:
+        return KV_DTYPES[self.settings.kv_cache_dtype] or self.backend.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return self.spec.token_bytes(self.kv_dtype.itemsize)
+
+    @property
     def block_bytes(self) -> int:
-        return BlockLayout(self.spec).block_bytes(self.settings.block_size, self.backend.dtype.itemsize)
+        return BlockLayout(self.spec).block_bytes(self.settings.block_size, self.kv_dtype.itemsize)
 
     @property
     def kv_bytes(self) -> int:
@@ -108,6 +118,19 @@ class MemoryPlan:
             if other.cache.longest_sequence() >= (self.settings.max_model_len or 1):
                 return size
         return None
+
+    def with_narrower_caches(self) -> list["MemoryPlan"]:
+        """The same plan with each smaller size of key and value, the widest first."""
+        sixteen_bits = "bfloat16" if self.model.family.overflows_float16 else "float16"
+        names = [name for name, item_bytes in ((sixteen_bits, 2), ("fp8", 1)) if item_bytes < self.kv_dtype.itemsize]
+        return [self._with_kv_dtype(name) for name in names]
+
+    def _with_kv_dtype(self, name: str) -> "MemoryPlan":
+        """It does not count the weights again."""
+        other = copy.copy(self)
+        other.settings = dataclasses.replace(self.settings, kv_cache_dtype=name)
+        other.cache = other._size_cache()
+        return other
 
     def _backend(self, device: str) -> Backend:
         if device == CPU:
@@ -163,9 +186,7 @@ class MemoryPlan:
         """The fullest card, if its weights leave no room for the smallest cache, or for one of the given size."""
         if (usable := self.usable_bytes) is None:
             return None
-        kv_bytes = self.settings.kv_cache_memory or least_kv_bytes(
-            self.settings, self.spec, self.backend.dtype.itemsize
-        )
+        kv_bytes = self.settings.kv_cache_memory or least_kv_bytes(self.settings, self.spec, self.kv_dtype.itemsize)
         needs = {
             each: each.fixed_bytes + (0 if each.rank is None else kv_bytes)
             for each in self.devices
@@ -178,7 +199,7 @@ class MemoryPlan:
         on_cpu = settings.device == CPU
         if self.overfull:
             return BlockLayout(self.spec).size(settings.block_size, 0, 0, step_limits(settings, on_cpu)[0])
-        return size_cache(settings, self.spec, self.backend.dtype.itemsize, self._bytes_for_cache(), on_cpu)
+        return size_cache(settings, self.spec, self.kv_dtype.itemsize, self._bytes_for_cache(), on_cpu)
 
     def _bytes_for_cache(self) -> int:
         if self.settings.kv_cache_memory:

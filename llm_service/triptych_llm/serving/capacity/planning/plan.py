@@ -4,6 +4,8 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
+import torch
+
 from triptych_common.errors import StartupError
 from triptych_common.media import SAMPLE_RATE
 from triptych_common.models.families import MediaProcessor
@@ -14,6 +16,7 @@ from triptych_llm.ranks.placement import CPU
 from triptych_llm.serving.capacity.experts import DENSE
 from triptych_llm.serving.capacity.fit import Fit, Workload, fit_workload
 from triptych_llm.serving.capacity.planning import speed
+from triptych_llm.serving.capacity.planning.advice import either, remedies_for_context
 from triptych_llm.serving.capacity.planning.cards import Card
 from triptych_llm.serving.capacity.planning.memory import DeviceMemory, MemoryPlan
 from triptych_llm.serving.capacity.planning.weights import rank_weights, total_bytes
@@ -24,20 +27,15 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
     """What `triptych plan` prints. Its keys are released. Bytes are those of one device: the fullest rank's."""
     settings = memory.settings
     spec = memory.spec
-    context = _context_length(memory)
-    _, max_seqs = step_limits(settings, on_cpu=settings.device == CPU)
-    # With no cache at all, a request is still shown at its own size, and not shrunk to fit one.
-    cache = dataclasses.replace(memory.cache, total_blocks=ENDLESS) if memory.overfull else memory.cache
-    limits = PromptLimits.of(settings, spec, context, cache)
-    fit = fit_workload(workload, processor, limits, max_seqs)
-    if memory.overfull:
-        fit = fit._replace(requests=0, limited_by="weights")
+    fit = _fit(memory, processor, workload)
     return {
         "max_concurrent_requests": fit.requests,
         "limited_by": fit.limited_by,
         "kv_cache_tokens": memory.cache.num_tokens,
         "kv_cache_blocks": memory.cache.total_blocks,
         "kv_cache_bytes": memory.kv_bytes,
+        "kv_cache_dtype": _name(memory.kv_dtype),
+        "narrower_kv_caches": _narrower_kv_caches(memory, processor, workload, fit.requests),
         "kv_block_bytes": memory.block_bytes,
         "kv_cache_requests": 0.0 if memory.overfull else round(fit.cache_requests, 2),
         "blocks_per_request": fit.blocks,
@@ -53,7 +51,7 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
         "tower_weight_bytes": sum(each.tower_weight_bytes for each in memory.devices),
         "adapter_bytes": memory.fullest.adapter_bytes,
         "working_bytes": memory.fullest.working_bytes,
-        "max_model_len": context,
+        "max_model_len": _context_length(memory),
         "max_positions": spec.max_positions,
         "max_queued_requests": settings.max_num_queued_reqs,
         "weights_fit": not memory.overfull,
@@ -62,7 +60,7 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
         "gpu": card and card.name,
         "gpu_memory_bytes": memory.hardware.memory_bytes,
         "kernels": memory.backend.name,
-        "dtype": str(memory.backend.dtype).removeprefix("torch."),
+        "dtype": _name(memory.backend.dtype),
         "quantization": memory.model.quantization.method if memory.model.quantization else settings.quantization,
         "adapters": memory.adapters.count,
         "assumed_adapter_rank": memory.adapters.assumed_rank,
@@ -73,13 +71,40 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
     }
 
 
+def _fit(memory: MemoryPlan, processor: MediaProcessor | None, workload: Workload) -> Fit:
+    settings = memory.settings
+    _, max_seqs = step_limits(settings, on_cpu=settings.device == CPU)
+    # With no cache at all, a request is still shown at its own size, and not shrunk to fit one.
+    cache = dataclasses.replace(memory.cache, total_blocks=ENDLESS) if memory.overfull else memory.cache
+    limits = PromptLimits.of(settings, memory.spec, _context_length(memory), cache)
+    fit = fit_workload(workload, processor, limits, max_seqs)
+    return fit._replace(requests=0, limited_by="weights") if memory.overfull else fit
+
+
+def _narrower_kv_caches(
+    memory: MemoryPlan, processor: MediaProcessor | None, workload: Workload, requests: int
+) -> list[dict[str, Any]]:
+    """Each narrower type with which more requests would fit than with any wider one."""
+    gains = []
+    for narrower in memory.with_narrower_caches():
+        if (more := _fit(narrower, processor, workload).requests) > requests:
+            gains.append({"kv_cache_dtype": _name(narrower.kv_dtype), "max_concurrent_requests": more})
+            requests = more
+    return gains
+
+
+def _name(dtype: torch.dtype) -> str:
+    """As the flags have it."""
+    return "fp8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")
+
+
 def _context_length(memory: MemoryPlan) -> int:
     positions = memory.spec.max_positions
     try:
         return context_length(memory.settings, positions, memory.cache.longest_sequence() or positions)
     except StartupError as error:
-        if (memory.settings.max_model_len or 0) <= positions and (size := memory.smallest_parallel_size()):
-            raise StartupError(f"{error}, or use -tp {size}") from None
+        if (memory.settings.max_model_len or 0) <= positions and (remedies := remedies_for_context(memory)):
+            raise StartupError(f"{error}, or use {either(remedies)}") from None
         raise
 
 
@@ -89,7 +114,7 @@ def _windows(memory: MemoryPlan) -> list[dict[str, int]]:
     for placement in BlockLayout(memory.spec).placements.values():
         if window := memory.cache.tables[placement.table].window:
             own = dataclasses.replace(memory.spec, layers=placement.layers)
-            token_bytes[window] += own.token_bytes(memory.backend.dtype.itemsize)
+            token_bytes[window] += own.token_bytes(memory.kv_dtype.itemsize)
     return [{"tokens": window, "kv_bytes_per_token": each} for window, each in token_bytes.items()]
 
 

@@ -83,10 +83,13 @@ class DecodeStep:
 
     def _attention_s(self, num_requests: int) -> float:
         """A layer that shares another's keys and values reads them again."""
-        passes = _REFERENCE_KV_PASSES if self._is_reference else 1
+        kv_dtype = self._memory.kv_dtype
+        value_bytes = kv_dtype.itemsize * (_REFERENCE_KV_PASSES if self._is_reference else 1)
+        if self._is_reference and kv_dtype != self._memory.backend.dtype:  # The widened copy is written, and read.
+            value_bytes += 2 * self._item_bytes
         kv_values = sum(self._keys(kind) * 2 * kind.heads.kv * kind.heads.dim for kind in self._attention)
         operations = sum(self._keys(kind) * 4 * kind.heads.query * kind.heads.dim for kind in self._attention)
-        return self._kernel_s(num_requests * passes * kv_values * self._item_bytes, num_requests * operations)
+        return self._kernel_s(num_requests * kv_values * value_bytes, num_requests * operations)
 
     def _recurrence_s(self, num_requests: int) -> float:
         """Each state is read and written."""
