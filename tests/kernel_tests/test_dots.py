@@ -1,4 +1,4 @@
-"""The matmuls of `--activations`, on this CPU's instruction and on the twins of the others."""
+"""The matmuls and the attention of `--activations`, on this CPU's instruction and on the twins of the others."""
 
 import logging
 import os
@@ -14,9 +14,10 @@ pytest.importorskip("numba")
 
 from support.backends import TWIN
 from support.dots import ARM, PRINT_AND_EXIT, assembly, emulated, tile_program
-from triptych_kernels import CannotLoad, rounding, select_kernels
+from triptych_kernels import CannotLoad, Heads, Run, rounding, select_kernels
 from triptych_kernels.cpu import dot_choice, linear, target
 from triptych_kernels.cpu.backend import CpuKernels
+from triptych_kernels.cpu.dot_dense import FEWEST_TOKENS, RoundedAttention, plan_rounded
 from triptych_kernels.cpu.dot_strips import pack_rounded
 from triptych_kernels.cpu.dots import DOTS
 from triptych_kernels.cpu.memory import Arena
@@ -35,6 +36,8 @@ def dots(twins):
 
 
 every_dot = pytest.mark.parametrize("dot", dots(TWINS))
+# Attention takes seconds to compile for each. These have both types, both zero points, and the widest registers.
+some_dots = pytest.mark.parametrize("dot", dots(name for name in TWINS if name in ("avx512vnni", *ARM)))
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +159,38 @@ def test_large_matmuls_in_bfloat16_go_to_torch_where_it_wins(monkeypatch, activa
     weight, bias, x = torch.randn(100, 40), torch.randn(100), torch.randn(linear.LARGE_ROWS, 40)
     expected = TWIN.linear(weight, bias, activation)(x)
     assert 1e-4 < error(CpuKernels(dot=DOTS["bf16"]).linear(weight, bias, activation)(x), expected) < 0.02
+
+
+@pytest.mark.slow
+@some_dots
+@pytest.mark.parametrize(
+    ("heads", "rotates"), [(Heads(2, 2, 64), False), (Heads(4, 2, 72), True), (Heads(1, 1, 128), False)]
+)
+def test_attention_is_near_the_exact_one(dot, heads, rotates):
+    """Keys have a large mean, as a bias gives them."""
+    runs = [Run(601, padding=7), Run(5), Run(300, padding=60), Run(256)]
+    qkv = torch.randn(1162, heads.qkv_width)
+    angles = torch.rand(1162, heads.dim // 2) * 6
+    rotation = torch.hstack([angles.cos(), angles.sin()]) if rotates else None
+    qkv[:, heads.query_width : -heads.kv * heads.dim] += 0 if rotates else 20
+    expected = TWIN.plan_dense(runs, heads)(qkv, rotation)
+    assert error(RoundedAttention(runs, heads, 2, dot)(qkv, rotation), expected) < 0.05
+
+
+@pytest.mark.slow
+@some_dots
+def test_a_runs_attention_does_not_depend_on_the_others(dot):
+    heads, lengths = Heads(2, 1, 64), [FEWEST_TOKENS, 9, 40, FEWEST_TOKENS + 1, FEWEST_TOKENS, FEWEST_TOKENS]
+    parts = [torch.randn(length, heads.qkv_width) for length in lengths]
+    parts[-2][3, heads.query_width] = parts[-1][300, -1] = torch.nan  # A key and a value.
+    together = CpuKernels(dot=dot).plan_dense([*map(Run, lengths)], heads)(torch.cat(parts)).split(lengths)
+    for part, own in zip(parts[:-2], together, strict=False):
+        assert torch.equal(own, plan_rounded([Run(len(part))], heads, 1, dot)(part))
+    errors = [
+        error(own, TWIN.plan_dense([Run(len(own))], heads)(part)) for part, own in zip(parts, together, strict=True)
+    ]
+    assert errors[0] > 1e-4 > errors[1]
+    assert together[-2].isnan().any(1).all() and together[-1].isnan().any(1).all()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych_kernels.cpu import expert_bank, fusion, linear, norms, packing, recurrent
 from triptych_kernels.cpu.adapter_bank import CpuBank
+from triptych_kernels.cpu.dot_dense import plan_rounded
 from triptych_kernels.cpu.dots import Dot
 from triptych_kernels.cpu.gates import sigmoid_gate
 from triptych_kernels.cpu.memory import Arena, activations
@@ -39,7 +40,7 @@ logger = logging.getLogger(__name__)
 class CpuKernels(Kernels):
     """The numba backend, in float32. Weights are rounded only for `int8`, or to a narrower `weight_dtype`.
 
-    With a `dot`, matmuls round both their weights and their inputs for that instruction.
+    With a `dot`, matmuls round both their weights and their inputs for that instruction, as does a tower's attention.
     """
 
     name = "cpu"
@@ -160,6 +161,9 @@ class CpuKernels(Kernels):
         return recurrent.CpuRecurrence(batch, heads, self.threads)
 
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
+        # Where AMX wins the matmuls, the core's own bfloat16 instruction is no faster than float32.
+        if self._dot and not linear.blas_is_faster(torch.bfloat16, self._dot):
+            return plan_rounded(runs, heads, self.threads, self._dot)
         return CpuDenseAttention(runs, heads, self.threads)
 
 

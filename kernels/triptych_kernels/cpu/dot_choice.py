@@ -4,6 +4,7 @@ import functools
 import logging
 
 import torch
+from torch import Tensor
 
 from triptych_kernels.cpu import target
 from triptych_kernels.cpu.dots import DOTS, Dot
@@ -43,9 +44,13 @@ def check(dot: Dot) -> None:
     layer = PackedLinear(weight, None, "none", Arena(), threads=1, dot=dot)
     for rows in range(1, 2 * target.TILE_ROWS + 1):
         x = weight[:rows] * torch.tensor([1.0, -1.0]).repeat(rows)[:rows, None]  # These give the largest sums.
-        expected = rounded_product(x, weight, dot.rounding)
-        if not ((layer(x) - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
-            raise CannotLoad(
-                f"--activations {dot.rounding} gives wrong results with this CPU's {dot.mnemonic} ({dot.feature}); "
-                "start without it, and report this"
-            )
+        require_close(layer(x), rounded_product(x, weight, dot.rounding), _TOLERANCE, dot)
+
+
+def require_close(actual: Tensor, expected: Tensor, tolerance: float, dot: Dot) -> None:
+    """Raises CannotLoad if a row's error is more than that share of its norm."""
+    if not ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all():
+        raise CannotLoad(
+            f"--activations {dot.rounding} gives wrong results with this CPU's {dot.mnemonic} ({dot.feature}); "
+            "start without it, and report this"
+        )

@@ -17,7 +17,6 @@ from triptych_kernels.cpu.simd import (
     F32,
     FLOATS,
     I32,
-    INTS,
     LANES,
     Pointer,
     at,
@@ -34,7 +33,7 @@ from triptych_kernels.rounding import GROUP, LEAST_SCALE, MOST_CODE, MOST_NORM, 
 
 _FLOATS, _INTS = ir.VectorType(F32, GROUP), ir.VectorType(I32, GROUP)
 _BATCH_FLOATS = LANES * GROUP
-_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
+ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
 
 
 def _pick(builder: Any, vector: Any, lanes: Iterable[int]) -> Any:
@@ -62,23 +61,21 @@ def _rotate(builder: Any, x: Any) -> Any:
     return x
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def larger(builder: Any, a: Any, b: Any) -> Any:
     """A NaN in `b` is kept."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 def _squared_scale(builder: Any, x: Any) -> Any:
     """Rotation has spread a NaN or an infinity to every lane. The scale is then one too, and so are all results."""
-    larger = functools.partial(_larger, builder)
+    most = functools.partial(larger, builder)
     four = ir.VectorType(F32, 4)
     squares = builder.fmul(x, x)
     pairs = builder.fadd(x, _swap(builder, x, 1))
-    peaks = builder.fmul(
-        _by_half(builder, larger(squares, builder.fmul(pairs, pairs)), larger), four([MOST_CODE**-2] * 4)
-    )
-    norms = builder.fmul(_by_half(builder, squares, builder.fadd), four([MOST_NORM**-2] * 4))
-    both = larger(peaks, norms)
-    return builder.extract_element(larger(both, _swap(builder, both, 2)), I32(0))
+    peaks = _by_half(builder, most(squares, builder.fmul(pairs, pairs)), most)
+    norms = _by_half(builder, squares, builder.fadd)
+    both = most(builder.fmul(peaks, four([MOST_CODE**-2] * 4)), builder.fmul(norms, four([MOST_NORM**-2] * 4)))
+    return builder.extract_element(most(both, _swap(builder, both, 2)), I32(0))
 
 
 def _start(builder: Any, dot: Dot, integers: Any) -> Any:
@@ -103,14 +100,14 @@ def _round_to_int8(builder: Any, dot: Dot, source: Any, groups: Any, words: Any,
         x = emit_load(builder, step(builder, rotated, loop.index, GROUP), _FLOATS)
         emit_store(builder, step(builder, scales, loop.index, 1), _squared_scale(builder, x))
     roots = emit_call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, emit_load(builder, scales))
-    roots = _larger(builder, FLOATS([LEAST_SCALE] * LANES), roots)
+    roots = larger(builder, FLOATS([LEAST_SCALE] * LANES), roots)
     emit_store(builder, scales, roots)
     emit_store(builder, factors, builder.fdiv(FLOATS([1.0] * LANES), roots))
     with cgutils.for_range(builder, groups) as loop:
         x = emit_load(builder, step(builder, rotated, loop.index, GROUP), _FLOATS)
         scale, factor = (emit_load(builder, step(builder, each, loop.index, 1), F32) for each in (scales, factors))
         factor = _pick(builder, emit_splat(builder, factor), [0] * GROUP)
-        shifted = emit_call(builder, f"llvm.fmuladd.v{GROUP}f32", _FLOATS, x, factor, _FLOATS([_ROUNDER] * GROUP))
+        shifted = emit_call(builder, f"llvm.fmuladd.v{GROUP}f32", _FLOATS, x, factor, _FLOATS([ROUNDER] * GROUP))
         integers = builder.bitcast(shifted, _INTS)
         own = step(builder, words, loop.index, stride)
         emit_store(builder, own, builder.trunc(integers, ir.VectorType(I8, GROUP)))
@@ -118,18 +115,17 @@ def _round_to_int8(builder: Any, dot: Dot, source: Any, groups: Any, words: Any,
         emit_store(builder, step(builder, own, SCALE, 1), scale)
 
 
-def _round_to_bfloat16(builder: Any, source: Any, words: Any) -> None:
-    """To the nearest, and of two to the even one. A NaN stays one."""
+def bfloat16_bits(builder: Any, x: Any) -> Any:
+    """In the low halves of words: the nearest, and of two the even one. A NaN stays one."""
+    words = ir.VectorType(I32, x.type.count)
 
     def each(value: int) -> Any:
-        return INTS([value] * LANES)
+        return words([value] * words.count)
 
-    x = emit_load(builder, source)
-    bits = builder.bitcast(x, INTS)
+    bits = builder.bitcast(x, words)
     is_odd = builder.and_(builder.lshr(bits, each(16)), each(1))
     rounded = builder.lshr(builder.add(builder.add(bits, each(0x7FFF)), is_odd), each(16))
-    rounded = builder.select(builder.fcmp_unordered("uno", x, x), each(0x7FC0), rounded)
-    emit_store(builder, words, builder.trunc(rounded, ir.VectorType(I16, LANES)))
+    return builder.select(builder.fcmp_unordered("uno", x, x), each(0x7FC0), rounded)
 
 
 def emit_round(dot: Dot, builder: Any, source: Any, groups: Any, words: Any, stride: Any) -> None:
@@ -138,7 +134,8 @@ def emit_round(dot: Dot, builder: Any, source: Any, groups: Any, words: Any, str
         _round_to_int8(builder, dot, source, groups, words, stride)
         return
     with cgutils.for_range(builder, groups) as loop:
-        _round_to_bfloat16(builder, step(builder, source, loop.index, LANES), step(builder, words, loop.index, stride))
+        bits = bfloat16_bits(builder, emit_load(builder, step(builder, source, loop.index, LANES)))
+        emit_store(builder, step(builder, words, loop.index, stride), builder.trunc(bits, ir.VectorType(I16, LANES)))
 
 
 @intrinsic(prefer_literal=True)
