@@ -75,13 +75,17 @@ class PagedBatch:
             end_keys=self.end_keys[rows],
         )
 
-    def padded(self, extra: int, pages: int) -> Self:
-        """A batch of decodes with `extra` more, which read one key and store nothing, and a table of that width."""
-        count, width = self.page_table.shape
+    def as_decodes(self, extra: int, pages: int) -> Self:
+        """The same batch with each token as a sequence of its own, and a table of that width.
+
+        It has `extra` more tokens, which read one key and store nothing.
+        """
+        page_table = self.page_table.repeat(np.diff(self.query_starts), axis=0)
+        count, width = page_table.shape
         return replace(
             self,
             query_starts=np.arange(count + extra + 1, dtype=np.int32),
-            page_table=np.pad(self.page_table, ((0, extra), (0, pages - width))),
+            page_table=np.pad(page_table, ((0, extra), (0, pages - width))),
             slots=np.pad(self.slots, (0, extra), constant_values=-1),
             first_keys=np.pad(self.first_keys, (0, extra)),
             end_keys=np.pad(self.end_keys, (0, extra), constant_values=1),

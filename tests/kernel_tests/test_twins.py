@@ -304,7 +304,7 @@ def test_paged_attention_with_other_heads_and_blocks(kernels, heads, block_size)
 def test_long_decode_beside_a_short_one(kernels):
     last_plan = run_steps(kernels, Heads(2, 1, 16), 16, [(500, 3), (280, 0), (1, 1)])
     if kernels.name == "triton":
-        assert last_plan.splits == 3  # It splits the keys, and two of the short sequence's parts are empty.
+        assert last_plan.launches[0].splits > 1  # Of the short sequence's parts, all but one are empty.
 
 
 @slow_when_interpreted

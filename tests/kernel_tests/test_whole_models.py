@@ -206,17 +206,19 @@ def test_replayed_steps(tmp_path, monkeypatch, backend, options):
     expected = [oracle.logits(folder, {"input_ids": row[None]}) for row in tokens]
     done, blocks = [15, 3, 9, 1], [(2 * i, 2 * i + 1) for i in range(4)]
     runner.execute([chunk(0, tokens[i, : done[i]].tolist(), blocks[i], False) for i in range(4)])
-    for members in ((0, 1, 2), (3, 2, 1, 0), (1,), (2, 0, 3), (0,)):
-        logits = runner.execute([chunk(done[i], [int(tokens[i, done[i]])], blocks[i]) for i in members])
-        assert_close(logits, torch.stack([expected[i][done[i]] for i in members]), kernels.dtype, slack=5)
-        done = [count + (i in members) for i, count in enumerate(done)]
-    assert len(recorded) == 2
+    recorded.clear()
+    for counts in ({0: 1, 1: 1, 2: 1}, {3: 1, 2: 1, 1: 1, 0: 1}, {1: 1}, {2: 3, 0: 1}, {3: 3}, {0: 1}):
+        spans = [(i, done[i], done[i] + count) for i, count in counts.items()]
+        logits = runner.execute([chunk(start, tokens[i, start:end].tolist(), blocks[i]) for i, start, end in spans])
+        assert_close(logits, torch.stack([expected[i][end - 1] for i, _, end in spans]), kernels.dtype, slack=5)
+        done = [count + counts.get(i, 0) for i, count in enumerate(done)]
+    assert len(recorded) == 2  # For four tokens and for one, however sequences share them.
 
 
 @pytest.mark.gpu
 def test_a_step_never_waits_for_the_gpu(tiny):
-    runner = ModelRunner(load_decoder(tiny("llama"), make_kernels("gpu-float16")), 8, 16, True)
-    steps = [[chunk(0, [40] * 9, [0])], [chunk(9, [40], [0])]]
+    runner = ModelRunner(load_decoder(tiny("llama"), make_kernels("gpu-float16")), 13, 16, True)
+    steps = [[chunk(0, [40] * 200, range(13))], [chunk(200, [40], range(13))]]
     first = [runner.execute(step).cpu() for step in steps]
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -9,18 +9,19 @@ from torch import Tensor
 from triptych_kernels.cuda import elementwise, expert_bank
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.expert_stack import StackBuilder
-from triptych_kernels.cuda.launch import power_of_two
+from triptych_kernels.cuda.launch import Card, power_of_two
 from triptych_kernels.cuda.linear import TritonLinear
 from triptych_kernels.cuda.paged import TritonAttention
 from triptych_kernels.cuda.recurrent import TritonRecurrence
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
-from triptych_kernels.interface import Activation, Heads, PagedAttention
+from triptych_kernels.interface import Activation, CannotLoad, Heads, PagedAttention
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.paged_batch import PagedBatch
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
 from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
 
 _GLU_BLOCK = 1024
+_ADA = (8, 9)
 
 
 def _glu(x: Tensor, gelu: bool) -> Tensor:
@@ -43,8 +44,9 @@ class TritonKernels(ReferenceKernels):
         self, device: torch.device, dtype: torch.dtype, int8: bool = False, kv_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, int8, kv_dtype)
-        on_gpu = device.type == "cuda"
-        self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 16
+        self.card = Card.of(device)
+        if self.kv_dtype == torch.float8_e4m3fn and self.card.capability < _ADA:
+            raise CannotLoad("Triton has no FP8 on Ampere cards, such as this one; leave out --kv-cache-dtype fp8")
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
         gate_up = StackBuilder(count, self.device, self.dtype)
@@ -96,7 +98,7 @@ class TritonKernels(ReferenceKernels):
         planned.replan(batch)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return TritonAttention(batch, heads, self.upload, self._multiprocessors)
+        return TritonAttention(batch, heads, self.dtype, self.upload, self.card)
 
     def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:
         assert isinstance(planned, TritonAttention)

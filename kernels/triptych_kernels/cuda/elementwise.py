@@ -69,11 +69,21 @@ def sigmoid_gate(x: tl.tensor, gates: tl.tensor, SIZE: tl.constexpr, GATES: tl.c
 
 
 @triton.jit
+def _store(homes: tl.tensor, x: tl.tensor, mask: tl.tensor, scale: float, LARGEST: tl.constexpr) -> None:
+    """With LARGEST, the homes are of another type, for which `x` is scaled, and saturates."""
+    if LARGEST is not None:
+        x = tl.clamp(tl.div_rn(x.to(tl.float32), scale), -LARGEST, LARGEST, tl.PropagateNan.ALL)
+    tl.store(homes, x.to(homes.dtype.element_ty), mask=mask)
+
+
+@triton.jit
 def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
     target_stride: tl.constexpr,
     rotation: tl.tensor,
+    scale: float,
+    LARGEST: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -100,8 +110,8 @@ def _rotate_heads(
     one = tl.load(source + heads * DIM + ones, mask=real, other=0.0).to(tl.float32)
     other = tl.load(source + heads * DIM + others, mask=real, other=0.0).to(tl.float32)
     homes = target + heads * target_stride
-    tl.store(homes + ones, (one * cos - other * sin).to(target.dtype.element_ty), mask=real)
-    tl.store(homes + others, (other * cos + one * sin).to(target.dtype.element_ty), mask=real)
+    _store(homes + ones, one * cos - other * sin, real, scale, LARGEST)
+    _store(homes + others, other * cos + one * sin, real, scale, LARGEST)
 
 
 @triton.jit
@@ -112,6 +122,8 @@ def rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scale: float,
+    value_scale: float,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -121,23 +133,25 @@ def rotate_and_store(
     ROTATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr,
+    LARGEST: tl.constexpr,  # That the cache can hold, if its type is not that of `qkv`.
 ) -> None:
     """With no KV_HEADS, it only rotates the queries."""
     token = tl.program_id(0).to(tl.int64)
     row = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
     angles = rotation + token * ROTATED
     query = queries + token * HEADS * DIM
-    _rotate_heads(row, query, DIM, angles, HEADS, PADDED_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED)
+    _rotate_heads(row, query, DIM, angles, 1.0, None, HEADS, PADDED_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED)
     slot = tl.load(slots + token).to(tl.int64)
     if (slot < 0) | (KV_HEADS == 0):
         return
     home = (slot // PAGE * KV_HEADS * PAGE + slot % PAGE) * DIM
     key = row + HEADS * DIM
     _rotate_heads(
-        key, keys + home, PAGE * DIM, angles, KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED
-    )
+        key, keys + home, PAGE * DIM, angles, key_scale, LARGEST,
+        KV_HEADS, PADDED_KV_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED,
+    )  # fmt: skip
     heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
     dims = tl.arange(0, PADDED_DIM)[None, :]
     real = (heads < KV_HEADS) & (dims < DIM)
     value = tl.load(key + (KV_HEADS + heads) * DIM + dims, mask=real, other=0.0)
-    tl.store(values + home + heads * PAGE * DIM + dims, value, mask=real)
+    _store(values + home + heads * PAGE * DIM + dims, value, real, value_scale, LARGEST)

@@ -1,21 +1,36 @@
 """What the plans of a step share: the widths of tiles, and the integers that their kernels read."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from triptych_kernels.paged_batch import Integers
 
 SMALLEST_DOT = 16
+_PADDING = np.zeros(3, np.int32)
 
 Upload = Callable[[Tensor], Tensor]
 
 
+class Card(NamedTuple):
+    """What launch shapes depend on."""
+
+    multiprocessors: int
+    capability: tuple[int, int]
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        """Triton's interpreter counts as a small card."""
+        if device.type != "cuda":
+            return cls(16, (8, 9))
+        return cls(torch.cuda.get_device_properties(device).multi_processor_count, torch.cuda.get_device_capability(device))
+
+
 def power_of_two(size: int) -> int:
-    return int(triton.next_power_of_2(size))
+    return 1 << (size - 1).bit_length()
 
 
 def dot_width(size: int) -> int:
@@ -41,4 +56,4 @@ class PlanArrays:
 
 
 def _aligned(arrays: Sequence[Integers]) -> list[Integers]:
-    return [np.pad(array.ravel(), (0, -array.size % 4)) for array in arrays]
+    return [np.concatenate([array.ravel(), _PADDING[: -array.size % 4]]) for array in arrays]

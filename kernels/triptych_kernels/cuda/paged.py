@@ -1,42 +1,73 @@
 """A step's paged attention, planned for the Triton kernels."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from triptych_kernels.cuda import attention, elementwise
-from triptych_kernels.cuda.launch import SMALLEST_DOT, PlanArrays, Upload, dot_width, power_of_two
+from triptych_kernels.cuda.launch import SMALLEST_DOT, Card, PlanArrays, Upload, dot_width, power_of_two
 from triptych_kernels.interface import Heads, KvCache
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
-_PREFILL_ROWS = 64
-_MOST_TILE_SUMS = 64 * 128  # Wide heads take fewer rows, so that their sums stay in registers.
-_MOST_KEY_BYTES = 16 * 1024  # Of a tile. Consumer cards have 99 KiB of shared memory.
-_MAX_SPLITS = 32
-_KEYS_PER_SPLIT = 256  # With fewer, merging costs more than splitting gains.
-_PROGRAMS_PER_SM = 4
+_MAX_SPLITS = 64
+_KEYS_PER_SPLIT = 128  # With fewer, merging costs more than splitting gains.
+
+
+class Tile(NamedTuple):
+    """How a program of the kernel is shaped."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs_per_sm: int  # Keys are split until the card has this many.
+    clear_loop: bool
+
+
+def _decode_tile(heads: Heads, key_bytes: int, card: Card) -> Tile:
+    return Tile(dot_width(heads.group), _keys_at_once(key_bytes), 4, 3, 4, False)
+
+
+def _prefill_tile(heads: Heads, key_bytes: int, card: Card) -> Tile:
+    """Wide heads take fewer rows, so that their sums stay in registers."""
+    rows = min(64, max(SMALLEST_DOT, 64 * 128 // dot_width(heads.dim)))
+    return Tile(rows, _keys_at_once(key_bytes), 4, 3, 2, True)
+
+
+def _keys_at_once(key_bytes: int) -> int:
+    return min(64, max(SMALLEST_DOT, 16 * 1024 // key_bytes))
+
+
+class _Launch(NamedTuple):
+    tile: Tile
+    tasks: Integers  # Rows of (sequence, first query row).
+    splits: int
+    most_rows: int  # That any task has.
 
 
 class TritonAttention:
-    """A step's `PagedAttention`. Decodes take small tiles, split over their keys, and prefills take tall tiles."""
+    """A step's `PagedAttention`. Decodes take short tiles and prefills tall ones. If they are few, they split keys."""
 
-    def __init__(self, batch: PagedBatch, heads: Heads, upload: Upload, multiprocessors: int) -> None:
+    def __init__(self, batch: PagedBatch, heads: Heads, dtype: torch.dtype, upload: Upload, card: Card) -> None:
         self._heads = heads
         self._padded_dim = dot_width(heads.dim)
-        self._prefill_rows = min(_PREFILL_ROWS, max(SMALLEST_DOT, _MOST_TILE_SUMS // self._padded_dim))
-        self._tasks = _tasks(batch, heads, self._prefill_rows)
-        self._decode_count, self._prefill_count = map(len, self._tasks)
-        longest = batch.page_table.shape[1] * PAGE  # Not the lengths, which a replayed plan would outlive.
-        to_fill_card = _PROGRAMS_PER_SM * multiprocessors // max(1, self._decode_count * heads.kv)
-        self.splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
-        self._arrays = PlanArrays([*self._tasks, *_arrays(batch)], upload)
-        self._decodes, self._prefills, self._slots, *self._layout = self._arrays.tensors
         self._table_stride = batch.page_table.shape[1]
+        key_bytes = self._padded_dim * dtype.itemsize
+        counts = np.diff(batch.query_starts)
+        self.launches = [
+            self._launch_of(tile_of(heads, key_bytes, card), counts * chosen, card)
+            for tile_of, chosen in ((_prefill_tile, counts > 1), (_decode_tile, counts == 1))
+            if chosen.any()
+        ]
+        self._arrays = PlanArrays(self._integers(batch), upload)
+        self._slots, *self._layout = self._arrays.tensors[:5]
+        self._tasks = self._arrays.tensors[5:]
 
     def replan(self, batch: PagedBatch) -> None:
-        self._arrays.overwrite([*self._tasks, *_arrays(batch)])
+        self._arrays.overwrite(self._integers(batch))
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         return self._rotate(qkv, rotation, self._heads.kv, cache)
@@ -44,58 +75,54 @@ class TritonAttention:
     def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
         return self._rotate(queries, rotation, 0, KvCache(queries, queries))
 
+    def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
+        out = torch.empty_like(queries)
+        for launch, tasks in zip(self.launches, self._tasks, strict=True):
+            self._attend(launch, tasks, queries, cache, out)
+        return out
+
+    def _launch_of(self, tile: Tile, counts: Integers, card: Card) -> _Launch:
+        """For sequences of these numbers of tokens. The last rows see the most keys, so they start first."""
+        heights = (counts * self._heads.group).tolist()
+        tasks = [(sequence, row) for sequence, height in enumerate(heights) for row in range(0, height, tile.rows)]
+        to_fill_card = tile.programs_per_sm * card.multiprocessors // (len(tasks) * self._heads.kv)
+        longest = self._table_stride * PAGE  # Not the lengths, which a replayed plan would outlive.
+        splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
+        return _Launch(tile, np.array(tasks[::-1], np.int32), splits, min(tile.rows, max(heights)))
+
+    def _integers(self, batch: PagedBatch) -> list[Integers]:
+        layout = [batch.query_starts, batch.first_keys, batch.end_keys, batch.page_table]
+        return [batch.slots, *layout, *(launch.tasks for launch in self.launches)]
+
     def _rotate(self, qkv: Tensor, rotation: Tensor, kv_heads: int, cache: KvCache) -> Tensor:
         heads = self._heads
         queries = qkv.new_empty(len(qkv), heads.query_width)
+        largest = None if cache.keys.dtype == qkv.dtype else torch.finfo(cache.keys.dtype).max
         elementwise.rotate_and_store[(len(qkv),)](
-            qkv, rotation, self._slots, queries, cache.keys, cache.values,
+            qkv, rotation, self._slots, queries, cache.keys, cache.values, cache.key_scale, cache.value_scale,
             HEADS=heads.query, PADDED_HEADS=power_of_two(heads.query), KV_HEADS=kv_heads,
             PADDED_KV_HEADS=power_of_two(heads.kv), DIM=heads.dim, PADDED_DIM=self._padded_dim,
-            ROTATED=heads.rotated_dim, INTERLEAVED=heads.interleaved, PAGE=PAGE,
+            ROTATED=heads.rotated_dim, INTERLEAVED=heads.interleaved, PAGE=PAGE, LARGEST=largest,
         )  # fmt: skip
         return queries
 
-    def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
+    def _attend(self, launch: _Launch, tasks: Tensor, queries: Tensor, cache: KvCache, out: Tensor) -> None:
         heads = self._heads
-        out = torch.empty_like(queries)
-        decode_rows = dot_width(heads.group)
-        if self._prefill_count:
-            self._launch(queries, cache, out, out, self._prefills, self._prefill_count, self._prefill_rows, 1)
-        if self._decode_count and self.splits == 1:
-            self._launch(queries, cache, out, out, self._decodes, self._decode_count, decode_rows, 1)
-        elif self._decode_count:
-            shape = (self._decode_count, heads.query, self.splits)
-            log_totals = queries.new_empty(shape, dtype=torch.float32)
-            partials = log_totals.new_empty((*shape, heads.dim))
-            self._launch(queries, cache, partials, log_totals, self._decodes, shape[0], decode_rows, self.splits)
-            attention.merge_splits[shape[:2]](
-                partials, log_totals, out, self._decodes, self._layout[0], self.splits,
-                HEADS=heads.query, DIM=heads.dim, PADDED_DIM=self._padded_dim, MAX_SPLITS=_MAX_SPLITS,
-            )  # fmt: skip
-        return out
-
-    def _launch(
-        self, queries: Tensor, cache: KvCache, out: Tensor, log_totals: Tensor, tasks: Tensor, count: int,
-        rows: int, splits: int,
-    ) -> None:  # fmt: skip
-        heads = self._heads
-        row_bytes = self._padded_dim * queries.element_size()
-        keys = min(64, max(SMALLEST_DOT, _MOST_KEY_BYTES // row_bytes))
-        attention.attend[count, heads.kv, splits](
-            queries, cache.keys, cache.values, out, log_totals, tasks, *self._layout,
-            self._table_stride, heads.score_scale * math.log2(math.e),
-            KV_HEADS=heads.kv, GROUP=heads.group, DIM=heads.dim, PADDED_DIM=self._padded_dim, PAGE=PAGE,
-            ROWS=rows, KEYS=keys, SPLIT=splits > 1, num_warps=4, num_stages=2,
+        tile = launch.tile
+        programs = len(launch.tasks) * heads.kv
+        shape = {"KV_HEADS": heads.kv, "GROUP": heads.group, "DIM": heads.dim, "PADDED_DIM": self._padded_dim}
+        partials = log_totals = out
+        if launch.splits > 1:
+            log_totals = queries.new_empty((programs, tile.rows, launch.splits), dtype=torch.float32)
+            partials = log_totals.new_empty((*log_totals.shape, heads.dim))
+        attention.attend[programs, launch.splits](
+            queries, cache.keys, cache.values, partials, log_totals, tasks, *self._layout, self._table_stride,
+            heads.score_scale * cache.key_scale * math.log2(math.e), cache.value_scale,
+            **shape, PAGE=PAGE, ROWS=tile.rows, KEYS=tile.keys, SPLIT=launch.splits > 1, CLEAR_LOOP=tile.clear_loop,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-
-
-def _tasks(batch: PagedBatch, heads: Heads, prefill_rows: int) -> tuple[Integers, Integers]:
-    """Rows of (sequence, first query row), for decodes and for prefills, of which the longest start first."""
-    counts = list(enumerate(np.diff(batch.query_starts).tolist()))
-    decodes = [(i, 0) for i, count in counts if count == 1]
-    prefills = [(i, row) for i, count in counts if count > 1 for row in range(0, count * heads.group, prefill_rows)]
-    return np.array(decodes, np.int32), np.array(prefills[::-1], np.int32)
-
-
-def _arrays(batch: PagedBatch) -> tuple[Integers, ...]:
-    return batch.slots, batch.query_starts, batch.first_keys, batch.end_keys, batch.page_table
+        if launch.splits > 1:
+            attention.merge_splits[programs, launch.most_rows](
+                partials, log_totals, out, tasks, self._layout[0], launch.splits,
+                **shape, ROWS=tile.rows, MAX_SPLITS=_MAX_SPLITS,
+            )  # fmt: skip

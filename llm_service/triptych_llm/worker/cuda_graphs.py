@@ -23,6 +23,8 @@ Work = Callable[[], Tensor]
 
 _FEWEST_PAGES = 32
 _BATCH_STEP = 32
+_MOST_EXTRA_TOKENS = 128  # Of a step, beyond one for each sequence.
+_MOST_EXTRA_KEYS = 128 * 1024  # That those tokens read. With more, tall tiles gain what a graph saves.
 
 
 class CudaRecorder:
@@ -63,10 +65,15 @@ class DecodeGraphs:
         self._record = record
         self._graphs: dict[_Shape, _Graph] = {}
 
+    @staticmethod
+    def suit(batches: KindBatches) -> bool:
+        """Whether a step is decodes, or is best run as such: a draft or a short prompt, a token to a sequence."""
+        return all(map(_passes_for_decodes, batches.values()))
+
     def forward(
         self, ids_and_positions: NDArray[np.int64], batches: KindBatches, adapters: RowAdapters | None
     ) -> Tensor:
-        """Takes [4, sequences]: each one's new token and its three positions. The result includes the padding."""
+        """Takes [4, tokens]: each one's id and its three positions. The result includes the padding."""
         kernels = self._decoder.kernels
         count = ids_and_positions.shape[1]
         extra = min(_power_of_two(count) - count, -count % _BATCH_STEP)
@@ -103,6 +110,15 @@ class DecodeGraphs:
         return result
 
 
+def _passes_for_decodes(batch: PagedBatch | StateBatch) -> bool:
+    """Keys are stored before any token attends, so tokens can attend side by side. A state takes them in turn."""
+    extra_tokens = np.diff(batch.query_starts) - 1
+    if isinstance(batch, StateBatch):
+        return not extra_tokens.any()
+    num_keys = (batch.end_keys - batch.first_keys)[batch.query_starts[:-1]]
+    return bool(extra_tokens.sum() <= _MOST_EXTRA_TOKENS and extra_tokens @ num_keys <= _MOST_EXTRA_KEYS)
+
+
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
@@ -110,6 +126,6 @@ def _power_of_two(least: int) -> int:
 def _padded(batch: PagedBatch | StateBatch, extra: int) -> PagedBatch | StateBatch:
     """The batch with `extra` sequences that store nothing."""
     if isinstance(batch, PagedBatch):
-        return batch.padded(extra, max(_FEWEST_PAGES, _power_of_two(batch.page_table.shape[1])))
+        return batch.as_decodes(extra, max(_FEWEST_PAGES, _power_of_two(batch.page_table.shape[1])))
     slots = (np.pad(each, (0, extra), constant_values=NO_SLOT) for each in (batch.read_slots, batch.write_slots))
     return StateBatch(np.arange(len(batch.query_starts) + extra, dtype=np.int32), *slots)

@@ -144,7 +144,7 @@ class ModelRunner:
             token_indices, batches[self.decoder.cache_spec.cross_layers[0].kind] = cross
             cross_tokens = self._upload_indices(token_indices)
             cross_adapters = None if adapters is None else adapters[token_indices]
-        if self._graphs and len(token_ids) == len(inputs) and not media and not cross:
+        if self._graphs and not media and not cross and self._graphs.suit(batches):
             return self._graphs.forward(ids_and_positions, batches, adapters)
         uploaded = self._upload_indices(ids_and_positions)
         batch = ForwardBatch(
