@@ -39,6 +39,7 @@ TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "voc
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 ATTENTION = [(1, 1, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 2048), (1, 4096, 4096)]  # Sequences, new, context.
 STEPS = [(1, 1, 1024), (32, 1, 1024), (1, 2048, 2048)]
+DRAFT = (1, 8, 1024)
 DELTA_HEADS = DeltaHeads(16, 32, 128, 128, 4)  # Qwen3.5-9B's.
 TINY_DELTA_HEADS = DeltaHeads(1, 2, 16, 16, 4)
 EXPERTS = (128, 8, 2048, 768)  # Qwen3-30B-A3B's: how many, how many a token takes, their width and their inner width.
@@ -97,18 +98,20 @@ def error(actual: torch.Tensor, expected: torch.Tensor, most: float) -> str:
 
 
 def attention(kernels: Kernels, heads: Heads, bytes_per_ms: float, sequences: int, new: int, context: int) -> None:
-    cache, tables = kernels.new_cache(sequences * context // PAGE, heads), torch.randperm(sequences * context // PAGE)
-    tables = tables.view(sequences, -1)
-    keys, values = (part.normal_()[tables].transpose(1, 2).flatten(2, 3) for part in (cache.keys, cache.values))
+    cache = kernels.new_cache(sequences * context // PAGE, heads)
+    tables = torch.randperm(len(cache.keys)).view(sequences, -1)
+    parts = [part.copy_(torch.randn(part.shape, device=part.device)) for part in (cache.keys, cache.values)]
+    keys, values = (part.to(kernels.dtype)[tables].transpose(1, 2).flatten(2, 3) for part in parts)
     queries = kernels.place(torch.randn(sequences * new, heads.query * heads.dim))
     plan = kernels.plan(PagedBatch.build([(context - new, new, row) for row in tables.tolist()], PAGE), heads)
     by_head = queries.view(sequences, new, heads.query, heads.dim).transpose(1, 2)
     ours = partial(plan.attend, queries, cache)
     theirs = partial(sdpa, by_head, keys, values, is_causal=new > 1, enable_gqa=True)
     checked, ms = error(ours(), theirs().transpose(1, 2).reshape(queries.shape), 0.02), kernel_ms(ours)
-    limit = f", {2 * keys.nbytes / bytes_per_ms / ms:.0%} of the limit" if new == 1 else ""
+    limit = f", {2 * cache.keys.nbytes / bytes_per_ms / ms:.0%} of the limit" if new == 1 else ""
     print(
-        f"attention {sequences} × {new} of {context}: {ms:.3f} ms, {kernel_ms(theirs) / ms:.2f}× SDPA{limit}, {checked}"
+        f"attention {sequences} × {new} of {context} in {kernels.kv_dtype}: {ms:.3f} ms, "
+        f"{kernel_ms(theirs) / ms:.2f}× SDPA{limit}, {checked}"
     )
 
 
@@ -201,7 +204,7 @@ def steps(kernels: Kernels, model: torch.nn.Module, bytes_per_ms: float, shapes:
 
         expected, their_ms = theirs(), step_ms(theirs)
         limit_ms = (weight_bytes + sequences * context * decoder.cache_spec.token_bytes(2)) / bytes_per_ms
-        for graphs in (False, True) if GPU and new == 1 else (False,):
+        for graphs in (False, True) if GPU and cached else (False,):
             runner = ModelRunner(decoder, sequences * pages, PAGE, graphs)
             for blocks in tables if cached else ():
                 runner.execute([ChunkInput(SequenceChunk(0, 0, tokens[:cached], blocks, False))])
@@ -231,8 +234,10 @@ def main() -> None:
     bytes_per_ms = probe.nbytes / kernel_ms(probe.sum)
     print(f"{torch.cuda.get_device_name() if GPU else 'interpreter'}: memory read {bytes_per_ms / 1e6:.0f} GB/s")
     count = config.num_attention_heads
-    for shape in TINY_SHAPES if arguments.tiny else ATTENTION:
-        attention(kernels, Heads(count, config.num_key_value_heads, config.hidden_size // count), bytes_per_ms, *shape)
+    heads = Heads(count, config.num_key_value_heads, config.hidden_size // count)
+    for kv_dtype in (dtype, torch.float8_e4m3fn) if kernels.card.has_fp8 else (dtype,):
+        for shape in TINY_SHAPES if arguments.tiny else ATTENTION:
+            attention(TritonKernels(device, dtype, kv_dtype=kv_dtype), heads, bytes_per_ms, *shape)
     for sequences, new, _ in TINY_SHAPES if arguments.tiny else STEPS:
         delta_net(kernels, TINY_DELTA_HEADS if arguments.tiny else DELTA_HEADS, bytes_per_ms, sequences, new)
     hidden, wide = config.hidden_size, config.intermediate_size
@@ -246,7 +251,7 @@ def main() -> None:
         experts(kernels, shape, quantized, bytes_per_ms, counts)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    steps(kernels, model, bytes_per_ms, TINY_SHAPES if arguments.tiny else STEPS)
+    steps(kernels, model, bytes_per_ms, TINY_SHAPES if arguments.tiny else [*STEPS, DRAFT])
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ POINTERS = {
     torch.int64: "*i64",
     torch.int16: "*i16",
     torch.uint8: "*u8",
+    torch.float8_e4m3fn: "*fp8e4nv",
 }
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 
@@ -85,6 +86,14 @@ for dtype, heads in (
         qkv = torch.zeros(3, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
         plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.rotated_dim), cache), cache)
     plan.rotate(x, torch.zeros(3, heads.rotated_dim))
+
+# Caches that are narrower than the activations. Ampere has no FP8.
+for dtype, kv_dtype in [(torch.float32, torch.float16), *[(torch.bfloat16, torch.float8_e4m3fn)] * (target.arch >= 89)]:
+    kernels = TritonKernels(torch.device("cpu"), dtype, kv_dtype=kv_dtype)
+    heads = Heads(28, 4, 128)
+    cache = kernels.new_cache(64, heads)
+    plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (1000, 1, range(64))], 16), heads)
+    plan.attend(plan.rotate_and_store(torch.zeros(3, heads.qkv_width, dtype=dtype), torch.zeros(3, 128), cache), cache)
 
 # A decode and a prefill through a layer of a small rank, one of a large rank, and a table.
 for dtype, rank, is_table in ((torch.bfloat16, 16, False), (torch.float32, 128, False), (torch.float16, 8, True)):

@@ -92,6 +92,17 @@ def test_a_model_that_overflows_float16_never_gets_it(pretend_card, capability, 
         select_kernels("cuda", "float16", torch.bfloat16, overflows_float16=True)
 
 
+def test_an_fp8_cache_needs_a_card_that_has_the_type(pretend_card):
+    pytest.importorskip("triton")
+    from triptych_kernels.cuda.backend import TritonKernels
+
+    pretend_card((8, 9))
+    assert TritonKernels(torch.device("cuda"), torch.bfloat16, kv_dtype=torch.float8_e4m3fn).kv_dtype.itemsize == 1
+    pretend_card((8, 6))
+    with pytest.raises(CannotLoad, match="leave out --kv-cache-dtype fp8"):
+        TritonKernels(torch.device("cuda"), torch.bfloat16, kv_dtype=torch.float8_e4m3fn)
+
+
 def test_a_newer_card_runs_triton_in_the_checkpoints_type(pretend_card):
     pytest.importorskip("triton")
     pretend_card((9, 0))

@@ -21,7 +21,6 @@ from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
 from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
 
 _GLU_BLOCK = 1024
-_ADA = (8, 9)
 
 
 def _glu(x: Tensor, gelu: bool) -> Tensor:
@@ -45,7 +44,7 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         super().__init__(device, dtype, int8, kv_dtype)
         self.card = Card.of(device)
-        if self.kv_dtype == torch.float8_e4m3fn and self.card.capability < _ADA:
+        if self.kv_dtype == torch.float8_e4m3fn and not self.card.has_fp8:
             raise CannotLoad("Triton has no FP8 on Ampere cards, such as this one; leave out --kv-cache-dtype fp8")
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:

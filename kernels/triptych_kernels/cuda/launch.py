@@ -10,23 +10,25 @@ from torch import Tensor
 from triptych_kernels.paged_batch import Integers
 
 SMALLEST_DOT = 16
+_ADA = (8, 9)
 _PADDING = np.zeros(3, np.int32)
 
 Upload = Callable[[Tensor], Tensor]
 
 
 class Card(NamedTuple):
-    """What launch shapes depend on."""
+    """What the kernels need to know of a card."""
 
     multiprocessors: int
-    capability: tuple[int, int]
+    has_fp8: bool
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         """Triton's interpreter counts as a small card."""
         if device.type != "cuda":
-            return cls(16, (8, 9))
-        return cls(torch.cuda.get_device_properties(device).multi_processor_count, torch.cuda.get_device_capability(device))
+            return cls(16, has_fp8=True)
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        return cls(multiprocessors, has_fp8=torch.cuda.get_device_capability(device) >= _ADA)
 
 
 def power_of_two(size: int) -> int:

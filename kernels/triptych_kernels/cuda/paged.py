@@ -21,20 +21,20 @@ class Tile(NamedTuple):
 
     rows: int
     keys: int
-    warps: int
-    stages: int
     programs_per_sm: int  # Keys are split until the card has this many.
     clear_loop: bool
+    warps: int = 4
+    stages: int = 3
 
 
-def _decode_tile(heads: Heads, key_bytes: int, card: Card) -> Tile:
-    return Tile(dot_width(heads.group), _keys_at_once(key_bytes), 4, 3, 4, False)
+def _decode_tile(heads: Heads, key_bytes: int) -> Tile:
+    return Tile(dot_width(heads.group), _keys_at_once(key_bytes), programs_per_sm=4, clear_loop=False)
 
 
-def _prefill_tile(heads: Heads, key_bytes: int, card: Card) -> Tile:
+def _prefill_tile(heads: Heads, key_bytes: int) -> Tile:
     """Wide heads take fewer rows, so that their sums stay in registers."""
     rows = min(64, max(SMALLEST_DOT, 64 * 128 // dot_width(heads.dim)))
-    return Tile(rows, _keys_at_once(key_bytes), 4, 3, 2, True)
+    return Tile(rows, _keys_at_once(key_bytes), programs_per_sm=2, clear_loop=True)
 
 
 def _keys_at_once(key_bytes: int) -> int:
@@ -58,7 +58,7 @@ class TritonAttention:
         key_bytes = self._padded_dim * dtype.itemsize
         counts = np.diff(batch.query_starts)
         self.launches = [
-            self._launch_of(tile_of(heads, key_bytes, card), counts * chosen, card)
+            self._launch_of(tile_of(heads, key_bytes), counts * chosen, card)
             for tile_of, chosen in ((_prefill_tile, counts > 1), (_decode_tile, counts == 1))
             if chosen.any()
         ]
