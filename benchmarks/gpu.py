@@ -27,6 +27,7 @@ from triptych_kernels.packed_weight import BITS
 from triptych_kernels.quantized_weight import Encoding, QuantizedWeight
 from triptych_kernels.reference import ReferenceKernels
 from triptych_kernels.reference.recurrent import ReferenceRecurrence
+from triptych_kernels.selection import holds_fp8
 from triptych_kernels.weights import Index, Weights
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import load_decoder
@@ -235,7 +236,8 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name() if GPU else 'interpreter'}: memory read {bytes_per_ms / 1e6:.0f} GB/s")
     count = config.num_attention_heads
     heads = Heads(count, config.num_key_value_heads, config.hidden_size // count)
-    for kv_dtype in (dtype, torch.float8_e4m3fn) if kernels.card.has_fp8 else (dtype,):
+    has_fp8 = not GPU or holds_fp8(torch.cuda.get_device_capability())
+    for kv_dtype in (dtype, torch.float8_e4m3fn) if has_fp8 else (dtype,):
         for shape in TINY_SHAPES if arguments.tiny else ATTENTION:
             attention(TritonKernels(device, dtype, kv_dtype=kv_dtype), heads, bytes_per_ms, *shape)
     for sequences, new, _ in TINY_SHAPES if arguments.tiny else STEPS:

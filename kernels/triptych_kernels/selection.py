@@ -12,7 +12,7 @@ from triptych_kernels.rounding import Rounding
 logger = logging.getLogger(__name__)
 
 AMPERE = (8, 0)  # The first cards with bfloat16, and the oldest that Triton supports.
-
+ADA = (8, 9)  # The first on which Triton has FP8.
 
 KV_DTYPES = {"auto": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 """By --kv-cache-dtype. None is the type of the activations."""
@@ -34,6 +34,16 @@ def card_dtype(
         )
     dtype: torch.dtype = getattr(torch, dtype_name)
     return dtype
+
+
+def holds_fp8(capability: tuple[int, int]) -> bool:
+    """Whether a card's KV cache can be FP8. Before Ampere, torch converts it."""
+    return not AMPERE <= capability < ADA
+
+
+def check_kv_dtype(kv_dtype_name: str, card: str, capability: tuple[int, int]) -> None:
+    if kv_dtype_name == "fp8" and not holds_fp8(capability):
+        raise CannotLoad(f"Triton has no FP8 on an Ampere card, which {card} is; leave out --kv-cache-dtype fp8")
 
 
 def select_kernels(
@@ -66,8 +76,10 @@ def select_kernels(
     if gpu.index >= torch.cuda.device_count():
         raise CannotLoad(f"cannot use {device}: torch sees {torch.cuda.device_count()} CUDA devices")
     torch.cuda.set_device(gpu)
-    modern = torch.cuda.get_device_capability(gpu) >= AMPERE
-    dtype = card_dtype(dtype_name, checkpoint_dtype, torch.cuda.get_device_name(gpu), modern, overflows_float16)
+    card, capability = torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)
+    modern = capability >= AMPERE
+    dtype = card_dtype(dtype_name, checkpoint_dtype, card, modern, overflows_float16)
+    check_kv_dtype(kv_dtype_name, card, capability)
     if not modern or importlib.util.find_spec("triton") is None:
         return ReferenceKernels(gpu, dtype, int8, kv_dtype)
 

@@ -20,6 +20,7 @@ from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import MediaEmbeddings, ModelRunner
+from triptych_llm.worker.protocol import PromptToken
 
 TOKENS = list(range(30, 54))
 NUM_EMBEDDINGS = 34  # Two tiles of the tiny Llama 3.2 Vision.
@@ -189,7 +190,8 @@ def test_a_base_rounded_to_int8_takes_the_same_terms_on_the_cpu_as_in_the_twin(c
 def test_a_prompt_is_scored_with_its_adapters_head(case):
     own = case("llama")
     runner = ModelRunner(own.load(make_kernels("cpu")), 8, 16)
-    hidden = runner.hidden_states([own.chunk(runner, 0, 1, 0, len(TOKENS))])
+    prompt = own.chunk(runner, 0, 1, 0, len(TOKENS))
+    hidden = runner.hidden_states([prompt._replace(chunk=prompt.chunk._replace(to_score=[PromptToken(1, TOKENS[1])]))])
     assert_close(runner.logits(hidden, [1]), own.expected[1], torch.float32, slack=5)
 
 

@@ -94,13 +94,12 @@ def test_a_model_that_overflows_float16_never_gets_it(pretend_card, capability, 
 
 def test_an_fp8_cache_needs_a_card_that_has_the_type(pretend_card):
     pytest.importorskip("triton")
-    from triptych_kernels.cuda.backend import TritonKernels
-
-    pretend_card((8, 9))
-    assert TritonKernels(torch.device("cuda"), torch.bfloat16, kv_dtype=torch.float8_e4m3fn).kv_dtype.itemsize == 1
+    for capability in ((7, 0), (8, 9)):
+        pretend_card(capability)
+        assert select_kernels("cuda", "auto", None, kv_dtype_name="fp8").kv_dtype == torch.float8_e4m3fn
     pretend_card((8, 6))
     with pytest.raises(CannotLoad, match="leave out --kv-cache-dtype fp8"):
-        TritonKernels(torch.device("cuda"), torch.bfloat16, kv_dtype=torch.float8_e4m3fn)
+        select_kernels("cuda", "auto", None, kv_dtype_name="fp8")
 
 
 def test_a_newer_card_runs_triton_in_the_checkpoints_type(pretend_card):

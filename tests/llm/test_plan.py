@@ -103,7 +103,10 @@ def test_what_else_limits_it(folder):
         ("--gpu a100", "expected A100-40GB or A100-80GB"),
         ("--gpu V100-32GB --dtype bfloat16", "V100-32GB has no bfloat16"),
         ("--gpu H100 --quantization awq", "has float weights"),
-        ("--gpu L4 --gpu-memory 19GiB --max-model-len 32768", "or use --kv-cache-dtype fp8 or -tp 2"),
+        ("--gpu L4 --gpu-memory 19GiB --max-model-len 32768", "or use -tp 2"),
+        ("--gpu L4 --gpu-memory 19GiB --max-model-len 20000", "or use --kv-cache-dtype fp8 or -tp 2"),
+        ("--gpu A100-40GB --gpu-memory 19GiB --max-model-len 20000", "or use -tp 2"),
+        ("--gpu A100-40GB --kv-cache-dtype fp8", "no FP8 on an Ampere card, which A100-40GB is"),
     ],
 )
 def test_what_cannot_be_planned(folder, line, cause):

@@ -9,12 +9,12 @@ from torch import Tensor
 from triptych_kernels.cuda import elementwise, expert_bank
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.expert_stack import StackBuilder
-from triptych_kernels.cuda.launch import Card, power_of_two
+from triptych_kernels.cuda.launch import multiprocessors_of, power_of_two
 from triptych_kernels.cuda.linear import TritonLinear
 from triptych_kernels.cuda.paged import TritonAttention
 from triptych_kernels.cuda.recurrent import TritonRecurrence
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
-from triptych_kernels.interface import Activation, CannotLoad, Heads, PagedAttention
+from triptych_kernels.interface import Activation, Heads, PagedAttention
 from triptych_kernels.low_rank import AdapterBank
 from triptych_kernels.paged_batch import PagedBatch
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
@@ -43,9 +43,7 @@ class TritonKernels(ReferenceKernels):
         self, device: torch.device, dtype: torch.dtype, int8: bool = False, kv_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, int8, kv_dtype)
-        self.card = Card.of(device)
-        if self.kv_dtype == torch.float8_e4m3fn and not self.card.has_fp8:
-            raise CannotLoad("Triton has no FP8 on Ampere cards, such as this one; leave out --kv-cache-dtype fp8")
+        self._multiprocessors = multiprocessors_of(device)
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
         gate_up = StackBuilder(count, self.device, self.dtype)
@@ -97,7 +95,7 @@ class TritonKernels(ReferenceKernels):
         planned.replan(batch)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return TritonAttention(batch, heads, self.dtype, self.upload, self.card)
+        return TritonAttention(batch, heads, self.dtype, self.upload, self._multiprocessors)
 
     def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:
         assert isinstance(planned, TritonAttention)

@@ -1,7 +1,6 @@
 """What the plans of a step share: the widths of tiles, and the integers that their kernels read."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +9,14 @@ from torch import Tensor
 from triptych_kernels.paged_batch import Integers
 
 SMALLEST_DOT = 16
-_ADA = (8, 9)
 _PADDING = np.zeros(3, np.int32)
 
 Upload = Callable[[Tensor], Tensor]
 
 
-class Card(NamedTuple):
-    """What the kernels need to know of a card."""
-
-    multiprocessors: int
-    has_fp8: bool
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Card":
-        """Triton's interpreter counts as a small card."""
-        if device.type != "cuda":
-            return cls(16, has_fp8=True)
-        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        return cls(multiprocessors, has_fp8=torch.cuda.get_device_capability(device) >= _ADA)
+def multiprocessors_of(device: torch.device) -> int:
+    """Triton's interpreter counts as a small card."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16
 
 
 def power_of_two(size: int) -> int:

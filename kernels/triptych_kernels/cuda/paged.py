@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triptych_kernels.cuda import attention, elementwise
-from triptych_kernels.cuda.launch import SMALLEST_DOT, Card, PlanArrays, Upload, dot_width, power_of_two
+from triptych_kernels.cuda.launch import SMALLEST_DOT, PlanArrays, Upload, dot_width, power_of_two
 from triptych_kernels.interface import Heads, KvCache
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
@@ -51,14 +51,16 @@ class _Launch(NamedTuple):
 class TritonAttention:
     """A step's `PagedAttention`. Decodes take short tiles and prefills tall ones. If they are few, they split keys."""
 
-    def __init__(self, batch: PagedBatch, heads: Heads, dtype: torch.dtype, upload: Upload, card: Card) -> None:
+    def __init__(
+        self, batch: PagedBatch, heads: Heads, dtype: torch.dtype, upload: Upload, multiprocessors: int
+    ) -> None:
         self._heads = heads
         self._padded_dim = dot_width(heads.dim)
         self._table_stride = batch.page_table.shape[1]
         key_bytes = self._padded_dim * dtype.itemsize
         counts = np.diff(batch.query_starts)
         self.launches = [
-            self._launch_of(tile_of(heads, key_bytes), counts * chosen, card)
+            self._launch_of(tile_of(heads, key_bytes), counts * chosen, multiprocessors)
             for tile_of, chosen in ((_prefill_tile, counts > 1), (_decode_tile, counts == 1))
             if chosen.any()
         ]
@@ -81,11 +83,11 @@ class TritonAttention:
             self._attend(launch, tasks, queries, cache, out)
         return out
 
-    def _launch_of(self, tile: Tile, counts: Integers, card: Card) -> _Launch:
+    def _launch_of(self, tile: Tile, counts: Integers, multiprocessors: int) -> _Launch:
         """For sequences of these numbers of tokens. The last rows see the most keys, so they start first."""
         heights = (counts * self._heads.group).tolist()
         tasks = [(sequence, row) for sequence, height in enumerate(heights) for row in range(0, height, tile.rows)]
-        to_fill_card = tile.programs_per_sm * card.multiprocessors // (len(tasks) * self._heads.kv)
+        to_fill_card = tile.programs_per_sm * multiprocessors // (len(tasks) * self._heads.kv)
         longest = self._table_stride * PAGE  # Not the lengths, which a replayed plan would outlive.
         splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
         return _Launch(tile, np.array(tasks[::-1], np.int32), splits, min(tile.rows, max(heights)))

@@ -39,7 +39,7 @@ def remedy_on_cards(memory: MemoryPlan) -> str:
         others.append("a higher --gpu-memory-utilization")
     if memory.settings.max_model_len:
         others.append("a lower --max-model-len")
-        if memory.kv_dtype.itemsize > 1:
+        if memory.with_narrower_caches():
             others.append("a narrower --kv-cache-dtype")
     return f"no -tp would fit, of which the largest is {memory.model.parallel_sizes[-1]}; try {either(others)}"
 

@@ -6,8 +6,9 @@ import torch
 
 from triptych_common.errors import StartupError
 from triptych_common.models.families import Family
+from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad
-from triptych_kernels.selection import AMPERE, card_dtype
+from triptych_kernels.selection import AMPERE, card_dtype, check_kv_dtype, holds_fp8
 
 
 class Backend(NamedTuple):
@@ -17,6 +18,7 @@ class Backend(NamedTuple):
     dtype: torch.dtype  # Of activations.
     weight_dtype: torch.dtype  # Of weights that are not quantized.
     table_dtype: torch.dtype  # A decoder's embedding tables are never wider than they are stored.
+    holds_fp8: bool = True  # In its KV cache.
 
 
 def cpu_backend(dtype_name: str, stored: torch.dtype) -> Backend:
@@ -26,11 +28,12 @@ def cpu_backend(dtype_name: str, stored: torch.dtype) -> Backend:
 
 
 def card_backend(
-    dtype_name: str, stored: torch.dtype, family: Family, name: str, capability: tuple[int, int]
+    settings: LlmSettings, stored: torch.dtype, family: Family, name: str, capability: tuple[int, int]
 ) -> Backend:
     modern = capability >= AMPERE
     try:
-        dtype = card_dtype(dtype_name, stored, name, modern, family.overflows_float16)
+        dtype = card_dtype(settings.dtype, stored, name, modern, family.overflows_float16)
+        check_kv_dtype(settings.kv_cache_dtype, name, capability)
     except CannotLoad as error:
         raise StartupError(str(error)) from None
-    return Backend("triton" if modern else "reference", dtype, dtype, stored)
+    return Backend("triton" if modern else "reference", dtype, dtype, stored, holds_fp8(capability))

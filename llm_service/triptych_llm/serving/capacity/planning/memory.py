@@ -122,8 +122,8 @@ class MemoryPlan:
     def with_narrower_caches(self) -> list["MemoryPlan"]:
         """The same plan with each smaller size of key and value, the widest first."""
         sixteen_bits = "bfloat16" if self.model.family.overflows_float16 else "float16"
-        names = [name for name, item_bytes in ((sixteen_bits, 2), ("fp8", 1)) if item_bytes < self.kv_dtype.itemsize]
-        return [self._with_kv_dtype(name) for name in names]
+        item_bytes = {sixteen_bits: 2, "fp8": 1} if self.backend.holds_fp8 else {sixteen_bits: 2}
+        return [self._with_kv_dtype(name) for name, size in item_bytes.items() if size < self.kv_dtype.itemsize]
 
     def _with_kv_dtype(self, name: str) -> "MemoryPlan":
         """It does not count the weights again."""
@@ -136,7 +136,7 @@ class MemoryPlan:
         if device == CPU:
             return cpu_backend(self.settings.dtype, self.model.stored_dtype)
         card = self.hardware
-        return card_backend(self.settings.dtype, self.model.stored_dtype, self.model.family, card.name, card.capability)
+        return card_backend(self.settings, self.model.stored_dtype, self.model.family, card.name, card.capability)
 
     def _ranks(self) -> list[DeviceMemory]:
         places = [(node, device) for node in range(self.settings.nnodes) for device in rank_devices(self.settings)]
