@@ -1,12 +1,11 @@
 """Times the encoder's work that is skipped or begun early, beside the same requests without that.
 
-    python benchmarks/tiles.py [reuse] [shared] [separate]
+    python benchmarks/tiles.py [reuse] [lookahead]
 
 It starts its own services, on the ports 8210 to 8213. Each figure is a time to the first token.
 
 reuse      tiles that are cached by their pixels: an edited screenshot, a blank margin, a still video
-shared     asking the encoder ahead of a long prefill, with both services on all cores
-separate   the same, with half of the cores for each
+lookahead  asking the encoder ahead of a long prefill, with half of the cores for each service
 """
 
 import argparse
@@ -150,7 +149,7 @@ def reuse(cpus: Sequence[int]) -> None:
         print(f"hashing adds {added_s * 1e3:.1f} ms to a new image, or {added_s / full.first_token_s:.2%}")
 
 
-def lookahead(name: str, encoder_cpus: Sequence[int], llm_cpus: Sequence[int]) -> None:
+def lookahead(encoder_cpus: Sequence[int], llm_cpus: Sequence[int]) -> None:
     """A long prompt, and then an image whose prompt is too long to be let in beside it."""
     long = [{"type": "text", "text": words(2000, 0)}]
     pictured = [image(screen().crop((0, 0, 1920, 900))), {"type": "text", "text": words(1000, 1)}]
@@ -163,7 +162,7 @@ def lookahead(name: str, encoder_cpus: Sequence[int], llm_cpus: Sequence[int]) -
             second = ask(http, pictured, model, model=model, max_tokens=1, mm_processor_kwargs=three_tiles)
             times[model] = first.result().first_token_s, second.first_token_s
     for whose, late_s, ahead_s in zip(("long prompt", "image"), times["late"], times["ahead"], strict=True):
-        print(f"ahead on {name} cores: the {whose:11} {late_s:5.2f} s -> {ahead_s:5.2f} s {late_s / ahead_s:5.2f}x")
+        print(f"asking ahead, the {whose:11} {late_s:5.2f} s -> {ahead_s:5.2f} s {late_s / ahead_s:5.2f}x")
 
 
 def main() -> None:
@@ -171,8 +170,7 @@ def main() -> None:
     half = len(cpus) // 2
     parts = {
         "reuse": lambda: reuse(cpus),
-        "shared": lambda: lookahead("shared", cpus, cpus),
-        "separate": lambda: lookahead("separate", cpus[:half] or cpus, cpus[half:]),
+        "lookahead": lambda: lookahead(cpus[:half] or cpus, cpus[half:]),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="Default: all.")

@@ -3,6 +3,7 @@
 import pytest
 
 from support.checksum_engine import Harness
+from triptych_llm.engine.core_sharing import CoreSharing
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
 
 
@@ -37,6 +38,16 @@ def test_an_image_behind_a_long_prompt_is_asked_for_at_once_if_it_fits(max_looka
     assert bool(image.sequence.times.admitted_at) == (step > 1)
     finish(harness)
     assert image.asked == [EmbeddingRange(0, 0, 10)]
+
+
+@pytest.mark.parametrize("shares_cores", [True, False])
+def test_an_encoder_on_the_same_cores_is_not_asked_ahead(shares_cores):
+    harness = behind_a_long_prompt()
+    image = harness.add([(0, 10)], 2)
+    CoreSharing(harness.engine, lambda: False, lambda: shares_cores).before_step()
+    run(harness, 3)
+    assert bool(image.asked) != shares_cores
+    finish(harness)
 
 
 def test_the_budget_is_filled_in_order_and_a_cancel_frees_its_part():

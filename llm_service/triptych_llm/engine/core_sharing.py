@@ -7,6 +7,8 @@ paused for, and anything that arrives ends a pause.
 
 A prompt gains no time by running beside the encoder that it waits for, and each piece of it is a pass over the weights.
 So with nothing else to do, its first text waits for its first embeddings, and those for any that follow at once.
+
+Nor is the encoder asked ahead for the queue. That would only take the cores from earlier requests.
 """
 
 from collections.abc import Callable
@@ -40,6 +42,8 @@ class CoreSharing:
         awaiting = sum(bool(each.encoder_inputs.num_awaited) for each in self._core.sequences.values())
         self._backlog = awaiting if awaiting and self._encoder_competes() else 0
         self._core.worker.share_cores(self._backlog > 0)
+        if self._core.scheduler.waiting:
+            self._core.scheduler.lookahead.enabled = not self._shares_cores()
 
     def postpones(self) -> bool:
         """Whether a step would be only some text before embeddings that are on their way, with nobody in the queue."""

@@ -18,12 +18,13 @@ class EncoderLookahead:
     """
 
     def __init__(self, cache: CacheManager, max_held: float, step_tokens: int) -> None:
+        self.enabled = True
         self._cache = cache
         self._max_held = max_held
         self._step_tokens = step_tokens
 
     def requests(self, waiting: abc.Sequence[Sequence], running: abc.Sequence[Sequence]) -> list[EncoderRequest]:
-        if not (unasked := [each for each in waiting if each.may_ask_ahead]):
+        if not (self.enabled and (unasked := [each for each in waiting if each.may_ask_ahead])):
             return []
         num_awaited = sum(each.encoder_inputs.num_awaited for each in (*running, *waiting))
         room = self._max_held - sum(each.encoder_inputs.num_held for each in waiting)

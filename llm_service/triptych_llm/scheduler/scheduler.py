@@ -63,7 +63,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Both in order of arrival.
         self.waiting: list[Sequence] = []
         self.num_preemptions = 0
-        self._lookahead = EncoderLookahead(self.cache, config.max_lookahead, config.max_batched_tokens)
+        self.lookahead = EncoderLookahead(self.cache, config.max_lookahead, config.max_batched_tokens)
         self._encoder_requests: list[EncoderRequest] = []
         self._by_request: dict[Hashable, list[Sequence]] = {}  # Each in order of arrival, which is their rank.
 
@@ -110,7 +110,7 @@ class Scheduler:
     def take_encoder_requests(self) -> list[EncoderRequest]:
         """Those of the sequences that were admitted since the last call, and then of some that are in the queue."""
         requests, self._encoder_requests = self._encoder_requests, []
-        return requests + self._lookahead.requests(self.waiting, self.running)
+        return requests + self.lookahead.requests(self.waiting, self.running)
 
     def preempt(self, sequence: Sequence) -> None:
         """Sends it back to the queue. It recomputes whatever the prefix cache has lost by the time it starts again."""
