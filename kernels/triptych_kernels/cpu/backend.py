@@ -146,7 +146,8 @@ class CpuKernels(Kernels):
         return x
 
     def new_cache(self, pages: int, heads: Heads) -> KvCache:
-        return KvCache(*(self._arena.empty(shape, self.kv_dtype) for shape in cache_shapes(pages, heads)))
+        keys, values = (self._arena.empty(shape, self.kv_dtype) for shape in cache_shapes(pages, heads))
+        return KvCache(keys, values)
 
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
         store(kv, slots, cache)

@@ -53,7 +53,8 @@ def _check(dot: Dot, dim: int) -> None:
 
 def _in_parts(parts: list[DenseAttention], lengths: list[int], qkv: Tensor, rotation: Tensor | None = None) -> Tensor:
     rotations = [None] * len(parts) if rotation is None else rotation.split_with_sizes(lengths)
-    return torch.cat([part(*own) for part, *own in zip(parts, qkv.split_with_sizes(lengths), rotations, strict=True)])
+    pieces = zip(parts, qkv.split_with_sizes(lengths), rotations, strict=True)
+    return torch.cat([part(own_qkv, own_rotation) for part, own_qkv, own_rotation in pieces])
 
 
 class RoundedAttention:

@@ -120,7 +120,8 @@ def rotate(plan: Any, source: Any, rotation: Any, queries: Any) -> None:
 
 @helper
 def _store_unrotated(function: int, kv: Pointer, slot: int, kv_heads: int, dim: int, cache: Any) -> None:
-    call(function, (kv, kv, 0, 0, slot, kv_heads, dim, cache, floats_at(cache.keys), floats_at(cache.values)))
+    keys, values = floats_at(cache.keys), floats_at(cache.values)
+    call(function, (kv, kv, 0, 0, np.int64(slot), kv_heads, dim, cache, keys, values))
 
 
 @kernel
@@ -129,4 +130,4 @@ def store_kv(function: int, rows: Any, slots: Any, kv_heads: int, dim: int, cach
     width = rows.shape[1]
     for token in prange(len(rows)):
         kv = at(pointer(rows), (token + 1) * width - 2 * kv_heads * dim)
-        _store_unrotated(function, kv, np.int64(slots[token]), kv_heads, dim, cache[0])
+        _store_unrotated(function, kv, slots[token], kv_heads, dim, cache[0])

@@ -68,7 +68,8 @@ class CpuDenseAttention:
             slots.append(page_count * PAGE + np.arange(tokens, dtype=np.int32))
             page_count += len(pages)
         self._slots = np.concatenate(slots)
-        self._cache = KvCache(*(torch.from_numpy(activations(*shape)) for shape in cache_shapes(page_count, heads)))
+        keys, values = (torch.from_numpy(activations(*shape)) for shape in cache_shapes(page_count, heads))
+        self._cache = KvCache(keys, values)
         self._paged = CpuAttention(dataclasses.replace(PagedBatch.of_views(views), slots=self._slots), heads, threads)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None = None) -> Tensor:

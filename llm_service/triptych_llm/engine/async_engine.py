@@ -58,7 +58,8 @@ class AsyncEngine:
         self.shared_step_times = core.worker.shared_step_times
         self._core = core
         self._sharing = CoreSharing(core, encoder_competes, shares_cores)
-        self._outbox = Outbox(partial(asyncio.get_running_loop().call_soon_threadsafe, self._route), holds=on_gpu)
+        loop = asyncio.get_running_loop()
+        self._outbox = Outbox(lambda outputs: loop.call_soon_threadsafe(self._route, outputs), holds=on_gpu)
         core.worker.on_launch = self._outbox.flush
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None stops the engine.
         self._requests: dict[SequenceState, _OpenRequest] = {}

@@ -136,7 +136,7 @@ class _Check:
         if device == CPU:
             return cpu_backend(self._settings.dtype, torch.bfloat16)
         gpu = self._gpu(device)
-        return card_backend(self._settings.dtype, torch.bfloat16, self._model.family, gpu.name, gpu.capability)
+        return card_backend(self._settings, torch.bfloat16, self._model.family, gpu.name, gpu.capability)
 
     def _memory_bytes(self, device: str) -> float:
         return self._machine.cpu_bytes if device == CPU else self._gpu(device).memory_bytes
