@@ -81,8 +81,8 @@ for dtype, heads in (
     TritonKernels(x.device, dtype, int8=True).linear(torch.zeros(64, x.shape[1]), x[0, :64])(x.repeat(20, 1))
     kernels.rms_norm_heads(x, x[0].view(-1, heads.dim), 1e-5)
     cache = kernels.new_cache(64, heads)
-    for context in (5, 1000):
-        plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (context, 1, range(64))], 16), heads)
+    for context in (5, 1000):  # Only the longer has its keys split.
+        plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (context, 1, range(context // 16 + 1))], 16), heads)
         qkv = torch.zeros(3, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
         plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.rotated_dim), cache), cache)
     plan.rotate(x, torch.zeros(3, heads.rotated_dim))

@@ -110,6 +110,7 @@ def test_replayed_steps(tiny, family, backend):
     runner = ModelRunner(load_decoder(folder, kernels), 2, 32, True, lambda work: recorded.append(work) or record(work))
     expected = oracle.logits(folder, {"input_ids": torch.tensor([TOKENS])})
     runner.execute([chunk(0, TOKENS[:19], [1], needs_logits=False)])
+    recorded.clear()  # A short prompt has a recording of its own.
     for done in (19, 20, 21):  # Across the end of the first window.
         assert_close(runner.execute([chunk(done, [TOKENS[done]], [1])])[0], expected[done], kernels.dtype, slack=5)
     assert len(recorded) == 1

@@ -22,9 +22,20 @@ def kv_dtype(request):
 
 
 @pytest.fixture(params=ALL_BACKENDS)
-def kernels(request, kv_dtype):
+def kernels(request, kv_dtype, monkeypatch):
     torch.manual_seed(0)
-    return make_kernels(request.param, kv_dtype=kv_dtype)
+    kernels = make_kernels(request.param, kv_dtype=kv_dtype)
+    if request.param.startswith("interpreted"):
+        monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert_as_a_card_does)
+    return kernels
+
+
+def convert_as_a_card_does(numbers, source, target, _rounding):
+    """Gives the bits. Triton's interpreter truncates to bfloat16, and in FP8 rounds ties up and knows no NaN."""
+    types = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": FP8}
+    given = torch.frombuffer(bytearray(numbers.tobytes()), dtype=types[source.name])
+    converted = given.to(types[target.name]).view(torch.uint8).numpy()
+    return converted.view(f"uint{target.primitive_bitwidth}").reshape(numbers.shape)
 
 
 def magnitudes(dtype):
