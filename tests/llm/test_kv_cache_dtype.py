@@ -136,9 +136,11 @@ async def test_a_service_holds_what_was_planned_and_its_prefix_cache_changes_no_
     async with running_llm(tiny(family), **settings) as llm, running_gateway(llm.address) as http:
         question = request("a long question " * 30, max_tokens=8, n=2, top_logprobs=2)
         first, second = [await read_choices(llm.stub.Generate(question)) for _ in range(2)]
-        assert (await http.get("/v1/capacity?prompt_tokens=9")).json()["kv_cache_tokens"] == plan["kv_cache_tokens"]
+        live = (await http.get("/v1/capacity?prompt_tokens=9&output_tokens=9")).json()
+        assert live["kv_cache_tokens"] == plan["kv_cache_tokens"]
         metrics = (await http.get("/metrics")).text
-    assert second.finished.usage.cached_tokens > first.finished.usage.cached_tokens
+    computed, reused = (each.finished.usage.prompt_tokens_details.cached_tokens for each in (first, second))
+    assert reused > computed
     assert first.choices[0].logprobs and all(each.logprobs == first.choices[0].logprobs for each in second.choices)
     assert f"KV cache of {plan['kv_cache_tokens']} in {name}" in caplog.text
     info = next(line for line in metrics.splitlines() if line.startswith("triptych:cache_config_info"))
