@@ -131,7 +131,7 @@ async def test_a_service_holds_what_was_planned_and_its_prefix_cache_changes_no_
     assert (
         plan["kv_cache_tokens"] > 1.9 * planned(tiny(family), "--device cpu --kv-cache-memory 4MiB")["kv_cache_tokens"]
     )
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "triptych_llm")
     settings = {"kv_cache_memory": 4 << 20, "kv_cache_dtype": name}
     async with running_llm(tiny(family), **settings) as llm, running_gateway(llm.address) as http:
         question = request("a long question " * 30, max_tokens=8, n=2, top_logprobs=2)
