@@ -113,6 +113,7 @@ async def test_a_reply_that_differs_fails_these_tests(alone):
             contract.validate(wrong, {"$ref": "#/components/schemas/Version"})
 
 
+@pytest.mark.slow
 async def test_the_examples_work_on_a_text_model(text):
     async with running_gateway(text) as http:
         contract = await contract_of(http)

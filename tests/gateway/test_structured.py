@@ -74,6 +74,7 @@ async def test_a_matching_answer_is_left_alone_and_white_space_is_bounded(gatewa
     assert "\n\n" not in text and json.loads(text)
 
 
+@pytest.mark.slow
 async def test_vllms_spellings(gateway):
     options = ["a.b", "(c", "d|e\\", '"é\n\x00🐈', ""]
     assert set(await answers(gateway, n=80, temperature=50, structured_outputs={"choice": options})) == set(options)
@@ -83,6 +84,7 @@ async def test_vllms_spellings(gateway):
     assert await answers(gateway, guided_json='{"const": 7}') == ["7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [

@@ -79,6 +79,7 @@ async def prompt_of(http, messages, **fields):
     return tokens, (await http.post("/detokenize", json={"tokens": tokens})).json()["prompt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "names"),
     [
@@ -119,6 +120,7 @@ async def test_what_auto_and_none_leave_to_the_model(model, monkeypatch):
     assert (await ask(model, tool_choice="none"))[0][1] == []
 
 
+@pytest.mark.slow
 async def test_a_format_and_tools_together(model, monkeypatch):
     script, fields = Script(monkeypatch, model.folder), {"response_format": {"type": "json_object"}}
     script.text = '{"name": "Ada"}'
@@ -163,6 +165,7 @@ async def test_a_tag_in_an_ordinary_message_is_tokenized_as_transformers_does(mo
     assert tokens == AutoTokenizer.from_pretrained(model.folder).encode(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2.5-vl", "qwen3-vl", "mllama"])
 async def test_images_in_a_question_and_in_a_result(tiny, family):
     history = [

@@ -108,7 +108,7 @@ def poisoned_cache(kernels, pages, heads):
     return cache
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("stored", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow), torch.float32])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("inputs", "outputs", "biased"), [(64, 608, False), (37, 50, True), (2500, 2, True)])
 def test_linear(kernels, stored, activation, inputs, outputs, biased):
