@@ -139,8 +139,8 @@ async def test_a_service_holds_what_was_planned_and_its_prefix_cache_changes_no_
         live = (await http.get("/v1/capacity?prompt_tokens=9&output_tokens=9")).json()
         assert live["kv_cache_tokens"] == plan["kv_cache_tokens"]
         metrics = (await http.get("/metrics")).text
-    computed, reused = (each.finished.usage.prompt_tokens_details.cached_tokens for each in (first, second))
-    assert reused > computed
+    cold, warm = (each.finished.usage.prompt_tokens_details.cached_tokens for each in (first, second))
+    assert warm > cold
     assert first.choices[0].logprobs and all(each.logprobs == first.choices[0].logprobs for each in second.choices)
     assert f"KV cache of {plan['kv_cache_tokens']} in {name}" in caplog.text
     info = next(line for line in metrics.splitlines() if line.startswith("triptych:cache_config_info"))
