@@ -96,6 +96,19 @@ def workers_share_of_threads(request):
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def no_real_time_scheduling():
+    """Fails a test that leaves its thread with a real-time priority, as SVT-AV1 does for root.
+
+    Every later thread and process would inherit it. Those that spin while they wait for each other, as a matmul's do,
+    would then keep the cores from each other and from the whole machine, for good.
+    """
+    yield
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) in (os.SCHED_FIFO, os.SCHED_RR):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        pytest.fail("the test left its thread with a real-time priority")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def pillows_own_limit():
     """Restores Pillow's limit on pixels, which an encoder sets for its whole process."""

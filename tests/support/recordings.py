@@ -2,6 +2,7 @@
 
 import io
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -44,12 +45,18 @@ def clip(seed, width=64, height=48, frames=12, fps=4):
 
 def encoded(container, *tracks, **options):
     """A file of `audio_track`s and `video_track`s. `options` go to the muxer."""
-    buffer = io.BytesIO()
-    with av.open(buffer, "w", format=container, container_options=options) as file:
-        for stream, frames in [track(file) for track in tracks]:
-            for frame in (*frames, None):
-                file.mux(stream.encode(frame))
-    return buffer.getvalue()
+
+    def write():
+        buffer = io.BytesIO()
+        with av.open(buffer, "w", format=container, container_options=options) as file:
+            for stream, frames in [track(file) for track in tracks]:
+                for frame in (*frames, None):
+                    file.mux(stream.encode(frame))
+        return buffer.getvalue()
+
+    # For root, SVT-AV1 gives the thread that opens it a real-time priority. That must end with the thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(write).result()
 
 
 def restamped(data, clock, container):
