@@ -4,7 +4,8 @@ PROTO_BIN := .venv-protos/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 
 # Whole files go to each worker, in the order that tests/conftest.py gives. ARGS="-n 0" runs in one process.
-PYTEST := $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder
+# A worker that dies ends the run, since its successor would be given the same test.
+PYTEST := $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
 .PHONY: run test test-slow lint protos check-protos proto-baseline
 
