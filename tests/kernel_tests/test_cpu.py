@@ -1,6 +1,7 @@
 """What only the CPU backend promises."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -92,3 +93,23 @@ def test_twins_when_compiled_for_another_cpu(kernels, variable):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(twins), "-k", "cpu"]
     result = subprocess.run(command, env=os.environ | variable, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
+
+
+PRINT_FLOAT_TASK = """
+import numpy as np
+from triptych_kernels.cpu import matmul, target
+
+matmul.native = lambda *signature: print(target.native(*signature)._library.get_asm_str()) or exit()
+matmul.task_function(matmul.float_task, np.int16)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="it compiles for this CPU's features")
+@pytest.mark.parametrize("cpu", ["skylake-avx512", "znver4"])
+def test_with_avx512_a_float_tile_stays_in_its_registers(tmp_path, cpu):
+    variables = {"NUMBA_CPU_NAME": cpu, "NUMBA_CACHE_DIR": str(tmp_path)}  # Code from the disk has no assembly.
+    code = subprocess.check_output([sys.executable, "-c", PRINT_FLOAT_TASK], env=os.environ | variables, text=True)
+    tiles = dict(re.findall(r"^(weights_\w+):(.*?)^\.Lfunc_end", code, re.MULTILINE | re.DOTALL))
+    assert "%zmm" in tiles["weights_int16_False_12_2"]
+    assert not [name for name, body in tiles.items() if re.search(r"%zmm\d+, -?\d*\(%rsp\)", body)]

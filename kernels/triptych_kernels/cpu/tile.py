@@ -10,7 +10,7 @@ on what it is batched with. The functions here run at compile time and write LLV
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -27,6 +27,9 @@ from triptych_kernels.cpu.simd import (
     emit_splat,
     emit_store,
 )
+from triptych_kernels.cpu.target import has
+
+_CROWDING_SUMS = 20  # Of AVX-512's 32 registers. With so many, a tile has none to spare for reading ahead.
 
 
 def step(builder: Any, base: Any, index: Any, stride: Any) -> Any:
@@ -54,6 +57,16 @@ def expect(_: Any, base: Any, offset: Any) -> Any:
 def forget_memory(builder: Any) -> None:
     """No instruction. It has operands read again, where the compiler would hold them and run out of registers."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def _settle(builder: Any, vectors: Sequence[Any]) -> None:
+    """No instruction. These vectors, each one register of AVX-512, are computed before anything more is read.
+
+    Otherwise LLVM reads the operands of several lines ahead and spills them, which costs a tile a sixth of its speed.
+    """
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(ir.VoidType(), [vector.type for vector in vectors])
+    builder.asm(kind, "", "v," * len(vectors) + "~{memory}", vectors, side_effect=True)
 
 
 def from_memory(builder: Any, name: str, constant: Any) -> Any:
@@ -84,8 +97,11 @@ class Tile:
         builder = self._builder
         for row, sums in enumerate(self._sums):
             factor = emit_splat(builder, builder.load(step(builder, a, row, a_stride), typ=F32))
-            for total, vector in zip(sums[first : first + len(line)], line, strict=True):
+            own = sums[first : first + len(line)]
+            for total, vector in zip(own, line, strict=True):
                 builder.store(emit_fma(builder, factor, vector, builder.load(total)), total)
+            if has("avx512f") and len(self._sums) * len(sums) >= _CROWDING_SUMS:
+                _settle(builder, [builder.load(total) for total in own])
 
     def save(self, scales: Sequence[Any] = ()) -> None:
         """With a scale for each column, it adds the scaled sums to C."""
