@@ -74,8 +74,8 @@ _WIDE_FLOATS = _WIDE_DEPTH * SPAN
 _WIDENS = not IS_ZEN  # Zen widens in its registers for nothing, on pipes that do not multiply.
 _WIDENING_TILES = 6  # Fewer tiles widen float weights in their registers.
 _AHEAD = 48 * STRIP  # How many elements ahead of itself a lone tile prefetches.
-_SHORT_ROWS = 2  # So few only wait for memory. Zen then reads more slowly with a prefetch beyond 1 KiB than with none.
-_SHORT_AHEAD = 256 if IS_ZEN else _AHEAD
+_SHORT_ROWS = 2  # So few only wait for memory. Zen 3, unlike Zen 5, is then slowed by a prefetch beyond 1 KiB.
+_SHORT_AHEAD = 256 if IS_ZEN and TILE_VECTORS == 1 else _AHEAD
 _ROW_SPAN = ROW_STRIPS * STRIP
 _LOG2_E = math.log2(math.e)
 _GELU_LINEAR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
