@@ -15,6 +15,8 @@ Start each with the same model, one tile an image and 2 GiB of KV cache, and wai
     python benchmarks/peers.py --limit $model \\
         Triptych=http://127.0.0.1:8000 int8=http://127.0.0.1:8001 vLLM=http://127.0.0.1:8002,$!
 
+Where the processor has bfloat16, also race vLLM with that --dtype, beside --activations bfloat16.
+
 In each round of a workload the servers take one turn each, with the same new prompts. A figure is the median over the
 rounds, and a ratio the median of the rounds' own ratios; above 1 is better than the last server. Where servers count
 different prompt tokens they did different work, so there is no ratio, and the exit status is 1.
