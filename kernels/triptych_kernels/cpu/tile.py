@@ -54,19 +54,14 @@ def expect(_: Any, base: Any, offset: Any) -> Any:
     return types.none(base, types.int64), codegen
 
 
-def forget_memory(builder: Any) -> None:
-    """No instruction. It has operands read again, where the compiler would hold them and run out of registers."""
-    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+def forget_memory(builder: Any, computed: Sequence[Any] = ()) -> None:
+    """No instruction. It has operands read again, where the compiler would hold them and run out of registers.
 
-
-def _settle(builder: Any, vectors: Sequence[Any]) -> None:
-    """No instruction. These vectors, each one register of AVX-512, are computed before anything more is read.
-
-    Otherwise LLVM reads the operands of several lines ahead and spills them, which costs a tile a sixth of its speed.
+    The vectors in `computed`, each one register of x86, are finished before anything more is read.
     """
     binding.initialize_native_asmparser()
-    kind = ir.FunctionType(ir.VoidType(), [vector.type for vector in vectors])
-    builder.asm(kind, "", "v," * len(vectors) + "~{memory}", vectors, side_effect=True)
+    kind = ir.FunctionType(ir.VoidType(), [vector.type for vector in computed])
+    builder.asm(kind, "", "v," * len(computed) + "~{memory}", computed, side_effect=True)
 
 
 def from_memory(builder: Any, name: str, constant: Any) -> Any:
@@ -101,7 +96,8 @@ class Tile:
             for total, vector in zip(own, line, strict=True):
                 builder.store(emit_fma(builder, factor, vector, builder.load(total)), total)
             if has("avx512f") and len(self._sums) * len(sums) >= _CROWDING_SUMS:
-                _settle(builder, [builder.load(total) for total in own])
+                # Or LLVM reads several lines ahead and spills them, which costs the tile a sixth of its speed.
+                forget_memory(builder, [builder.load(total) for total in own])
 
     def save(self, scales: Sequence[Any] = ()) -> None:
         """With a scale for each column, it adds the scaled sums to C."""
