@@ -122,6 +122,8 @@ async def test_slow_trials_hold_up_no_quick_one_and_end_when_abandoned(compiler,
         return started[-1]
 
     monkeypatch.setattr(subprocess, "Popen", popen)
+    # A fast CPU overflows the trial's stack on a wide schema within the usual time, and then none would be slow.
+    monkeypatch.setattr(trial, "_QUICK_CPU_S", 0.05)
     slow = [asyncio.create_task(compiler.logits_processors(request_for("json_schema", wide(n)))) for n in range(3)]
     while len(started) < 4:  # Each has tried the quick lane, and one is in the slow lane.
         await asyncio.sleep(0.01)
