@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-import itertools
+import os
+from collections import Counter
 
 from playwright.async_api import expect
 
@@ -10,12 +11,20 @@ from support.pictures import noise
 from support.recordings import sound, wav
 from support.rest import CHAT, running_gateway
 from triptych_gateway.openai.chat.reply import ChatReply
+from triptych_llm.engine import async_engine
 
 TOKENIZE = "/tokenize"
 TRANSCRIBE = "/v1/audio/transcriptions"
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 
-_seeds = itertools.count()
+_files_by_test = Counter()
+
+
+def _new_seed():
+    """One for each file of each test. Earlier tests do not change it, since it decides what a tiny model answers."""
+    test = os.environ["PYTEST_CURRENT_TEST"]
+    _files_by_test[test] += 1
+    return [_files_by_test[test], *test.encode()]
 
 
 def file(name, data, mime_type):
@@ -24,11 +33,11 @@ def file(name, data, mime_type):
 
 def picture(name="picture.png", width=90, height=60):
     """One that no cache holds yet."""
-    return file(name, noise(next(_seeds), width, height), "image/png")
+    return file(name, noise(_new_seed(), width, height), "image/png")
 
 
 def recording(name="speech.wav"):
-    return file(name, wav(sound(next(_seeds), 1)), "audio/wav")
+    return file(name, wav(sound(_new_seed(), 1)), "audio/wav")
 
 
 @contextlib.asynccontextmanager
@@ -110,7 +119,10 @@ async def legend(page, chart):
 
 
 class Stall:
-    """Holds the next streamed answer after the gateway has sent `chunks` of it. The first chunk has no text."""
+    """Holds the next streamed answer after the gateway has sent `chunks` of it. The first chunk has no text.
+
+    However far the engine gets ahead of its reader, tokens come one at a time.
+    """
 
     def __init__(self, monkeypatch, chunks, kind=ChatReply):
         self.sent = []
@@ -131,3 +143,4 @@ class Stall:
                 self.hung_up.set()
 
         monkeypatch.setattr(kind, "chunks", stalled)
+        monkeypatch.setattr(async_engine, "_MOST_TOKENS_AT_ONCE", 1)

@@ -37,6 +37,10 @@ def chunks_of(stall):
     return [json.loads(event.removeprefix("data: ")) for event in stall.sent]
 
 
+async def without_early_end(route):
+    await route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+
 async def test_a_conversation_shows_what_the_server_said_and_counted(page):
     await attach(page, picture(f"{MARKUP}.png"))
     request = await ask(page, "What is this?")
@@ -105,6 +109,7 @@ async def test_a_stop_before_the_first_token_leaves_a_new_draft_alone(page, monk
 
 
 async def test_a_stopped_answer_shows_the_servers_count_and_is_remembered(page, monkeypatch):
+    await page.route(f"**{CHAT}", without_early_end)
     await page.get_by_label("Max tokens").fill("50")
     await attach(page, picture())
     stall = Stall(monkeypatch, chunks=4)
