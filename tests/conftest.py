@@ -77,6 +77,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     import torch
 
+    torch.default_generator.manual_seed(0)  # For the libraries that draw from it, as peft does for a new adapter.
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
 

@@ -70,6 +70,7 @@ async def running_llm(folder, encoder_settings=None, **settings):
             "device": "cpu",
             "kv_cache_memory": 64 << 20,
             "min_output_tokens": 8,
+            "seed": 0,
         }
         chosen = LlmSettings(**defaults | {"served_model_name": ("tiny",), "drain_timeout": 3} | settings)
         port = await stack.enter_async_context(llm_server.running(chosen, checkpoint_of(chosen)))
