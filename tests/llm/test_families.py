@@ -13,7 +13,7 @@ from support.calls import File, read_choices, request
 from support.decoders import cache_spec
 from support.families import TABLE, every, names
 from support.guessers import guess_answers
-from support.stack import Lockstep, preempt_each, record_logits_by_tag, refusal, running_llm
+from support.stack import Lockstep, preempt_each, record_logits, record_logits_by_tag, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_cli.tiny import FAMILY_NAMES
 from triptych_common import errors
@@ -242,10 +242,10 @@ async def test_processor_overrides(tiny, family):
 async def test_audio_beyond_thirty_seconds_is_heard_whole(tiny, monkeypatch):
     folder, parts = tiny("qwen2-audio"), [media.audio(0, 64.99), "What is it?"]
     async with running_llm(folder) as llm:
-        logits = record_logits_by_tag(monkeypatch)
+        logits = record_logits(monkeypatch)
         reply = await llm.generate(request(*parts))
         assert reply.finished.usage.prompt_tokens_details.audio_tokens == 750 + 750 + 125
-        check_answer(folder, parts, reply, logits[None])
+        check_answer(folder, parts, reply, logits)
         error = await refusal(llm.generate(request(*parts, max_mm_tokens=1000)))
         assert isinstance(error, errors.MediaBudgetExceeded) and "at least 1625" in error.message
         assert isinstance(await refusal(llm.generate(request(media.audio(0, 170)))), errors.ContextLengthExceeded)

@@ -9,7 +9,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 
 from support import media, oracle, pictures
 from support.calls import File, request
-from support.stack import record_logits_by_tag, refusal, running_llm
+from support.stack import record_logits, refusal, running_llm
 from triptych_common import errors
 from triptych_common.media import Detail, Size
 from triptych_common.models.checkpoint import Checkpoint
@@ -115,24 +115,22 @@ async def test_a_requests_arguments_give_transformers_logits(tiny, monkeypatch, 
     assert inputs["input_ids"].numel() > oracle.inputs(folder, media.decoded(parts))["input_ids"].numel()
     call = request(*parts, mm_processor_kwargs=json.dumps(arguments))
     async with running_llm(folder, max_num_batched_tokens=50) as llm:
-        logits = record_logits_by_tag(monkeypatch)
+        logits = record_logits(monkeypatch)
         assert list((await llm.count(call)).token_ids) == inputs["input_ids"][0].tolist()
         reply = await llm.generate(call)
-    torch.testing.assert_close(
-        torch.stack(logits[None]), oracle.logits(folder, inputs, reply.tokens), atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(torch.stack(logits), oracle.logits(folder, inputs, reply.tokens), atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
 async def test_a_long_recording_is_heard_whole_as_several_clips(tiny, monkeypatch):
     folder, parts = tiny("gemma4"), [media.audio(0, 34.567), "What is it?"]
     async with running_llm(folder) as llm:
-        logits = record_logits_by_tag(monkeypatch)
+        logits = record_logits(monkeypatch)
         reply = await llm.generate(request(*parts))
         assert "too short" in (await refusal(llm.generate(request(media.audio(0, 0.01))))).message
     assert reply.finished.usage.prompt_tokens_details.audio_tokens == 750 + 114
     expected = oracle.logits(folder, oracle.inputs(folder, media.decoded(parts)), reply.tokens)
-    torch.testing.assert_close(torch.stack(logits[None]), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.stack(logits), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from support import media, oracle, pictures
 from support.calls import request
 from support.decoders import open_folder
-from support.stack import record_logits_by_tag, refusal, running_llm
+from support.stack import record_logits, refusal, running_llm
 from triptych.v1 import common_pb2
 from triptych_common.errors import InvalidRequest, MediaBudgetExceeded
 from triptych_common.media import Detail, Size
@@ -41,14 +41,12 @@ async def test_arguments_do_as_in_transformers(tiny, monkeypatch, family, item, 
     folder, parts = tiny(family), [item, "What is it?"]
     inputs = oracle.inputs(folder, media.decoded(parts), **arguments)
     async with running_llm(folder) as llm:
-        logits = record_logits_by_tag(monkeypatch)
+        logits = record_logits(monkeypatch)
         call = request(*parts, mm_processor_kwargs=json.dumps(arguments))
         counted, usual = await llm.count(call), await llm.count(request(*parts))
         reply = await llm.generate(call)
     assert list(counted.token_ids) == inputs["input_ids"][0].tolist() != list(usual.token_ids)
-    torch.testing.assert_close(
-        torch.stack(logits[None]), oracle.logits(folder, inputs, reply.tokens), atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(torch.stack(logits), oracle.logits(folder, inputs, reply.tokens), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -98,11 +96,11 @@ async def test_a_budget_reaches_the_smallest_size(tiny, family, least):
 async def test_onevision_crops_only_a_single_image_and_reports_in_the_order_sent(tiny, monkeypatch):
     folder, parts = tiny("llava-onevision"), [CLIP, "Compare.", PHOTO]
     async with running_llm(folder) as llm:
-        logits = record_logits_by_tag(monkeypatch)
+        logits = record_logits(monkeypatch)
         reply, counted = await llm.generate(request(*parts)), await llm.count(request(*parts))
         several = await llm.count(request(PHOTO, PHOTO))
     expected = oracle.logits(folder, oracle.inputs(folder, media.decoded(parts)), reply.tokens)
-    torch.testing.assert_close(torch.stack(logits[None]), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.stack(logits), expected, atol=1e-3, rtol=0)
     for video, image in (reply.finished.media, counted.media):
         assert (video.modality, video.tokens) == (common_pb2.MODALITY_VIDEO, 24 * 9 + 1)
         assert image.tokens > 26 and math.prod((image.size.width, image.size.height)) == 9 * 42**2
