@@ -54,6 +54,10 @@ class InvalidMedia(RequestError, code="invalid_media"):
     """A media item cannot be fetched or decoded."""
 
 
+class MediaNotCached(RequestError, code="media_not_cached"):
+    """A part names its media by a uuid that the server does not hold."""
+
+
 class ContextLengthExceeded(RequestError, code="context_length_exceeded"):
     """The prompt leaves no room for an answer."""
 

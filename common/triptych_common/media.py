@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 SAMPLE_RATE = 16_000
 """The rate, in Hz, of the mono audio that every model takes. Every count of samples is at this rate."""
 
 LOUDNESS_SAMPLES = SAMPLE_RATE // 10
-REREAD_SAMPLES = 240 * SAMPLE_RATE  # How far back a caller may go in a recording, and not have it all decoded again.
 """The samples that one byte of `Description.loudness` covers."""
+
+REREAD_SAMPLES = 240 * SAMPLE_RATE
+"""How far back a caller may go in a recording, and not have it all decoded again."""
 
 JPEG_START = b"\xff\xd8\xff"
 
@@ -20,6 +23,11 @@ class Modality(StrEnum):
     IMAGE = "image"
     AUDIO = "audio"
     VIDEO = "video"
+    DOCUMENT = "document"  # Its pages are encoded and counted as images.
+
+
+TOKEN_MODALITIES = (Modality.IMAGE, Modality.AUDIO, Modality.VIDEO)
+"""Those by which usage counts encoder tokens."""
 
 
 class Detail(StrEnum):
@@ -55,12 +63,21 @@ class Size:
         return Modality.AUDIO if self.samples else Modality.VIDEO if self.frames else Modality.IMAGE
 
 
+class Page(NamedTuple):
+    """A page of a document."""
+
+    number: int  # Its place in the file, from 1.
+    size: Size
+
+
 @dataclass(frozen=True)
 class Description:
     """What the encoder learns about a file by decoding it."""
 
     size: Size
     loudness: bytes = b""  # Of audio: for each LOUDNESS_SAMPLES, how many decibels it is below full scale.
+    pages: tuple[Page, ...] = ()  # Of a document: those that were chosen.
+    total_pages: int = 0  # Of a PDF or a TIFF, even as an image.
 
 
 def is_frame_list(video: bytes) -> bool:

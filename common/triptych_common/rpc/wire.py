@@ -14,6 +14,7 @@ MODALITIES = {
     Modality.IMAGE: common_pb2.MODALITY_IMAGE,
     Modality.AUDIO: common_pb2.MODALITY_AUDIO,
     Modality.VIDEO: common_pb2.MODALITY_VIDEO,
+    Modality.DOCUMENT: common_pb2.MODALITY_DOCUMENT,
 }
 _MODALITIES_BY_NUMBER = {number: modality for modality, number in MODALITIES.items()}
 _MAX_PARTS = 16_384

@@ -77,6 +77,9 @@ class CallerSettings(ServerSettings):
     peer_api_key: tuple[str, ...] = setting((), one_key, "KEY", "Key for calls to services. Default: --api-key.")
     peer_timeout: float = setting(10.0, positive(3600), "SECONDS", "Silence after which a replica counts as lost.")
     resolve_interval: float = setting(5.0, positive(3600), "SECONDS", "Time between look-ups of the replicas' names.")
+    usage_log: str | None = setting(
+        None, os.path.expanduser, "FILE", "Append the usage lines to this file. Default: standard output."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +139,8 @@ class EncoderSettings(ModelSettings):
     )
     max_media_duration: float = setting(7200.0, positive(86_400), "SECONDS", "Longest recording or video to decode.")
     max_video_pixels: int = setting(10**11, whole(1), "N", "Largest video to decode, as frames × pixels.")
+    max_document_pages: int = setting(1000, capped(whole(1), _INT32_MAX), "N", "Most pages to take from a document.")
+    page_timeout: float = setting(30.0, positive(3600), "SECONDS", "Longest time to read or render a PDF's page.")
     embedding_cache_memory: int = setting(512 * MIB, byte_size, "SIZE", "Memory for cached embeddings.")
     encoder_batch_memory: int | None = setting(
         None, byte_size, "SIZE", "Activation memory of one batch of tiles. Default: 48MiB on a CPU, 1GiB on a GPU."
@@ -212,6 +217,7 @@ class LlmSettings(ModelSettings, CallerSettings):
     encoder_lookahead_memory: int = setting(
         256 * MIB, byte_size, "SIZE", "Memory for the embeddings of requests that have not started. 0 asks for none."
     )
+    media_cache_memory: int = setting(256 * MIB, byte_size, "SIZE", "Memory for the media that has a uuid.")
     min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
     enforce_eager: bool = setting(False, bool, "", "Do not use CUDA graphs. No effect on a CPU.")
     tensor_parallel_size: int = setting(1, whole(1, 1024), "N", "Devices that share each layer of the decoder.")

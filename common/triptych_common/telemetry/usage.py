@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from triptych_common.media import Modality
+from triptych_common.media import TOKEN_MODALITIES, Modality
 from triptych_common.telemetry import tracing
 
 
@@ -54,7 +54,7 @@ class Usage:
 
     def as_dict(self) -> dict[str, Any]:
         """The counts, in the shape that every path shows."""
-        media = {f"{modality}_tokens": self.media_tokens.get(modality, 0) for modality in Modality}
+        media = {f"{modality}_tokens": self.media_tokens.get(modality, 0) for modality in TOKEN_MODALITIES}
         totals = {"encoder_tokens": self.encoder_tokens, "cached_tokens": self.cached_tokens}
         counts: dict[str, Any] = {
             "prompt_tokens": self.prompt_tokens,

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.media import Modality
+from triptych_common.media import TOKEN_MODALITIES
 from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
 
 
@@ -54,7 +54,7 @@ class Meter:
     def record(self) -> UsageRecord:
         """The usage so far. Stages that cannot be seen from outside the replica have a time of zero."""
         now = time.perf_counter()
-        media_tokens = {modality: getattr(self._prompt, f"{modality}_tokens") for modality in Modality}
+        media_tokens = {modality: getattr(self._prompt, f"{modality}_tokens") for modality in TOKEN_MODALITIES}
         thought = sum(self._reasoning_tokens.values()) if self._can_think else None
         usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens, self._completion_tokens, thought)
         timings = Timings(

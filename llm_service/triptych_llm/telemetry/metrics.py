@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from triptych_common.errors import RequestError
-from triptych_common.media import Modality
+from triptych_common.media import TOKEN_MODALITIES
 from triptych_common.telemetry.metrics import TOKENS, Metrics
 from triptych_llm.speculation.sources import DraftCounts
 from triptych_llm.usage import Timings, Usage
@@ -39,7 +39,7 @@ class RequestMetrics:
         self.inter_token = histogram("inter_token_latency_seconds", "From one token of an answer to the next.")
         self._prompt = counter("prompt_tokens", "The prompt_tokens of accepted requests.")
         self._generated = counter("generation_tokens", "Their completion_tokens.")
-        self._encoder = counter("encoder_tokens", "Their encoder tokens.", modality=list(Modality))
+        self._encoder = counter("encoder_tokens", "Their encoder tokens.", modality=TOKEN_MODALITIES)
         self._queries = counter("prefix_cache_queries", "Prompt tokens that could be looked up.")
         self._hits = counter("prefix_cache_hits", "Their cached_tokens.")
         self._ended = counter("request_success", "Requests that ended with no error.", finished_reason=_ENDINGS)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/common.proto\x12\x0btriptych.v1\"\xc0\x01\n\tMediaSize\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\x0e\n\x06\x66rames\x18\x03 \x01(\r\x12\x12\n\nduration_s\x18\x04 \x01(\x01\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\x14\n\x0c\x66irst_sample\x18\x06 \x01(\x04\x12\x12\n\x05split\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\rframes_before\x18\x08 \x01(\r\x12\x14\n\x0c\x66rames_after\x18\t \x01(\rB\x08\n\x06_split\"H\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t*`\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eMODALITY_IMAGE\x10\x01\x12\x12\n\x0eMODALITY_AUDIO\x10\x02\x12\x12\n\x0eMODALITY_VIDEO\x10\x03*A\n\x06\x44\x65tail\x12\x16\n\x12\x44\x45TAIL_UNSPECIFIED\x10\x00\x12\x0e\n\nDETAIL_LOW\x10\x01\x12\x0f\n\x0b\x44\x45TAIL_HIGH\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18triptych/v1/common.proto\x12\x0btriptych.v1\"\xc0\x01\n\tMediaSize\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\x0e\n\x06\x66rames\x18\x03 \x01(\r\x12\x12\n\nduration_s\x18\x04 \x01(\x01\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\x14\n\x0c\x66irst_sample\x18\x06 \x01(\x04\x12\x12\n\x05split\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\rframes_before\x18\x08 \x01(\r\x12\x14\n\x0c\x66rames_after\x18\t \x01(\rB\x08\n\x06_split\"H\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t*w\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eMODALITY_IMAGE\x10\x01\x12\x12\n\x0eMODALITY_AUDIO\x10\x02\x12\x12\n\x0eMODALITY_VIDEO\x10\x03\x12\x15\n\x11MODALITY_DOCUMENT\x10\x04*A\n\x06\x44\x65tail\x12\x16\n\x12\x44\x45TAIL_UNSPECIFIED\x10\x00\x12\x0e\n\nDETAIL_LOW\x10\x01\x12\x0f\n\x0b\x44\x45TAIL_HIGH\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,9 +32,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.common_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODALITY']._serialized_start=310
-  _globals['_MODALITY']._serialized_end=406
-  _globals['_DETAIL']._serialized_start=408
-  _globals['_DETAIL']._serialized_end=473
+  _globals['_MODALITY']._serialized_end=429
+  _globals['_DETAIL']._serialized_start=431
+  _globals['_DETAIL']._serialized_end=496
   _globals['_MEDIASIZE']._serialized_start=42
   _globals['_MEDIASIZE']._serialized_end=234
   _globals['_MODELIDENTITY']._serialized_start=236

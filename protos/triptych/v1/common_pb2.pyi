@@ -36,6 +36,10 @@ class _ModalityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """A sound recording."""
     MODALITY_VIDEO: _Modality.ValueType  # 3
     """A sequence of frames."""
+    MODALITY_DOCUMENT: _Modality.ValueType  # 4
+    """A PDF or a TIFF, whose pages the model sees as images. Any model that takes images takes it,
+    so Info does not list it.
+    """
 
 class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
     """The kind of a media item. Each service's Info lists the kinds that its model takes."""
@@ -48,6 +52,10 @@ MODALITY_AUDIO: Modality.ValueType  # 2
 """A sound recording."""
 MODALITY_VIDEO: Modality.ValueType  # 3
 """A sequence of frames."""
+MODALITY_DOCUMENT: Modality.ValueType  # 4
+"""A PDF or a TIFF, whose pages the model sees as images. Any model that takes images takes it,
+so Info does not list it.
+"""
 global___Modality = Modality
 
 class _Detail:

@@ -106,6 +106,7 @@ class OpenMedia(google.protobuf.message.Message):
     TOWER_FINGERPRINT_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     ADAPTER_FINGERPRINT_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """The item's kind. Its file format is recognised from the content."""
     sha256: builtins.bytes
@@ -141,6 +142,8 @@ class OpenMedia(google.protobuf.message.Message):
     """
     adapter_fingerprint: builtins.str
     """If set, the adapter is the one with this EncoderAdapter.fingerprint, whatever its name is there."""
+    pages: builtins.str
+    """Of a document: the pages to describe, counted from 1, such as "1-3,7". Empty means all."""
     def __init__(
         self,
         *,
@@ -156,8 +159,9 @@ class OpenMedia(google.protobuf.message.Message):
         tower_fingerprint: builtins.str = ...,
         adapter: builtins.str = ...,
         adapter_fingerprint: builtins.str = ...,
+        pages: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "cache_salt", b"cache_salt", "header_first", b"header_first", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "cache_salt", b"cache_salt", "header_first", b"header_first", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "pages", b"pages", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
 
 global___OpenMedia = OpenMedia
 
@@ -201,12 +205,17 @@ class RowRange(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    PAGE_FIELD_NUMBER: builtins.int
     detail: triptych.v1.common_pb2.Detail.ValueType
     """The size that the model gives this level of detail."""
     start: builtins.int
     """The first row."""
     end: builtins.int
     """One past the last row. Unset means all remaining rows."""
+    page: builtins.int
+    """Of a document: the Page.number of one of the pages that were described. That page is the item,
+    as if it were an image. Zero means the first that was described.
+    """
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
         """An exact size to scale the item to, before the model's own tiling, or an excerpt of audio."""
@@ -218,9 +227,10 @@ class RowRange(google.protobuf.message.Message):
         size: triptych.v1.common_pb2.MediaSize | None = ...,
         start: builtins.int = ...,
         end: builtins.int | None = ...,
+        page: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_end", b"_end", "detail", b"detail", "end", b"end", "size", b"size", "sizing", b"sizing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_end", b"_end", "detail", b"detail", "end", b"end", "size", b"size", "sizing", b"sizing", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_end", b"_end", "detail", b"detail", "end", b"end", "page", b"page", "size", b"size", "sizing", b"sizing", "start", b"start"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_end", b"_end"]) -> typing.Literal["end"] | None: ...
     @typing.overload
@@ -312,7 +322,9 @@ global___MediaHeader = MediaHeader
 
 @typing.final
 class MediaDescription(google.protobuf.message.Message):
-    """Sent once the item is known to decode in full. Nothing has been encoded yet."""
+    """Sent once the item is known to decode in full. Nothing has been encoded yet, and no page of a
+    document has been rendered.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -321,6 +333,11 @@ class MediaDescription(google.protobuf.message.Message):
     BACKGROUND_FIELD_NUMBER: builtins.int
     TOOK_KWARGS_FIELD_NUMBER: builtins.int
     TOOK_ADAPTER_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    TOTAL_PAGES_FIELD_NUMBER: builtins.int
+    FRAME_LIST_FIELD_NUMBER: builtins.int
+    TOWER_FINGERPRINT_FIELD_NUMBER: builtins.int
+    ADAPTER_FINGERPRINT_FIELD_NUMBER: builtins.int
     loudness: builtins.bytes
     """Of audio: for each started tenth of a second, one byte with the decibels by which its RMS,
     about its mean, is below full scale.
@@ -337,9 +354,21 @@ class MediaDescription(google.protobuf.message.Message):
     """Set if OpenMedia named an adapter. An encoder too old to know adapters would give the base's
     embeddings, so a caller that names one should check this.
     """
+    total_pages: builtins.int
+    """How many pages the file has, if it is a PDF or a TIFF. As an image, it gives only its first."""
+    frame_list: builtins.bool
+    """Of a video: whether it is a list of JPEG frames, which has no rate of its own."""
+    tower_fingerprint: builtins.str
+    """The same as EncoderServiceInfoResponse.tower_fingerprint."""
+    adapter_fingerprint: builtins.str
+    """The EncoderAdapter.fingerprint of the stream's adapter. Empty if its embeddings are the base's."""
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
-        """The item's own size."""
+        """The item's own size. Of a document, that of the first of `pages`."""
+
+    @property
+    def pages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Page]:
+        """Of a document: the pages that OpenMedia.pages chose, in its order."""
 
     def __init__(
         self,
@@ -349,11 +378,43 @@ class MediaDescription(google.protobuf.message.Message):
         background: builtins.bytes = ...,
         took_kwargs: builtins.bool = ...,
         took_adapter: builtins.bool = ...,
+        pages: collections.abc.Iterable[global___Page] | None = ...,
+        total_pages: builtins.int = ...,
+        frame_list: builtins.bool = ...,
+        tower_fingerprint: builtins.str = ...,
+        adapter_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["background", b"background", "loudness", b"loudness", "size", b"size", "took_adapter", b"took_adapter", "took_kwargs", b"took_kwargs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_fingerprint", b"adapter_fingerprint", "background", b"background", "frame_list", b"frame_list", "loudness", b"loudness", "pages", b"pages", "size", b"size", "took_adapter", b"took_adapter", "took_kwargs", b"took_kwargs", "total_pages", b"total_pages", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
 
 global___MediaDescription = MediaDescription
+
+@typing.final
+class Page(google.protobuf.message.Message):
+    """A page of a document."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Its place in the file, from 1."""
+    @property
+    def size(self) -> triptych.v1.common_pb2.MediaSize:
+        """Its own size, upright. A PDF's page has 144 pixels to the inch, and is rendered at whatever size
+        it is encoded at.
+        """
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        size: triptych.v1.common_pb2.MediaSize | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "size", b"size"]) -> None: ...
+
+global___Page = Page
 
 @typing.final
 class RowChunk(google.protobuf.message.Message):
@@ -427,6 +488,8 @@ class RangeDone(google.protobuf.message.Message):
     ENCODE_MS_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
     REUSED_TILES_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    PAGE_FIELD_NUMBER: builtins.int
     total_rows: builtins.int
     """How many rows the whole item has at this size."""
     cached: builtins.bool
@@ -441,6 +504,12 @@ class RangeDone(google.protobuf.message.Message):
     """Of those, the ones that were not encoded for this range, since a tile with the same pixels or
     samples, from any file, was cached or on its way.
     """
+    page: builtins.int
+    """Of a document: the Page.number of the page."""
+    @property
+    def size(self) -> triptych.v1.common_pb2.MediaSize:
+        """The size at which the item was encoded: RowRange.size, or the one that its `detail` stood for."""
+
     def __init__(
         self,
         *,
@@ -450,8 +519,11 @@ class RangeDone(google.protobuf.message.Message):
         encode_ms: builtins.float = ...,
         tiles: builtins.int = ...,
         reused_tiles: builtins.int = ...,
+        size: triptych.v1.common_pb2.MediaSize | None = ...,
+        page: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached", b"cached", "encode_ms", b"encode_ms", "preprocess_ms", b"preprocess_ms", "reused_tiles", b"reused_tiles", "tiles", b"tiles", "total_rows", b"total_rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cached", b"cached", "encode_ms", b"encode_ms", "page", b"page", "preprocess_ms", b"preprocess_ms", "reused_tiles", b"reused_tiles", "size", b"size", "tiles", b"tiles", "total_rows", b"total_rows"]) -> None: ...
 
 global___RangeDone = RangeDone
 

@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
 import triptych.v1.common_pb2
+import triptych.v1.encoder_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -146,6 +147,8 @@ class _CacheOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """The encoder had them."""
     CACHE_OUTCOME_KV: _CacheOutcome.ValueType  # 3
     """The prefix cache covered the item, so none were asked for."""
+    CACHE_OUTCOME_SUPPLIED: _CacheOutcome.ValueType  # 4
+    """The request brought them."""
 
 class CacheOutcome(_CacheOutcome, metaclass=_CacheOutcomeEnumTypeWrapper):
     """Where an item's embeddings came from."""
@@ -158,6 +161,8 @@ CACHE_OUTCOME_EMBEDDING: CacheOutcome.ValueType  # 2
 """The encoder had them."""
 CACHE_OUTCOME_KV: CacheOutcome.ValueType  # 3
 """The prefix cache covered the item, so none were asked for."""
+CACHE_OUTCOME_SUPPLIED: CacheOutcome.ValueType  # 4
+"""The request brought them."""
 global___CacheOutcome = CacheOutcome
 
 @typing.final
@@ -197,6 +202,7 @@ class GenerateRequest(google.protobuf.message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     SPLIT_REASONING_FIELD_NUMBER: builtins.int
     PREDICTION_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """One of LlmServiceInfoResponse.served_names. Empty means the first of them. An adapter is chosen
     by its name.
@@ -271,6 +277,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """A guess at the answer's text, such as a file that is to be edited, of at most 1 MiB. The answer is
     the same with it, but comes sooner where the guess is right. It is not shown to the model.
     """
+    user: builtins.str
+    """The caller's name for its own end user, for the usage log."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, which the service renders with the model's chat template."""
@@ -337,9 +345,10 @@ class GenerateRequest(google.protobuf.message.Message):
         skip_special_tokens: builtins.bool | None = ...,
         split_reasoning: builtins.bool = ...,
         prediction: builtins.str | None = ...,
+        user: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "max_mm_tokens", b"max_mm_tokens", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "response_format", b"response_format", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stopping", b"stopping", "tool_choice", b"tool_choice", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_max_mm_tokens", b"_max_mm_tokens", "_n", b"_n", "_prediction", b"_prediction", "_prompt_logprobs", b"_prompt_logprobs", "_skip_special_tokens", b"_skip_special_tokens", "_top_logprobs", b"_top_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "attempt", b"attempt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "continuous_usage", b"continuous_usage", "group", b"group", "max_mm_tokens", b"max_mm_tokens", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "n", b"n", "prediction", b"prediction", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "response_format", b"response_format", "return_prompt_text", b"return_prompt_text", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "split_reasoning", b"split_reasoning", "stopping", b"stopping", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
     @typing.overload
@@ -620,25 +629,64 @@ class Media(google.protobuf.message.Message):
 
     MODALITY_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    EMBEDDINGS_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    UUID_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """Its kind. The file format is recognised from the content."""
     data: builtins.bytes
     """The whole file."""
     detail: triptych.v1.common_pb2.Detail.ValueType
     """How many tokens to spend on it."""
+    pages: builtins.str
+    """Of a document: the pages that the model sees, counted from 1, such as "1-3,7". Empty means all."""
+    uuid: builtins.str
+    """A name for the source, of up to 256 characters. A later Media with this name and no source stands
+    for the same one, if the tenant and the `cache_salt` are the same. If this replica does not hold it,
+    the call fails with the reason MEDIA_NOT_CACHED.
+    """
+    @property
+    def embeddings(self) -> global___MediaEmbeddings:
+        """Its embeddings, so that no encoder is needed. Their size is fixed, whatever `detail` says."""
+
     def __init__(
         self,
         *,
         modality: triptych.v1.common_pb2.Modality.ValueType = ...,
         data: builtins.bytes = ...,
+        embeddings: global___MediaEmbeddings | None = ...,
         detail: triptych.v1.common_pb2.Detail.ValueType = ...,
+        pages: builtins.str = ...,
+        uuid: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "modality", b"modality", "source", b"source"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data"] | None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "embeddings", b"embeddings", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "embeddings", b"embeddings", "modality", b"modality", "pages", b"pages", "source", b"source", "uuid", b"uuid"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data", "embeddings"] | None: ...
 
 global___Media = Media
+
+@typing.final
+class MediaEmbeddings(google.protobuf.message.Message):
+    """A media item as an encoder of the same model gave it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSES_FIELD_NUMBER: builtins.int
+    @property
+    def responses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[triptych.v1.encoder_pb2.EncodeResponse]:
+        """The messages of one Encode call, in order: its description, and one whole range with its
+        RangeDone, or for a document one for each page. Messages of other kinds are skipped.
+        """
+
+    def __init__(
+        self,
+        *,
+        responses: collections.abc.Iterable[triptych.v1.encoder_pb2.EncodeResponse] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["responses", b"responses"]) -> None: ...
+
+global___MediaEmbeddings = MediaEmbeddings
 
 @typing.final
 class RawPrompt(google.protobuf.message.Message):
@@ -1294,6 +1342,8 @@ class MediaReport(google.protobuf.message.Message):
     CACHE_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
     REUSED_TILES_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    OMITTED_PAGES_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """Its kind."""
     tokens: builtins.int
@@ -1308,9 +1358,15 @@ class MediaReport(google.protobuf.message.Message):
     """The pieces that the encoder takes it in: squares of an image, frames or windows of sound."""
     reused_tiles: builtins.int
     """Of those, the ones that a cache or an equal tile spared the encoder. Zero in a count."""
+    pages: builtins.int
+    """Of a document: how many pages the model saw. The counts above are sums over them."""
+    omitted_pages: builtins.int
+    """Of a PDF or a TIFF: how many of its pages the model did not see, since they were not chosen or
+    the file came as an image.
+    """
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
-        """The size at which the encoder sees it."""
+        """The size at which the encoder sees it. Of a document, that of its first page."""
 
     def __init__(
         self,
@@ -1323,9 +1379,11 @@ class MediaReport(google.protobuf.message.Message):
         cache: global___CacheOutcome.ValueType = ...,
         tiles: builtins.int = ...,
         reused_tiles: builtins.int = ...,
+        pages: builtins.int = ...,
+        omitted_pages: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "downsized", b"downsized", "modality", b"modality", "reused_tiles", b"reused_tiles", "size", b"size", "stored_rows", b"stored_rows", "tiles", b"tiles", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "downsized", b"downsized", "modality", b"modality", "omitted_pages", b"omitted_pages", "pages", b"pages", "reused_tiles", b"reused_tiles", "size", b"size", "stored_rows", b"stored_rows", "tiles", b"tiles", "tokens", b"tokens"]) -> None: ...
 
 global___MediaReport = MediaReport
 
@@ -1492,6 +1550,7 @@ class TranscribeOptions(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     SHORT_SEGMENTS_FIELD_NUMBER: builtins.int
     PARTIAL_TEXT_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As GenerateRequest.model."""
     language: builtins.str
@@ -1530,6 +1589,8 @@ class TranscribeOptions(google.protobuf.message.Message):
     """
     partial_text: builtins.bool
     """Asks for PartialText events. Whisper sends none, since it may take back a window's text."""
+    user: builtins.str
+    """As GenerateRequest.user."""
     @property
     def attempt(self) -> global___Attempt:
         """As GenerateRequest.attempt."""
@@ -1554,9 +1615,10 @@ class TranscribeOptions(google.protobuf.message.Message):
         seed: builtins.int | None = ...,
         short_segments: builtins.bool = ...,
         partial_text: builtins.bool = ...,
+        user: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "language", b"language", "min_p", b"min_p", "model", b"model", "partial_text", b"partial_text", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "seed", b"seed", "short_segments", b"short_segments", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "translate", b"translate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "language", b"language", "min_p", b"min_p", "model", b"model", "partial_text", b"partial_text", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "seed", b"seed", "short_segments", b"short_segments", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "translate", b"translate", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload

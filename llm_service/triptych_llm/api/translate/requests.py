@@ -8,6 +8,7 @@ from typing import Literal
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import ContextLengthExceeded, InvalidRequest
 from triptych_common.rpc import wire
+from triptych_llm.api.translate.media import read_media
 from triptych_llm.request import (
     BASE,
     LoraRequest,
@@ -160,5 +161,4 @@ def _read_part(part: pb.Part, param: str) -> str | MediaPart:
         return part.text
     if not part.HasField("media"):
         raise InvalidRequest("A part needs text or media.", param)
-    media = part.media
-    return MediaPart(wire.read_modality(media.modality, param), media.data, wire.read_detail(media.detail), param)
+    return read_media(part.media, param)
