@@ -1,6 +1,6 @@
 """The plain types that describe an image, a recording or a video, shared by all services."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -76,6 +76,7 @@ class Description:
 
     size: Size
     loudness: bytes = b""  # Of audio: for each LOUDNESS_SAMPLES, how many decibels it is below full scale.
+    _: KW_ONLY
     pages: tuple[Page, ...] = ()  # Of a document: those that were chosen.
     total_pages: int = 0  # Of a PDF or a TIFF, even as an image.
 
