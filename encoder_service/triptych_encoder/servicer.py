@@ -163,6 +163,9 @@ class EncoderServicer:
                         background=item.background,
                         took_kwargs=processor is not self._processor,
                         took_adapter=bool(opening.adapter or opening.adapter_fingerprint),
+                        frame_list=isinstance(described, FrameList),
+                        tower_fingerprint=self._info.tower_fingerprint,
+                        adapter_fingerprint=adapter,
                     )
                     await context.write(pb.EncodeResponse(description=description))
                     while (wanted := await caller.next_range()) is not None:
@@ -240,6 +243,7 @@ class EncoderServicer:
             encode_ms=cost.tower_s * 1e3,
             tiles=cost.tiles,
             reused_tiles=cost.reused_tiles,
+            size=wire.write_size(size),
         )
         attributes = {
             "rows": end - start,
