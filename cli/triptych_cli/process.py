@@ -27,14 +27,19 @@ _ENVIRONMENT = {
 }
 
 
-def configure_process(role: str, log_level: str) -> None:
-    """Sets environment defaults and logging. Call it before importing torch or grpc, which read them once."""
+def configure_process(role: str, log_level: str, usage_log: str | None = None) -> None:
+    """Sets environment defaults and logging. Call it before importing torch or grpc, which read them once.
+
+    It raises StartupError if `usage_log`, the path of --usage-log, cannot be opened.
+    """
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if role in _SERVERS:
         streams.queue_standard_error()
     if role in ("llm", "gateway"):  # They write the usage log.
-        streams.reserve_standard_output()
+        streams.open_usage_log(usage_log)
+    elif role == "serve":  # Its children would find out only after the download.
+        streams.check_usage_log(usage_log)
     elif role == "encoder":  # Under `triptych serve` it shares standard output with them.
         streams.divert_standard_output()
     handler = logging.StreamHandler()

@@ -75,7 +75,7 @@ def _prepare(role: str, kind: type[Settings], arguments: argparse.Namespace) -> 
     """Reads the settings, sets up logging and signals, and ties a supervised child's life to its supervisor's."""
     launch = flags.read_launch(arguments)
     settings = flags.build(kind, launch.texts)
-    configure_process(role, settings.log_level)
+    configure_process(role, settings.log_level, getattr(settings, "usage_log", None))  # The encoder has none.
     unwind_on_signals()
     if os.environ.get(SUPERVISED):
         threading.Thread(target=_follow_supervisor, daemon=True).start()

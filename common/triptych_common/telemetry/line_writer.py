@@ -6,9 +6,16 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from triptych_common.telemetry.shared_file import SharedFile
+
+class LineFile(Protocol):
+    """Where a LineWriter's lines go."""
+
+    failure: str | None  # Why the last write failed, if it did.
+
+    def append(self, lines: bytes) -> None:
+        """Returns once all of `lines` is written, which may be never."""
 
 
 class Backlog(NamedTuple):
@@ -31,7 +38,7 @@ class LineWriter:
     It drops nothing, so its user bounds it by looking at `backlog`.
     """
 
-    def __init__(self, file: SharedFile) -> None:
+    def __init__(self, file: LineFile) -> None:
         self._file = file
         self._changed = threading.Condition()
         self._lines: deque[_Line] = deque()  # A line stays here until it is written.

@@ -1,24 +1,29 @@
-"""A server process's standard output and standard error, arranged so that no thread waits for their readers."""
+"""A server process's usage lines and standard error, arranged so that no thread waits for a disk or a reader."""
 
 import atexit
+import contextlib
+import errno
 import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from triptych_common.errors import StartupError
-from triptych_common.telemetry.line_writer import LineWriter
+from triptych_common.errors import StartupError, quoted
+from triptych_common.telemetry.line_writer import LineFile, LineWriter
+from triptych_common.telemetry.log_file import LogFile
 from triptych_common.telemetry.shared_file import SharedFile
 
 _STDOUT = 1
 _STDERR = 2
+_STDOUT_NAMES = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 _MAX_LOG_BYTES = 4 << 20
 _USAGE_FLUSH_S = 5.0
 _LOG_FLUSH_S = 2.0
 
 usage_writer: LineWriter | None = None
-"""Where this process's usage lines go, once `reserve_standard_output` has run."""
+"""Where this process's usage lines go, once `open_usage_log` has run."""
 
 _log_writer: LineWriter | None = None
 
@@ -80,13 +85,45 @@ def divert_standard_output() -> None:
         sys.stdout = sys.stderr
 
 
-def reserve_standard_output() -> None:
-    """Gives standard output to `usage_writer`, and to nothing else."""
+def open_usage_log(path: str | None) -> None:
+    """Gives `usage_writer` that file, or else standard output. Either way nothing else gets standard output."""
     global usage_writer
+    usage_writer = LineWriter(_standard_output() if path is None or path in _STDOUT_NAMES else _open(path))
+    divert_standard_output()
+
+
+def check_usage_log(path: str | None) -> None:
+    """Raises the StartupError that `open_usage_log` would. It leaves a pipe alone, whose reader would see its end."""
+    if path is not None and path not in _STDOUT_NAMES and not _is_pipe_or_device(path):
+        with _explaining_failure(path):
+            LogFile(path).close()
+
+
+def _standard_output() -> LineFile:
     if sys.stdout is None:
         raise StartupError("standard output is closed, but the usage log goes there; to discard it, use >/dev/null")
-    usage_writer = LineWriter(SharedFile(os.dup(_STDOUT)))
-    divert_standard_output()
+    return SharedFile(os.dup(_STDOUT))
+
+
+def _open(path: str) -> LineFile:
+    with _explaining_failure(path):
+        if _is_pipe_or_device(path):
+            return SharedFile(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY))
+        return LogFile(path)
+
+
+def _is_pipe_or_device(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+@contextlib.contextmanager
+def _explaining_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        plainer = {errno.ENOENT: "its folder does not exist", errno.ENXIO: "it is a socket, or a pipe with no reader"}
+        cause = plainer.get(error.errno or 0, error.strerror)
+        raise StartupError(f"--usage-log {quoted(path, 400)} cannot be opened: {cause}") from None
 
 
 def flush() -> None:
