@@ -30,8 +30,8 @@ from triptych_common.models.hub import open_checkpoint  # noqa: E402
 from triptych_common.settings import EncoderSettings, LlmSettings  # noqa: E402
 from triptych_encoder import server  # noqa: E402
 from triptych_encoder.towers.qwen_vl import Qwen2VlTower  # noqa: E402
+from triptych_llm.encoder.chunks import EmbeddingChunk  # noqa: E402
 from triptych_llm.encoder.client import EncoderClient  # noqa: E402
-from triptych_llm.encoder.stream import EmbeddingChunk  # noqa: E402
 from triptych_llm.request import MediaPart  # noqa: E402
 
 CASES = {  # Embeddings, and the float32 values of each.
@@ -70,7 +70,7 @@ async def measure(folder: str, port: int) -> None:
             started = time.perf_counter()
             stream = pool.stream(part, hashlib.sha256(part.data).digest(), "bench", cache_salt="", background=b"")
             size, received = processor.sizes((await stream.describe()).size, Detail.HIGH)[0], []
-            async for reply in stream.fetch(size, count, 0, count):
+            async for reply in stream.fetch(0, size, count, 0, count):
                 received += [reply.embeddings.nbytes] if isinstance(reply, EmbeddingChunk) else []
             times.append(time.perf_counter() - started)
             stream.close()

@@ -13,6 +13,7 @@ from triptych_common.models.families.audio import WINDOW_POSITIONS
 from triptych_common.settings import LlmSettings
 from triptych_common.settings.speculation import NgramConfig
 from triptych_kernels import CannotLoad
+from triptych_llm.encoder.chunks import EmbeddingShape
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.prompt import PromptLimits
@@ -88,16 +89,10 @@ def _build_engine(settings: LlmSettings, checkpoint: Checkpoint, runner: ModelRu
         plain_context,
         max_adapters=settings.max_loras or math.inf,
         vocab_size=runner.decoder.vocab_size,
-        max_lookahead=settings.encoder_lookahead_memory // _embedding_bytes(checkpoint, runner.decoder),
+        max_lookahead=settings.encoder_lookahead_memory // EmbeddingShape.of(checkpoint).most_bytes,
     )
     run_smallest_step(runner)  # It compiles the kernels.
     return EngineCore(Scheduler(scheduling), Worker(runner, scheduling.cache.tables))
-
-
-def _embedding_bytes(checkpoint: Checkpoint, decoder: Decoder) -> int:
-    """Of one embedding with its deepstack features, in float32, which is the widest type that an encoder sends."""
-    deepstack = checkpoint.config.get("vision_config", {}).get("deepstack_visual_indexes") or ()
-    return 4 * decoder.hidden_size * (1 + len(deepstack))
 
 
 def _prompt_limits(

@@ -8,12 +8,12 @@ from triptych_common.telemetry.usage import PredictionUsage, Timings, Usage
 
 __all__ = ["CacheOutcome", "MediaReport", "PredictionUsage", "Timings", "Usage"]
 
-CacheOutcome = Literal["miss", "embedding", "kv"]
+CacheOutcome = Literal["miss", "embedding", "kv", "supplied"]
 
 
 @dataclass(frozen=True)
 class MediaReport:
-    """What became of one media item."""
+    """What became of one media item, or of all the pages of a document."""
 
     modality: Modality
     tokens: int
@@ -22,3 +22,5 @@ class MediaReport:
     cache: CacheOutcome | None = None
     tiles: int = 1
     reused_tiles: int = 0  # Those that the encoder did not compute for it.
+    pages: int = 0  # Only of a document.
+    omitted_pages: int = 0  # Those of its file that the model did not see.

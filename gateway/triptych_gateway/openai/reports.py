@@ -24,6 +24,7 @@ def media_json(report: pb.MediaReport) -> Json:
     if samples := size.pop("samples", 0):
         size["duration_s"] = samples / SAMPLE_RATE
     entry = {"type": kind, "tokens": report.tokens, **size, "downsized": report.downsized}
+    entry |= {name: count for name in ("pages", "omitted_pages") if (count := getattr(report, name))}
     if report.cache:  # A count has none.
         entry["cache"] = pb.CacheOutcome.Name(report.cache).removeprefix("CACHE_OUTCOME_").lower()
     if report.cache and report.tiles:  # An older LLM service does not count them.

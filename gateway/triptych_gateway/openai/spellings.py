@@ -54,6 +54,7 @@ MEDIA_SIZE_ADVICE: Advice = {
     ),
     **dict.fromkeys(("video_start", "video_end"), "cut the video before you send it"),
 }
+FILE_ADVICE: Advice = {"file_id": "this server stores no files, so send it as `file_data`, with a `uuid` to reuse it"}
 TOOL_ADVICE: Advice = dict.fromkeys(TOOL_SCHEMA_FIELDS, "name it `parameters`")
 
 _NO_EFFECT: tuple[Any, ...] = (None, False, -1, "", [], {}, "text", "text/plain", {"type": "text"}, {"url": ""})

@@ -41,7 +41,7 @@ def _opening(request: pb.GenerateRequest) -> Iterator[bytes]:
         chars_left = _TEXT_CHARS
         for part in message.content:
             if part.HasField("media"):
-                yield file_key(part.media.data)
+                yield part.media.uuid.encode() or file_key(part.media.data)
                 return
             text = part.text[:chars_left]
             yield text.encode()

@@ -1,5 +1,6 @@
 """The encoder replicas of this service, and what is known about them."""
 
+import functools
 import json
 import statistics
 from collections import Counter
@@ -17,8 +18,10 @@ from triptych_common.rpc import wire
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import Replicas
 from triptych_common.settings import LlmSettings
+from triptych_llm.encoder.chunks import EmbeddingShape, RangeCost
 from triptych_llm.encoder.speed import EncoderSpeed, RecentItems
-from triptych_llm.encoder.stream import PEER, Info, MediaStream, RangeCost
+from triptych_llm.encoder.stream import PEER, Info, MediaStream
+from triptych_llm.encoder.supplied import Expected, SuppliedMedia
 from triptych_llm.request import MediaPart
 
 _NAME = pb.DESCRIPTOR.services_by_name["EncoderService"].full_name
@@ -35,7 +38,7 @@ class EncoderClient:
 
     def __init__(self, settings: LlmSettings, checkpoint: Checkpoint, processor: MediaProcessor | None) -> None:
         self.own_cpu: CpuUse | None = None  # Where the decoder computes, once it is known to be on a CPU.
-        self._name = checkpoint.name
+        self._checkpoint = checkpoint
         self._fingerprint = checkpoint.fingerprint
         self._tower_fingerprint = checkpoint.fingerprint_of(family_of(checkpoint).is_tower_tensor)
         self._processor = processor
@@ -56,7 +59,8 @@ class EncoderClient:
     ) -> MediaStream:
         """A file's stream. Its `routing_key` chooses the encoder, and is by default its hash."""
         opening = pb.OpenMedia(
-            modality=wire.MODALITIES[part.modality],
+            modality=wire.MODALITIES[Modality.DOCUMENT if part.is_document else part.modality],
+            pages=part.pages or "",
             sha256=sha256,
             size_bytes=len(part.data),
             model_fingerprint=self._fingerprint,
@@ -64,12 +68,22 @@ class EncoderClient:
             request_id=request_id,
             cache_salt=cache_salt,
         )
-        if background and part.modality == Modality.IMAGE:  # All other settings reach the encoder as a size.
+        if background and part.modality == Modality.IMAGE and not part.is_document:  # The rest reach it as a size.
             opening.media_io_kwargs = json.dumps({"image": {"rgba_background_color": list(background)}})
         if adapter and adapter.touches_tower:  # Any other has the base's embeddings, which every encoder gives.
             opening.adapter = adapter.name
             opening.adapter_fingerprint = adapter.tower_fingerprint
         return MediaStream(self.replicas, opening, part, routing_key or sha256)
+
+    def supplied(self, part: MediaPart, adapter: Adapter | None) -> SuppliedMedia:
+        """What stands in for the stream of a part that brings its own embeddings."""
+        assert self._processor
+        adapted = adapter.tower_fingerprint if adapter and adapter.touches_tower else ""
+        return SuppliedMedia(part, Expected(self._processor, self._shape, self._tower_fingerprint, adapted))
+
+    @functools.cached_property
+    def _shape(self) -> EmbeddingShape:
+        return EmbeddingShape.of(self._checkpoint)
 
     async def statuses(self) -> list[EncoderStatus]:
         await self.replicas.settled()
@@ -136,5 +150,5 @@ class EncoderClient:
         if theirs != ours:
             raise ModelMismatch(
                 f"{PEER} holds another checkpoint ({info.model.name}, fingerprint {theirs[:8]}) than the LLM service "
-                f"({self._name}, {ours[:8]}). Give both the same model and --revision."
+                f"({self._checkpoint.name}, {ours[:8]}). Give both the same model and --revision."
             )

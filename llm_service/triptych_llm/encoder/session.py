@@ -6,27 +6,37 @@ import copy
 import dataclasses
 import hashlib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from triptych_common.errors import TooLarge
-from triptych_common.media import Color, Description, Modality
+from triptych_common.media import Color, Description, Modality, Size
 from triptych_common.models.adapters import Adapter
 from triptych_common.tasks import in_turns
+from triptych_llm.encoder.chunks import EmbeddingChunk, RangeCost
 from triptych_llm.encoder.client import EncoderClient
-from triptych_llm.encoder.stream import EmbeddingChunk, MediaStream, RangeCost
+from triptych_llm.encoder.stream import MediaStream
+from triptych_llm.encoder.supplied import SuppliedMedia
+from triptych_llm.inputs.items import pages_of, part_reports
 from triptych_llm.inputs.prompt import PlacedMedia
-from triptych_llm.request import MediaPart
+from triptych_llm.request import MediaForm, MediaPart
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange, EncoderInput
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport
 
 _ITEMS_AT_ONCE = 4  # Enough to keep an encoder busy, without taking every turn in its queue.
 
-_FileKey = tuple[Modality, bytes]  # With the SHA-256.
+
+class _File(NamedTuple):
+    """What tells one part's media from another's."""
+
+    modality: Modality
+    sha256: bytes
+    form: MediaForm
+    pages: str | None
 
 
 class MediaSession:
-    """A request's media items, as a context manager: `describe` them, `place` them, then `fetch` their embeddings.
+    """A request's media, as a context manager: `describe` its parts, `place` their items, then `fetch` embeddings.
 
     It keeps the files until it ends, so that embeddings can be fetched again after a preemption. They are those of
     the request's `adapter`, or else the base's. `routing_keys` chooses their encoders, given the files' hashes.
@@ -49,9 +59,11 @@ class MediaSession:
         self._stats = stats
         self._adapter = adapter
         self._routing_keys = routing_keys
-        self._files: list[_FileKey] = []  # Of each item.
+        self._files: list[_File] = []  # Of each part.
+        self._descriptions: list[Description] = []  # Of each part.
+        self._items: list[tuple[_File, int]] = []  # With the page's number.
         self._placed: Sequence[PlacedMedia] = ()
-        self._streams: dict[_FileKey, MediaStream] = {}
+        self._sources: dict[_File, MediaStream | SuppliedMedia] = {}
         self._costs: dict[int, list[RangeCost]] = {}  # Of each item that was fetched, by its number.
         self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
 
@@ -59,43 +71,55 @@ class MediaSession:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for stream in self._streams.values():
-            stream.close()
+        for source in self._sources.values():
+            source.close()
 
     async def describe(self, background: Color = b"") -> list[Description]:
-        """Each item's own size, once all are known to decode. Transparent images are put on `background`."""
-        if not (parts := self._parts):
+        """Each part's description, once all are known to decode. Transparent images are put on `background`."""
+        if not self._parts:
             return []
         hashes, routing_keys = await asyncio.to_thread(self._hash_files)
-        self._files = [(part.modality, sha256) for part, sha256 in zip(parts, hashes, strict=True)]
-        for part, file, routing_key in zip(parts, self._files, routing_keys, strict=True):
-            if file not in self._streams:
-                self._streams[file] = self._client.stream(
-                    part, file[1], self._request_id, self._cache_salt, background, self._adapter, routing_key
-                )
+        for part, sha256, routing_key in zip(self._parts, hashes, routing_keys, strict=True):
+            file = _File(part.modality, sha256, part.form, part.pages)
+            self._files.append(file)
+            if file not in self._sources:
+                self._sources[file] = self._source(part, sha256, background, routing_key)
         await self._check_pixels()
-        described = await in_turns((stream.describe for stream in self._streams.values()), _ITEMS_AT_ONCE)
-        by_file = dict(zip(self._streams, described, strict=True))
-        return [by_file[file] for file in self._files]
+        described = await in_turns((source.describe for source in self._sources.values()), _ITEMS_AT_ONCE)
+        by_file = dict(zip(self._sources, described, strict=True))
+        self._descriptions = [by_file[file] for file in self._files]
+        return self._descriptions
+
+    def _source(
+        self, part: MediaPart, sha256: bytes, background: Color, routing_key: bytes
+    ) -> MediaStream | SuppliedMedia:
+        if part.form == "embeddings":
+            return self._client.supplied(part, self._adapter)
+        return self._client.stream(
+            part, sha256, self._request_id, self._cache_salt, background, self._adapter, routing_key
+        )
 
     def _hash_files(self) -> tuple[Sequence[bytes], Sequence[bytes]]:
-        """Each item's SHA-256, and each one's routing key."""
+        """Each part's SHA-256, and each one's routing key."""
         hashes = [hashlib.sha256(part.data).digest() for part in self._parts]
         return hashes, self._routing_keys(hashes)
 
     async def _check_pixels(self) -> None:
         """Raises TooLarge if the images have too many pixels together, before any of them is decoded."""
-        items = zip(self._parts, self._files, strict=True)
-        images = [(part, file) for part, file in items if part.modality == Modality.IMAGE]
+        images = [
+            (part, source)
+            for part, source in zip(self._parts, map(self._sources.get, self._files), strict=True)
+            if part.modality == Modality.IMAGE and not part.is_document and isinstance(source, MediaStream)
+        ]
         if len(images) < 2:  # The encoder checks each one itself.
             return
-        files = list(dict.fromkeys(file for _, file in images))
-        read = await in_turns((self._streams[file].read_header for file in files), _ITEMS_AT_ONCE)
-        headers = dict(zip(files, read, strict=True))
+        streams = list(dict.fromkeys(stream for _, stream in images))
+        read = await in_turns((stream.read_header for stream in streams), _ITEMS_AT_ONCE)
+        headers = dict(zip(streams, read, strict=True))
         pixels = 0
-        for part, file in images:
-            pixels += headers[file].pixels
-            if 0 < (most := headers[file].max_request_pixels) < pixels:
+        for part, stream in images:
+            pixels += headers[stream].pixels
+            if 0 < (most := headers[stream].max_request_pixels) < pixels:
                 message = f"With this one, the request's images have more than {most:,} pixels (--max-request-pixels)."
                 raise TooLarge(message, part.param)
 
@@ -106,16 +130,21 @@ class MediaSession:
     def place(self, media: Sequence[PlacedMedia]) -> list[EncoderInput]:
         """Sets the size at which each item will be fetched, and gives the items as the scheduler knows them."""
         self._placed = media
+        described = zip(self._files, self._descriptions, strict=True)
+        self._items = [(file, page.number) for file, description in described for page in pages_of(description)]
         return [
-            EncoderInput(file[1] + repr((item.size, self._streams[file].background)).encode(), item.token_indices)
-            for file, item in zip(self._files, media, strict=True)
+            EncoderInput(self._content_key(file, page, item.size), item.token_indices)
+            for (file, page), item in zip(self._items, media, strict=True)
         ]
+
+    def _content_key(self, file: _File, page: int, size: Size) -> bytes:
+        return file.sha256 + repr((file.form, page, size, self._sources[file].background)).encode()
 
     async def fetch(self, wanted: EmbeddingRange) -> AsyncIterator[EmbeddingChunk]:
         """The range's embeddings as they arrive. Its reader must not wait for anything between them."""
-        stream = self._streams[self._files[wanted.item]]
+        file, page = self._items[wanted.item]
         item = self._placed[wanted.item]
-        fetching = stream.fetch(item.size, len(item.token_indices), wanted.start, wanted.end)
+        fetching = self._sources[file].fetch(page, item.size, len(item.token_indices), wanted.start, wanted.end)
         async with self._turns, contextlib.aclosing(fetching) as replies:
             async for reply in replies:
                 if isinstance(reply, RangeCost):
@@ -124,8 +153,15 @@ class MediaSession:
                     yield reply
 
     def reports(self) -> list[MediaReport]:
-        """Each placed item's report, with what the caches have spared it."""
-        return [_with_costs(item.report, self._costs.get(number, [])) for number, item in enumerate(self._placed)]
+        """Each part's report, with what the caches have spared it."""
+        return part_reports(self._descriptions, map(self._report, range(len(self._placed))))
+
+    def _report(self, item: int) -> MediaReport:
+        report = self._placed[item].report
+        file, _ = self._items[item]
+        if file.form == "embeddings":
+            return dataclasses.replace(report, cache="supplied", reused_tiles=report.tiles)
+        return _with_costs(report, self._costs.get(item, []))
 
     def _record(self, fetched: EmbeddingRange, item: PlacedMedia, cost: RangeCost) -> None:
         self._costs.setdefault(fetched.item, []).append(cost)

@@ -2,22 +2,20 @@
 
 import asyncio
 import contextlib
-import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import grpc
-import numpy as np
-import torch
 
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common.errors import InvalidRequest, ModelMismatch, RequestError, Unavailable
-from triptych_common.media import Color, Description, Size
+from triptych_common.media import Color, Description, Page, Size
 from triptych_common.rpc import channels, wire
 from triptych_common.rpc.replica import Replica
 from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
 from triptych_common.telemetry.tracing import onward_metadata
+from triptych_llm.encoder.chunks import EmbeddingChunk, RangeCost, read_chunk, read_cost
 from triptych_llm.request import MediaPart
 
 Info = pb.EncoderServiceInfoResponse
@@ -34,33 +32,6 @@ _NO_ADAPTER = (
     "The adapter {} changes the embeddings of media, and no encoder that serves holds it with the same weights. "
     "Give the encoders the LLM service's version and --lora-modules."
 )
-
-_DATA_TYPES = {
-    pb.DATA_TYPE_FLOAT32: torch.float32,
-    pb.DATA_TYPE_FLOAT16: torch.float16,
-    pb.DATA_TYPE_BFLOAT16: torch.bfloat16,
-}
-
-
-class EmbeddingChunk(NamedTuple):
-    """Consecutive embeddings of a media item, from its `start`th on."""
-
-    start: int
-    embeddings: torch.Tensor
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.embeddings)
-
-
-class RangeCost(NamedTuple):
-    """What a range of embeddings cost the encoder."""
-
-    cached: bool
-    preprocess_s: float
-    encode_s: float
-    tiles: int  # Zero from an older encoder, which does not count them.
-    reused_tiles: int
 
 
 class MediaStream:
@@ -108,9 +79,11 @@ class MediaStream:
                     return await self._open()
 
     async def fetch(
-        self, size: Size, num_embeddings: int, start: int, end: int
+        self, page: int, size: Size, num_embeddings: int, start: int, end: int
     ) -> AsyncGenerator[EmbeddingChunk | RangeCost, None]:
         """The embeddings [start, end) of the `num_embeddings` at `size`, once and in order, with their cost.
+
+        `page` is 0 except in a document.
 
         The last chunk is held back until the encoder has confirmed that number. So no answer, and no prefix hit that
         would spare the encoder, ever rests on an item that the two services lay out differently.
@@ -121,7 +94,7 @@ class MediaStream:
                 async with self._attempt(route):
                     # The rate of a list of frames changes no embedding, so the encoder is not told of it.
                     untimed = replace(size, duration_s=(await self._open()).size.duration_s)
-                    wanted = pb.RowRange(size=wire.write_size(untimed), start=start, end=end)
+                    wanted = pb.RowRange(size=wire.write_size(untimed), start=start, end=end, page=page)
                     await self._send(pb.EncodeRequest(rows=wanted))
                     chunk = await self._receive_chunk(start, end)
                     while chunk.end < end:
@@ -131,7 +104,7 @@ class MediaStream:
                     done = (await self._receive("done")).done
                     if done.total_rows != num_embeddings:
                         raise ModelMismatch(_OTHER_SIZES)
-                    yield _read_cost(done)
+                    yield read_cost(done)
                     yield chunk
                     return
 
@@ -199,7 +172,8 @@ class MediaStream:
         if self.background not in (None, found.background):
             raise ModelMismatch(_OTHER_BACKGROUND)
         self.background = found.background
-        return Description(wire.read_size(found.size), found.loudness)
+        pages = tuple(Page(page.number, wire.read_size(page.size)) for page in found.pages)
+        return Description(wire.read_size(found.size), found.loudness, pages=pages, total_pages=found.total_pages)
 
     async def _start(self, opening: pb.OpenMedia) -> None:
         self._call = self._replica.call("Encode", trace=self._trace)
@@ -213,9 +187,12 @@ class MediaStream:
 
     async def _receive_chunk(self, start: int, end: int) -> EmbeddingChunk:
         try:
-            return _read_chunk(await self._receive("rows", "done"), start, end)
+            chunk = (await self._receive("rows", "done")).rows
         except InvalidRequest:  # The size and the range are this service's choice, and no fault of the user's.
             raise ModelMismatch(_OTHER_SIZES) from None
+        if chunk.start != start or not 0 < chunk.count <= end - start:
+            raise Unavailable(_WRONG_EMBEDDINGS)
+        return read_chunk(chunk)
 
     async def _receive(self, *kinds: str) -> pb.EncodeResponse:
         """The next message of one of these kinds. On the way, it sends the file if asked."""
@@ -231,28 +208,3 @@ class MediaStream:
                 for at in range(0, len(self._part.data), channels.CHUNK_BYTES):
                     piece = self._part.data[at : at + channels.CHUNK_BYTES]
                     await self._send(pb.EncodeRequest(data=pb.MediaData(data=piece)))
-
-
-def _read_cost(done: pb.RangeDone) -> RangeCost:
-    return RangeCost(done.cached, done.preprocess_ms / 1e3, done.encode_ms / 1e3, done.tiles, done.reused_tiles)
-
-
-def _read_chunk(reply: pb.EncodeResponse, start: int, end: int) -> EmbeddingChunk:
-    """The next embeddings of the range [start, end), with any deepstack features beside them."""
-    chunk = reply.rows
-    if chunk.start != start or not 0 < chunk.count <= end - start:
-        raise Unavailable(_WRONG_EMBEDDINGS)
-    by_name = {tensor.name: tensor for tensor in chunk.tensors}
-    names = ["embeddings", *itertools.takewhile(by_name.__contains__, (f"deepstack_{i}" for i in itertools.count()))]
-    if unknown := by_name.keys() - names:
-        raise ModelMismatch(f"The encoder gives {', '.join(sorted(unknown))}, which this LLM service cannot use.")
-    parts = [torch.frombuffer(bytearray(by_name[n].data), dtype=_DATA_TYPES[by_name[n].dtype]) for n in names]
-    return EmbeddingChunk(
-        start, parts[0].view(chunk.count, -1) if len(parts) == 1 else _side_by_side(parts, chunk.count)
-    )
-
-
-def _side_by_side(parts: Sequence[torch.Tensor], count: int) -> torch.Tensor:
-    """Joins them through numpy, since torch would start a second team of threads on the event loop's."""
-    joined = np.concatenate([part.view(torch.uint8).numpy().reshape(count, -1) for part in parts], axis=1)
-    return torch.from_numpy(joined).view(parts[0].dtype)

@@ -21,8 +21,9 @@ class PromptLanes:
     def __init__(self) -> None:
         self._lanes = SizeLanes(_FIRST_LANE_CHARS)
 
-    async def run(self, request: Request, work: Callable[[], Result]) -> Result:
-        return await self._lanes.run(_size_chars(request), work)
+    async def run(self, request: Request, work: Callable[[], Result], num_pages: int = 0) -> Result:
+        """`num_pages` is that of its documents, once it is known."""
+        return await self._lanes.run(_size_chars(request) + num_pages * _CHARS_PER_ITEM[Modality.IMAGE], work)
 
     async def run_on_text(self, text: str, work: Callable[[], Result]) -> Result:
         """For a text that is no part of the prompt."""

@@ -50,7 +50,8 @@ class MediaSizer:
         for part in request.media():
             if part.modality not in modalities:
                 takes = " and ".join(("text", *modalities)).replace(" and", ",", len(modalities) - 1)
-                raise Unsupported(f"This model takes {takes} input, not {part.modality}.", part.param)
+                kind = "documents" if part.is_document else part.modality
+                raise Unsupported(f"This model takes {takes} input, not {kind}.", part.param)
             counts[part.modality] += 1
             if counts[part.modality] > (most := self._limits.max_items.get(part.modality, math.inf)):
                 raise InvalidRequest(
@@ -71,6 +72,7 @@ class MediaSizer:
         `processor` is the request's, and `originals` has the own size of each item.
         """
 
+        @functools.cache  # A document's pages are mostly alike.
         def cost(original: Size, size: Size) -> Cost:
             text, runs, _ = processor.expansion(original, size)
             return Cost(processor.num_tokens(size), self._count_tokens(text) - len(runs) + sum(runs))
@@ -132,6 +134,8 @@ def _timed(processor: MediaProcessor, original: Size, part: MediaPart) -> Size:
 
 
 def _sizes(processor: MediaProcessor, original: Size, part: MediaPart) -> list[Size]:
+    if part.encoded_at:
+        return [part.encoded_at]
     try:
         return processor.sizes(original, part.detail)
     except RequestError as error:

@@ -1,18 +1,42 @@
 """A conversation's messages and their parts."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from triptych_common.media import Detail, Modality
+from triptych_common.media import Detail, Modality, Size
+from triptych_llm.request.checks import require
+
+_MAX_UUID_CHARS = 256
+_MAX_PAGES_CHARS = 8192
+
+MediaForm = Literal["file", "embeddings", "uuid"]
+"""What a part's data is: a file, a serialized MediaEmbeddings, or nothing until its uuid has been looked up."""
 
 
 @dataclass(frozen=True)
 class MediaPart:
-    """A media file in a message."""
+    """A piece of media in a message."""
 
-    modality: Modality
+    modality: Modality  # As the model sees it, so a document's is IMAGE.
     data: bytes
     detail: Detail
     param: str  # Where it stands in the request.
+    form: MediaForm = "file"
+    uuid: str = ""
+    pages: str | None = None  # Only of a document: those to take, as "1-3,7", or empty for all.
+    encoded_at: Size | None = None  # Of embeddings, once they have been read. No other size is possible then.
+
+    def __post_init__(self) -> None:
+        require(len(self.uuid) <= _MAX_UUID_CHARS, f"{self.param}.uuid", f"at most {_MAX_UUID_CHARS} characters")
+        if self.pages:
+            where = f"{self.param}.pages"
+            require(len(self.pages) <= _MAX_PAGES_CHARS, where, f"at most {_MAX_PAGES_CHARS} characters")
+            require(self.form != "embeddings", where, "unset for embeddings, whose ranges are the pages")
+
+    @property
+    def is_document(self) -> bool:
+        return self.pages is not None
 
 
 @dataclass(frozen=True)
@@ -32,3 +56,13 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # Of the call whose result it is.
     reasoning: str = ""  # What the assistant thought before it.
+
+
+def with_media(messages: Iterable[Message], replacements: Iterable[Iterable[MediaPart]]) -> Iterator[Message]:
+    """The messages with each media part replaced by the next of these, which may be several parts or none."""
+    remaining = iter(replacements)
+    for message in messages:
+        parts: list[str | MediaPart] = []
+        for part in message.parts:
+            parts += [part] if isinstance(part, str) else next(remaining)
+        yield replace(message, parts=tuple(parts))

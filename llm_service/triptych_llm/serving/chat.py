@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from triptych_common.media import Description
 from triptych_llm.encoder.affinity import routing_keys
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.encoder.session import MediaSession
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
 from triptych_llm.inputs.builder import Outline
+from triptych_llm.inputs.items import build_prompt, part_reports
 from triptych_llm.inputs.lanes import PromptLanes
-from triptych_llm.inputs.prompt import Prompt
+from triptych_llm.inputs.prompt import PlacedMedia, Prompt
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request
 from triptych_llm.serving.drafting import DrafterBuilder
@@ -76,8 +78,10 @@ class ChatService:
         placed = self._chat.prompts.in_prompt_order(request)
         outline = await self._outline(placed)
         with self._media_session(placed, request_id) as media:
-            prompt = await self._build_prompt(placed, outline, media)
-        return dataclasses.replace(prompt, media=request.in_own_order(placed, prompt.media))
+            descriptions = await media.describe(outline.background)
+            prompt = await self._build_prompt(placed, outline, descriptions)
+        reports = request.in_own_order(placed, part_reports(descriptions, (item.report for item in prompt.media)))
+        return dataclasses.replace(prompt, media=[PlacedMedia(each.canvas, (), each) for each in reports])
 
     async def generate(self, request: Request, stats: RequestStats) -> AsyncGenerator[Event, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""
@@ -91,7 +95,7 @@ class ChatService:
         reasons: dict[int, ChoiceFinishReason] = {}
         thought = [0] * request.num_choices
         with self._media_session(request, stats.request_id, stats) as media:
-            prompt = await self._build_prompt(request, outline, media)
+            prompt = await self._build_prompt(request, outline, await media.describe(outline.background))
             accepted = await self._accepted(request, prompt)
             reasoning = await self._reasoning_parser(request, prompt)
             shown = self._sequences.shown_controls(request, reasoning)
@@ -133,10 +137,11 @@ class ChatService:
     async def _outline(self, request: Request) -> Outline:
         return await self.lanes.run(request, lambda: self._chat.prompts.outline(request))
 
-    async def _build_prompt(self, request: Request, outline: Outline, media: MediaSession) -> Prompt:
-        if originals := [description.size for description in await media.describe(outline.background)]:
-            return await self.lanes.run(request, lambda: self._chat.prompts.build(request, outline, originals))
-        return Prompt(outline.token_ids)
+    async def _build_prompt(self, request: Request, outline: Outline, descriptions: Sequence[Description]) -> Prompt:
+        if not descriptions:
+            return Prompt(outline.token_ids)
+        build = functools.partial(build_prompt, self._chat.prompts, request, outline, descriptions)
+        return await self.lanes.run(request, build, num_pages=sum(len(each.pages) for each in descriptions))
 
     async def _accepted(self, request: Request, prompt: Prompt) -> Accepted:
         options = request.output_options

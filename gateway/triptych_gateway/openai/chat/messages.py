@@ -15,36 +15,53 @@ MEDIA_ADVICE = (
     'send media in a message\'s `content`, as parts such as {"type": "image_url", "image_url": {"url": ...}} '
     "with an http(s) or data URL; `audio_url` and `video_url` have the same form"
 )
-_MEDIA_TYPES = ("image_url", "input_audio", "audio_url", "video_url")
+PAGES_ADVICE = 'choose pages in a part such as {"type": "file", "file": {"file_data": ..., "pages": "1-3"}}'
+_MEDIA_TYPES = ("image_url", "input_audio", "audio_url", "video_url", "file")
 _PEER_PART_TYPES = ("image", "audio", "video", "input_image", "input_video")
+
+Detail = Literal["auto", "low", "high", "original"]
+UUID_FIELD = Field(default=None, description="Names the media. A later part with this name need not send it.")
 
 
 class MediaUrl(SpellChecked):
-    advice = spellings.MEDIA_SIZE_ADVICE
+    advice = spellings.MEDIA_SIZE_ADVICE | {"pages": PAGES_ADVICE}
 
-    url: str = Field(description="A data, http(s) or file URL.")
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    url: str | None = Field(default=None, description="A data, http(s) or file URL. With a `uuid` it may be null.")
+    detail: Detail | None = None
 
 
 Url = Annotated[MediaUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
 
 
 class InputAudio(BaseModel):
-    data: str = Field(description="Base64.")
+    data: str | None = Field(default=None, description="Base64. With a `uuid` it may be null.")
+
+
+class File(SpellChecked):
+    """A PDF or a TIFF, whose pages the model sees as images."""
+
+    advice = spellings.MEDIA_SIZE_ADVICE | spellings.FILE_ADVICE
+
+    file_data: str | None = Field(default=None, description="Base64, or a data, http(s) or file URL.")
+    filename: str | None = Field(default=None, description="It has no effect: the format is found from the content.")
+    detail: Detail | None = None
+    pages: str | None = Field(default=None, description='Those to take, such as "1-3,7". Default: all.')
 
 
 class Part(SpellChecked):
     """One part of a message's content. The field that `type` names holds its value."""
 
-    advice = spellings.MEDIA_SIZE_ADVICE | dict.fromkeys(spellings.PART_FIELDS, MEDIA_ADVICE)
+    advice = spellings.MEDIA_SIZE_ADVICE | dict.fromkeys(spellings.PART_FIELDS, MEDIA_ADVICE) | {"pages": PAGES_ADVICE}
 
-    type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url"]
+    type: Literal["text", "refusal", "image_url", "input_audio", "audio_url", "video_url", "file"]
     text: str | None = None
     refusal: str | None = None
     image_url: Url | None = None
     input_audio: InputAudio | None = None
     audio_url: Url | None = None
     video_url: Url | None = None
+    file: File | None = None
+    uuid: str | None = UUID_FIELD
 
     @model_validator(mode="before")
     @classmethod
@@ -59,13 +76,15 @@ class Part(SpellChecked):
                 return fields | {"type": "image_url", "image_url": {"url": url, "detail": fields.get("detail")}}
             case None if kind := next(filter(fields.get, _MEDIA_TYPES), None):
                 return fields | {"type": kind}
+            case None if fields.get("uuid") and (kind := next(filter(fields.__contains__, _MEDIA_TYPES), None)):
+                return fields | {"type": kind}
             case kind if kind in _PEER_PART_TYPES:
                 raise spellings.misspelled("type", MEDIA_ADVICE)
         return fields
 
     @model_validator(mode="after")
     def _refuse_a_second_value(self) -> Self:
-        for name in sorted(self.model_fields_set - {"type", "refusal", self.type}):
+        for name in sorted(self.model_fields_set - {"type", "refusal", "uuid", self.type}):
             value = getattr(self, name)
             if value.url if isinstance(value, MediaUrl) else value:
                 raise spellings.misspelled(name, f"give it a part of its own, of type `{name}`")

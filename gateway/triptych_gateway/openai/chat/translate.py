@@ -1,21 +1,18 @@
 """Translation of a chat request to protobuf."""
 
-import functools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from triptych.v1 import common_pb2
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.errors import InvalidRequest, RequestError
-from triptych_common.tasks import in_turns
+from triptych_common.errors import InvalidRequest
 from triptych_gateway.media.data_urls import as_url
-from triptych_gateway.media.fetcher import MediaAllowance, MediaFetcher
-from triptych_gateway.openai.chat.messages import InputAudio, Message
+from triptych_gateway.openai.chat.media import MediaSource, fill_media
+from triptych_gateway.openai.chat.media import fetch_media as fetch_media
+from triptych_gateway.openai.chat.messages import Message
 from triptych_gateway.openai.chat.schema import ChatRequest
 from triptych_gateway.openai.chat.tools import Function, SomeTools, Tool
 from triptych_gateway.openai.choices.translate import as_text, shared_fields
 
-_FETCHES_AT_ONCE = 8
 _ROLES = {
     "system": pb.ROLE_SYSTEM,
     "developer": pb.ROLE_SYSTEM,
@@ -25,20 +22,6 @@ _ROLES = {
     "function": pb.ROLE_TOOL,
 }
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
-_MODALITIES = {
-    "image_url": common_pb2.MODALITY_IMAGE,
-    "input_audio": common_pb2.MODALITY_AUDIO,
-    "audio_url": common_pb2.MODALITY_AUDIO,
-    "video_url": common_pb2.MODALITY_VIDEO,
-}
-
-
-class MediaSource(NamedTuple):
-    """A media part whose bytes are still to be fetched."""
-
-    media: pb.Media  # Receives the bytes.
-    url: str
-    param: str  # The URL's path in the body, for errors.
 
 
 def chat_request(chat: ChatRequest, request_id: str) -> tuple[pb.GenerateRequest, list[MediaSource]]:
@@ -57,18 +40,6 @@ def chat_request(chat: ChatRequest, request_id: str) -> tuple[pb.GenerateRequest
         source for i, message in enumerate(chat.messages) for source in _add_message(request, message, f"messages[{i}]")
     ]
     return request, sources
-
-
-async def fetch_media(sources: Iterable[MediaSource], fetcher: MediaFetcher, allowance: MediaAllowance) -> None:
-    """Fetches the bytes of each source into its request."""
-
-    async def fill(media: pb.Media, url: str, param: str) -> None:
-        try:
-            media.data = await fetcher.fetch(url, allowance, is_video=media.modality == common_pb2.MODALITY_VIDEO)
-        except RequestError as error:
-            raise error.at(param) from None
-
-    await in_turns((functools.partial(fill, *source) for source in sources), _FETCHES_AT_ONCE)
 
 
 def _add_rendering(request: pb.GenerateRequest, chat: ChatRequest) -> None:
@@ -121,24 +92,18 @@ def _add_message(request: pb.GenerateRequest, message: Message, param: str) -> l
     content = added.content
     sources = []
     for i, image in enumerate(message.images or ()):
-        media = content.add().media
-        media.modality = common_pb2.MODALITY_IMAGE
-        media.detail = common_pb2.DETAIL_HIGH
+        media = content.add(media=pb.Media(modality=common_pb2.MODALITY_IMAGE, detail=common_pb2.DETAIL_HIGH)).media
         sources.append(MediaSource(media, as_url(image), f"{param}.images[{i}]"))
     for i, part in enumerate(message.content or ()):
         where = f"{param}.content[{i}].{part.type}"
-        if (value := getattr(part, part.type)) is None:
+        value = getattr(part, part.type)
+        is_text = part.type in ("text", "refusal")
+        if value is None and (is_text or not part.uuid):
             raise InvalidRequest(f"A part of type {part.type} needs the field `{part.type}`.", where)
-        if isinstance(value, str):
+        if is_text:
             content.add(text=value)
-            continue
-        media = content.add().media
-        media.modality = _MODALITIES[part.type]
-        if isinstance(value, InputAudio):
-            sources.append(MediaSource(media, as_url(value.data), f"{where}.data"))
-        else:
-            media.detail = common_pb2.DETAIL_LOW if value.detail == "low" else common_pb2.DETAIL_HIGH
-            sources.append(MediaSource(media, value.url, f"{where}.url"))
+        elif source := fill_media(content.add().media, part, where):
+            sources.append(source)
     return sources
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.errors import InvalidRequest, Unsupported
 from triptych_common.rpc.wire import check_part_count
@@ -11,37 +11,60 @@ from triptych_gateway.openai.chat import messages as chat
 from triptych_gateway.openai.fields import Many
 from triptych_gateway.openai.spellings import SpellChecked
 
-_PART_FIELDS = {"input_text": "text", "output_text": "text", "reasoning_text": "text", "input_image": "image_url"}
+_CHAT_TYPES = {
+    **dict.fromkeys(("input_text", "output_text", "reasoning_text"), "text"),
+    "input_image": "image_url",
+    "input_file": "file",
+}
 MEDIA_ADVICE = 'send media in an item\'s `content`, as parts such as {"type": "input_image", "image_url": ...}'
 
 
 class InputPart(SpellChecked):
-    """One part of an item's content: text, an image or audio."""
+    """One part of an item's content: text, an image, a document or audio."""
 
-    advice = spellings.MEDIA_SIZE_ADVICE | dict.fromkeys(
-        (*spellings.PART_FIELDS, "audio_url", "video_url"), MEDIA_ADVICE
+    advice = (
+        spellings.MEDIA_SIZE_ADVICE
+        | spellings.FILE_ADVICE
+        | dict.fromkeys((*spellings.PART_FIELDS, "audio_url", "video_url"), MEDIA_ADVICE)
     )
 
-    type: Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image", "input_audio"]
+    type: Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image", "input_file", "input_audio"]
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    file_data: str | None = Field(default=None, description="A PDF or a TIFF, as base64 or a data URL.")
+    file_url: str | None = None
+    filename: str | None = None
+    pages: str | None = Field(default=None, description='Those of the file to take, such as "1-3,7". Default: all.')
+    detail: chat.Detail | None = None
     input_audio: chat.InputAudio | None = None
+    uuid: str | None = chat.UUID_FIELD
+
+    @property
+    def value_field(self) -> str:
+        if self.type == "input_file":
+            return "file_url" if self.file_url and not self.file_data else "file_data"
+        return _CHAT_TYPES.get(self.type, self.type)
 
     @model_validator(mode="after")
     def _refuse_a_second_value(self) -> Self:
-        for name in ("text", "image_url", "input_audio"):
-            if name != _PART_FIELDS.get(self.type, self.type) and getattr(self, name):
+        for name in ("text", "image_url", "input_audio", "file_data", "file_url"):
+            if name != self.value_field and getattr(self, name):
                 raise spellings.misspelled(name, "give it a part of its own")
+        if self.pages and self.type != "input_file":
+            raise spellings.misspelled("pages", "send the file as a part of type `input_file`")
         return self
 
     def as_chat(self, param: str) -> chat.Part:
-        field = _PART_FIELDS.get(self.type, self.type)
-        if (value := getattr(self, field)) is None:
+        field = self.value_field
+        kind = _CHAT_TYPES.get(self.type, self.type)
+        if (value := getattr(self, field)) is None and not self.uuid:
             raise InvalidRequest(f"A part of type {self.type} needs the field `{field}`.", f"{param}.{field}")
-        value = chat.MediaUrl(url=value, detail=self.detail) if field == "image_url" else value
-        return chat.Part.model_validate({"type": field, field: value})
+        if kind == "image_url":
+            value = chat.MediaUrl(url=value, detail=self.detail)
+        elif kind == "file":
+            value = chat.File(file_data=value, detail=self.detail, pages=self.pages)
+        return chat.Part.model_validate({"type": kind, kind: value, "uuid": self.uuid})
 
 
 def _as_parts(content: Any) -> Any:

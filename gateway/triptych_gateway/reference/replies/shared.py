@@ -60,9 +60,13 @@ class MediaReport(Described):
     height: NotRequired[int]
     frames: NotRequired[int]
     duration_s: NotRequired[float]
+    pages: NotRequired[int]
+    """Of a document: how many the model saw. Its size is that of the first, and its counts are sums."""
+    omitted_pages: NotRequired[int]
+    """The pages of a PDF or a TIFF that the model did not see."""
     downsized: bool
     """Whether a budget or the context made it smaller than its `detail` asked for."""
-    cache: NotRequired[Literal["miss", "embedding", "kv"]]
+    cache: NotRequired[Literal["miss", "embedding", "kv", "supplied"]]
     """Which cache spared the encoder. A count has none."""
     tiles: NotRequired[int]
     """The pieces that the encoder takes it in: squares of an image, frames or windows of sound. A count has none."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from triptych.v1 import llm_pb2 as pb
+from triptych_common.media import Modality
 from triptych_common.rpc import wire
 from triptych_llm.serving.chat import Accepted, Event, Finished
 from triptych_llm.serving.output_processor import Delta, TokenLogprob
@@ -19,6 +20,7 @@ _CACHE_OUTCOMES = {
     "miss": pb.CACHE_OUTCOME_MISS,
     "embedding": pb.CACHE_OUTCOME_EMBEDDING,
     "kv": pb.CACHE_OUTCOME_KV,
+    "supplied": pb.CACHE_OUTCOME_SUPPLIED,
 }
 
 
@@ -109,7 +111,7 @@ def write_usage(usage: Usage) -> pb.Usage:
 
 def write_media(report: MediaReport) -> pb.MediaReport:
     return pb.MediaReport(
-        modality=wire.MODALITIES[report.modality],
+        modality=wire.MODALITIES[Modality.DOCUMENT if report.pages else report.modality],
         tokens=report.tokens,
         stored_rows=report.tokens,
         size=wire.write_size(report.canvas),
@@ -117,4 +119,6 @@ def write_media(report: MediaReport) -> pb.MediaReport:
         cache=_CACHE_OUTCOMES[report.cache],
         tiles=report.tiles,
         reused_tiles=report.reused_tiles,
+        pages=report.pages,
+        omitted_pages=report.omitted_pages,
     )
