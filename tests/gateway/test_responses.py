@@ -156,7 +156,7 @@ async def test_a_failure_in_mid_stream(gateway, sdk, monkeypatch):
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "1"}]}]},
-            "input[0].content[0].image_url",
+            "input[0].content[0].file_id",
         ),
         (
             {"input": [{"role": "user", "content": [PHOTO | {"image_url": "a"}]}], "instructions": "b"},

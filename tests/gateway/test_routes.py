@@ -118,7 +118,7 @@ async def test_only_a_large_body_is_translated_off_the_event_loop(gateway, monke
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
         ({"messages": [{"role": "user", "content": 5}]}, 400, "messages[0].content"),
         ({"messages": [{"role": "function", "content": "a"}]}, 400, "messages[0].name"),
-        (body({"type": "file"}), 400, "messages[0].content[0].type"),
+        (body({"type": "sheet"}), 400, "messages[0].content[0].type"),
         (body("a", {"type": "image_url"}), 400, "messages[0].content[1].image_url"),
         (body(image(noise(0), "ultra")), 400, "messages[0].content[0].image_url.detail"),
         (body("a", image("photo.jpg")), 400, "messages[0].content[1].image_url.url"),

@@ -213,7 +213,7 @@ def test_a_deferred_tool_is_offered_like_any_other(translate, tool):
         ),
         (said([{"type": "text", "text": "a", "image_embeds": "QUJD"}]), "messages[0].content[0].image_embeds"),
         (said([{"image_pil": "QUJD"}]), "messages[0].content[0].image_pil"),
-        (said([{"type": "image_url", "image_url": None, "uuid": "1"}]), "messages[0].content[0].image_url"),
+        (said([{"type": "image_url", "image_url": None}]), "messages[0].content[0].image_url"),
         (said(role="narrator"), "messages[0].role"),
         (said(tools=[{"function": FUNCTION}]), "messages[0].tools"),
         ({"structured_outputs": {"lark": GRAMMAR}}, "structured_outputs"),
@@ -230,7 +230,7 @@ def test_other_forms_of_parts_and_messages():
     photo = chat(said([{"type": "image_url", "image_url": {"url": URL}}]))
     assert (
         photo
-        == chat(said([{"image_url": URL, "uuid": "1"}]))
+        == chat(said([{"image_url": URL}]))
         == chat(said([{"type": "input_image", "image_url": URL}]))
     )
     assert chat(said([{"type": "input_text", "text": "a"}])) == chat({}) != photo
