@@ -12,6 +12,7 @@ from triptych_cli.bench.record import Record
 from triptych_cli.bench.settings import BenchSettings
 from triptych_cli.bench.spool import Body
 from triptych_cli.bench.workload import Workload
+from triptych_cli.rest import error_message, one_line
 from triptych_common.errors import StartupError
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls")
@@ -96,7 +97,7 @@ class Client:
         finished = False
         async for now, event in _events(response):
             if event.get("error") or "error" in (event.get("type"), event.get("object")):
-                raise _Failure("error_event", _message(event))
+                raise _Failure("error_event", error_message(event))
             choice = (event.get("choices") or [{}])[0]
             delta = choice.get("delta") or {}
             reason = choice.get("finish_reason")
@@ -119,14 +120,7 @@ class Client:
             raise _Failure("empty", "the answer has no tokens")
 
     def _line(self, message: str) -> str:
-        """A message as one short printable line, without the API key, which some servers quote when they refuse it."""
-        if key := self._settings.api_key:
-            message = message.replace(key, "***")
-        return printable(" ".join(message.split()))[:300]
-
-
-def printable(text: str) -> str:
-    return "".join(filter(str.isprintable, text))
+        return one_line(message, self._settings.api_key)
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, Any]]:
@@ -149,11 +143,6 @@ async def _refusal(response: aiohttp.ClientResponse) -> str:
     """The error message of a response that is not a 200."""
     text = await response.text(errors="replace")
     try:
-        return _message(json.loads(text))
+        return error_message(json.loads(text))
     except _MALFORMED:
         return text or str(response.reason)
-
-
-def _message(reply: dict[str, Any]) -> str:
-    error = reply.get("error") or reply
-    return str(error.get("message") or error if isinstance(error, dict) else error)

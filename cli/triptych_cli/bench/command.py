@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import resource
 import secrets
 import sys
 import tempfile
@@ -22,14 +21,13 @@ from triptych_cli.bench.report import Report, summarize
 from triptych_cli.bench.settings import BenchSettings
 from triptych_cli.bench.spool import spool
 from triptych_cli.bench.workload import Workload
+from triptych_cli.rest import allow_many_sockets
 from triptych_common.errors import StartupError
 
 
 def bench(settings: BenchSettings) -> None:
     _check(settings)
-    with contextlib.suppress(ValueError, OSError):  # Each request in flight holds a socket.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_sockets()
     with tempfile.TemporaryFile() as file:
         workload = asyncio.run(_warm_up(settings, file))
         records = _measure(workload, file)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from triptych_cli.bench.client import printable
 from triptych_cli.bench.record import Record
 from triptych_cli.bench.settings import BenchSettings
 from triptych_cli.bench.workload import DEFAULT_IMAGE_SIZE, Workload
+from triptych_cli.rest import printable
 
 Report = dict[str, Any]
 

@@ -5,25 +5,13 @@ import re
 import shlex
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
+from triptych_cli.rest import base_url, first_key
 from triptych_common.errors import StartupError
 from triptych_common.settings import json_object, one_of, positive, setting, whole
 
 _DAY_S = 86_400
 _MILLISECONDS = positive(1000 * _DAY_S)
-
-
-def _base_url(text: str) -> str:
-    url = urlsplit(text if "://" in text else f"http://{text}")
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query or "@" in url.netloc:
-        raise ValueError("expected http://HOST:PORT, with no user or query")
-    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
-
-
-def _first_key(text: str) -> str | None:
-    """Parses the first of several keys. The gateway reads the same variable, and accepts a list."""
-    return next(iter(text.split()), None)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -46,8 +34,8 @@ def _picture_path(text: str) -> str:
 class BenchSettings:
     """The server to test, the load, the requests' content, and the report. Conflicting flags are refused."""
 
-    url: str = setting("http://127.0.0.1:8000", _base_url, "URL", "The server, with or without /v1.")
-    api_key: str | None = setting(None, _first_key, "KEY", "The server's key, if it has one.")
+    url: str = setting("http://127.0.0.1:8000", base_url, "URL", "The server, with or without /v1.")
+    api_key: str | None = setting(None, first_key, "KEY", "The server's key, if it has one.")
     served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the first in /v1/models.")
     endpoint: str = setting("chat", one_of("chat", "transcriptions"), "NAME", "chat or transcriptions.")
 
