@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from triptych_cli import batch, bench, chat, flags, lineup, plan, services, supervisor, tiny
+from triptych_cli import batch, bench, chat, flags, lineup, plan, services, supervisor, tiny, usage
 from triptych_cli.process import model_prefix
 from triptych_common import VERSION
 from triptych_common.errors import StartupError
@@ -22,6 +22,7 @@ SERVERS: dict[str, _Command] = {
 TOOLS: dict[str, tuple[str, ModuleType]] = {
     "chat": ("Ask a running server, and stream its answer.", chat),
     "batch": ("Run a file of requests in OpenAI's batch format against a server.", batch),
+    "usage": ("Add up usage logs, by tenant, user, model or day.", usage),
     "plan": ("Say how many requests fit, from the model's config alone.", plan),
     "bench": ("Load-test any OpenAI-compatible server.", bench),
     "tiny": ("Write a tiny random checkpoint, to try a family without its weights.", tiny),
