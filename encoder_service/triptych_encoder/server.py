@@ -29,6 +29,7 @@ from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
 from triptych_encoder.decoding.loudness import import_rms
 from triptych_encoder.encoder import Encoder
+from triptych_encoder.library import MediaLibrary
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.profiling import measure_seconds_per_token
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
@@ -157,10 +158,12 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         batching = asyncio.create_task(batcher.run())
         exit_if_fails(batching, "the encoder")
         stack.callback(batching.cancel)
-        encoder = Encoder(tower_fingerprint, tower, batcher, settings, metrics, processor.pairs_frames)
+        encoder = Encoder(tower_fingerprint, tower, batcher, metrics)
+        library = MediaLibrary(processor, settings, metrics)
+        stack.push_async_callback(library.aclose)
         budget = ByteBudget(settings.max_queued_bytes)
         metrics.gauge("encoder_queued_bytes", "Bytes that open streams hold.", lambda: budget.used_bytes)
-        servicer = EncoderServicer(encoder, processor, tower.tensor_names, info, budget, metrics, tracer)
+        servicer = EncoderServicer(library, encoder, processor, tower.tensor_names, info, budget, metrics, tracer)
         register = encoder_pb2_grpc.add_EncoderServiceServicer_to_server
         async with server.listening(register, servicer) as port:
             logger.info("serving the encoder of %s on port %d (%s kernels)", checkpoint.name, port, kernels.name)

@@ -1,12 +1,10 @@
 """The gRPC side of the encoder service: checks requests, and translates between protobuf and the Encoder."""
 
-import asyncio
 import contextlib
 import hashlib
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +13,16 @@ import torch
 
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common.byte_budget import ByteBudget
-from triptych_common.errors import InvalidMedia, InvalidRequest, ModelMismatch, TooLarge, Unsupported, quoted
-from triptych_common.media import Description, Detail, Modality, Size
+from triptych_common.errors import InvalidRequest, ModelMismatch, TooLarge, Unsupported, quoted
+from triptych_common.media import Color, Description, Detail, Modality, Size
 from triptych_common.models.families import MediaProcessor
 from triptych_common.rpc import channels, status, wire
 from triptych_common.telemetry.tracing import Tracer
+from triptych_encoder.caller import Caller
 from triptych_encoder.decoding.frame_lists import FrameList
-from triptych_encoder.encoder import Encoder, Item, RangeCost
+from triptych_encoder.encoder import Encoder, RangeCost
+from triptych_encoder.items import Item, OpenFile, Opening
+from triptych_encoder.library import MediaLibrary
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import BASE
 
@@ -32,94 +33,14 @@ DATA_TYPES = {
     torch.float16: pb.DATA_TYPE_FLOAT16,
     torch.bfloat16: pb.DATA_TYPE_BFLOAT16,
 }
-_MAX_WAITING_RANGES = 4096
 _MAX_ID_CHARS = 256
-
-
-class _Caller:
-    """The incoming side of one Encode stream, and the MediaFile that it carries.
-
-    The file's pieces and requests for ranges may interleave, so each kind is kept while the other is awaited.
-    """
-
-    def __init__(self, context: status.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
-        self.modality = wire.read_modality(opening.modality)
-        self.salt = hashlib.sha256(opening.cache_salt.encode()).digest()
-        self.key = hashlib.sha256(opening.sha256 + self.salt).digest()
-        self._sha256 = opening.sha256
-        self._context = context
-        self._hold_bytes = hold_bytes
-        self._missing_bytes = opening.size_bytes
-        self._unclaimed_bytes = opening.size_bytes
-        self._pieces: list[bytes] = []
-        self._data: bytes | None = None
-        self._ranges: deque[pb.RowRange] = deque()
-        self._may_decode = False
-
-    async def read(self) -> bytes:
-        if self._data is None:
-            if self._missing_bytes:
-                self._claim()
-                await self._context.write(pb.EncodeResponse(data_needed=pb.DataNeeded()))
-            while self._missing_bytes:
-                if not await self._receive():
-                    raise InvalidMedia(f"The stream ended {self._missing_bytes} bytes short of size_bytes.")
-            data = b"".join(self._pieces)
-            self._pieces = []
-            if (await asyncio.to_thread(hashlib.sha256, data)).digest() != self._sha256:
-                raise InvalidMedia("The data does not match its sha256.")
-            self._data = data
-        return self._data
-
-    async def may_decode(self) -> bool:
-        """Waits until the caller says to decode the file, or asks for a range. False if it closes its side first."""
-        while not (self._may_decode or self._ranges):
-            if not await self._receive():
-                return False
-        return True
-
-    async def next_range(self) -> pb.RowRange | None:
-        """The next range of embeddings that the caller asks for, or None once it has closed its side."""
-        while not self._ranges:
-            if not await self._receive():
-                return None
-        return self._ranges.popleft()
-
-    def _claim(self) -> None:
-        """Takes the whole file's size from the byte budget.
-
-        This comes before the data is asked for, since a caller in mid-write would not learn why it was refused.
-        """
-        self._hold_bytes(self._unclaimed_bytes)
-        self._unclaimed_bytes = 0
-
-    async def _receive(self) -> bool:
-        """Reads one message and keeps its content. Returns false at the end of the stream."""
-        request: Any = await self._context.read()
-        if request is grpc.aio.EOF:
-            return False
-        match request.WhichOneof("message"):
-            case "data" if len(piece := request.data.data) <= self._missing_bytes:
-                self._claim()
-                self._pieces += [piece] if piece else []
-                self._missing_bytes -= len(piece)
-            case "data":
-                raise InvalidMedia("The data is longer than size_bytes.")
-            case "rows" if len(self._ranges) < _MAX_WAITING_RANGES:
-                self._ranges.append(request.rows)
-            case "rows":
-                raise InvalidRequest(f"More than {_MAX_WAITING_RANGES} ranges came before the data.")
-            case "decode":
-                self._may_decode = True
-            case _:
-                raise InvalidRequest("After `open`, a stream takes only `data`, `decode` and `rows`.")
-        return True
 
 
 @dataclass
 class EncoderServicer:
     """The calls of triptych.v1.EncoderService, whose protocol encoder.proto describes. A row there is an embedding."""
 
+    _library: MediaLibrary
     _encoder: Encoder
     _processor: MediaProcessor
     _tensor_names: Sequence[str]
@@ -148,35 +69,33 @@ class EncoderServicer:
                 self._tracer.serving("Encode", context.invocation_metadata(), opening.request_id[:_MAX_ID_CHARS]),
                 self._budget.claim() as hold_bytes,
             ):
-                caller = _Caller(context, opening, hold_bytes)
-                with self._encoder.open(caller, processor.background, adapter) as item:
+                caller = Caller(context, opening, hold_bytes)
+                file = await self._library.open(Opening(caller, processor.background, adapter, opening.pages))
+                with contextlib.closing(file):
                     if opening.header_first:
-                        await context.write(pb.EncodeResponse(header=await self._header(item)))
-                        if not item.description and not await caller.may_decode():
+                        was_known = file.description is not None
+                        await context.write(pb.EncodeResponse(header=await self._header(file)))
+                        if not was_known and not await caller.may_decode():
                             return
-                    described = await self._encoder.describe(item)
+                    description = _description(await file.describe(), file.background)
                     self._tracer.stage("decode media", started, time.perf_counter(), {"modality": str(caller.modality)})
                     logger.debug("opened %s of %d bytes", caller.modality, opening.size_bytes)
-                    description = pb.MediaDescription(
-                        size=wire.write_size(described.size),
-                        loudness=described.loudness,
-                        background=item.background,
-                        took_kwargs=processor is not self._processor,
-                        took_adapter=bool(opening.adapter or opening.adapter_fingerprint),
-                        frame_list=isinstance(described, FrameList),
-                        tower_fingerprint=self._info.tower_fingerprint,
-                        adapter_fingerprint=adapter,
-                    )
+                    description.took_kwargs = processor is not self._processor
+                    description.took_adapter = bool(opening.adapter or opening.adapter_fingerprint)
+                    description.tower_fingerprint = self._info.tower_fingerprint
+                    description.adapter_fingerprint = adapter
                     await context.write(pb.EncodeResponse(description=description))
                     while (wanted := await caller.next_range()) is not None:
-                        await self._send_range(context, item, self._size(processor, described, wanted), wanted)
+                        item = file.item(wanted.page)
+                        await self._send_range(context, item, self._size(processor, item.own, wanted), wanted)
 
     def _check_opening(self, first: Any) -> pb.OpenMedia:
         if first is grpc.aio.EOF or not first.HasField("open"):
             raise InvalidRequest("A stream starts with `open`.")
         opening: pb.OpenMedia = first.open
         self._check_fingerprints(opening)
-        if (modality := wire.read_modality(opening.modality, "open.modality")) not in self._processor.modalities:
+        modality = wire.read_modality(opening.modality, "open.modality")
+        if (Modality.IMAGE if modality == Modality.DOCUMENT else modality) not in self._processor.modalities:
             raise Unsupported(
                 f"This model takes {', '.join(self._processor.modalities)}, not {modality}.", "open.modality"
             )
@@ -209,9 +128,10 @@ class EncoderServicer:
             raise ModelMismatch(f"The encoder holds no adapter named {quoted(opening.adapter)} (--lora-modules).")
         return by_name[opening.adapter]
 
-    async def _header(self, item: Item) -> pb.MediaHeader:
-        pixels = await self._encoder.count_pixels(item) if item.file.modality == Modality.IMAGE else 0
-        return pb.MediaHeader(pixels=pixels, max_request_pixels=self._encoder.limits.max_request_pixels)
+    async def _header(self, file: OpenFile) -> pb.MediaHeader:
+        return pb.MediaHeader(
+            pixels=await file.count_pixels(), max_request_pixels=self._library.limits.max_request_pixels
+        )
 
     def _size(self, processor: MediaProcessor, described: Description, wanted: pb.RowRange) -> Size:
         """The size that a range asks for. `processor` is the stream's own."""
@@ -244,6 +164,7 @@ class EncoderServicer:
             tiles=cost.tiles,
             reused_tiles=cost.reused_tiles,
             size=wire.write_size(size),
+            page=item.page,
         )
         attributes = {
             "rows": end - start,
@@ -255,6 +176,18 @@ class EncoderServicer:
         }
         self._tracer.stage("encode rows", started, time.perf_counter(), attributes)
         await context.write(pb.EncodeResponse(done=done))
+
+
+def _description(described: Description, background: Color) -> pb.MediaDescription:
+    """The fields that tell of the file."""
+    return pb.MediaDescription(
+        size=wire.write_size(described.size),
+        loudness=described.loudness,
+        background=background,
+        pages=[pb.Page(number=page.number, size=wire.write_size(page.size)) for page in described.pages],
+        total_pages=described.total_pages,
+        frame_list=isinstance(described, FrameList),
+    )
 
 
 def _size_for_detail(processor: MediaProcessor, described: Description, detail: Detail) -> Size:

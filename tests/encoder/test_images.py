@@ -283,7 +283,6 @@ def test_a_pngs_text_may_turn_it(place):
         (b"", "empty"),
         (CAT[:5000], "truncated"),
         (b"<!DOCTYPE html><html>", "web page"),
-        (b"%PDF-1.7", "PDF"),
         (b'<?xml version="1.0"?><svg/>', "SVG"),
         (saved(COLOURS, "EPS"), "not an image"),
         (raw_tiff(np.zeros((4, 4, 3), np.float32)), "floating point"),

@@ -21,8 +21,9 @@ from support.stack import TowerGate, refusal, running_encoder, running_llm
 from triptych.v1 import common_pb2, encoder_pb2_grpc
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import errors
-from triptych_encoder import encoder, servicer
+from triptych_encoder import files, servicer
 from triptych_encoder.batcher import TileBatcher, TileKey
+from triptych_encoder.caller import Caller
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 
@@ -129,7 +130,7 @@ async def test_the_cache_goes_by_content_and_size_and_spares_the_upload(tiny_vlm
 
 
 async def test_it_asks_for_the_file_late_if_it_has_dropped_it(tiny_vlm, monkeypatch):
-    monkeypatch.setattr(encoder, "_PICTURE_CACHE_BYTES", 0)
+    monkeypatch.setattr(files, "_PICTURE_CACHE_BYTES", 0)
     async with encoder_stub(tiny_vlm, embedding_cache_memory=0) as stub:
         first = await encode(stub, noise(0), **LOW)
         again = await exchange(stub, opening(noise(0)), rows(**LOW), piece(noise(0)))
@@ -142,9 +143,9 @@ DECODE = pb.EncodeRequest(decode=pb.StartDecoding())
 @pytest.fixture
 def decoded(monkeypatch):
     """A list that gains each file that the encoder decodes."""
-    files, real_decode = [], encoder.decode
-    monkeypatch.setattr(encoder, "decode", lambda *arguments: files.append(arguments[1]) or real_decode(*arguments))
-    return files
+    found, real_decode = [], files.decode
+    monkeypatch.setattr(files, "decode", lambda *arguments: found.append(arguments[1]) or real_decode(*arguments))
+    return found
 
 
 async def test_a_caller_may_have_the_header_before_anything_is_decoded(tiny_vlm, decoded):
@@ -180,7 +181,7 @@ async def test_a_request_with_too_many_pixels_is_refused_before_any_is_decoded(t
 
 @pytest.mark.slow
 async def test_an_encoder_that_knows_no_header_first_still_serves(tiny_vlm, monkeypatch):
-    real_check, real_receive = servicer.EncoderServicer._check_opening, servicer._Caller._receive
+    real_check, real_receive = servicer.EncoderServicer._check_opening, Caller._receive
 
     def check_opening(instance, first):
         first.open.ClearField("header_first")
@@ -192,14 +193,14 @@ async def test_an_encoder_that_knows_no_header_first_still_serves(tiny_vlm, monk
         return received
 
     monkeypatch.setattr(servicer.EncoderServicer, "_check_opening", check_opening)
-    monkeypatch.setattr(servicer._Caller, "_receive", receive)
+    monkeypatch.setattr(Caller, "_receive", receive)
     async with running_llm(tiny_vlm) as llm, running_gateway(llm.address) as http:
         assert (await http.post(CHAT, json=body(noise(0), noise(1)))).status_code == 200
 
 
 async def test_large_images_are_decoded_one_at_a_time_and_a_small_one_passes_them(tiny_vlm, monkeypatch):
     """Their headers say 150 megapixels, and their decoders hang."""
-    started, release, real_decode = [], threading.Event(), encoder.decode
+    started, release, real_decode = [], threading.Event(), files.decode
 
     def decode(modality, data, *rest):
         if data != noise(0):
@@ -207,7 +208,7 @@ async def test_large_images_are_decoded_one_at_a_time_and_a_small_one_passes_the
             release.wait()
         return real_decode(modality, noise(0), *rest)
 
-    monkeypatch.setattr(encoder, "decode", decode)
+    monkeypatch.setattr(files, "decode", decode)
     large = [raw_png((12_000, 12_500), 16, 0, [bytes([number])]) for number in range(4)]
     async with encoder_stub(tiny_vlm) as stub:
         try:
@@ -321,7 +322,7 @@ async def test_a_broken_exchange_is_refused_with_its_cause(tiny_vlm, requests, k
 async def test_a_call_that_outlives_a_drain_logs_no_error(tiny_vlm, monkeypatch, caplog):
     """gRPC may finish stopping before it cancels the handler of a caller that has left. Here it never does."""
     stopped, handlers = asyncio.Event(), []
-    real_next_range = servicer._Caller.next_range
+    real_next_range = Caller.next_range
 
     async def late(caller):
         handlers.append(asyncio.current_task())
@@ -330,7 +331,7 @@ async def test_a_call_that_outlives_a_drain_logs_no_error(tiny_vlm, monkeypatch,
                 await stopped.wait()
         return await real_next_range(caller)
 
-    monkeypatch.setattr(servicer._Caller, "next_range", late)
+    monkeypatch.setattr(Caller, "next_range", late)
     async with encoder_stub(tiny_vlm) as stub:
         call = stub.Encode(iter([opening(DATA), piece(DATA)]))
         await eventually(lambda: handlers)

@@ -24,9 +24,13 @@ def read_footprint(modality: Modality, data: bytes, limits: EncoderSettings) -> 
         pixels = _frame_pixels(data, limits.max_image_pixels) or _USUAL_FRAME_PIXELS
         return Header(pixels, _VIDEO_BYTES_PER_PIXEL * pixels)
     header = read_header(data, limits.max_image_pixels)
-    if header.pixels > limits.max_request_pixels:
-        raise TooLarge(f"The image has more than {limits.max_request_pixels:,} pixels (--max-request-pixels).")
+    check_request_pixels(header.pixels, limits)
     return header
+
+
+def check_request_pixels(pixels: int, limits: EncoderSettings) -> None:
+    if pixels > limits.max_request_pixels:
+        raise TooLarge(f"The image has more than {limits.max_request_pixels:,} pixels (--max-request-pixels).")
 
 
 def _frame_pixels(data: bytes, max_pixels: int) -> int:

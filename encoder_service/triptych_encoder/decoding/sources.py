@@ -12,7 +12,7 @@ from triptych_common.media import Color, Description, Modality, Size, is_frame_l
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.decoding.audio import AudioReader, Recording, measure_audio
 from triptych_encoder.decoding.frame_lists import FrameList, FrameListReader, measure_frame_list
-from triptych_encoder.decoding.images import decode_on_background
+from triptych_encoder.decoding.images import decode_on_background, tiff_pages
 from triptych_encoder.decoding.video import VideoLimits, VideoReader, measure_video
 
 
@@ -71,7 +71,8 @@ def decode(
     """
     if modality == Modality.IMAGE:
         picture, own_background = decode_on_background(data, limits.max_image_pixels, background)
-        description: Description = Picture(Size(*picture.size), own_background=own_background)
+        total_pages = len(tiff_pages.find_pages(data).directories) if tiff_pages.is_tiff(data) else 0
+        description: Description = Picture(Size(*picture.size), own_background=own_background, total_pages=total_pages)
         return description, FileSource(description, picture)
     if modality == Modality.AUDIO:
         description = measure_audio(data, limits.max_media_duration, wanted)

@@ -1,6 +1,7 @@
 """The steps from an image file to its pixels."""
 
 import contextlib
+import functools
 import io
 
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -20,11 +21,11 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
     return decode_on_background(data, max_pixels, b"").image
 
 
-def decode_on_background(data: bytes, max_pixels: int, background: Color) -> Flattened:
-    """As `decode_image`, with that colour behind whatever is transparent."""
+def decode_on_background(data: bytes, max_pixels: int, background: Color, directory: int = 0) -> Flattened:
+    """As `decode_image`, with that colour behind whatever is transparent. A TIFF's `directory` chooses its page."""
     with refusing(data, max_pixels):
         # Each step's result takes the one name, so that no more than two full images exist at a time.
-        image = _load_eight_bits(data, max_pixels)
+        image = _load_eight_bits(data, max_pixels, directory)
         profile = image.info.get("icc_profile")
         if not image.has_transparency_data:
             return Flattened(_to_srgb(image, profile))
@@ -36,16 +37,17 @@ def decode_on_background(data: bytes, max_pixels: int, background: Color) -> Fla
         return flatten(image, alpha, background)
 
 
-def _load_eight_bits(data: bytes, max_pixels: int) -> Image.Image:
+def _load_eight_bits(data: bytes, max_pixels: int, directory: int) -> Image.Image:
     """The upright picture, in the file's own colours and with its profile."""
     if data.startswith(jpeg.SIGNATURE):
         return _load_jpeg(data, max_pixels)
-    file = open_image(data, max_pixels)
+    open_file = functools.partial(open_image, data, max_pixels, directory)
+    file = open_file()
     if (depth := samples.prepare(file)) is None:
         return _load(file)
     image = _load(file)
     profile = image.info.get("icc_profile")
-    image = to_eight_bits(image, depth, lambda: samples.load_low_bytes(open_image(data, max_pixels), _load))
+    image = to_eight_bits(image, depth, lambda: samples.load_low_bytes(open_file(), _load))
     image.info["icc_profile"] = profile
     return image
 

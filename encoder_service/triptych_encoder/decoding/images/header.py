@@ -25,9 +25,12 @@ class Header(NamedTuple):
 def read_header(data: bytes, max_pixels: int) -> Header:
     """Reads the header, and decodes nothing. Raises InvalidMedia or TooLarge."""
     with refusing(data, max_pixels):
-        image = open_image(data, max_pixels)
-        pixels = image.width * image.height
-        return Header(pixels, pixels * _pixel_bytes(image))
+        return header_of(open_image(data, max_pixels))
+
+
+def header_of(image: ImageFile) -> Header:
+    pixels = image.width * image.height
+    return Header(pixels, pixels * _pixel_bytes(image))
 
 
 def _pixel_bytes(image: ImageFile) -> int:

@@ -10,7 +10,7 @@ from PIL import IcoImagePlugin, Image, TiffImagePlugin, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
-from triptych_encoder.decoding.images import png, tiff
+from triptych_encoder.decoding.images import png, tiff, tiff_pages
 
 # A whitelist, because Pillow would also hand PostScript to Ghostscript, and guess at formats with no signature.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
@@ -23,14 +23,18 @@ Image.init()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def open_image(data: bytes, max_pixels: int) -> ImageFile:
-    """The first frame, ready to load. Call it within `refusing`. Raises TooLarge before it spends the memory."""
+def open_image(data: bytes, max_pixels: int, directory: int = 0) -> ImageFile:
+    """The first frame, or the one at that offset in a TIFF, ready to load.
+
+    Call it within `refusing`. Raises TooLarge before it spends the memory.
+    """
     Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow's own guard, at twice this, also covers embedded images.
     data = _png_in_icon(data) or data
     if data.startswith(png.SIGNATURE):
         image = png.open_png(data)
     else:
-        image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        file = tiff_pages.FromDirectory(data, directory) if directory else io.BytesIO(data)
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     if image.width * image.height > max_pixels or max(image.size) > _LONGEST_SIDE:
         raise TooLarge(
             f"The image is {image.width}×{image.height}; the limits are {max_pixels:,} pixels "
@@ -68,7 +72,7 @@ def _png_in_icon(data: bytes) -> bytes | None:
 def _why_unreadable(data: bytes) -> str:
     if not data:
         return "The image is empty."
-    if data.startswith(tuple(TiffImagePlugin.PREFIXES)):
+    if tiff_pages.is_tiff(data):
         return (
             "The TIFF's header is damaged, or its samples are of a kind that cannot be read, such as colour in "
             "floating point. Save it with 8 or 16 bits a sample, in grey or RGB."
@@ -78,8 +82,6 @@ def _why_unreadable(data: bytes) -> str:
 
 def _what_it_is(data: bytes) -> str:
     start = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if start.startswith(b"%pdf"):
-        return "The data is a PDF; send its pages as images."
     if start.startswith((b"<!doctype html", b"<html")):
         return "The data is a web page, not an image."
     if b"<svg" in start:

@@ -1,0 +1,114 @@
+"""The readers of a document's pages, one for each format. They are called on the event loop."""
+
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import NamedTuple, Protocol
+
+from PIL import Image
+
+from triptych_common.media import Color, Description, Modality, Size
+from triptych_common.settings import EncoderSettings
+from triptych_encoder.decoding.documents import tiff
+from triptych_encoder.decoding.documents.pdf import PdfFile
+from triptych_encoder.decoding.images import RGB_BYTES
+from triptych_encoder.decoding.sources import FileSource
+from triptych_encoder.items import Cut, Cutter, Cutting
+from triptych_encoder.lanes import Lanes, Result, Work
+
+
+class Measures(NamedTuple):
+    """What is known of a page before it is rendered."""
+
+    size: Size
+    is_transparent: bool = False
+
+
+class PageReader(Protocol):
+    """One stream's document, until `close`. Each method may raise InvalidMedia or TooLarge."""
+
+    async def count_pages(self) -> int: ...
+
+    async def measure(self, numbers: Sequence[int]) -> list[Measures]:
+        """Finds what damage it can without rendering or decoding a page."""
+
+    def cutting(self, number: int, size: Size, background: Color) -> contextlib.AbstractAsyncContextManager[Cutting]:
+        """Readies a page whose picture the tower would scale to `size`."""
+
+    def close(self) -> None: ...
+
+
+class PdfPages:
+    """Each page is rendered at the size that is asked for, so the tower has nothing to scale. Its paper is white."""
+
+    def __init__(self, file: PdfFile, lanes: Lanes) -> None:
+        self._file = file
+        self._lanes = lanes
+
+    async def count_pages(self) -> int:
+        return await self._file.count_pages()
+
+    async def measure(self, numbers: Sequence[int]) -> list[Measures]:
+        return [Measures(await self._file.measure(number)) for number in numbers]
+
+    @contextlib.asynccontextmanager
+    async def cutting(self, number: int, size: Size, background: Color) -> AsyncIterator[Cutting]:
+        started = time.perf_counter()
+        async with self._file.rendered(number, size) as pixels:
+            render_s = time.perf_counter() - started
+            size_bytes = RGB_BYTES * size.width * size.height
+            yield _cutting(self._lanes, size_bytes, lambda: Image.frombytes("RGB", size.sides, pixels), render_s)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TiffPages:
+    """Each page is decoded at its own size, as an image is."""
+
+    def __init__(self, data: bytes, lanes: Lanes, limits: EncoderSettings) -> None:
+        self._data = data
+        self._lanes = lanes
+        self._limits = limits
+        self._directories: list[int] = []
+
+    async def count_pages(self) -> int:
+        self._directories = self._directories or await self._run(lambda _: tiff.find_directories(self._data))
+        return len(self._directories)
+
+    async def measure(self, numbers: Sequence[int]) -> list[Measures]:
+        return [Measures(page.size, page.is_transparent) for page in await self._read_directories(numbers)]
+
+    @contextlib.asynccontextmanager
+    async def cutting(self, number: int, size: Size, background: Color) -> AsyncIterator[Cutting]:
+        (page,) = await self._read_directories([number])
+        load = functools.partial(tiff.decode_page, self._data, page, self._limits.max_image_pixels, background)
+        yield _cutting(self._lanes, page.decoding_bytes, load)
+
+    def close(self) -> None:
+        pass
+
+    async def _read_directories(self, numbers: Sequence[int]) -> list[tiff.TiffPage]:
+        def read(number: int, wanted: Callable[[], bool]) -> tiff.TiffPage:
+            if not wanted():
+                raise CancelledError
+            return tiff.measure_page(self._data, number, self._directories[number - 1], self._limits)
+
+        await self.count_pages()
+        return await self._run(lambda wanted: [read(number, wanted) for number in numbers])
+
+    async def _run(self, work: Work[Result]) -> Result:
+        return await self._lanes.of(Modality.DOCUMENT, len(self._data)).run(len(self._data), work)
+
+
+def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image], render_s: float = 0.0) -> Cutting:
+    """A page is loaded and cut in the lane of images like it. Its picture is not kept."""
+    lane = lanes.of(Modality.IMAGE, size_bytes)
+
+    def cut(cutter: Cutter) -> Cut:
+        picture = load()
+        return cutter(FileSource(Description(Size(*picture.size)), picture))
+
+    return Cutting(lane, lambda cutter: lane.run(size_bytes, lambda _: cut(cutter)), render_s)
