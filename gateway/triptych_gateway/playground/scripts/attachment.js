@@ -3,7 +3,15 @@
 import { el } from "./dom.js";
 
 const KINDS = ["image", "video", "audio"];
+const DOCUMENT_TYPES = { "application/pdf": "PDF", "image/tiff": "TIFF" };
+const OFFERED_AS = { image: ["image"], audio: ["audio"], video: ["video", "audio"], document: ["document"] };
 const MAX_INLINE_BYTES = 256 << 20; // As base64, much more would not fit in one of the browser's strings.
+
+const guessedKind = ({ type }) =>
+  type in DOCUMENT_TYPES ? "document" : KINDS.find((kind) => type.startsWith(`${kind}/`));
+
+/** Whether a model with these `modalities` takes a kind of file. It sees a document's pages as images. */
+export const takesKind = (modalities, kind) => modalities.includes(kind === "document" ? "image" : kind);
 
 function readAsDataUrl(file) {
   return new Promise((resolve, reject) => {
@@ -25,9 +33,14 @@ export class Attachment {
   dataUrl;
   /** Whether it is only shown, and no longer sent. */
   isLeftOut = false;
+  /** The pages of a document that are sent, such as "1-3,7". Empty means all. */
+  pages = "";
 
-  /** `kind` is "image", "video" or "audio": the browser's guess, if it has one, until the server has taken the file. */
-  constructor(file, kind = KINDS.find((each) => file.type.startsWith(`${each}/`))) {
+  /**
+   * `kind` is "image", "video", "audio" or "document": the browser's guess, if it has one, until the server has taken
+   * the file.
+   */
+  constructor(file, kind = guessedKind(file)) {
     this.file = file;
     this.name = file.name;
     this.kind = kind;
@@ -43,13 +56,15 @@ export class Attachment {
 
   /** The kinds to offer the file as, in turn, to a model that takes `modalities`. The server judges by content. */
   kindsToTry(modalities) {
-    const possible = { image: ["image"], audio: ["audio"], video: ["video", "audio"] }[this.kind] ?? KINDS;
-    const taken = possible.filter((kind) => modalities.includes(kind));
+    const possible = OFFERED_AS[this.kind] ?? [...KINDS, "document"];
+    const taken = possible.filter((kind) => takesKind(modalities, kind));
     return taken.length ? taken : possible.slice(0, 1);
   }
 
   /** A new element that shows or plays the file. */
   preview() {
+    if (this.kind === "document")
+      return el("small", { className: "no-preview" }, DOCUMENT_TYPES[this.file.type] ?? "Document");
     const view =
       (this.kind ?? "image") === "image"
         ? el("img", { src: this.objectUrl, alt: this.name })

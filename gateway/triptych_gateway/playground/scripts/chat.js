@@ -20,14 +20,17 @@ function fileAt(param, turns) {
   return turn && sentFiles(turn)[part];
 }
 
+function mediaPart({ dataUrl, name, pages }, kind) {
+  if (kind === "document")
+    return { type: "file", file: { file_data: dataUrl, filename: name, detail: detail(), pages: pages || undefined } };
+  const type = `${kind}_url`;
+  return { type, [type]: { url: dataUrl, detail: kind === "audio" ? undefined : detail() } };
+}
+
 /** The messages of `turns`, whose files have been read. `kindOf` gives the kind to send each as. */
 function messagesOf(turns, kindOf) {
-  const mediaPart = (attachment) => {
-    const type = `${kindOf(attachment)}_url`;
-    return { type, [type]: { url: attachment.dataUrl, detail: type === "audio_url" ? undefined : detail() } };
-  };
   const messages = turns.flatMap((turn) => {
-    const content = sentFiles(turn).map(mediaPart);
+    const content = sentFiles(turn).map((file) => mediaPart(file, kindOf(file)));
     if (turn.text || !content.length) content.push({ type: "text", text: turn.text });
     return [
       { role: "user", content },
@@ -70,6 +73,10 @@ async function post(path, model, turns, fields, signal) {
 export async function countMedia(model, turns, signal) {
   const files = turns.flatMap(sentFiles);
   const { media } = await (await post("tokenize", model, turns, {}, signal)).json();
+  // A document whose name does not say so has passed as an image, which is only its first page.
+  const misread = files.filter((file, i) => file.kind === "image" && media[i].omitted_pages);
+  for (const file of misread) file.kind = "document";
+  if (misread.length) return countMedia(model, turns, signal);
   return new Map(files.map((file, i) => [file, media[i]]));
 }
 

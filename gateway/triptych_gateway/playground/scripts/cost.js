@@ -20,7 +20,7 @@ let counting = new AbortController();
 /** Everything that the cost depends on, as a string that changes when any of it does. */
 function inputs() {
   const { text, attachments } = draft();
-  const files = (turn) => turn.attachments.map(({ id, isLeftOut }) => [id, isLeftOut]);
+  const files = (turn) => turn.attachments.map(({ id, isLeftOut, pages }) => [id, isLeftOut, pages]);
   const budget = [$("budget").value, $("budget").validity.valid];
   const textSteps = Math.floor(text.length / TEXT_STEP_CHARS);
   return JSON.stringify([chosenModel(), detail(), budget, history().map(files), files({ attachments }), textSteps]);

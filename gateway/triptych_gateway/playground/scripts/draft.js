@@ -30,6 +30,21 @@ export function annotate(attachment, { text = "", remedies = [], isRefused = fal
 function showPreview(card, attachment) {
   card.dataset.kind = attachment.kind;
   card.querySelector(".preview").replaceChildren(attachment.preview());
+  card.querySelector(".pages").hidden = attachment.kind !== "document";
+}
+
+function pagesField(attachment) {
+  const input = el("input", { value: attachment.pages, placeholder: "all, or 1-3,7", ariaLabel: `Pages of ${attachment.name}` });
+  input.oninput = () => {
+    attachment.pages = input.value.trim();
+    changed("attachments");
+  };
+  input.onkeydown = (event) => {
+    if (event.key !== "Enter" || isComposing(event)) return;
+    event.preventDefault(); // It would send the message before its question is written.
+    $("prompt").focus();
+  };
+  return el("label", { className: "pages" }, "Pages", input);
 }
 
 function add(attachments) {
@@ -39,6 +54,7 @@ function add(attachments) {
       {},
       el("div", { className: "preview" }),
       el("b", { title: attachment.name }, attachment.name),
+      pagesField(attachment),
       el("div", { className: "note" }),
       button("×", (click) => isSecondClick(click) || remove(attachment), { className: "remove", ariaLabel: `Remove ${attachment.name}` }),
     );

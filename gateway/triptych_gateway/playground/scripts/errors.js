@@ -1,6 +1,7 @@
 // What to tell the user about a failed request, and what to offer.
 
 import { apiKey } from "./api.js";
+import { takesKind } from "./attachment.js";
 import { $, button, changed } from "./dom.js";
 import { chosenModel, servedModels, shortName } from "./models.js";
 import { changeSetting } from "./settings.js";
@@ -15,7 +16,7 @@ export function remedy(label, mend) {
 
 /** A button that chooses a model which takes the file's kind, if the chosen one does not. */
 function otherModel({ kind }) {
-  const takes = (model) => model?.modalities.includes(kind);
+  const takes = (model) => model && takesKind(model.modalities, kind);
   const model = !takes(chosenModel()) && servedModels().find(takes);
   return model && remedy(`Use ${shortName(model.id)}`, () => changeSetting("model", model.id));
 }

@@ -16,6 +16,8 @@ const CACHE_OUTCOMES = { miss: "cache miss", hit: "cache hit", embedding: "embed
 /** An entry of a reply's `media`, in words. */
 export function mediaFacts(item) {
   return dotted(
+    item.pages && counted(item.pages, "page"),
+    item.omitted_pages && `${counted(item.omitted_pages, "page")} left out`,
     item.width && `${item.width}×${item.height}`,
     item.frames && counted(item.frames, "frame"),
     item.duration_s && `${item.duration_s.toFixed(1)} s`,

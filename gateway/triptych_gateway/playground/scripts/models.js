@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { $, changed, onChange } from "./dom.js";
 import { count, listed } from "./format.js";
 
-const PLURALS = { image: "images", audio: "audio", video: "video" };
+const PLURALS = { image: ["images", "documents"], audio: "audio", video: "video" };
 
 let models = [];
 
@@ -51,7 +51,7 @@ function wordsFor(model) {
       placeholder: "Optional: spellings to expect",
     };
   }
-  const media = model.modalities.map((kind) => PLURALS[kind] ?? kind);
+  const media = model.modalities.flatMap((kind) => PLURALS[kind] ?? kind);
   const takes = `Takes ${listed(["text", ...media])}. Context of ${count(model.max_model_len)}\u00a0tokens.`;
   if (!media.length)
     return { takes, invitation: `Ask ${name} something. It takes only text.`, placeholder: "Ask something" };

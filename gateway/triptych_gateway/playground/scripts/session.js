@@ -30,10 +30,11 @@ function filesToKeep() {
 /** The page's state as JSON, with the contents of the `kept` files. */
 function snapshot(kept) {
   const file = (attachment) => {
-    const { name, kind, isLeftOut, dataUrl } = attachment;
+    const { name, kind, pages, isLeftOut, dataUrl } = attachment;
     return {
       name,
       kind,
+      pages,
       isLeftOut,
       type: attachment.file.type,
       dataUrl: kept.includes(attachment) ? dataUrl : undefined,
@@ -68,10 +69,10 @@ function load() {
   }
 }
 
-function restoredFile({ name, kind, type, dataUrl }) {
+function restoredFile({ name, kind, pages = "", type, dataUrl }) {
   const base64 = dataUrl?.slice(dataUrl.lastIndexOf(",") + 1) ?? "";
   const bytes = Uint8Array.from(atob(base64), (char) => char.charCodeAt(0));
-  return Object.assign(new Attachment(new File([bytes], name, { type }), kind), { isLeftOut: !dataUrl });
+  return Object.assign(new Attachment(new File([bytes], name, { type }), kind), { pages, isLeftOut: !dataUrl });
 }
 
 /** Brings back what was saved, and names the files that were not. */

@@ -124,5 +124,6 @@ export class Turn {
 
 function figure(attachment) {
   const view = attachment.isLeftOut ? el("small", { className: "no-preview" }, "Left out") : attachment.preview();
-  return el("figure", {}, view, el("figcaption", { title: attachment.name }, attachment.name));
+  const captions = [attachment.name, attachment.pages && `pages ${attachment.pages}`].filter(Boolean);
+  return el("figure", {}, view, el("figcaption", { title: captions.join(", ") }, ...captions.map((text) => el("div", {}, text))));
 }
