@@ -143,10 +143,10 @@ def _new_custom_id(request: dict[str, Any], owners: dict[str, int]) -> str:
 
 def _body(request: dict[str, Any]) -> dict[str, Any]:
     """The body of a request that can be sent."""
-    if request.get("method", "POST") not in ("POST", "post"):
-        raise _BadLine("invalid_method", "`method` must be POST.")
-    if request.get("url") not in ROUTES:
-        raise _BadLine("invalid_url", f"`url` must be one of {', '.join(ROUTES)}.")
+    if (method := request.get("method", "POST")) not in ("POST", "post"):
+        raise _BadLine("invalid_method", f"`method` must be POST, not {quoted(str(method))}.")
+    if (url := request.get("url", "")) not in ROUTES:
+        raise _BadLine("invalid_url", f"`url` must be one of {', '.join(ROUTES)}, not {quoted(str(url))}.")
     body = request.get("body")
     if not isinstance(body, dict):
         raise _BadLine("invalid_request", "A request needs a `body`, which is an object.")
