@@ -13,6 +13,7 @@ _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT
 _MODE = 0o640  # Its lines name customers.
 _RETRY_S = 0.1
 _ROTATION_S = 0.05  # The time that logrotate gets between renaming the file and creating the next.
+_COMPRESSION_S = 0.5  # The time that it gets between compressing the last byte and deleting the file.
 _LINE_START = b'{"time": '
 _TAIL_BYTES = 1 << 16
 
@@ -66,9 +67,16 @@ class LogFile:
             sent_bytes = self._write_whole_lines(lines)
         finally:
             self._lock(fcntl.LOCK_UN)
-        # Some file systems count no links, so the path has the last word.
-        was_deleted = not os.fstat(self._descriptor).st_nlink and not self._is_at_path()
-        return 0 if was_deleted else sent_bytes
+        return sent_bytes if self._is_at_path() or self._outlives_rotation() else 0
+
+    def _outlives_rotation(self) -> bool:
+        """Whether a file that left the path during a write stays on the disk.
+
+        If not, it may have been compressed just before the write. A line that is written twice is billed once.
+        """
+        if os.fstat(self._descriptor).st_nlink:
+            time.sleep(_COMPRESSION_S)
+        return os.fstat(self._descriptor).st_nlink > 0
 
     def _write_whole_lines(self, lines: bytes) -> int:
         """Writes as many lines as fit, and takes back one that fits in part. Raises OSError if none does."""
