@@ -75,7 +75,7 @@ def measure(logs: Sequence[Path], by: str, num_requests: int) -> tuple[float, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sizes", nargs="*", type=int, default=[500_000, 5_000_000], metavar="LINES")
+    parser.add_argument("sizes", nargs="*", type=int, default=[500_000, 2_000_000], metavar="LINES")
     sizes = parser.parse_args().sizes
     print(f"{'lines':>10}  {'logs':8}{'--by':24}{'lines/s':>9}{'peak MiB':>10}")
     for num_lines in sizes:

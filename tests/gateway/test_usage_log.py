@@ -140,7 +140,7 @@ async def test_a_repeated_request_id_is_billed_each_time_and_a_retry_once(stack,
         await llm.generate(request("a", request_id="x", max_tokens=1))
     for number in (1, 2):
         await llm.generate(request("a", max_tokens=number, attempt=llm_pb2.Attempt(id="ab" * 16, number=number)))
-    bill = documented_bill([*new_lines(), FORMAT_1, FORMAT_1])
+    bill = documented_bill([*new_lines(), FORMAT_1, FORMAT_1 | {"time": "2026-01-02T03:04:06.789+00:00"}])
     assert (bill["requests"], bill["completion_tokens"]) == (6 + 1 + 2, 6 + 2 + 2 * 12)
 
 

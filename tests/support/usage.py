@@ -1,16 +1,11 @@
-"""Usage logs whose destination a test controls, and the bill that the docs derive from their lines."""
+"""Usage logs whose destination a test controls, and the bill that their lines add up to."""
 
 import contextlib
 import fcntl
 import json
 import os
-import re
-import shutil
-import subprocess
 
-import pytest
-
-from support.pictures import ROOT
+from support.processes import TRIPTYCH, run
 from triptych_common.telemetry.line_writer import LineWriter
 from triptych_common.telemetry.shared_file import SharedFile
 
@@ -50,9 +45,7 @@ def small_pipe():
 
 
 def documented_bill(lines):
-    """The totals by the command in docs/usage.md."""
-    if not shutil.which("jq"):
-        pytest.skip("no jq")
-    (program,) = re.findall(r"jq -s '(.+?)'", (ROOT / "docs" / "usage.md").read_text(), re.DOTALL)
+    """The requests and tokens that `triptych usage` bills."""
     log = "".join(json.dumps(line) + "\n" for line in lines)
-    return json.loads(subprocess.check_output(["jq", "-s", program], input=log, text=True))
+    rows = json.loads(run([*TRIPTYCH, "usage", "-", "--json"], input=log, check=True).stdout)
+    return {name: sum(row[name] for row in rows) for name in ("requests", "prompt_tokens", "completion_tokens")}

@@ -62,7 +62,7 @@ class Charge(msgspec.Struct, order=True, array_like=True, gc=False):
         return self.time.date()
 
 
-_DECODER = msgspec.json.Decoder(_Line)
+_DECODER = msgspec.json.Decoder(_Line, strict=False)  # A log store may give 81 back as 81.0 or "81".
 
 
 def parse_line(text: bytes) -> Charge:
