@@ -4,15 +4,18 @@ import argparse
 import contextlib
 import functools
 import logging
+import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from triptych_cli import flags, lineup
 from triptych_cli.children import Children
+from triptych_cli.metrics_page import MetricsPage
 from triptych_cli.process import configure_process, unwind_on_signals
 from triptych_common import network
 from triptych_common.errors import StartupError
+from triptych_common.rpc.keys import KeyRing
 from triptych_common.settings import GatewaySettings, LlmSettings
 from triptych_llm.ranks.placement import check_placement
 
@@ -45,20 +48,27 @@ def serve(arguments: argparse.Namespace) -> None:
     unwind_on_signals()
     if _is_headless(launch.models):
         _keep_ranks_running(*members_of(launch.models))
-    with _reserved_ports(gateway, launch.models) as (port, grpc_ports):
+    trust = _trust_texts(gateway)
+    with _reserved_ports(gateway, launch.models) as (port, grpc_ports), MetricsPage(gateway, _LOOPBACK) as page:
         members = members_of(launch.models)
         llm_addresses = ", ".join(f"{_LOOPBACK}:{ports.llm}" for ports in grpc_ports)
         with contextlib.closing(Children(gateway.drain_delay + gateway.drain_timeout)) as children:
-            children.start("gateway", {**launch.texts, "llm": llm_addresses, "port": str(port)})
+            own = {"llm": llm_addresses, "port": str(port)} | page.texts_for("")
+            children.start("gateway", {**launch.texts, **trust, **own})
             for member, ports in zip(members, grpc_ports, strict=True):
                 # One at a time, since each measures its speed and the memory that is free as it loads.
-                _load(children, member, ports, label=member.name if len(members) > 1 else "")
+                _load(children, member, ports, trust, page, label=member.name if len(members) > 1 else "")
             children.release()
             host = {"0.0.0.0": _LOOPBACK, "": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
             children.wait_until(functools.partial(_accepts, host, port))
             url = f"{gateway.scheme}://{network.host_port(host, port)}/v1"
             logger.info("ready: REST on %s, gRPC on %s", url, llm_addresses)
             children.keep_alive()
+
+
+def _trust_texts(gateway: GatewaySettings) -> dict[str, str]:
+    """The key by which the services know each other, unless they are open. A bad key file is refused here, once."""
+    return {} if KeyRing(gateway).is_empty else {"trusted_peer_key": secrets.token_urlsafe()}
 
 
 def _is_headless(models: Sequence[flags.ModelFlags]) -> bool:
@@ -97,16 +107,22 @@ def _reserved_ports(gateway: GatewaySettings, models: Sequence[flags.ModelFlags]
         yield ports[0], list(map(_Ports, ports[1::2], ports[2::2]))
 
 
-def _load(children: Children, member: "Member", ports: _Ports, label: str) -> None:
+def _load(
+    children: Children, member: "Member", ports: _Ports, trust: flags.Texts, page: MetricsPage, label: str
+) -> None:
     """Starts a model's services, and waits until they have loaded, which is when they open their ports."""
-    texts = _pinned_texts(member)
+    texts = {**_pinned_texts(member), **trust}
+
+    def listening_on(port: int) -> dict[str, str]:
+        return texts | {"port": str(port)} | page.texts_for(f"{_LOOPBACK}:{port}")
+
     awaited = [ports.llm]
     if member.media_processor():
         device = flags.build(lineup.StackSettings, texts).encoder_device or member.settings.device
-        children.start("encoder", texts | {"port": str(ports.encoder), "device": device}, label)
+        children.start("encoder", listening_on(ports.encoder) | {"device": device}, label)
         texts["encoder"] = f"{_LOOPBACK}:{ports.encoder}"
         awaited.append(ports.encoder)
-    children.start("llm", texts | {"port": str(ports.llm)}, label)
+    children.start("llm", listening_on(ports.llm), label)
     children.wait_until(lambda: all(_accepts(_LOOPBACK, port) for port in awaited))
 
 

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, RequestError, quoted
+from triptych_common.rpc.keys import KeyRing
 from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry import streams
 from triptych_common.telemetry.metrics import Metrics
@@ -33,13 +34,15 @@ _KNOWN_PATHS = KnownPaths(route for router in _ROUTERS for route in router.route
 
 def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
     """Builds the application. Its clients exist only within its lifespan, as `app.state.backends`."""
+    keys = KeyRing(settings)
     metrics = Metrics()
     usage_log = UsageLog(streams.usage_writer, metrics)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with connected(settings, tracer, metrics, usage_log) as app.state.backends:
-            yield
+        with keys.following_file():
+            async with connected(settings, tracer, metrics, usage_log) as app.state.backends:
+                yield
 
     app = FastAPI(
         title="Triptych",
@@ -52,7 +55,7 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
     for router in _ROUTERS:
         if not (settings.disable_fastapi_docs and router is reference.router):
             app.include_router(router)
-    app.add_middleware(RequestGuard, settings)
+    app.add_middleware(RequestGuard, settings, keys)
     if settings.allowed_origins:  # Outside the guard, since a preflight has no key and a refusal must be readable.
         app.add_middleware(
             CORSMiddleware,

@@ -1,1 +1,1 @@
-"""gRPC plumbing: channels, servers, replicas, keys and TLS, and errors on the wire."""
+"""gRPC plumbing: channels, servers, replicas, keys, tenants and TLS, and errors on the wire."""

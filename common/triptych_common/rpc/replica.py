@@ -12,7 +12,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from triptych_common.errors import InvalidApiKey, RequestError, Unavailable
-from triptych_common.rpc import channels, status
+from triptych_common.rpc import channels, status, trust
 from triptych_common.telemetry.tracing import onward_metadata
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class Access:
     credentials: grpc.ChannelCredentials | None
     metadata: tuple[tuple[str, str], ...]
     timeout_s: float
+    delegation: trust.Delegation | None = None  # If the calls are on behalf of tenants.
 
 
 class Replica(Generic[Info]):
@@ -69,15 +70,18 @@ class Replica(Generic[Info]):
         self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
         self._watch_call: Any = None
         self._logged = ""  # The last problem that was logged.
+        self._trusts_us: bool | None = None  # As of `info`.
         self._lost = False  # Whether a failed call has already reported why the current watch ends.
         self._watching = asyncio.create_task(self._watch())
 
     def call(self, method: str, *request: Any, timeout_s: float | None = None, trace: Any = None) -> Any:
-        """Starts a call with the API key and trace context, and returns gRPC's call object.
+        """Starts a call with the API key, the tenant and the trace context, and returns gRPC's call object.
 
         `trace` replaces the current task's trace context with metadata from `onward_metadata`.
         """
         metadata = (*self._access.metadata, *(onward_metadata() if trace is None else trace))
+        if delegation := self._access.delegation:
+            metadata += delegation.metadata(bool(self._trusts_us))
         call = getattr(self._stub, method)(*request, metadata=metadata, timeout=timeout_s)
         self._calls.add(call)
         return call
@@ -90,7 +94,8 @@ class Replica(Generic[Info]):
             _honour_cancellation()
             error = status.received_error(failure, self._service.title)
             if isinstance(error, InvalidApiKey):  # Not the fault of the request's own key.
-                error = Unavailable(f"{self._service.title} refuses its caller's key (--peer-api-key).")
+                flags = "--trusted-peer-key or --peer-api-key"
+                error = Unavailable(f"{self._service.title} refuses its caller's key ({flags}).")
             if failure.code() == grpc.StatusCode.UNAVAILABLE and not failure.trailing_metadata():
                 self._report(error, failure.details() or "")
                 self._lost = True
@@ -144,10 +149,13 @@ class Replica(Generic[Info]):
                 raise Unavailable(f"{title}'s address belongs to another kind of server.")
             if state.status != _State.SERVING:
                 break
-            info = await self.ask("Info", self._service.info_request, self._access.timeout_s)
+            call = self.call("Info", self._service.info_request, timeout_s=self._access.timeout_s)
+            info = await self.reply(call)
+            trusts_us = trust.says_trusted(await call.trailing_metadata())
             self.info = info
             self.stopped = False
             try:
+                self._note_trust(trusts_us)
                 self._service.check(info)
             except RequestError as error:
                 self._report(error)
@@ -155,6 +163,15 @@ class Replica(Generic[Info]):
                 self._report(None)
         self.stopped = True
         raise Unavailable(f"{title} is shutting down.")
+
+    def _note_trust(self, trusts_us: bool) -> None:
+        """Raises a RequestError if the replica cannot be used without the trust that it withholds."""
+        is_news = trusts_us != self._trusts_us
+        self._trusts_us = trusts_us
+        if self._access.delegation and not trusts_us:
+            warning = self._access.delegation.without_trust(self._service.title)
+            if warning and is_news:
+                logger.warning("%s: %s", self.address, warning)
 
     def _report(self, problem: RequestError | None, cause: str = "") -> None:
         """Records a health result, logs it if it is a change and unexpected, and calls `on_change`."""

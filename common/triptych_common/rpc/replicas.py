@@ -12,7 +12,8 @@ from triptych_common import network
 from triptych_common.errors import ModelMismatch, QueueFull, RequestError, Unavailable
 from triptych_common.rpc import security
 from triptych_common.rpc.replica import Access, Info, Replica, Service
-from triptych_common.settings import CallerSettings
+from triptych_common.rpc.trust import Delegation
+from triptych_common.settings import CallerSettings, GatewaySettings
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,10 @@ class Replicas(Generic[Info]):
         self.all: list[Replica[Info]] = []  # In the order of the names.
         self.unresolved = dict.fromkeys(names, "The name has not been looked up yet.")
         self.service = service
-        keys = (settings.peer_api_key or settings.api_key)[:1]
+        keys = (settings.peer_api_key or settings.trusted_peer_key or settings.api_key)[:1]
         metadata = tuple(("authorization", f"Bearer {key}") for key in keys)
-        self._access = Access(security.channel_credentials(settings), metadata, settings.peer_timeout)
+        delegation = Delegation(settings) if isinstance(settings, GatewaySettings) else None
+        self._access = Access(security.channel_credentials(settings), metadata, settings.peer_timeout, delegation)
         self._addresses: dict[str, list[str]] = {name: [] for name in names}
         self._retired: list[Replica[Info]] = []  # No longer listed, but still at work.
         self._changed = asyncio.Event()

@@ -1,22 +1,12 @@
-"""API keys, and TLS for gRPC."""
+"""TLS for gRPC."""
 
-import hmac
 import ssl
-from collections.abc import Sequence
 from pathlib import Path
 
 import grpc
 
-from triptych_common.errors import InvalidApiKey, StartupError
+from triptych_common.errors import StartupError
 from triptych_common.settings import ModelSettings, ServerSettings
-
-
-def check_key(authorization: str, keys: Sequence[str]) -> None:
-    """Raises InvalidApiKey unless the Authorization header has one of the keys. Comparisons take constant time."""
-    scheme, _, offered = authorization.partition(" ")
-    matches = [hmac.compare_digest(offered.strip().encode(), key.encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        raise InvalidApiKey("The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
 
 
 def check_certificate(certificate: str, key: str | None, flags: str) -> None:

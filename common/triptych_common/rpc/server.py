@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from triptych_common.errors import InvalidApiKey, StartupError
+from triptych_common.errors import RequestError, StartupError
 from triptych_common.network import host_port
 from triptych_common.rpc import security, status
+from triptych_common.rpc.tenants import current_caller
+from triptych_common.rpc.trust import Gate
 from triptych_common.settings import ModelSettings
 
 _State = health_pb2.HealthCheckResponse
@@ -52,25 +54,25 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
 
 class _KeyGuard(grpc.aio.ServerInterceptor):
-    """An interceptor that checks the API key before a call's message is parsed.
+    """An interceptor that checks the API key before a call's message is parsed, and sets `current_caller`.
 
     Health and reflection need no key, like the gateway's /health and /docs.
     """
 
-    def __init__(self, service_name: str, keys: Sequence[str]) -> None:
+    def __init__(self, service_name: str, gate: Gate) -> None:
         self._prefix = f"/{service_name}/"
-        self._keys = keys
+        self._gate = gate
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         try:
             if details.method.startswith(self._prefix):
-                security.check_key(dict(details.invocation_metadata or ()).get("authorization", ""), self._keys)
-        except InvalidApiKey as error:
+                current_caller.set(self._gate.caller(dict(details.invocation_metadata or ())))
+        except RequestError as error:
             return _refusing(error)
         return await continuation(details)
 
 
-def _refusing(error: InvalidApiKey) -> Any:
+def _refusing(error: RequestError) -> Any:
     """A handler, for a call of any kind, that fails with `error`."""
 
     async def refuse(messages: Any, context: Any) -> None:
@@ -81,13 +83,14 @@ def _refusing(error: InvalidApiKey) -> Any:
 
 
 class Server:
-    """The gRPC server of one service. Construct it before loading the model, to find a bad certificate early."""
+    """The gRPC server of one service. Make it before loading the model, to find a bad certificate or key file early."""
 
     def __init__(self, settings: ModelSettings, port: int, service_name: str) -> None:
         self._settings = settings
         self._port = port
         self._name = service_name
         self._credentials = security.server_credentials(settings)
+        self._gate = Gate(settings)
 
     @contextlib.asynccontextmanager
     async def listening(
@@ -101,12 +104,13 @@ class Server:
         settings = self._settings
         checker = _Health(self._name)
         server = grpc.aio.server(
-            interceptors=[_KeyGuard(self._name, settings.api_key)] if settings.api_key else None,
+            interceptors=[_KeyGuard(self._name, self._gate)],
             options=[*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)],
         )
         register(servicer, server)
         reflection.enable_server_reflection([self._name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._gate.keys.following_file())
             if settings.health_port:
                 for_probes = grpc.aio.server(options=_OPTIONS)
                 await self._start(for_probes, checker, settings.health_port, "--health-port", None)

@@ -1,6 +1,7 @@
 """The parsers of settings. Each turns text into a value, or raises a ValueError that says what it expected."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -111,6 +112,12 @@ def one_key(text: str) -> tuple[str, ...]:
     if len(keys(text)) > 1:
         raise ValueError("expected one key")
     return keys(text)
+
+
+def key_file(text: str) -> str:
+    if not text.strip():  # An unset shell variable must not open the server.
+        raise ValueError("expected a file")
+    return os.path.expanduser(text)
 
 
 def hub_token(text: str) -> str | None:

@@ -21,6 +21,7 @@ from triptych_common.settings.parsers import (
     hub_token,
     json_names,
     json_object,
+    key_file,
     keys,
     kv_cache_dtype,
     log_level,
@@ -54,6 +55,12 @@ class ServerSettings:
 
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
     api_key: tuple[str, ...] = setting((), keys, "KEY…", "Bearer keys that the API requires.")
+    api_key_file: str = setting(
+        "", key_file, "KEYFILE", "YAML from each tenant's name to its keys. It is read again when it changes."
+    )
+    trusted_peer_key: tuple[str, ...] = setting(
+        (), keys, "KEY…", "Keys that the services share. A gRPC caller with one may say which tenant a call is for."
+    )
     max_request_size: int = setting(128 * MIB, request_size, "SIZE", "Largest request, media included.")
     log_level: str = setting("info", log_level, "LEVEL", "How much to log.")
     max_queued_bytes: int = setting(
@@ -74,7 +81,9 @@ class ServerSettings:
 class CallerSettings(ServerSettings):
     """The settings of a service that calls another: the gateway and the LLM service."""
 
-    peer_api_key: tuple[str, ...] = setting((), one_key, "KEY", "Key for calls to services. Default: --api-key.")
+    peer_api_key: tuple[str, ...] = setting(
+        (), one_key, "KEY", "Key for calls to services. Default: --trusted-peer-key, or else --api-key."
+    )
     peer_timeout: float = setting(10.0, positive(3600), "SECONDS", "Silence after which a replica counts as lost.")
     resolve_interval: float = setting(5.0, positive(3600), "SECONDS", "Time between look-ups of the replicas' names.")
     usage_log: str | None = setting(

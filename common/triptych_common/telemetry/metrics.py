@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Metrics:
 
     def __init__(self, **labels: str) -> None:
         self.registry = prometheus.CollectorRegistry()
+        self._private = prometheus.CollectorRegistry()  # Only --metrics-port shows these.
         self._labels = labels
         self._families: dict[str, Any] = {}
 
@@ -46,23 +48,22 @@ class Metrics:
     def histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS, **label: Sequence[str]) -> Any:
         return self._make(prometheus.Histogram, name, description, label, buckets=buckets)
 
+    def private_counter(self, name: str, description: str, *label_names: str) -> Callable[..., prometheus.Counter]:
+        """Adds a counter that `text` leaves out, and gives a function from the values of its own labels to it."""
+        if name not in self._families:
+            all_names = [*self._labels, *label_names]
+            self._families[name] = prometheus.Counter(name, description, all_names, registry=self._private)
+        return functools.partial(self._families[name].labels, *self._labels.values())
+
     def text(self) -> str:
-        """The metrics in Prometheus' text format, without the prefix."""
+        """The metrics in Prometheus' text format, without the prefix. Anybody may get to see them."""
         return prometheus.generate_latest(self.registry).decode()
 
-    @contextlib.contextmanager
-    def served(self, host: str, port: int | None, prefix: str) -> Iterator[None]:
-        """Serves the metrics over HTTP for the length of the block. With no port it does nothing."""
-        with contextlib.ExitStack() as stack:
-            if port is not None:
-                shown: Any = _Families(lambda: _merged(prefix, {"": self.text()}))
-                try:
-                    server, _ = prometheus.start_http_server(port, host, shown)
-                except OSError as error:
-                    raise StartupError(f"cannot listen on --metrics-port {port}: {error.strerror}") from None
-                stack.callback(server.server_close)
-                stack.callback(server.shutdown)
-            yield
+    def served(self, host: str, port: int | None, prefix: str) -> contextlib.AbstractContextManager[None]:
+        """Serves all the metrics, the private ones too, as `serving` does."""
+        return serving(
+            host, port, prefix, lambda: {"": self.text() + prometheus.generate_latest(self._private).decode()}
+        )
 
     def _make(self, kind: Any, name: str, description: str, label: Mapping[str, Any] | None = None, **more: Any) -> Any:
         if name not in self._families:
@@ -86,13 +87,14 @@ class _Families:
 
 def _merged(prefix: str, by_replica: Mapping[str, str]) -> Iterable[prometheus.Metric]:
     families: dict[str, prometheus.Metric] = {}
+    start = f"{prefix}:" if prefix else ""
     for replica, text in by_replica.items():
         label = {"replica": replica} if replica else {}
         for found in text_string_to_metric_families(text):
-            name = f"{prefix}:{found.name}"
+            name = start + found.name
             family = families.setdefault(name, prometheus.Metric(name, found.documentation, found.type))
             for sample in found.samples:
-                family.add_sample(f"{prefix}:{sample.name}", sample.labels | label, sample.value)
+                family.add_sample(start + sample.name, sample.labels | label, sample.value)
     return families.values()
 
 
@@ -103,3 +105,18 @@ def merge(prefix: str, by_replica: Mapping[str, str]) -> bytes:
     """
     shown: Any = _Families(lambda: _merged(prefix, by_replica))
     return prometheus.generate_latest(shown)
+
+
+@contextlib.contextmanager
+def serving(host: str, port: int | None, prefix: str, read: Callable[[], Mapping[str, str]]) -> Iterator[None]:
+    """Serves the `merge` of what `read` gives over HTTP, for the length of the block. With no port it does nothing."""
+    with contextlib.ExitStack() as stack:
+        if port is not None:
+            shown: Any = _Families(lambda: _merged(prefix, read()))
+            try:
+                server, _ = prometheus.start_http_server(port, host, shown)
+            except OSError as error:
+                raise StartupError(f"cannot listen on --metrics-port {port}: {error.strerror}") from None
+            stack.callback(server.server_close)
+            stack.callback(server.shutdown)
+        yield

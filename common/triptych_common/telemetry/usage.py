@@ -10,6 +10,9 @@ from typing import Any, Literal, NamedTuple
 from triptych_common.media import TOKEN_MODALITIES, Modality
 from triptych_common.telemetry import tracing
 
+MAX_USER_CHARS = 256
+"""A longer `user` is cut to this. It is only a label, so it never fails a request."""
+
 
 class PredictionUsage(NamedTuple):
     """What became of the tokens of a request's prediction, summed over its choices."""
@@ -28,6 +31,7 @@ class Usage:
     completion_tokens: int = 0
     reasoning_tokens: int | None = None  # They are among the completion's. None unless the model can think.
     prediction: PredictionUsage | None = None
+    audio_seconds: float = 0.0  # Of the prompt's recordings. Only the usage log shows it.
 
     @property
     def encoder_tokens(self) -> int:
@@ -45,7 +49,15 @@ class Usage:
         """It runs for every token, and `dataclasses.replace` takes twice as long."""
         generated = self.completion_tokens + completion_tokens
         thought = None if self.reasoning_tokens is None else self.reasoning_tokens + reasoning_tokens
-        return Usage(self.text_tokens, self.media_tokens, self.cached_tokens, generated, thought, self.prediction)
+        return Usage(
+            self.text_tokens,
+            self.media_tokens,
+            self.cached_tokens,
+            generated,
+            thought,
+            self.prediction,
+            self.audio_seconds,
+        )
 
     def with_predicted(self, accepted_tokens: int, rejected_tokens: int) -> "Usage":
         """With so many more of a prediction's tokens."""
@@ -97,6 +109,8 @@ class Attempt:
     request_id: str  # The caller may have chosen it, so it need not be unique.
     usage_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # Shared only by the tries of one request.
     number: int = 1
+    tenant: str = ""
+    user: str = ""  # The tenant's own name for its end user.
 
 
 @dataclass(frozen=True)
@@ -125,5 +139,8 @@ class UsageRecord:
             "id": self.attempt.usage_id,
             "attempt": self.attempt.number,
             "source": self.source,
+            "tenant": self.attempt.tenant,
+            "user": self.attempt.user,
+            "audio_seconds": round(self.usage.audio_seconds, 3),
         }
         return json.dumps(fields | {"adapter": self.adapter} if self.adapter else fields)

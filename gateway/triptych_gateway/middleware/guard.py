@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import RequestError, Stalled, TooLarge
-from triptych_common.rpc.security import check_key
+from triptych_common.rpc.keys import KeyRing
+from triptych_common.rpc.tenants import Caller, current_caller
 from triptych_common.settings import GatewaySettings
 from triptych_gateway.middleware.json_bounds import JsonBounds
 from triptych_gateway.openai.errors import error_response
@@ -25,14 +26,15 @@ class RequestGuard:
     """ASGI middleware that checks the API key, reads the body within its limits, and cancels on a disconnect.
 
     It gives the route three things on `request.state`: `body`, the whole body; `hold_bytes`, which charges more bytes
-    to --max-queued-bytes; and `cleanup`, an ExitStack that is closed when the request ends.
+    to --max-queued-bytes; and `cleanup`, an ExitStack that is closed when the request ends. It sets
+    `current_caller`, from the key alone.
 
     The body of a request that needs no key is dropped as it arrives, so a caller without one can hold nothing.
     """
 
-    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+    def __init__(self, app: ASGIApp, settings: GatewaySettings, keys: KeyRing) -> None:
         self._app = app
-        self._keys = settings.api_key
+        self._keys = keys
         self._timeout_s = settings.client_timeout
         self._max_body_bytes = settings.max_request_size
         self._budget = ByteBudget(settings.max_queued_bytes)
@@ -42,11 +44,12 @@ class RequestGuard:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
+        current_caller.set(Caller())  # A task may inherit the context of its connection's last request.
         with self._budget.claim() as request.state.hold_bytes, contextlib.ExitStack() as request.state.cleanup:
             try:
                 is_open = scope["path"] in OPEN_PATHS
-                if self._keys and not is_open:
-                    check_key(request.headers.get("authorization", ""), self._keys)
+                if not (is_open or self._keys.is_empty):
+                    current_caller.set(self._keys.client(request.headers.get("authorization", "")))
                 request.state.body = b"" if is_open else await self._read_body(request)
                 await self._serve_while_connected(scope, receive, send)
             except RequestError as error:

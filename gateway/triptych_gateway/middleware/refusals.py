@@ -6,9 +6,9 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych_common.errors import RequestError
-from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
+from triptych_common.telemetry.usage import Timings, Usage, UsageRecord
 from triptych_common.telemetry.usage_log import UsageLog
-from triptych_gateway.upstream.accounts import watching_handover
+from triptych_gateway.upstream.accounts import new_attempt, watching_handover
 
 CALLS = {
     "/v1/chat/completions": "Generate",
@@ -54,5 +54,5 @@ class RefusalRecorder:
                 if not handover.happened:
                     total_s = time.perf_counter() - started
                     timings = Timings(preprocess_s=total_s, first_token_s=total_s, total_s=total_s)
-                    attempt = Attempt(CALLS[scope["path"]], scope["state"]["id"])
+                    attempt = new_attempt(CALLS[scope["path"]], scope["state"]["id"])
                     self._usage_log.write(UsageRecord(attempt, "gateway", "", outcome, Usage(), timings))

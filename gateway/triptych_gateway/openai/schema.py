@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from triptych_common.errors import Unsupported
+from triptych_common.telemetry.usage import MAX_USER_CHARS
 from triptych_gateway.openai import spellings
 from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, Seed, TopK, either
 
@@ -23,6 +24,11 @@ def _as_list(stop: Any) -> Any:
 def _usable_id(given: Any) -> str | None:
     """An id is only a label, so one that is too long for every chunk to repeat is dropped, not refused."""
     return given if isinstance(given, str) and len(given) <= _MAX_ID_CHARS else None
+
+
+def _as_user(given: Any) -> str | None:
+    """It is only a label too. Many applications number their users."""
+    return str(given)[:MAX_USER_CHARS] if type(given) in (str, int) else None
 
 
 class StreamOptions(BaseModel):
@@ -87,6 +93,16 @@ class GenerationRequest(BaseModel):
     request_id: Annotated[str | None, BeforeValidator(_usable_id)] = Field(
         None, description="For the reply's `id`, unless there is an X-Request-Id."
     )
+    safety_identifier: Annotated[str | None, BeforeValidator(_as_user)] = Field(
+        None, description="The end user, for the usage log."
+    )
+    user: Annotated[str | None, BeforeValidator(_as_user)] = Field(
+        None, description="The same, if there is no `safety_identifier`."
+    )
+
+    @property
+    def end_user(self) -> str:
+        return self.safety_identifier or self.user or ""
 
     @model_validator(mode="after")
     def _refuse_the_unsupported(self) -> Self:

@@ -16,7 +16,7 @@ _KEY_SCHEME = "ApiKey"
 _KEY = {
     "type": "http",
     "scheme": "bearer",
-    "description": "The server's `--api-key`. Without that flag, none is needed.",
+    "description": "A key from the server's `--api-key` or `--api-key-file`. Without those flags, none is needed.",
 }
 _REQUEST_ID = {"description": "The request's own, if it sent one.", "schema": {"type": "string"}}
 

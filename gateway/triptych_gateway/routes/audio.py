@@ -9,6 +9,7 @@ from triptych_gateway.openai.audio.reply import TranscriptReply
 from triptych_gateway.openai.sse import event_stream
 from triptych_gateway.routes.backends import backends_of
 from triptych_gateway.routes.bodies import take_body
+from triptych_gateway.upstream.accounts import note_user
 
 router = APIRouter()
 
@@ -29,6 +30,7 @@ async def _transcribe(request: Request, translate: bool) -> Response:
     started = time.perf_counter()
     form = await parse_form(request.headers, take_body(request))
     options = form.options(translate, request.state.id)
+    note_user(options.user)
     fetch_ms = (time.perf_counter() - started) * 1e3
     llm = backends_of(request).llm
     accepted, events = await llm.transcribe(options, form.file, request.state.cleanup, form.stream)

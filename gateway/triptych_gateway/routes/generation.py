@@ -22,6 +22,7 @@ from triptych_gateway.openai.sse import event_stream
 from triptych_gateway.openai.types import GenerateStream
 from triptych_gateway.routes.backends import backends_of
 from triptych_gateway.routes.bodies import computed, locating_errors, parse_body, translate_chat, translate_response
+from triptych_gateway.upstream.accounts import note_user
 
 Body = TypeVar("Body", bound=GenerationRequest)
 
@@ -31,6 +32,7 @@ router = APIRouter()
 async def _parse(request: Request, kind: type[Body]) -> Body:
     """The caller's X-Request-Id comes before a `request_id` in the body."""
     body = await parse_body(request, kind)
+    note_user(body.end_user)
     if request.headers.get("x-request-id") == request.state.id:
         body.request_id = None
     return body

@@ -13,6 +13,7 @@ import grpc
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
 from triptych_common.rpc.replica import Replica
+from triptych_common.rpc.tenants import current_caller
 from triptych_common.telemetry.usage import Attempt, UsageRecord
 from triptych_common.telemetry.usage_log import UsageLog
 from triptych_gateway.upstream.catalog import Info, adapter_of
@@ -30,6 +31,7 @@ class Handover:
     """Whether a REST request has called a replica. From then on, its Account sees to its usage line."""
 
     happened: bool = False
+    user: str = ""  # For the line, whoever writes it. It is known once the body has been parsed.
 
 
 _handover: contextvars.ContextVar[Handover] = contextvars.ContextVar("handover")
@@ -46,6 +48,17 @@ def watching_handover() -> Iterator[Handover]:
         _handover.reset(token)
 
 
+def note_user(user: str) -> None:
+    """Names the end user of the request whose handover is being watched."""
+    _handover.get(Handover()).user = user
+
+
+def new_attempt(method: str, request_id: str, number: int = 1) -> Attempt:
+    """One with a new id, for the tenant and the end user of the current request."""
+    user = _handover.get(Handover()).user
+    return Attempt(method, request_id, number=number, tenant=current_caller.get().tenant, user=user)
+
+
 class Try(NamedTuple):
     """A request's call to one replica."""
 
@@ -60,7 +73,7 @@ class Account:
     def __init__(self, method: str, request_id: str, model: str, start: StartCall) -> None:
         self.last_try: Try | None = None
         self._model = model
-        self._attempt = Attempt(method, request_id, number=0)
+        self._attempt = new_attempt(method, request_id, number=0)
         self._start = start
 
     def try_on(self, replica: Replica[Info]) -> Try:

@@ -21,6 +21,7 @@ class Meter:
         self._model = model
         self._adapter = adapter
         self._prompt = pb.PromptUsage()
+        self._audio_seconds = 0.0
         self._cached_tokens = 0
         self._completion_tokens = 0
         self._reasoning_tokens: dict[int, int] = {}  # By choice.
@@ -47,6 +48,8 @@ class Meter:
             case "accepted":
                 self._prompt = event.accepted.usage.prompt_tokens_details
                 self._can_think = isinstance(event, pb.GenerateResponse) and event.accepted.splits_reasoning
+                if isinstance(event, pb.TranscribeResponse):
+                    self._audio_seconds = event.accepted.duration_s
                 self._accepted_at = time.perf_counter()
             case "finished":
                 self.is_finished = True
@@ -56,7 +59,14 @@ class Meter:
         now = time.perf_counter()
         media_tokens = {modality: getattr(self._prompt, f"{modality}_tokens") for modality in TOKEN_MODALITIES}
         thought = sum(self._reasoning_tokens.values()) if self._can_think else None
-        usage = Usage(self._prompt.text_tokens, media_tokens, self._cached_tokens, self._completion_tokens, thought)
+        usage = Usage(
+            self._prompt.text_tokens,
+            media_tokens,
+            self._cached_tokens,
+            self._completion_tokens,
+            thought,
+            audio_seconds=self._audio_seconds,
+        )
         timings = Timings(
             preprocess_s=(self._accepted_at or now) - self._started_at,
             decode_s=self._last_token_at - self._first_token_at,

@@ -32,6 +32,7 @@ class AdmissionController:
         self._bytes = ByteBudget(settings.max_queued_bytes)
         self._max_waiting = settings.max_num_queued_reqs
         self._num_open = 0
+        self._open: dict[str, set[RequestStats]] = {}  # By tenant, of those that have any.
         metrics.gauge("num_requests_running", "Requests that hold KV blocks.", lambda: engine.load().num_running)
         metrics.gauge("num_requests_waiting", "Requests that wait for their turn.", self._num_waiting)
         metrics.gauge("kv_cache_usage_perc", "The share of the cache held, 0 to 1.", self._kv_cache_usage)
@@ -57,13 +58,10 @@ class AdmissionController:
         with self.open_call(attempt.call, context, attempt.request_id) as hold_bytes:
             metrics = self._metrics.requests[target.adapter_name]
             stats = RequestStats(attempt, self._usage_log, metrics, self._tracer)
-            is_full = self._num_waiting() >= self._max_waiting
-            self._num_open += 1
             try:
                 self._usage_log.check_room()
-                if is_full:
-                    raise QueueFull(f"{self._max_waiting} requests are waiting already (--max-num-queued-reqs).")
-                yield stats, hold_bytes
+                with self._place(attempt.tenant, stats):
+                    yield stats, hold_bytes
             except RequestError as error:
                 stats.close(error.code)
                 raise
@@ -71,8 +69,29 @@ class AdmissionController:
                 stats.close("abort" if context.done() else RequestError.code)
                 raise
             finally:
-                self._num_open -= 1
                 stats.close("abort")
+
+    @contextlib.contextmanager
+    def _place(self, tenant: str, stats: RequestStats) -> Iterator[None]:
+        if self._is_full_for(tenant):
+            raise QueueFull(f"{self._max_waiting} requests are waiting already (--max-num-queued-reqs).")
+        own = self._open.setdefault(tenant, set())
+        own.add(stats)
+        self._num_open += 1
+        try:
+            yield
+        finally:
+            self._num_open -= 1
+            own.remove(stats)
+            if not own:
+                del self._open[tenant]
+
+    def _is_full_for(self, tenant: str) -> bool:
+        """The limit is for each tenant. Beside others' requests, its own count as waiting until they have a token."""
+        if self._num_waiting() < self._max_waiting:
+            return False
+        own = self._open.get(tenant, ())
+        return len(own) == self._num_open or sum(not each.usage.completion_tokens for each in own) >= self._max_waiting
 
     def _num_waiting(self) -> int:
         """Those in the scheduler's queue. Those still being prepared count too, if they will find no place."""

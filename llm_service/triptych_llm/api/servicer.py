@@ -13,7 +13,8 @@ from triptych_common import VERSION
 from triptych_common.errors import InvalidRequest, TooLarge, Unsupported
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import family_of
-from triptych_common.rpc import status, wire
+from triptych_common.rpc import status, trust, wire
+from triptych_common.rpc.tenants import current_caller
 from triptych_common.settings import LlmSettings
 from triptych_common.telemetry import streams
 from triptych_common.telemetry.tracing import Tracer
@@ -78,7 +79,7 @@ class LlmServicer:
 
     async def Generate(self, message: pb.GenerateRequest, context: status.Context) -> None:
         async with status.reporting_errors(context):
-            attempt = translate.read_attempt("Generate", message)
+            attempt = translate.read_attempt("Generate", message, current_caller.get())
             with self._admission.admit(attempt, self._names.charged_for(message.model), context) as (stats, hold_bytes):
                 target = self._names.find(message.model)
                 chat = self._chat(target)
@@ -95,13 +96,13 @@ class LlmServicer:
         async with status.reporting_errors(context), status.heard_out(messages):
             if not (first := await anext(messages, pb.TranscribeRequest())).HasField("options"):
                 raise InvalidRequest("A stream starts with `options`.")
-            attempt = translate.read_attempt("Transcribe", first.options)
+            attempt = translate.read_attempt("Transcribe", first.options, current_caller.get())
             model = first.options.model
             with self._admission.admit(attempt, self._names.charged_for(model), context) as (stats, hold_bytes):
                 target = self._names.find(model)
                 transcriber = self._transcriber(target)
                 data = await self._receive_file(messages, hold_bytes)
-                request = translate.read_speech_request(first.options, data, target.lora)
+                request = translate.read_speech_request(first.options, data, target.lora, attempt.tenant)
                 async with contextlib.aclosing(transcriber.transcribe(request, stats)) as events:
                     async for event in events:
                         if isinstance(event, Transcript):
@@ -153,6 +154,7 @@ class LlmServicer:
         return pb.LlmServiceMetricsResponse(text=self.metrics.text(), encoders=encoders)
 
     async def Info(self, message: pb.LlmServiceInfoRequest, context: status.Context) -> pb.LlmServiceInfoResponse:
+        context.set_trailing_metadata(trust.info_trailers())
         encoders = await self._encoders.statuses()
         processor = self._model.processor
         load = self._engine.load()
@@ -214,5 +216,6 @@ def _services_for(
 
 
 async def _read_request(message: pb.GenerateRequest, chat: ChatService, target: Target) -> Request:
-    read = functools.partial(translate.read_request, message, chat.default_sampling, target.lora)
+    tenant = current_caller.get().tenant
+    read = functools.partial(translate.read_request, message, chat.default_sampling, target.lora, tenant)
     return await chat.lanes.read(read) if translate.has_many_parts(message) else read()

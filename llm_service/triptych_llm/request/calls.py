@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from triptych_llm.request.checks import check_salt, require
+from triptych_llm.request.checks import require
 from triptych_llm.request.decoding import SamplingParams, Stopping, TokenLimits
 from triptych_llm.request.lora import BASE, LoraRequest
 from triptych_llm.request.messages import MediaPart, Message
@@ -36,7 +36,7 @@ class Request:
     stopping: Stopping = field(default_factory=Stopping)
     output_options: OutputOptions = field(default_factory=OutputOptions)
     max_mm_tokens: int | None = None
-    cache_salt: str = ""
+    cache_salt: str = ""  # Scoped to the tenant, so whatever is keyed by it keeps tenants apart.
     prompt_cache_key: str = ""  # Requests with equal ones send their images to the same encoders.
     num_choices: int = 1
     response_format: ResponseFormat | None = None
@@ -44,12 +44,12 @@ class Request:
     group: str = ""  # Requests of one group share places in the batch, as the choices of one request do.
     lora: LoraRequest = BASE
     prediction: str | None = None  # A guess at the answer's text.
+    tenant: str = ""
 
     def __post_init__(self) -> None:
         require(1 <= self.num_choices <= _MAX_CHOICES, "n", f"from 1 to {_MAX_CHOICES}")
         is_scored = self.output_options.prompt_logprobs is not None
         require(is_scored or self.stopping.max_tokens != 0, "max_tokens", "at least 1, or 0 with `prompt_logprobs`")
-        check_salt(self.cache_salt)
         key_chars = len(self.prompt_cache_key)
         require(key_chars <= _MAX_KEY_CHARS, "prompt_cache_key", f"at most {_MAX_KEY_CHARS} characters")
         require(len(self.group) <= _MAX_GROUP_CHARS, "group", f"at most {_MAX_GROUP_CHARS} characters")
@@ -97,11 +97,11 @@ class SpeechRequest:
     translate: bool = False
     prompt: str = ""
     sampling: SamplingParams = field(default_factory=lambda: SamplingParams(temperature=0))
-    cache_salt: str = ""
+    cache_salt: str = ""  # As in Request.
     lora: LoraRequest = BASE
     short_segments: bool = False  # Whether none may last over 30 seconds.
     partial_text: bool = False  # Whether a segment's text is also wanted while it is written.
+    tenant: str = ""
 
     def __post_init__(self) -> None:
-        check_salt(self.cache_salt)
         require(self.sampling.temperature <= 2, "temperature", "from 0 to 2")

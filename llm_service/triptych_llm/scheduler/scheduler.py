@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -13,6 +13,7 @@ from triptych_llm.scheduler.encoder_inputs import EncoderRequest
 from triptych_llm.scheduler.lookahead import EncoderLookahead
 from triptych_llm.scheduler.sequence import Sequence
 from triptych_llm.scheduler.step_builder import StepBuilder
+from triptych_llm.scheduler.turns import TenantTurns
 from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk
 
 _ARRIVAL = attrgetter("id")
@@ -43,8 +44,9 @@ class SchedulerConfig:
 class Scheduler:
     """Decides who runs in each step, and in which blocks. The pool must fit any one sequence.
 
-    It is first come, first served, with five exceptions, none of which can starve anybody:
+    It is first come, first served, with six exceptions, none of which can starve anybody:
 
+    - Tenants take turns to start, and share half of each step's prefill.
     - A much shorter prompt shares each step with a long one, and may pass one that waits for blocks.
     - Every request's first sequence comes before any request's second, and so on by rank.
     - A sequence that waits for its encoder is never in another's way. It takes no place in the batch, and gives up
@@ -64,6 +66,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.num_preemptions = 0
         self.lookahead = EncoderLookahead(self.cache, config.max_lookahead, config.max_batched_tokens)
+        self._turns = TenantTurns()
         self._encoder_requests: list[EncoderRequest] = []
         self._by_request: dict[Hashable, list[Sequence]] = {}  # Each in order of arrival, which is their rank.
 
@@ -71,12 +74,14 @@ class Scheduler:
         if self.config.cache.two_way_media:
             sequence.keep_runs_whole()
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
+        self._turns.add(sequence)
         siblings = self._by_request.setdefault(sequence.request_key, [])
         bisect.insort(siblings, sequence, key=_ARRIVAL)
         _rank(siblings)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, whether it finished, failed, was cancelled or is being preempted."""
+        self._turns.remove(sequence)
         if sequence.block_tables:
             self.running.remove(sequence)
             self.cache.release(sequence)
@@ -97,8 +102,9 @@ class Scheduler:
         for sequence in self.running:
             if sequence.is_decoding and step.adapters.claim(sequence):
                 step.offer(sequence)
-        ready = (each for each in self.running if not each.is_decoding and each.num_ready_tokens)
-        self._prefill(step, list(filter(step.adapters.claim, ready)))
+        if self._turns.num_tenants > 1:
+            self._share_among_tenants(step)
+        self._prefill(step, self._ready_prefills(step))
         return SchedulerOutput(step.build(self.drafts), self.cache.pool.take_copies())
 
     def update(self, sequence: Sequence, chunk: SequenceChunk) -> None:
@@ -110,7 +116,7 @@ class Scheduler:
     def take_encoder_requests(self) -> list[EncoderRequest]:
         """Those of the sequences that were admitted since the last call, and then of some that are in the queue."""
         requests, self._encoder_requests = self._encoder_requests, []
-        return requests + self.lookahead.requests(self.waiting, self.running)
+        return requests + self.lookahead.requests(self._turns.in_turns(self.waiting), self.running)
 
     def preempt(self, sequence: Sequence) -> None:
         """Sends it back to the queue. It recomputes whatever the prefix cache has lost by the time it starts again."""
@@ -120,9 +126,31 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _grow(self, sequence: Sequence) -> None:
-        """Finds blocks for its newest tokens. If none is free, it preempts one: stalled, high in rank, or young."""
+        """Finds blocks for its newest tokens. If none is free, it preempts a sequence."""
         while sequence.block_tables and not self.cache.grow(sequence):
-            self.preempt(max(self.running, key=lambda other: (not other.num_ready_tokens, other.rank, other.id)))
+            self.preempt(max(self.running, key=self._dispensability))
+
+    def _dispensability(self, sequence: Sequence) -> tuple[int, ...]:
+        """The first to be preempted is stalled, or else of the tenant with the most running, high in rank, or young."""
+        return not sequence.num_ready_tokens, self._turns.num_running[sequence.tenant], sequence.rank, sequence.id
+
+    def _ready_prefills(self, step: StepBuilder) -> list[Sequence]:
+        ready = (each for each in self.running if not each.is_decoding and each.num_ready_tokens)
+        return list(filter(step.adapters.claim, ready))
+
+    def _share_among_tenants(self, step: StepBuilder) -> None:
+        """Divides half of the step among each tenant's oldest prefill, and the waiting of tenants that have none."""
+        oldest: dict[Hashable, Sequence] = {}
+        for sequence in self._ready_prefills(step):
+            oldest.setdefault(sequence.tenant, sequence)
+        if not oldest:
+            return
+        num_shares = len({each.tenant for each in self.waiting}.union(oldest))
+        with step.holding_back_half():
+            share = max(1, step.tokens_left // num_shares)
+            for sequence in oldest.values():
+                step.offer(sequence, most_tokens=share)
+            self._admit(step, math.inf, served=oldest)
 
     def _prefill(self, step: StepBuilder, prefills: list[Sequence], max_uncomputed: float = math.inf) -> None:
         """Offers the running `prefills`, and then waiting sequences with at most that many tokens to compute.
@@ -138,12 +166,12 @@ class Scheduler:
             step.offer(sequence)
         self._admit(step, max_uncomputed)
 
-    def _admit(self, step: StepBuilder, max_uncomputed: float) -> None:
-        """Starts waiting sequences, while the step has room and their whole prompts fit."""
+    def _admit(self, step: StepBuilder, max_uncomputed: float, served: Iterable[Hashable] = ()) -> None:
+        """Starts waiting sequences, while the step has room and their whole prompts fit. It skips `served` tenants."""
         encoder_is_behind = False  # Then later sequences that need it keep their place in the queue.
         spare_blocks = math.inf  # For those that pass a sequence which does not fit.
-        for sequence in sorted(self.waiting, key=_RANK):
-            if not (spare_blocks > 0 and step.has_room_for(sequence)):
+        for sequence in self._candidates(step, set(served)):
+            if spare_blocks <= 0:
                 return
             if sequence.num_preemptions and sequence.encoder_inputs.num_awaited:
                 encoder_is_behind = True
@@ -176,6 +204,16 @@ class Scheduler:
             step.adapters.claim(sequence)
             step.offer(sequence)
 
+    def _candidates(self, step: StepBuilder, done: set[Hashable]) -> Iterator[Sequence]:
+        """The waiting sequences in their turns, each tenant's by rank. A tenant is `done` once one has no room."""
+        for sequence in self._turns.in_turns(sorted(self.waiting, key=_RANK)):
+            if sequence.tenant not in done and step.lets_start(sequence):
+                yield sequence
+                continue
+            done.add(sequence.tenant)
+            if len(done) == self._turns.num_tenants:
+                return
+
     def _stalled(self) -> list[Sequence]:
         """Those that wait for their encoder."""
         return [each for each in self.running if not each.num_ready_tokens]
@@ -188,18 +226,25 @@ class Scheduler:
         return self.cache.fits(claim)
 
     def _spare_blocks_behind(self, blocked: Claim) -> int:
-        """The blocks that later sequences may still take. `blocked` then fits once the earlier ones have ended."""
+        """The blocks that later sequences may still take. `blocked` then fits once the earlier ones have ended.
+
+        Those of other tenants all count as later, since their age does not say whose turn came first.
+        """
         if self.cache.states_short(blocked):
             return 0
         total = self.config.cache.total_blocks
-        held = self.cache.blocks_held(each for each in self.running if each.id > blocked.sequence.id)
-        return min(total // _PASSING_SHARE, total - self.cache.blocks_for(blocked.sequence)) - held
+        first = blocked.sequence
+        held = self.cache.blocks_held(
+            each for each in self.running if each.id > first.id or each.tenant != first.tenant
+        )
+        return min(total // _PASSING_SHARE, total - self.cache.blocks_for(first)) - held
 
     def _start(self, claim: Claim) -> None:
         sequence = claim.sequence
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_ARRIVAL)
         self.cache.start(claim)
+        self._turns.start(sequence)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         sequence.may_ask_ahead = False

@@ -37,7 +37,8 @@ class Sequence:
         self.id = next(_ids)  # It grows with the time of arrival.
         self.adapter = adapter  # Numbered from 1. Zero is the base.
         self.request_key: abc.Hashable = self.id  # Equal for the sequences of one request, such as its choices.
-        self.rank = 0  # How many of those are in the scheduler before it.
+        self.tenant: abc.Hashable = ""  # Sequences with different ones take turns.
+        self.rank = 0  # How many of its request's are in the scheduler before it.
         self.has_siblings = False  # Whether any other of them is.
         self.token_ids = [0] * cross_len + list(prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)

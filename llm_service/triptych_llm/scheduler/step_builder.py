@@ -43,6 +43,15 @@ class StepBuilder:
             return self.tokens_left > 0
         return bool(self._further_choices) and self._further_choices[-1].rank > sequence.rank
 
+    def lets_start(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence has room. It takes another tenant's place only if that one has more of them."""
+        if not self.has_room_for(sequence):
+            return False
+        if len(self._num_tokens) < self._max_seqs or (loser := self._further_choices[-1].tenant) == sequence.tenant:
+            return True
+        holders = [each.tenant for each in self._num_tokens]
+        return holders.count(loser) > holders.count(sequence.tenant)
+
     def offer(self, sequence: Sequence, most_tokens: int | None = None) -> None:
         """Takes as many of its ready tokens as fit, beyond those that it has taken before."""
         taken = self._num_tokens.get(sequence, 0)

@@ -37,7 +37,7 @@ class SequenceBuilder:
         reasoning: ReasoningParser | None,
     ) -> SequenceState:
         """The first choice, which has the others as its forks. `processors` has those of each choice."""
-        params = self._seeds.seeded(self._sampling_params(request), prompt.token_ids, media)
+        params = self._seeds.seeded(self._sampling_params(request), prompt.token_ids, media, request.tenant)
         first, *others = (
             SamplerConfig(
                 params=_for_choice(params, choice),
@@ -58,7 +58,8 @@ class SequenceBuilder:
             prompt.token_ids, media, prompt.layout, first, detokenizer, stop_checker, salt, request.lora.number
         )
         sequence.reasoning = reasoning
-        sequence.request_key = request.group or sequence.id
+        sequence.tenant = request.tenant
+        sequence.request_key = (request.tenant, request.group) if request.group else sequence.id
         closers = self._chat.eos_token_ids.intersection(prompt.token_ids)
         sequence.first_message_end = min(map(prompt.token_ids.index, closers), default=0)
         if request.output_options.prompt_logprobs is not None:

@@ -40,6 +40,7 @@ class RequestMetrics:
         self._prompt = counter("prompt_tokens", "The prompt_tokens of accepted requests.")
         self._generated = counter("generation_tokens", "Their completion_tokens.")
         self._encoder = counter("encoder_tokens", "Their encoder tokens.", modality=TOKEN_MODALITIES)
+        self._by_tenant = metrics.private_counter("tenant_tokens", "The tokens of ended requests.", "tenant", "kind")
         self._queries = counter("prefix_cache_queries", "Prompt tokens that could be looked up.")
         self._hits = counter("prefix_cache_hits", "Their cached_tokens.")
         self._ended = counter("request_success", "Requests that ended with no error.", finished_reason=_ENDINGS)
@@ -78,6 +79,13 @@ class RequestMetrics:
         self._drafts[source].inc(counts.num_drafts)
         self._drafted[source].inc(counts.num_tokens)
         self._accepted[source].inc(counts.num_accepted)
+
+    def count_for_tenant(self, tenant: str, usage: Usage) -> None:
+        """Adds the usage of a request that has ended. Encoder and cached tokens are among the prompt's."""
+        self._by_tenant(tenant, "prompt").inc(usage.prompt_tokens)
+        self._by_tenant(tenant, "completion").inc(usage.completion_tokens)
+        self._by_tenant(tenant, "encoder").inc(usage.encoder_tokens)
+        self._by_tenant(tenant, "cached").inc(usage.cached_tokens)
 
     def end(self, outcome: str, usage: Usage, timings: Timings, choices: int) -> None:
         """Records a request that has ended."""

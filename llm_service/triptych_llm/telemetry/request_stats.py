@@ -117,6 +117,7 @@ class RequestStats:
         if not self._is_closed:
             self._is_closed = True
             self._metrics.end(outcome, self.usage, timings, self._num_choices)
+            self._metrics.count_for_tenant(self._attempt.tenant, self.usage)
             self._annotate_span(outcome)
             model = self._metrics.served_name
             record = UsageRecord(self._attempt, "llm", model, outcome, self.usage, timings, self._metrics.adapter)

@@ -11,6 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest, Unsupported
+from triptych_common.telemetry.usage import MAX_USER_CHARS
 from triptych_gateway.openai.fields import Seed, TopK
 from triptych_gateway.openai.parsing import first_error
 
@@ -46,6 +47,8 @@ class SpeechForm(BaseModel):
     stream: bool = False
     stream_continuous_usage_stats: bool = Field(False, description="Puts the usage so far on every event.")
     cache_salt: str = ""
+    safety_identifier: str = Field("", description="The end user, for the usage log.")
+    user: str = Field("", description="The same, if there is no `safety_identifier`.")
     chunking_strategy: str = Field(
         "",
         description="`auto` cuts the recording at pauses into segments of at most 30 s, as `srt` and `vtt` always do.",
@@ -54,6 +57,7 @@ class SpeechForm(BaseModel):
     def options(self, translate: bool, request_id: str) -> pb.TranscribeOptions:
         """Most have the same names there. Partial text is always asked for: a lost replica is billed by it."""
         shared = self.model_dump(include=set(pb.TranscribeOptions.DESCRIPTOR.fields_by_name))
+        shared["user"] = (self.safety_identifier or self.user)[:MAX_USER_CHARS]
         is_cut = bool(self.chunking_strategy) or self.response_format in ("srt", "vtt")
         return pb.TranscribeOptions(
             **shared, translate=translate, request_id=request_id, short_segments=is_cut, partial_text=True

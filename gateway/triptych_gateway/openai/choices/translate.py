@@ -35,6 +35,7 @@ def shared_fields(body: ChoicesRequest, request_id: str, top_logprobs: int | Non
         cache_salt=body.cache_salt or "",
         prompt_cache_key=body.prompt_cache_key or "",
         request_id=request_id,
+        user=body.end_user,
         n=body.n,
         top_logprobs=top_logprobs,
         response_format=_response_format(body),

@@ -8,6 +8,7 @@ from typing import Literal
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import ContextLengthExceeded, InvalidRequest
 from triptych_common.rpc import wire
+from triptych_common.rpc.tenants import scoped_salt
 from triptych_llm.api.translate.media import read_media
 from triptych_llm.request import (
     BASE,
@@ -36,6 +37,7 @@ _TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
     pb.TOOL_MODE_REQUIRED: "required",
 }
 _MANY_PARTS = 1024
+_MAX_SALT_CHARS = 1024
 _MAX_TOKEN_IDS = 1 << 22  # More than any context. Reading them holds the GIL.
 _SAMPLING_PARAMS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 
@@ -46,7 +48,9 @@ def has_many_parts(request: pb.GenerateRequest) -> bool:
     return any(total > _MANY_PARTS for total in itertools.accumulate(parts, initial=len(request.tools)))
 
 
-def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams, lora: LoraRequest = BASE) -> Request:
+def read_request(
+    request: pb.GenerateRequest, default_sampling: SamplingParams, lora: LoraRequest = BASE, tenant: str = ""
+) -> Request:
     wire.check_part_count(len(message.content) + len(message.tool_calls) for message in request.messages)
     messages = (_read_message(message, f"messages[{i}]") for i, message in enumerate(request.messages))
     return Request(
@@ -59,7 +63,7 @@ def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams, 
         stopping=_read_stopping(request.stopping),
         output_options=_read_output_options(request),
         max_mm_tokens=request.max_mm_tokens if request.HasField("max_mm_tokens") else None,
-        cache_salt=request.cache_salt,
+        cache_salt=read_salt(request.cache_salt, tenant),
         prompt_cache_key=request.prompt_cache_key,
         num_choices=request.n if request.HasField("n") else 1,
         response_format=_read_response_format(request.response_format),
@@ -67,7 +71,13 @@ def read_request(request: pb.GenerateRequest, default_sampling: SamplingParams, 
         group=request.group,
         lora=lora,
         prediction=request.prediction if request.HasField("prediction") else None,
+        tenant=tenant,
     )
+
+
+def read_salt(cache_salt: str, tenant: str) -> str:
+    require(len(cache_salt) <= _MAX_SALT_CHARS, "cache_salt", f"at most {_MAX_SALT_CHARS} characters")
+    return scoped_salt(tenant, cache_salt)
 
 
 def read_sampling(sampling: pb.Sampling | pb.TranscribeOptions, defaults: SamplingParams) -> SamplingParams:

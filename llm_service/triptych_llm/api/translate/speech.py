@@ -3,13 +3,15 @@
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.media import Detail, Modality
 from triptych_llm.api.translate.events import write_usage
-from triptych_llm.api.translate.requests import read_sampling
+from triptych_llm.api.translate.requests import read_salt, read_sampling
 from triptych_llm.request import LoraRequest, MediaPart, SamplingParams, SpeechRequest
 from triptych_llm.serving.speech.events import PartialText, SpeechEvent, Started, Transcript
 from triptych_llm.serving.speech.languages import language_name
 
 
-def read_speech_request(options: pb.TranscribeOptions, data: bytes, lora: LoraRequest) -> SpeechRequest:
+def read_speech_request(
+    options: pb.TranscribeOptions, data: bytes, lora: LoraRequest, tenant: str = ""
+) -> SpeechRequest:
     audio = MediaPart(Modality.AUDIO, data, Detail.HIGH, "file")
     sampling = read_sampling(options, SamplingParams(temperature=0))
     return SpeechRequest(
@@ -18,10 +20,11 @@ def read_speech_request(options: pb.TranscribeOptions, data: bytes, lora: LoraRe
         options.translate,
         options.prompt,
         sampling,
-        options.cache_salt,
+        read_salt(options.cache_salt, tenant),
         lora,
         options.short_segments,
         options.partial_text,
+        tenant,
     )
 
 

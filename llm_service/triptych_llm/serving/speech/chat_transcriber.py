@@ -71,8 +71,9 @@ class ChatTranscriber:
             windows = timeline.cut_at_pauses(most_samples)
             audio_tokens = sum(self._audio_tokens(len(window)) for window in windows)
             check_budget(audio_tokens, self._limits.max_mm_tokens)
-            stats.accept(Usage(len(windows) * frame_tokens, {Modality.AUDIO: audio_tokens}))
-            yield Started(stats.usage, recording.size.samples / SAMPLE_RATE)
+            duration_s = recording.size.samples / SAMPLE_RATE
+            stats.accept(Usage(len(windows) * frame_tokens, {Modality.AUDIO: audio_tokens}, audio_seconds=duration_s))
+            yield Started(stats.usage, duration_s)
             for window in windows:
                 if not (sound := timeline.sound_in(window)):
                     continue
@@ -152,8 +153,8 @@ class ChatTranscriber:
 
     def _sequence(self, request: SpeechRequest, prompt: Prompt, media: MediaSession) -> SequenceState:
         items = media.place(prompt.media)
-        seeded = self._seeds.seeded(request.sampling, prompt.token_ids, items)
-        return SequenceState(
+        seeded = self._seeds.seeded(request.sampling, prompt.token_ids, items, request.tenant)
+        sequence = SequenceState(
             prompt.token_ids,
             items,
             prompt.layout,
@@ -163,3 +164,5 @@ class ChatTranscriber:
             request.cache_salt,
             request.lora.number,
         )
+        sequence.tenant = request.tenant
+        return sequence

@@ -61,8 +61,10 @@ class Transcriber:
             self._encoders, [request.audio], stats.request_id, salt, stats, request.lora.adapter
         ) as media:
             (recording,) = await media.describe()
-            stats.accept(Usage(len(hint), {Modality.AUDIO: self._audio_tokens(recording.size)}))
-            yield Started(stats.usage, recording.size.samples / SAMPLE_RATE)
+            audio_tokens = self._audio_tokens(recording.size)
+            duration_s = recording.size.samples / SAMPLE_RATE
+            stats.accept(Usage(len(hint), {Modality.AUDIO: audio_tokens}, audio_seconds=duration_s))
+            yield Started(stats.usage, duration_s)
             job = WindowJob(request, hint, media, stats)
             async with contextlib.aclosing(self._hear_recording(job, Timeline(recording))) as segments:
                 async for span, text, window, attempt in segments:

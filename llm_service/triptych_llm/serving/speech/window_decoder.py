@@ -111,7 +111,7 @@ class WindowDecoder:
         room = self._limits.max_model_len - len(prompt.token_ids)
         media = job.media.fork()
         items = media.place(prompt.media)
-        seeded = self._seeds.seeded(sampling, prompt.token_ids, items)
+        seeded = self._seeds.seeded(sampling, prompt.token_ids, items, request.tenant)
         sequence = SequenceState(
             prompt.token_ids,
             items,
@@ -122,6 +122,7 @@ class WindowDecoder:
             request.cache_salt,
             request.lora.number,
         )
+        sequence.tenant = request.tenant
         sequence.request_key = job.media  # So other requests come before this one's further windows.
         async with self._engine.generate(sequence, media, job.stats) as batches:
             text = "".join([token.text async for tokens in batches for token in tokens])
