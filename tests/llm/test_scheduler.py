@@ -9,6 +9,7 @@ import pytest
 from support.checksum_engine import VOCAB, Harness
 from support.guessers import BoldGuesser, Guesser
 from triptych_llm.scheduler.encoder_inputs import EmbeddingRange
+from triptych_llm.scheduler.scheduler import Scheduler
 from triptych_llm.worker.protocol import DraftCosts
 
 
@@ -116,6 +117,26 @@ def test_no_draft_changes_an_output_or_leaves_anything_behind(seeds, is_plain):
         assert harness.pool.num_free == harness.pool.total and not harness.engine.sequences
         seen["preemptions"] += harness.scheduler.num_preemptions
     assert len(seen) == 4 and min(seen.values()) > len(seeds) / 4, seen
+
+
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 20), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "windows, states and two-way images"])
+def test_tenants_turns_change_no_output_and_leave_nothing_behind(seeds, is_plain, monkeypatch):
+    real_add = Scheduler.add
+    tenants = {}
+
+    def add(scheduler, sequence):
+        sequence.tenant = tenants.setdefault(sequence.request_key, rng.choice("aaabc"))
+        real_add(scheduler, sequence)
+
+    monkeypatch.setattr(Scheduler, "add", add)
+    for seed in seeds:
+        rng = random.Random(seed)
+        harness, cancelled = random_run(seed, is_plain)
+        for client in harness.clients.values():
+            assert client.got == (client.solo[: len(client.got)] if client in cancelled else client.solo), seed
+        turns = harness.scheduler._turns
+        assert harness.pool.num_free == harness.pool.total and not (turns.num_tenants or turns._num_running)
 
 
 def test_a_prefix_hit_asks_only_for_the_embeddings_it_lacks():

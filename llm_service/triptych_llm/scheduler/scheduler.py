@@ -131,8 +131,8 @@ class Scheduler:
             self.preempt(max(self.running, key=self._dispensability))
 
     def _dispensability(self, sequence: Sequence) -> tuple[int, ...]:
-        """The first to be preempted is stalled, or else of the tenant with the most running, high in rank, or young."""
-        return not sequence.num_ready_tokens, self._turns.num_running[sequence.tenant], sequence.rank, sequence.id
+        """The first to be preempted is stalled, or else of the best served tenant, high in rank, or young."""
+        return not sequence.num_ready_tokens, *self._turns.standing(sequence.tenant), sequence.rank, sequence.id
 
     def _ready_prefills(self, step: StepBuilder) -> list[Sequence]:
         ready = (each for each in self.running if not each.is_decoding and each.num_ready_tokens)
