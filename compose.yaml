@@ -15,6 +15,7 @@ x-model: &model
     TRIPTYCH_MODEL: ${TRIPTYCH_MODEL:-}
     TRIPTYCH_REVISION: ${TRIPTYCH_REVISION:-}
     TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
+    TRIPTYCH_TRUSTED_PEER_KEY: ${TRIPTYCH_TRUSTED_PEER_KEY:-}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - cache:/cache
@@ -45,6 +46,7 @@ services:
     command: [gateway, --llm, "llm:50052"]
     environment:
       TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
+      TRIPTYCH_TRUSTED_PEER_KEY: ${TRIPTYCH_TRUSTED_PEER_KEY:-}
     ports:
       - "127.0.0.1:8000:8000"
     depends_on:

@@ -28,7 +28,7 @@ spec:
           image: triptych
           envFrom:
             - configMapRef: {name: settings}
-            - secretRef: {name: secrets, optional: true} # TRIPTYCH_API_KEY, HF_TOKEN
+            - secretRef: {name: secrets, optional: true} # TRIPTYCH_API_KEY, TRIPTYCH_TRUSTED_PEER_KEY, HF_TOKEN
           ports:
             - {name: metrics, containerPort: 9090}
           securityContext:
@@ -38,6 +38,8 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
+            - {name: tenants, mountPath: /tenants, readOnly: true} # With a subPath it would never be updated.
       volumes:
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        - {name: tenants, secret: {secretName: tenants, optional: true}} # For TRIPTYCH_API_KEY_FILE.

@@ -61,10 +61,12 @@ spec:
             volumeMounts:
               - {name: cache, mountPath: /cache}
               - {name: tmp, mountPath: /tmp}
+              - {name: tenants, mountPath: /tenants, readOnly: true}
               - {name: shared-memory, mountPath: /dev/shm} # NCCL needs more than a container's 64 MiB.
         volumes:
           - {name: cache, emptyDir: {}}
           - {name: tmp, emptyDir: {}}
+          - {name: tenants, secret: {secretName: tenants, optional: true}}
           - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
     workerTemplate:
       metadata:
