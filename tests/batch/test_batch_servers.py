@@ -118,7 +118,7 @@ async def test_a_line_that_never_gets_an_answer_is_left_for_the_next_run(files, 
 
 async def test_a_wrong_address_key_or_model_costs_no_line(files, mock, monkeypatch):
     files.write(line("a", model="gpt-4o"), "{")
-    with pytest.raises(StartupError, match="is `triptych serve` running"):
+    with pytest.raises(StartupError, match=r"\(connection refused\); is `triptych serve` running"):
         await files.run(f"127.0.0.1:{free_ports(1)[0]}")
     mock.key = "right"
     with pytest.raises(StartupError, match="needs an API key"):
@@ -156,6 +156,8 @@ def test_the_estimate_goes_by_the_lines_that_the_server_answered(monkeypatch):
     for _ in range(3):
         shown.count({"response": {}, "error": None})
     assert shown.status() == "4 of 10 done, 1 failed, 0:01:00 elapsed, about 0:02:00 left"
+    monkeypatch.setattr(progress, "monotonic", lambda: 65)
+    assert shown.status().endswith("about 0:01:55 left")
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
@@ -195,3 +197,15 @@ async def test_every_route_of_real_services_and_their_usage(files, tiny, capsys,
     assert f"\n{sum(usage['prompt_tokens'] for usage in billed):,} tokens in" in summary
     assert f" {sum(usage['completion_tokens'] for usage in billed):,} out" in summary
     assert "cut off at the token limit" in summary
+
+
+async def test_real_limits_refuse_a_large_line_and_the_rest_go_on(files, tiny_llama):
+    names = [f"r{number}" for number in range(6)]
+    files.write(line("large", **body("a" * (16 << 20))), *(line(name, **body(name)) for name in names))
+    async with (
+        running_llm(tiny_llama, max_num_seqs=2, max_num_queued_reqs=2) as llm,
+        running_gateway(llm.address, max_request_size=1 << 20) as http,
+    ):
+        assert await files.run(http.base_url) == 3
+    assert files.answered() == names
+    assert [result["error"]["code"] for result in files.results() if result["error"]] == ["too_large"]

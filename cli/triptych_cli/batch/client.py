@@ -86,11 +86,9 @@ class Client:
         try:
             async with self._session.request(method, url, allow_redirects=False, **options) as response:
                 text = (await response.read()).decode(errors="replace")
-        except aiohttp.ClientConnectorError as error:
-            cause = "connection refused" if isinstance(error.os_error, ConnectionRefusedError) else error.os_error
-            return Reply(0, problem=self._line(str(cause)) or "no connection")
         except (aiohttp.ClientError, OSError) as error:
-            return Reply(0, problem=self._line(str(error)) or "timed out")
+            is_refused = isinstance(error.__cause__, ConnectionRefusedError)
+            return Reply(0, problem="connection refused" if is_refused else self._line(str(error)) or "timed out")
         is_transcript = response.status == 200 and route in payloads.SPEECH_ROUTES
         is_plain = is_transcript and response.content_type in ("text/plain", "text/vtt")
         body = _plain_transcript(text, response) if is_plain else _json_object(text)

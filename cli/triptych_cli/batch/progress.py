@@ -21,7 +21,7 @@ _FAILURES_SHOWN = 10
 
 
 class Progress:
-    """Counts the `total` lines that this run has to settle. `trouble` is what the server last failed with, if so."""
+    """Counts the `total` lines that this run has to settle. `trouble` is the last failure since an answer came."""
 
     def __init__(self, total: int) -> None:
         self.trouble = ""
@@ -30,11 +30,14 @@ class Progress:
         self._failed = 0
         self._answered = 0  # Lines that were refused here took no time, and say nothing of the rest.
         self._started = monotonic()
+        self._last_answer = self._started
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
     def count(self, result: Result) -> None:
         self._done += 1
-        self._answered += result["response"] is not None
+        if result["response"] is not None:
+            self._answered += 1
+            self._last_answer = monotonic()
         if error := result["error"]:
             self._fail(f"line {error['line']}: {error['message']}")
 
@@ -43,14 +46,13 @@ class Progress:
         self._say(f"line {line_number} is left for the next run: {cause}")
 
     def status(self) -> str:
-        elapsed_s = monotonic() - self._started
         facts = [f"{self._done:,} of {self._total:,} done"]
         if self._failed:
             facts.append(f"{self._failed:,} failed")
-        facts.append(f"{_clock(elapsed_s)} elapsed")
+        facts.append(f"{_clock(monotonic() - self._started)} elapsed")
         if self._answered:
-            facts.append(f"about {_clock(elapsed_s / self._answered * (self._total - self._done))} left")
-        return ", ".join(facts) + (f"; trying again after {self.trouble}" if self.trouble else "")
+            facts.append(f"about {_clock(self._left_s())} left")
+        return ", ".join(facts) + (f"; last failure: {self.trouble}" if self.trouble else "")
 
     @contextlib.asynccontextmanager
     async def shown(self) -> AsyncIterator[None]:
@@ -60,6 +62,11 @@ class Progress:
         finally:
             showing.cancel()
             await asyncio.wait([showing])
+
+    def _left_s(self) -> float:
+        """Goes by the whole run's pace, since a server that batches answers in waves."""
+        each_s = (self._last_answer - self._started) / self._answered
+        return max(0.0, each_s * (self._total - self._done) - min(monotonic() - self._last_answer, each_s))
 
     async def _draw(self) -> None:
         with Live(console=self._console, auto_refresh=False, transient=True) as live:
