@@ -47,7 +47,9 @@ async def choose(page, name):
 
 async def test_the_page_invites_only_what_the_model_takes(page):
     invitation = page.locator("#invitation")
-    await expect(invitation).to_have_text("Ask vision something. Drop or paste images or documents anywhere on this page.")
+    await expect(invitation).to_have_text(
+        "Ask vision something. Drop or paste images or documents anywhere on this page."
+    )
     await choose(page, "text")
     await expect(invitation).to_have_text("Ask text something. It takes only text.")
     await expect(button(page, "Attach")).to_be_hidden()

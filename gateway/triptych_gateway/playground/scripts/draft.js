@@ -2,6 +2,7 @@
 
 import { Attachment } from "./attachment.js";
 import { $, button, changed, el, isComposing, isSecondClick } from "./dom.js";
+import { clearNotice } from "./notice.js";
 
 const cards = new Map(); // From each attachment, in order, to its element.
 
@@ -34,9 +35,11 @@ function showPreview(card, attachment) {
 }
 
 function pagesField(attachment) {
-  const input = el("input", { value: attachment.pages, placeholder: "all, or 1-3,7", ariaLabel: `Pages of ${attachment.name}` });
+  const { name, pages } = attachment;
+  const input = el("input", { value: pages, placeholder: "all, or 1-3,7", ariaLabel: `Pages of ${name}` });
   input.oninput = () => {
     attachment.pages = input.value.trim();
+    clearNotice(attachment);
     changed("attachments");
   };
   input.onkeydown = (event) => {

@@ -124,6 +124,8 @@ export class Turn {
 
 function figure(attachment) {
   const view = attachment.isLeftOut ? el("small", { className: "no-preview" }, "Left out") : attachment.preview();
-  const captions = [attachment.name, attachment.pages && `pages ${attachment.pages}`].filter(Boolean);
-  return el("figure", {}, view, el("figcaption", { title: captions.join(", ") }, ...captions.map((text) => el("div", {}, text))));
+  const { name, pages } = attachment;
+  const lines = [name, pages && `${/^\d+$/.test(pages) ? "page" : "pages"} ${pages}`].filter(Boolean);
+  const caption = el("figcaption", { title: lines.join(", ") }, ...lines.map((text) => el("div", {}, text)));
+  return el("figure", {}, view, caption);
 }
