@@ -59,8 +59,8 @@ def compress(path: Path) -> Path:
     return Path(archive)
 
 
-def measure(logs: Sequence[Path], by: str, num_requests: int) -> tuple[float, float]:
-    """The command's seconds and peak MiB. It checks that each request was billed once."""
+def measure(logs: Sequence[Path], by: str, num_requests: int) -> tuple[float, float, float]:
+    """The command's seconds, CPU seconds and peak MiB. It checks that each request was billed once."""
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         command = [sys.executable, "-m", "triptych_cli", "usage", *map(str, logs), "--by", by, "--json"]
@@ -70,22 +70,24 @@ def measure(logs: Sequence[Path], by: str, num_requests: int) -> tuple[float, fl
         output.seek(0)
         # Row by row, since a child's peak starts at its parent's.
         assert status == 0 and sum(json.loads(row.strip(b"[], \n"))["requests"] for row in output) == num_requests
-    return elapsed_s, resources.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    peak_mib = resources.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    return elapsed_s, resources.ru_utime + resources.ru_stime, peak_mib
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sizes", nargs="*", type=int, default=[500_000, 2_000_000], metavar="LINES")
     sizes = parser.parse_args().sizes
-    print(f"{'lines':>10}  {'logs':8}{'--by':24}{'lines/s':>9}{'peak MiB':>10}")
+    print(f"{'lines':>10}  {'logs':8}{'--by':24}{'lines/s':>9}{'a CPU s':>10}{'peak MiB':>10}")
     for num_lines in sizes:
         with tempfile.TemporaryDirectory() as folder:
             plain = [Path(folder, "usage.log.1"), Path(folder, "usage.log")]
             num_requests = write_logs(*plain, num_lines)
             cases = [("plain", plain, "tenant"), ("plain", plain, "tenant,user,model,day")]
             for kind, logs, by in [*cases, ("gzip", [compress(path) for path in plain], "tenant")]:
-                elapsed_s, peak_mib = measure(logs, by, num_requests)
-                print(f"{num_lines:>10,}  {kind:8}{by:24}{num_lines / elapsed_s:>9,.0f}{peak_mib:>10.0f}", flush=True)
+                elapsed_s, cpu_s, peak_mib = measure(logs, by, num_requests)
+                rates = f"{num_lines / elapsed_s:>9,.0f}{num_lines / cpu_s:>10,.0f}"
+                print(f"{num_lines:>10,}  {kind:8}{by:24}{rates}{peak_mib:>10.0f}", flush=True)
 
 
 if __name__ == "__main__":
