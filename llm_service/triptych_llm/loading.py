@@ -13,7 +13,7 @@ from triptych_common.models.families.audio import WINDOW_POSITIONS
 from triptych_common.settings import LlmSettings
 from triptych_common.settings.speculation import NgramConfig
 from triptych_kernels import CannotLoad
-from triptych_llm.encoder.chunks import EmbeddingShape
+from triptych_llm.encoder.shape import EmbeddingShape
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.prompt import PromptLimits

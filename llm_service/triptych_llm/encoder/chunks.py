@@ -6,35 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common.errors import ModelMismatch
-from triptych_common.models.checkpoint import Checkpoint
 
 DATA_TYPES = {
     pb.DATA_TYPE_FLOAT32: torch.float32,
     pb.DATA_TYPE_FLOAT16: torch.float16,
     pb.DATA_TYPE_BFLOAT16: torch.bfloat16,
 }
-
-
-class EmbeddingShape(NamedTuple):
-    """What a decoder takes for each media token: these tensors, each of this width."""
-
-    tensor_names: list[str]
-    hidden_size: int
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "EmbeddingShape":
-        deepstack = checkpoint.config.get("vision_config", {}).get("deepstack_visual_indexes") or ()
-        names = ["embeddings", *(f"deepstack_{number}" for number in range(len(deepstack)))]
-        return cls(names, checkpoint.parsed_config(AutoConfig.for_model).get_text_config().hidden_size)
-
-    @property
-    def most_bytes(self) -> int:
-        """In float32, which is the widest type that an encoder sends."""
-        return 4 * self.hidden_size * len(self.tensor_names)
 
 
 class EmbeddingChunk(NamedTuple):

@@ -18,7 +18,8 @@ from triptych_common.rpc import wire
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import Replicas
 from triptych_common.settings import LlmSettings
-from triptych_llm.encoder.chunks import EmbeddingShape, RangeCost
+from triptych_llm.encoder.chunks import RangeCost
+from triptych_llm.encoder.shape import EmbeddingShape
 from triptych_llm.encoder.speed import EncoderSpeed, RecentItems
 from triptych_llm.encoder.stream import PEER, Info, MediaStream
 from triptych_llm.encoder.supplied import Expected, SuppliedMedia

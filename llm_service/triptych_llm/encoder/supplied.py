@@ -11,17 +11,18 @@ from triptych_common.errors import InvalidMedia, RequestError
 from triptych_common.media import SAMPLE_RATE, Color, Modality, Page, Size
 from triptych_common.models.families import MediaProcessor
 from triptych_common.rpc import wire
-from triptych_llm.encoder.chunks import DATA_TYPES, EmbeddingChunk, EmbeddingShape, read_chunk
+from triptych_llm.encoder.chunks import DATA_TYPES, EmbeddingChunk, read_chunk
+from triptych_llm.encoder.shape import EmbeddingShape
 from triptych_llm.inputs.items import SuppliedDescription
 from triptych_llm.request import MediaPart
 
 _LONGEST_S = 86_400
 _MOST_FRAMES = 1000 * _LONGEST_S
 _MOST_FRAMES_PER_EMBEDDING = 2
-_EXPONENT_BITS: dict[int, np.uint16 | np.uint32] = {  # With all of them set, a number is NaN or infinite.
-    encoder_pb2.DATA_TYPE_FLOAT32: np.uint32(0x7F80_0000),
-    encoder_pb2.DATA_TYPE_FLOAT16: np.uint16(0x7C00),
-    encoder_pb2.DATA_TYPE_BFLOAT16: np.uint16(0x7F80),
+_EXPONENT_BITS = {  # With all of them set, a number is NaN or infinite.
+    encoder_pb2.DATA_TYPE_FLOAT32: np.array(0x7F80_0000, "<u4"),
+    encoder_pb2.DATA_TYPE_FLOAT16: np.array(0x7C00, "<u2"),
+    encoder_pb2.DATA_TYPE_BFLOAT16: np.array(0x7F80, "<u2"),
 }
 
 
@@ -141,7 +142,7 @@ def _check_tensor(tensor: encoder_pb2.Tensor, count: int, hidden_size: int) -> N
     exponent = _EXPONENT_BITS[tensor.dtype]
     data = tensor.data
     _require(len(data) == count * hidden_size * exponent.itemsize, "have other data than their shape says")
-    _require(bool((np.frombuffer(data, exponent.dtype) & exponent != exponent).all()), "hold NaN or infinity")
+    _require(exponent not in np.bitwise_and(np.frombuffer(data, exponent.dtype), exponent), "hold NaN or infinity")
 
 
 def _is_possible(original: Size) -> bool:
