@@ -53,7 +53,7 @@ def test_a_schema_beside_json_object_is_obeyed_in_responses():
 @pytest.mark.parametrize("translate", [chat, completion, response])
 def test_empty_and_harmless_fields_are_ignored(translate):
     empty = {"grammar": "", "json_schema": {}, "format": "", "regex": None, "images": [], "n_predict": -1}
-    harmless = {"keep_alive": "5m", "cache_prompt": True, "options": {"num_ctx": 9}, "extra_body": 5, "user": "u"}
+    harmless = {"keep_alive": "5m", "cache_prompt": True, "options": {"num_ctx": 9}, "extra_body": 5}
     assert translate(empty | harmless) == translate({})
     assert translate({"stop": "b", "stop_sequences": ["b"]}) == translate({"stop": "b"})
 

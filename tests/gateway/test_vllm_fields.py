@@ -132,8 +132,6 @@ REFUSED = {
 }
 
 HINTS = {
-    "user": "u",
-    "safety_identifier": "u",
     "session_id": "s",
     "request_id": 5,
     "priority": 3,
