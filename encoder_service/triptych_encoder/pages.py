@@ -51,7 +51,7 @@ class PdfPages:
         return await self._file.count_pages()
 
     async def measure(self, numbers: Sequence[int]) -> list[Measures]:
-        return [Measures(await self._file.measure(number)) for number in numbers]
+        return [Measures(size) for size in await self._file.measure(numbers)]
 
     @contextlib.asynccontextmanager
     async def cutting(self, number: int, size: Size, background: Color) -> AsyncIterator[Cutting]:

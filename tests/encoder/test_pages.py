@@ -10,6 +10,7 @@ from PIL.ExifTags import Base as Tag
 
 from support.documents import PdfBuilder, pdf, sheet, tiff, tiff_of
 from support.pictures import saved
+from triptych_common.errors import InvalidMedia
 from triptych_common.media import Size
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.decoding.documents import tiff as tiff_decoding
@@ -32,7 +33,7 @@ async def pdf_pages(data, size=None):
     pages = []
     async with opened(data) as (file,):
         for number in range(1, await file.count_pages() + 1):
-            wanted = size or await file.measure(number)
+            wanted = size or (await file.measure([number]))[0]
             async with file.rendered(number, wanted) as pixels:
                 pages.append(Image.frombytes("RGB", wanted.sides, pixels))
     return pages
@@ -70,12 +71,14 @@ async def test_a_pdfs_page_fills_any_size():
     assert ink(page) == (0, 0, pytest.approx(250, abs=1), 15)
 
 
-async def test_a_pdfs_own_size_counts_its_user_unit_and_is_bounded():
+@pytest.mark.parametrize("turn_s", [0, 600])
+async def test_a_pdfs_own_size_counts_its_user_unit_and_is_bounded(monkeypatch, turn_s):
+    monkeypatch.setattr("triptych_encoder.decoding.documents.pdf._TURN_S", turn_s)
     builder = PdfBuilder().page().page(entries="/UserUnit 2.5").page(entries="/UserUnit 75000")
     builder.page(box="0 0 1000000 0.01").page(box="0 0 0 0").page(box="0 0 2384 3370")
     async with opened(builder.saved(), builder.saved(packed=True)) as files:
         for file in files:
-            sizes = [(await file.measure(number)).sides for number in range(1, 7)]
+            sizes = [size.sides for size in await file.measure(range(1, 7))]
             assert sizes == [(288, 144), (720, 360), (8192, 4096), (32768, 1), (1224, 1584), (4768, 6740)]
 
 
@@ -143,6 +146,12 @@ def test_a_chain_of_directories_that_loops_ends_there():
     first, last = tiff_decoding.find_directories(bytes(data))
     struct.pack_into("<I", data, last + 2 + 12 * data[last], first)
     assert tiff_pages(bytes(data)) == [sheet("ONE"), sheet("TWO")]
+
+
+def test_a_chain_of_directories_is_not_followed_without_end():
+    chain = b"".join(struct.pack("<HI", 0, 14 + 6 * index) for index in range(70_000))
+    with pytest.raises(InvalidMedia, match="more than 65,536 pictures"):
+        tiff_decoding.find_directories(b"II*\0\x08\0\0\0" + chain)
 
 
 def test_a_last_strip_may_be_counted_too_long():

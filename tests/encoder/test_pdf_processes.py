@@ -100,8 +100,8 @@ async def test_a_page_that_fills_its_memory_is_refused_when_it_is_measured(open_
     monkeypatch.setattr(processes, "MEMORY_BYTES", 128 * MIB)
     file = open_pdf(PdfBuilder().greedy_page().page().saved())
     with pytest.raises(errors.InvalidMedia, match=r"Page 1 of the PDF .* memory"):
-        await file.measure(1)
-    assert await file.measure(2) == Size(288, 144)
+        await file.measure([1])
+    assert await file.measure([2]) == [Size(288, 144)]
 
 
 async def test_files_that_hang_in_every_place_hold_up_no_other(pool, open_pdf, monkeypatch):

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from triptych_common.errors import InvalidMedia
@@ -18,6 +19,7 @@ _PIXELS_PER_POINT = 2
 _MAX_PAGE_PIXELS = 1 << 25  # A little more than A0.
 _LONGEST_SIDE = 1 << 15
 _QUICK_S = 1.0
+_TURN_S = 0.2
 
 
 class _Request(NamedTuple):
@@ -46,56 +48,76 @@ class PdfFile:
     async def count_pages(self) -> int:
         return (await self._surveyed())[0]
 
-    async def measure(self, number: int) -> Size:
-        """A page's own size. Nothing is rendered."""
-        _, has_user_units = await self._surveyed()
-        async with self._asking(_Request(_page(number), ("measure", number, has_user_units))) as points:
-            if not all(0 < side < math.inf for side in points):
-                raise InvalidMedia(f"{_page(number)} is damaged: it has no size.")
-        width, height = points
-        scale = min(_PIXELS_PER_POINT, _LONGEST_SIDE / max(points), math.sqrt(self._max_pixels / (width * height)))
-        whole = round if scale == _PIXELS_PER_POINT else math.floor
-        return Size(max(1, whole(width * scale)), max(1, whole(height * scale)))
+    async def measure(self, numbers: Sequence[int]) -> list[Size]:
+        """The pages' own sizes. Nothing is rendered.
 
-    def rendered(self, number: int, size: Size) -> contextlib.AbstractAsyncContextManager[bytes]:
+        It measures many in one turn. Page by page, many files at once would each lose their process between turns.
+        """
+        _, has_user_units = await self._surveyed()
+        sizes: list[Size] = []
+        while len(sizes) < len(numbers):
+            async with self._turn() as turn:
+                ends_at = time.monotonic() + _TURN_S
+                for number in numbers[len(sizes) :]:
+                    points = await self._ask(turn, _Request(_page(number), ("measure", number, has_user_units)))
+                    sizes.append(self._own_size(*points))
+                    if time.monotonic() > ends_at:
+                        break
+        return sizes
+
+    @contextlib.asynccontextmanager
+    async def rendered(self, number: int, size: Size) -> AsyncIterator[bytes]:
         """A page's RGB bytes at that size. The block keeps its place, which bounds the pages that are in memory."""
-        return self._asking(_Request(_page(number), ("render", number, *size.sides), 3 * size.width * size.height))
+        request = _Request(_page(number), ("render", number, *size.sides), 3 * size.width * size.height)
+        async with self._turn() as turn:
+            yield await self._ask(turn, request)
 
     def close(self) -> None:
         if self._file:
             self._processes.forget(self._file)
             self._file.close()
 
+    def _own_size(self, width: float, height: float) -> Size:
+        """Of a page of that many points."""
+        scale = min(_PIXELS_PER_POINT, _LONGEST_SIDE / max(width, height), (self._max_pixels / width / height) ** 0.5)
+        whole = round if scale == _PIXELS_PER_POINT else math.floor
+        return Size(max(1, whole(width * scale)), max(1, whole(height * scale)))
+
     async def _surveyed(self) -> tuple[int, bool]:
+        """The number of pages, and whether any may have a UserUnit."""
         if self._survey is None:
-            async with self._asking(_Request("The PDF", ("survey",))) as survey:
-                self._survey = survey
+            async with self._turn() as turn:
+                self._survey = await self._ask(turn, _Request("The PDF", ("survey",)))
         assert self._survey
         return self._survey
 
     @contextlib.asynccontextmanager
-    async def _asking(self, request: _Request) -> AsyncIterator[Any]:
-        """Yields the result of a request.
+    async def _turn(self) -> AsyncIterator[contextlib.AsyncExitStack]:
+        """Holds a place among the working processes, at first a quick one."""
+        async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self._processes.quick)
+            yield turn
 
-        It starts in a quick place. If it proves slow, it moves to a slow one, or is stopped until one is free. So files
-        that hang keep others waiting for _QUICK_S at most.
+    async def _ask(self, turn: contextlib.AsyncExitStack, request: _Request) -> Any:
+        """The result of a request.
+
+        If it proves slow, the turn moves to a slow place, and the request is stopped until one is free. So a file that
+        hangs keeps a quick place for _QUICK_S at most.
         """
         self._file = self._file or await asyncio.to_thread(_in_shared_memory, self._data)
-        async with contextlib.AsyncExitStack() as place:
-            await place.enter_async_context(self._processes.quick)
-            answering = asyncio.create_task(self._answer(self._file, request))
-            try:
-                await asyncio.wait([answering], timeout=_QUICK_S)
-                if not answering.done():
-                    if must_wait := self._processes.slow.locked():
-                        answering.cancel()
-                    await place.aclose()
-                    await place.enter_async_context(self._processes.slow)
-                    if must_wait:
-                        answering = asyncio.create_task(self._answer(self._file, request))
-                yield await answering
-            finally:
-                answering.cancel()
+        answering = asyncio.create_task(self._answer(self._file, request))
+        try:
+            await asyncio.wait([answering], timeout=_QUICK_S)
+            if not answering.done():
+                await turn.aclose()
+                if must_wait := self._processes.slow.locked():
+                    answering.cancel()
+                await turn.enter_async_context(self._processes.slow)
+                if must_wait:
+                    answering = asyncio.create_task(self._answer(self._file, request))
+            return await answering
+        finally:
+            answering.cancel()
 
     async def _answer(self, file: BinaryIO, request: _Request, may_retry: bool = True) -> Any:
         process = await self._processes.take(file)

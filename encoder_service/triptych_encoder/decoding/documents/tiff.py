@@ -33,14 +33,11 @@ class TiffPage(NamedTuple):
 
 def find_directories(data: bytes) -> list[int]:
     """The offset of each page's directory. Raises InvalidMedia unless all of them can be found."""
-    directories, is_whole = tiff_pages.find_pages(data)
+    directories, fault = tiff_pages.find_pages(data)
     if not directories:
         raise InvalidMedia("The TIFF is damaged or truncated: it has no page.")
-    if not is_whole:
-        raise InvalidMedia(
-            f"The TIFF is damaged or truncated after page {len(directories)}, "
-            f"or has over {tiff_pages.MAX_DIRECTORIES:,} pictures."
-        )
+    if fault:
+        raise InvalidMedia(f"The TIFF {fault}.")
     return directories
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from PIL import TiffImagePlugin
 
-MAX_DIRECTORIES = 1 << 16  # As many as the PageNumber tag can count.
+_MAX_DIRECTORIES = 1 << 16  # As many as the PageNumber tag can count.
 
 _NEW_SUBFILE_TYPE = 254
 _SUBFILE_TYPE = 255
@@ -22,7 +22,7 @@ _SHORT = 3
 
 class Pages(NamedTuple):
     directories: list[int]  # The offset of each page's. Thumbnails and masks are no pages.
-    is_whole: bool  # Whether the chain was read to its end.
+    fault: str  # Why the chain was not read to its end, as the end of a sentence. Empty if it was.
 
 
 class _Layout(NamedTuple):
@@ -39,17 +39,17 @@ def is_tiff(data: bytes) -> bool:
 
 
 def find_pages(data: bytes) -> Pages:
-    """Follows the chain to its end, to a break or for MAX_DIRECTORIES. A loop ends it, as in viewers."""
+    """Follows the chain to its end, to a break or for _MAX_DIRECTORIES. A loop ends it, as in viewers."""
     layout = _layout(data)
     is_page: dict[int, bool] = {}
     try:
         (at,) = layout.offset.unpack_from(data, layout.offset.size)
-        while at and at not in is_page and len(is_page) < MAX_DIRECTORIES:
+        while at and at not in is_page and len(is_page) < _MAX_DIRECTORIES:
             is_page[at], at = _read_directory(data, at, layout)
-        is_whole = not at or at in is_page
+        fault = f"has more than {_MAX_DIRECTORIES:,} pictures" if at and at not in is_page else ""
     except (struct.error, OverflowError):
-        is_whole = False
-    return Pages([at for at in is_page if is_page[at]] or list(is_page)[:1], is_whole)
+        fault = f"is damaged or truncated after page {sum(is_page.values())}"
+    return Pages([at for at in is_page if is_page[at]] or list(is_page)[:1], fault)
 
 
 class FromDirectory(io.BytesIO):

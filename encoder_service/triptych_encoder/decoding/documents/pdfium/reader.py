@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import logging
+import math
 import mmap
 import socket
 from pathlib import Path
@@ -60,6 +61,8 @@ class _Reader:
         """A page's upright width and height in points. Loading the page parses its content, and decodes no image."""
         with self._load(number) as page:
             width, height = page.get_size()
+        if not (0 < width < math.inf and 0 < height < math.inf):
+            raise _Refusal(f"Page {number} of the PDF is damaged: it has no size.")
         unit = user_units.of_page(self._document, number - 1) if has_user_units else 1
         return width * unit, height * unit
 
