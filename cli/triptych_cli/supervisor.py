@@ -41,7 +41,7 @@ def serve(arguments: argparse.Namespace) -> None:
     """
     launch = flags.read_launch(arguments, lineup.faults)
     gateway = flags.build(GatewaySettings, launch.texts)
-    configure_process("serve", gateway.log_level)
+    configure_process("serve", gateway.log_level, gateway.usage_log)
     launch.log_warnings()
     from triptych_cli.members import members_of
 

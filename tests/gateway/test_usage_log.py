@@ -108,7 +108,8 @@ async def test_each_request_has_exactly_one_line_in_one_format(stack, new_lines)
     lines = new_lines()
     assert {line["request_id"]: (line["call"], line["source"], line["outcome"]) for line in lines} == expected
     assert len({line["id"] for line in lines}) == len(lines) == len(cases) and "secret" not in str(lines)
-    assert all(shape(line) == shape(FORMAT_1) | {"id": str, "attempt": int, "source": str} for line in lines)
+    added = {"id": str, "attempt": int, "source": str, "tenant": str, "user": str, "audio_seconds": float}
+    assert all(shape(line) == shape(FORMAT_1) | added for line in lines)
 
 
 async def test_a_client_that_leaves_has_one_line(stack, new_lines):

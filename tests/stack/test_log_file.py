@@ -65,7 +65,7 @@ def test_the_log_may_be_a_pipe(path):
         assert reader.read() == b"one\n"
 
 
-@pytest.mark.parametrize("role", ["gateway", "llm"])
+@pytest.mark.parametrize("role", ["gateway", "llm", "serve"])
 def test_a_path_that_cannot_be_opened_stops_the_start(path, role):
     result = run([*TRIPTYCH, role, "--usage-log", path / "x"])
     assert result.stderr == f"triptych: --usage-log '{path}/x' cannot be opened: its folder does not exist\n"

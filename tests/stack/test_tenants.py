@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from support import media
 from support.calls import eventually, read_reply, read_transcript, request, speech_messages
 from support.encoding import encode_pages, ranges_of
-from support.pictures import noise
+from support.pictures import data_url, noise
 from support.processes import TRIPTYCH, free_ports, is_healthy, run, started, wait_for
 from support.recordings import sound, wav
 from support.rest import CHAT, body, error_of, running_gateway
@@ -103,7 +104,16 @@ async def test_named_tenants_share_no_blocks_and_no_embeddings(stack):
     assert [await outcome(letter, scoped_salt("acme", "")) for letter in ("m", 1, "t")] == [False, False, True]
 
 
-async def test_nor_do_they_when_they_call_the_encoder_themselves(stack):
+async def test_no_tenant_can_use_anothers_uuid(stack):
+    async def status(letter, url=None):
+        part = {"type": "image_url", "image_url": url, "uuid": "shared name"}
+        return (await stack.http.post("/tokenize", json=body(part), headers=key(letter))).status_code
+
+    assert [await status(letter, data_url(noise(2))) for letter in ("a", 1)] == [200, 200]
+    assert [await status(letter) for letter in ("a2", "m", 1, 2)] == [200, 400, 200, 400]
+
+
+async def test_tenants_share_nothing_when_they_call_the_encoder_themselves(stack):
     async def is_cached(letter, salt=""):
         stub = SimpleNamespace(Encode=lambda sent: encoder.Encode(sent, metadata=metadata(letter)))
         replies = await encode_pages(stub, noise(2), [{}], modality=common_pb2.MODALITY_IMAGE, cache_salt=salt)
@@ -224,6 +234,15 @@ async def test_a_transcription_has_its_tenant_user_and_seconds(family, tiny, key
             await read_transcript(llm.stub.Transcribe(iter(messages), metadata=metadata(letter)))
     lines = [(line["tenant"], line["user"], line["audio_seconds"]) for line in usage_log()]
     assert lines == [("acme", "s", 1.5), ("Müller", "g", 1.5), ("acme", "g", 1.5)]
+
+
+@pytest.mark.slow
+async def test_a_chats_recordings_have_their_seconds_also_if_its_replica_is_lost(tiny, usage_log):
+    async with running_llm(tiny("qwen2-audio")) as llm:
+        reply = await llm.generate(request(media.audio(0, 1.5), media.audio(1, 0.25), "Well?"))
+    meter = Meter(Attempt("Generate", "a"), "tiny")
+    meter.count(llm_pb2.GenerateResponse(accepted=reply.accepted))
+    assert [line["audio_seconds"] for line in (*usage_log(), json.loads(meter.record().as_line()))] == [1.75, 1.75]
 
 
 def test_the_gateway_bills_the_seconds_of_a_lost_transcription():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
 from triptych_common import network
-from triptych_common.errors import ModelMismatch, QueueFull, RequestError, Unavailable
+from triptych_common.errors import MediaNotCached, ModelMismatch, QueueFull, RequestError, Unavailable
 from triptych_common.rpc import security
 from triptych_common.rpc.replica import Access, Info, Replica, Service
 from triptych_common.rpc.trust import Delegation
@@ -17,7 +17,8 @@ from triptych_common.settings import CallerSettings, GatewaySettings
 
 logger = logging.getLogger(__name__)
 
-RETRIABLE = (Unavailable, ModelMismatch, QueueFull)
+_DECLINED = (QueueFull, MediaNotCached)  # A sound replica gives these, and another may not.
+RETRIABLE = (Unavailable, ModelMismatch, *_DECLINED)
 """The errors after which a request is worth trying on another replica."""
 
 _CONNECT_WAIT_S = 1.0  # A request that finds no replica waits this long, since one may be connecting.
@@ -156,8 +157,8 @@ class Route(Generic[Info]):
         if not self._failures and not self._untried():
             await self._replicas.until(self._untried, _CONNECT_WAIT_S)
         errors = list(self._failures.values())
-        full = [error for error in errors if isinstance(error, QueueFull)]
-        if not (untried := self._untried()) or len(errors) - len(full) >= _MAX_LOSSES:
+        if not (untried := self._untried()) or sum(not isinstance(each, _DECLINED) for each in errors) >= _MAX_LOSSES:
+            full = [error for error in errors if isinstance(error, QueueFull)]
             raise (full or errors or [self._replicas.why_not(self._eligible())])[-1].anew()
         if len(untried) == 1:
             return untried[0]
@@ -170,7 +171,7 @@ class Route(Generic[Info]):
 
     def failed(self, replica: Replica[Info], error: RequestError) -> None:
         """Records a failed try, so that `next` does not return that replica again."""
-        level = logging.DEBUG if isinstance(error, QueueFull) else logging.INFO
+        level = logging.DEBUG if isinstance(error, _DECLINED) else logging.INFO
         logger.log(level, "%s failed a request: %s", replica.address, error.message)
         self._failures[replica] = error.anew()
 

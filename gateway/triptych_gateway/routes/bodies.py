@@ -11,8 +11,9 @@ from triptych.v1 import llm_pb2
 from triptych_common.errors import ContextLengthExceeded, RequestError
 from triptych_common.lanes import SizeLanes
 from triptych_gateway.media.fetcher import MediaAllowance
+from triptych_gateway.openai.chat.media import fetch_media
 from triptych_gateway.openai.chat.schema import ChatRequest
-from triptych_gateway.openai.chat.translate import chat_request, fetch_media
+from triptych_gateway.openai.chat.translate import chat_request
 from triptych_gateway.openai.parsing import Body, parse
 from triptych_gateway.openai.responses.schema import ResponsesRequest
 from triptych_gateway.openai.schema import GenerationRequest

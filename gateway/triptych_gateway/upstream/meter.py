@@ -47,9 +47,9 @@ class Meter:
                 self._add_tokens(usage.completion_tokens - self._completion_tokens)
             case "accepted":
                 self._prompt = event.accepted.usage.prompt_tokens_details
-                self._can_think = isinstance(event, pb.GenerateResponse) and event.accepted.splits_reasoning
-                if isinstance(event, pb.TranscribeResponse):
-                    self._audio_seconds = event.accepted.duration_s
+                is_generation = isinstance(event, pb.GenerateResponse)
+                self._can_think = is_generation and event.accepted.splits_reasoning
+                self._audio_seconds = event.accepted.audio_seconds if is_generation else event.accepted.duration_s
                 self._accepted_at = time.perf_counter()
             case "finished":
                 self.is_finished = True

@@ -21,6 +21,7 @@ from triptych_common.telemetry.tracing import Tracer
 from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.api import translate
 from triptych_llm.api.admission import AdmissionController, HoldBytes
+from triptych_llm.api.media_store import MediaStore
 from triptych_llm.api.names import ServedNames, Target
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
@@ -61,6 +62,7 @@ class LlmServicer:
         self._engine = engine
         self._encoders = encoders
         self._names = ServedNames(settings, checkpoint, list(model.adapted))
+        self._named_media = MediaStore(settings.media_cache_memory, settings.max_request_size)
         self._identity = self._names.info()
         adapter_names = {target.adapter_name for target in self._names.targets.values()}
         self.metrics = LlmMetrics(self._names.default.name, sorted(adapter_names))
@@ -83,7 +85,7 @@ class LlmServicer:
             with self._admission.admit(attempt, self._names.charged_for(message.model), context) as (stats, hold_bytes):
                 target = self._names.find(message.model)
                 chat = self._chat(target)
-                request = await _read_request(message, chat, target)
+                request = await self._read_request(message, chat, target)
                 hold_bytes(request.size_bytes)
                 writer = translate.EventWriter(stats.request_id, target.name, message.continuous_usage)
                 async with contextlib.aclosing(chat.generate(request, stats)) as events:
@@ -115,16 +117,16 @@ class LlmServicer:
             with self._admission.open_call("CountTokens", context, request_id) as hold_bytes:
                 target = self._names.find(message.request.model)
                 chat = self._chat(target)
-                request = await _read_request(message.request, chat, target)
+                request = await self._read_request(message.request, chat, target)
                 hold_bytes(request.size_bytes)
-                prompt = await chat.count(request, request_id)
+                prompt, reports = await chat.count(request, request_id)
                 token_strs = []
                 if message.return_token_strs:
                     tokenizer = self._models[target.lora.number].tokenizer
                     token_strs = await asyncio.to_thread(tokenizer.vocabulary_entries, prompt.token_ids)
             return pb.CountTokensResponse(
                 usage=translate.write_usage(prompt.usage()),
-                media=[translate.write_media(item.report) for item in prompt.media],
+                media=map(translate.write_media, reports),
                 token_ids=prompt.token_ids,
                 token_strs=token_strs,
                 max_model_len=self._model.limits.max_model_len,
@@ -182,6 +184,11 @@ class LlmServicer:
             usage_log=pb.UsageLogState(**self._usage_log.state()._asdict()),
         )
 
+    async def _read_request(self, message: pb.GenerateRequest, chat: ChatService, target: Target) -> Request:
+        tenant = current_caller.get().tenant
+        read = functools.partial(translate.read_request, message, chat.default_sampling, target.lora, tenant)
+        return self._named_media.complete(await chat.lanes.read(read) if translate.has_many_parts(message) else read())
+
     async def _receive_file(self, messages: AsyncIterator[pb.TranscribeRequest], hold_bytes: HoldBytes) -> bytes:
         data = bytearray()
         most = self._settings.max_request_size
@@ -213,9 +220,3 @@ def _services_for(
         return _Services(None, Transcriber(model, model.task, engine, encoders))
     transcriber = ChatTranscriber(model, model.task, transcription, engine, encoders) if transcription else None
     return _Services(ChatService(model, model.task, engine, encoders), transcriber)
-
-
-async def _read_request(message: pb.GenerateRequest, chat: ChatService, target: Target) -> Request:
-    tenant = current_caller.get().tenant
-    read = functools.partial(translate.read_request, message, chat.default_sampling, target.lora, tenant)
-    return await chat.lanes.read(read) if translate.has_many_parts(message) else read()

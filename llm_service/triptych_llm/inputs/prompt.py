@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from triptych_common.errors import ContextLengthExceeded
-from triptych_common.media import Modality, Size
+from triptych_common.media import SAMPLE_RATE, Modality, Size
 from triptych_common.settings import LlmSettings
 from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.layers.cache_spec import KvCacheSpec
@@ -95,7 +95,14 @@ class Prompt:
         media_tokens: Counter[Modality] = Counter()
         for item in self.media:
             media_tokens[item.report.modality] += item.report.tokens
+        usage = Usage(
+            text_tokens=len(self.token_ids) - media_tokens.total(),
+            media_tokens=media_tokens,
+            cached_tokens=prefix_hit,
+            completion_tokens=completion_tokens,
+            audio_seconds=sum(item.size.samples for item in self.media) / SAMPLE_RATE,
+        )
         if not (cross_len := self.layout.cross_len):
-            return Usage(len(self.token_ids) - media_tokens.total(), media_tokens, prefix_hit, completion_tokens)
+            return usage
         cached = min(prefix_hit, media_tokens.total()) + max(0, prefix_hit - cross_len)
-        return Usage(len(self.token_ids), media_tokens, cached, completion_tokens)
+        return replace(usage, text_tokens=len(self.token_ids), cached_tokens=cached)

@@ -15,7 +15,7 @@ from triptych_llm.engine.sequence_state import SequenceState, TokenOutput
 from triptych_llm.inputs.builder import Outline
 from triptych_llm.inputs.items import build_prompt, part_reports
 from triptych_llm.inputs.lanes import PromptLanes
-from triptych_llm.inputs.prompt import PlacedMedia, Prompt
+from triptych_llm.inputs.prompt import Prompt
 from triptych_llm.reasoning.parser import ReasoningParser
 from triptych_llm.request import Request
 from triptych_llm.serving.drafting import DrafterBuilder
@@ -73,15 +73,15 @@ class ChatService:
         self._sequences = SequenceBuilder(model, chat, engine.config.prefix_caching)
         self._drafters = DrafterBuilder(model.tokenizer, chat, self._grammars, self.lanes)
 
-    async def count(self, request: Request, request_id: str) -> Prompt:
-        """The request's prompt. Its media is decoded, but not encoded."""
+    async def count(self, request: Request, request_id: str) -> tuple[Prompt, list[MediaReport]]:
+        """The request's prompt, and each media part's report. The media is decoded, but not encoded."""
         placed = self._chat.prompts.in_prompt_order(request)
         outline = await self._outline(placed)
         with self._media_session(placed, request_id) as media:
             descriptions = await media.describe(outline.background)
             prompt = await self._build_prompt(placed, outline, descriptions)
-        reports = request.in_own_order(placed, part_reports(descriptions, (item.report for item in prompt.media)))
-        return dataclasses.replace(prompt, media=[PlacedMedia(each.canvas, (), each) for each in reports])
+        reports = part_reports(descriptions, (item.report for item in prompt.media))
+        return prompt, request.in_own_order(placed, reports)
 
     async def generate(self, request: Request, stats: RequestStats) -> AsyncGenerator[Event, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""

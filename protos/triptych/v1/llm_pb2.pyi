@@ -309,7 +309,9 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def attempt(self) -> global___Attempt:
-        """Set by a caller that retries, such as the gateway. Unset means a request that is tried once."""
+        """Set by a caller that retries, such as the gateway. Unset means a request that is tried once. A service
+        that has keys ignores it unless the caller has a --trusted-peer-key.
+        """
 
     def __init__(
         self,
@@ -965,6 +967,7 @@ class Accepted(google.protobuf.message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROMPT_TEXT_FIELD_NUMBER: builtins.int
     SPLITS_REASONING_FIELD_NUMBER: builtins.int
+    AUDIO_SECONDS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """GenerateRequest.request_id, or the one made up for it."""
     model: builtins.str
@@ -973,6 +976,8 @@ class Accepted(google.protobuf.message.Message):
     """If asked for: the text of those tokens, with control tokens spelled out."""
     splits_reasoning: builtins.bool
     """Whether the model can think, and GenerateRequest.split_reasoning takes effect."""
+    audio_seconds: builtins.float
+    """The length of the prompt's recordings together."""
     @property
     def usage(self) -> global___Usage:
         """The prompt's usage. Its cached_tokens is not known yet, and is zero."""
@@ -990,9 +995,10 @@ class Accepted(google.protobuf.message.Message):
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_text: builtins.str = ...,
         splits_reasoning: builtins.bool = ...,
+        audio_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "splits_reasoning", b"splits_reasoning", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["audio_seconds", b"audio_seconds", "model", b"model", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "splits_reasoning", b"splits_reasoning", "usage", b"usage"]) -> None: ...
 
 global___Accepted = Accepted
 

@@ -7,7 +7,6 @@ from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest
 from triptych_gateway.media.data_urls import as_url
 from triptych_gateway.openai.chat.media import MediaSource, fill_media
-from triptych_gateway.openai.chat.media import fetch_media as fetch_media
 from triptych_gateway.openai.chat.messages import Message
 from triptych_gateway.openai.chat.schema import ChatRequest
 from triptych_gateway.openai.chat.tools import Function, SomeTools, Tool

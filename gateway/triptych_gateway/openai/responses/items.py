@@ -1,5 +1,6 @@
 """The JSON of a Responses request's input, and its conversion to chat messages."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
@@ -105,6 +106,13 @@ class InputItem(SpellChecked):
     @property
     def is_unfinished_answer(self) -> bool:
         return self.is_assistants and self.type != "function_call" and self.status in ("in_progress", "incomplete")
+
+    def locate_content(self, path: str) -> str:
+        """Maps a path within the content of the chat message that was built from it to the path in this item."""
+        if file := re.fullmatch(r"\[(\d+)\]\.file\.file_data", path):
+            part = getattr(self, self.content_field)[int(file[1])]
+            path = f"[{file[1]}].{part.value_field}"
+        return f".{self.content_field}{path}"
 
     def continues(self, earlier: "InputItem") -> bool:
         """Whether it belongs to the same assistant's message as the item before it."""

@@ -156,8 +156,7 @@ class ResponsesRequest(RenderingFields, GenerationRequest):
         if not indexes:
             return "instructions"
         item_index = next((index for index in indexes if self.input[index].type != "reasoning"), indexes[0])
-        field = f".{self.input[item_index].content_field}" if in_content else ""
-        return f"input[{item_index}]{field}{rest}"
+        return f"input[{item_index}]{self.input[item_index].locate_content(rest) if in_content else rest}"
 
     def _items_by_message(self) -> list[list[int]]:
         """For each chat message, the indexes of the input items that make it up. `instructions` has none."""

@@ -54,6 +54,7 @@ class EventWriter:
             prompt_token_ids=accepted.prompt_token_ids,
             prompt_text=accepted.prompt_text,
             splits_reasoning=accepted.splits_reasoning,
+            audio_seconds=accepted.usage.audio_seconds,
         )
 
     def _fill_delta(self, message: pb.Delta, delta: Delta) -> None:
