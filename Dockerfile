@@ -2,7 +2,9 @@
 FROM python:3.12-slim
 
 # numba's threads need the system's OpenMP, and Triton builds its launchers with a C compiler.
-RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# The font is for PDFs that do not embed their Chinese, Japanese or Korean one.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 gcc libc6-dev fonts-wqy-zenhei \
+    && rm -rf /var/lib/apt/lists/*
 
 # torch has a layer of its own, because it is most of the image and seldom changes.
 COPY constraints.txt /src/

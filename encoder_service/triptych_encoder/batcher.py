@@ -5,8 +5,8 @@ import contextlib
 import logging
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from torch import Tensor
 from triptych_common.errors import RequestError, overflow
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.towers import Abandoned, Tile, Tower
+from triptych_encoder.turns import Turns
 from triptych_kernels import CannotLoad
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class _Job:
     """A tile that is queued for the tower or running in it, shared by all the orders that wait for it."""
 
     key: TileKey
+    tenant: Hashable  # That of the order which brought it.
     tile: Tile | None  # None once the tower has taken it, or nobody waits for it.
     waiters: int = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -48,7 +50,8 @@ class _Job:
 class Order:
     """One caller's claim on some tiles. While it lasts, they are neither dropped nor lost to eviction."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: Hashable) -> None:
+        self.tenant = tenant
         self.cached: dict[TileKey, Tensor] = {}
         self.jobs: dict[TileKey, _Job] = {}
         self.num_queued = 0  # Of the jobs, those that it brought itself.
@@ -70,8 +73,9 @@ class Order:
 class TileBatcher:
     """The queue of tiles in front of the tower, and the cache of embeddings behind it.
 
-    A tile that several callers want is encoded once. Orders take turns tile by tile, so a small image never waits for
-    the whole of a large one. A batch has one adapter. The tower runs on `tower_thread`, and the rest on the event loop.
+    A tile that several callers want is encoded once. Tenants take turns tile by tile, and so do the orders of each. So
+    a small image never waits for the whole of a large one, nor for another tenant's backlog. A batch has one adapter.
+    The tower runs on `tower_thread`, and the rest on the event loop.
     """
 
     def __init__(
@@ -82,8 +86,8 @@ class TileBatcher:
         self._tower_thread = tower_thread
         self._batch_bytes = batch_bytes
         self._jobs: dict[TileKey, _Job] = {}  # Those that are queued or running, and that somebody waits for.
-        self._queues: deque[deque[_Job]] = deque()  # One for each order. The first has the next turn.
-        self._queued_bytes = 0
+        self._turns = Turns[_Job]()  # With a queue for each order.
+        self._queued_bytes = Counter[Hashable]()  # Of each tenant that has any.
         self._has_work = asyncio.Event()
         self._pixels_released = asyncio.Event()
         self._stages = metrics.stages
@@ -91,9 +95,9 @@ class TileBatcher:
         metrics.gauge("encoder_cache_bytes", "The embedding cache's content.", lambda: self.cache.currsize)
 
     @contextlib.contextmanager
-    def order(self) -> Iterator[Order]:
+    def order(self, tenant: Hashable = "") -> Iterator[Order]:
         """Opens an empty order. Leaving the block drops the tiles that no other order waits for."""
-        order = Order()
+        order = Order(tenant)
         try:
             yield order
         finally:
@@ -113,9 +117,9 @@ class TileBatcher:
             order.jobs[key] = job
         return key in order
 
-    async def wait_for_room(self) -> None:
-        """Waits until the queue can take more tiles."""
-        while self._queued_bytes >= _MAX_QUEUED_PIXEL_BYTES:
+    async def wait_for_room(self, tenant: Hashable) -> None:
+        """Waits until the queue can take more tiles. It always can from a tenant that has none there."""
+        while tenant in self._queued_bytes and self._queued_bytes.total() >= _MAX_QUEUED_PIXEL_BYTES:
             self._pixels_released.clear()
             await self._pixels_released.wait()
 
@@ -124,12 +128,12 @@ class TileBatcher:
         queue: deque[_Job] = deque()
         for key, tile in tiles:
             if not self.join(order, key):
-                job = _Job(key, tile, waiters=1)
+                job = _Job(key, order.tenant, tile, waiters=1)
                 order.jobs[key] = self._jobs[key] = job
-                self._queued_bytes += tile.nbytes
+                self._queued_bytes[order.tenant] += tile.nbytes
                 queue.append(job)
         order.num_queued += len(queue)
-        self._queues.append(queue)
+        self._turns.add(order.tenant, queue)
         self._has_work.set()
 
     async def run(self) -> None:
@@ -144,30 +148,23 @@ class TileBatcher:
                 await self._has_work.wait()
 
     def _next_batch(self) -> dict[_Job, Tile]:
-        """Takes a tile from each order in turn while the batch's activations fit. The first tile always fits.
+        """Takes tiles in their turns while the batch's activations fit. The first tile always fits.
 
         Orders of another adapter than the first tile's are passed over, and have the next turns.
         """
-        passed_over: list[deque[_Job]] = []
         batch: dict[_Job, Tile] = {}
         needed_bytes = 0
-        while self._queues:
-            queue = self._queues[0]
-            if not queue:
-                self._queues.popleft()
-            elif (tile := queue[0].tile) is None:  # Nobody waits for it any more.
-                queue.popleft()
-            elif batch and queue[0].key.adapter != _adapter_of(batch):
-                passed_over.append(self._queues.popleft())
-            else:
-                needed_bytes += self._tower.activation_bytes(tile)
-                if batch and needed_bytes > self._batch_bytes:
-                    break
-                job = queue.popleft()
-                batch[job] = tile
-                self._release_pixels(job)
-                self._queues.rotate(-1)
-        self._queues.extendleft(reversed(passed_over))
+
+        def suits(job: _Job) -> bool:
+            return not batch or job.key.adapter == _adapter_of(batch)
+
+        for job in self._turns.take(lambda job: job.tile is None, suits):
+            assert job.tile is not None
+            needed_bytes += self._tower.activation_bytes(job.tile)
+            if batch and needed_bytes > self._batch_bytes:
+                break
+            batch[job] = job.tile
+            self._release_pixels(job)
         return batch
 
     async def _encode(self, batch: dict[_Job, Tile]) -> None:
@@ -221,7 +218,7 @@ class TileBatcher:
 
     def _release_pixels(self, job: _Job) -> None:
         if job.tile is not None:
-            self._queued_bytes -= job.tile.nbytes
+            self._queued_bytes -= Counter({job.tenant: job.tile.nbytes})
             job.tile = None
             self._pixels_released.set()
 

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import grpc
@@ -11,13 +11,14 @@ import grpc
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common.errors import InvalidMedia, InvalidRequest
 from triptych_common.rpc import status, wire
+from triptych_common.rpc.tenants import current_caller, encoder_salt
 
 _MAX_WAITING_RANGES = 4096
 
 
 def cache_salt(opening: pb.OpenMedia) -> bytes:
     """What keeps callers apart. The key of every entry in every cache of the encoder covers it."""
-    return hashlib.sha256(opening.cache_salt.encode()).digest()
+    return hashlib.sha256(encoder_salt(opening.cache_salt).encode()).digest()
 
 
 class Caller:
@@ -29,6 +30,7 @@ class Caller:
     def __init__(self, context: status.Context, opening: pb.OpenMedia, hold_bytes: Callable[[int], None]) -> None:
         self.modality = wire.read_modality(opening.modality)
         self.salt = cache_salt(opening)
+        self.tenant: Hashable = (current_caller.get().tenant, opening.group)
         self.key = hashlib.sha256(opening.sha256 + self.salt).digest()
         self._sha256 = opening.sha256
         self._context = context

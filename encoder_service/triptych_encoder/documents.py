@@ -1,7 +1,5 @@
 """PDFs and TIFFs: files whose pages are an item each, and are described without being rendered."""
 
-import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -9,7 +7,6 @@ from cachetools import LRUCache
 from triptych_common.errors import InvalidMedia, InvalidRequest
 from triptych_common.media import Color, Description, Modality, Page, Size
 from triptych_common.models.families import MediaProcessor
-from triptych_common.models.families.mllama import MllamaProcessor
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.decoding.documents.pdf import PdfFile, is_pdf
 from triptych_encoder.decoding.documents.processes import Processes
@@ -40,9 +37,9 @@ class Documents:
     ) -> None:
         self.limits = limits
         self.metrics = metrics
+        self.processor = processor
         self.surveys: LRUCache[bytes, _Survey] = LRUCache(_SURVEY_CACHE_PAGES, lambda survey: len(survey.pages))
         self._lanes = lanes
-        self._processor = processor
         self._processes = Processes()
 
     async def holds_pdf(self, file: MediaFile) -> bool:
@@ -56,10 +53,6 @@ class Documents:
             return PdfPages(PdfFile(data, self._processes, self.limits), self._lanes)
         fault = "is neither a PDF nor a TIFF" if data else "is empty"
         raise InvalidMedia(f"The file {fault}. Send an image as `image_url`, and save other documents as PDFs.")
-
-    def picture_size(self, own: Size, size: Size) -> Size:
-        """The size to which the tower scales the picture of an item at `size`. Llama's pads it to fill that."""
-        return self._processor.fitted(own, size) if isinstance(self._processor, MllamaProcessor) else size
 
     async def aclose(self) -> None:
         await self._processes.aclose()
@@ -116,11 +109,9 @@ class Document:
         background = self.opening.background if measures.is_transparent else b""
         return _PageItem(self, number, Description(measures.size), background)
 
-    @contextlib.asynccontextmanager
-    async def cutting(self, number: int, size: Size, background: Color) -> AsyncIterator[Cutting]:
-        picture_size = self._documents.picture_size(self._chosen[number].size, size)
-        async with (await self._read()).cutting(number, picture_size, background) as cutting:
-            yield cutting
+    async def cutting(self, number: int, size: Size, background: Color) -> Cutting:
+        picture_size = self._documents.processor.picture_size(self._chosen[number].size, size)
+        return await (await self._read()).cutting(number, picture_size, background)
 
     def close(self) -> None:
         if self._reader:
@@ -163,8 +154,8 @@ class _PageItem:
     def page(self) -> int:
         return 0 if self._document.is_image else self._number
 
-    def cutting(self, size: Size) -> contextlib.AbstractAsyncContextManager[Cutting]:
-        return self._document.cutting(self._number, size, self._background)
+    async def cutting(self, size: Size) -> Cutting:
+        return await self._document.cutting(self._number, size, self._background)
 
     def rest(self) -> None:
         pass

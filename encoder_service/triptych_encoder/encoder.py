@@ -66,7 +66,7 @@ class Encoder:
         started = time.perf_counter()
         spans = self._tiles_in_range(size, start, end)
         for numbers in _in_groups(spans):
-            with self._batcher.order() as order:
+            with self._batcher.order(item.opening.file.tenant) as order:
                 keys = self._join_known(item, size, numbers, order)
                 if missing := [number for number in numbers if number not in keys]:
                     keys |= await self._cut_and_queue(item, size, missing, order, cost)
@@ -115,8 +115,9 @@ class Encoder:
             tiles = self._tower.cut(source, size, numbers)
             return Cut(tiles, [tile_digest(tile, item.opening.file.salt) for tile in tiles])
 
-        async with item.cutting(size) as cutting, cutting.lane.cutting:
-            await self._batcher.wait_for_room()
+        cutting = await item.cutting(size)
+        async with cutting.lane.cutting(order.tenant):
+            await self._batcher.wait_for_room(order.tenant)
             started = time.perf_counter()
             tiles, digests = await cutting.run(cut)
             keys = {}
@@ -124,7 +125,7 @@ class Encoder:
                 self._digests[_Place(item.key, size, number)] = digest
                 keys[number] = self._key(item, digest)
             self._batcher.add(order, zip(keys.values(), tiles, strict=True))
-            cut_s = cutting.render_s + time.perf_counter() - started
+            cut_s = time.perf_counter() - started
             self._metrics.stages["cut"].observe(cut_s)
             cost.preprocess_s += cut_s
             return keys

@@ -1,9 +1,8 @@
 """Images, recordings and videos: files that are one item each, and are described by decoding them whole."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 from cachetools import LRUCache
 
@@ -101,10 +100,9 @@ class SingleItem:
             raise InvalidRequest(f"Only a document has pages, and this is sent as {self._file.modality}.", "rows.page")
         return self
 
-    @contextlib.asynccontextmanager
-    async def cutting(self, size: Size) -> AsyncIterator[Cutting]:
+    async def cutting(self, size: Size) -> Cutting:
         lane = self._files.lanes.of(self._file.modality, await self._cutting_bytes())
-        yield Cutting(lane, functools.partial(self._cut, lane))
+        return Cutting(lane, functools.partial(self._cut, lane))
 
     def rest(self) -> None:
         if self._file.modality == Modality.VIDEO:  # Its decoder holds many frames.

@@ -1,7 +1,6 @@
 """What the parts of the encoder know of a caller's file, whatever its kind."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from triptych_common.media import Color, Description, Modality, Size
@@ -15,6 +14,7 @@ class MediaFile(Protocol):
 
     modality: Modality
     salt: bytes  # Callers share nothing in any cache unless theirs are equal.
+    tenant: Hashable  # Callers with different ones take turns.
     key: bytes  # It is equal only for equal content under equal salts.
 
     async def read(self) -> bytes:
@@ -42,8 +42,7 @@ class Cutting(NamedTuple):
     """An item that is ready to be cut, and waits for nothing but its lane."""
 
     lane: Lane
-    run: Callable[[Cutter], Awaitable[Cut]]  # Calls the cutter on one of the lane's threads.
-    render_s: float = 0.0  # The time that getting ready took.
+    run: Callable[[Cutter], Awaitable[Cut]]  # Calls the cutter on a lane's thread.
 
 
 class Item(Protocol):
@@ -64,7 +63,7 @@ class Item(Protocol):
     def page(self) -> int:
         """Its number in a document, or else 0."""
 
-    def cutting(self, size: Size) -> AbstractAsyncContextManager[Cutting]:
+    async def cutting(self, size: Size) -> Cutting:
         """Does what may be slow for the caller's own reasons, such as reading the file, outside the lane."""
 
     def rest(self) -> None:

@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -88,11 +89,15 @@ class Lane:
     """
 
     def __init__(self, modality: Modality, turns: _Turns) -> None:
-        num_threads = _IMAGE_THREADS if modality == Modality.IMAGE else _STREAM_THREADS
-        self.cutting = asyncio.Semaphore(num_threads)  # For callers, to bound the tiles that are cut but not queued.
-        self._threads = ThreadPoolExecutor(num_threads, modality)
+        self._num_threads = _IMAGE_THREADS if modality == Modality.IMAGE else _STREAM_THREADS
+        self._cutting: weakref.WeakValueDictionary[Hashable, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._threads = ThreadPoolExecutor(self._num_threads, modality)
         self._memory = FairSemaphore(_LANE_BYTES)
         self._turns = turns
+
+    def cutting(self, tenant: Hashable) -> asyncio.Semaphore:
+        """The places that bound a tenant's tiles which are being cut, and are not queued yet."""
+        return self._cutting.setdefault(tenant, asyncio.Semaphore(self._num_threads))
 
     async def run(self, size_bytes: int, work: Work[Result]) -> Result:
         """Runs a job that takes that much memory. If this is cancelled, the memory counts until the job has stopped."""

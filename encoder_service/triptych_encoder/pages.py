@@ -1,9 +1,7 @@
 """The readers of a document's pages, one for each format. They are called on the event loop."""
 
-import contextlib
 import functools
-import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import NamedTuple, Protocol
 
@@ -34,7 +32,7 @@ class PageReader(Protocol):
     async def measure(self, numbers: Sequence[int]) -> list[Measures]:
         """Finds what damage it can without rendering or decoding a page."""
 
-    def cutting(self, number: int, size: Size, background: Color) -> contextlib.AbstractAsyncContextManager[Cutting]:
+    async def cutting(self, number: int, size: Size, background: Color) -> Cutting:
         """Readies a page whose picture the tower would scale to `size`."""
 
     def close(self) -> None: ...
@@ -53,13 +51,16 @@ class PdfPages:
     async def measure(self, numbers: Sequence[int]) -> list[Measures]:
         return [Measures(size) for size in await self._file.measure(numbers)]
 
-    @contextlib.asynccontextmanager
-    async def cutting(self, number: int, size: Size, background: Color) -> AsyncIterator[Cutting]:
-        started = time.perf_counter()
-        async with self._file.rendered(number, size) as pixels:
-            render_s = time.perf_counter() - started
-            size_bytes = RGB_BYTES * size.width * size.height
-            yield _cutting(self._lanes, size_bytes, lambda: Image.frombytes("RGB", size.sides, pixels), render_s)
+    async def cutting(self, number: int, size: Size, background: Color) -> Cutting:
+        """It takes its place in the documents' lane, so that a slow page holds up no image."""
+        size_bytes = RGB_BYTES * size.width * size.height
+
+        async def render_and_cut(cutter: Cutter) -> Cut:
+            async with self._file.rendered(number, size) as pixels:
+                load = functools.partial(Image.frombytes, "RGB", size.sides, pixels)
+                return await _cutting(self._lanes, size_bytes, load).run(cutter)
+
+        return Cutting(self._lanes.of(Modality.DOCUMENT, size_bytes), render_and_cut)
 
     def close(self) -> None:
         self._file.close()
@@ -81,11 +82,10 @@ class TiffPages:
     async def measure(self, numbers: Sequence[int]) -> list[Measures]:
         return [Measures(page.size, page.is_transparent) for page in await self._read_directories(numbers)]
 
-    @contextlib.asynccontextmanager
-    async def cutting(self, number: int, size: Size, background: Color) -> AsyncIterator[Cutting]:
+    async def cutting(self, number: int, size: Size, background: Color) -> Cutting:
         (page,) = await self._read_directories([number])
         load = functools.partial(tiff.decode_page, self._data, page, self._limits.max_image_pixels, background)
-        yield _cutting(self._lanes, page.decoding_bytes, load)
+        return _cutting(self._lanes, page.decoding_bytes, load)
 
     def close(self) -> None:
         pass
@@ -103,7 +103,7 @@ class TiffPages:
         return await self._lanes.of(Modality.DOCUMENT, len(self._data)).run(len(self._data), work)
 
 
-def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image], render_s: float = 0.0) -> Cutting:
+def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image]) -> Cutting:
     """A page is loaded and cut in the lane of images like it. Its picture is not kept."""
     lane = lanes.of(Modality.IMAGE, size_bytes)
 
@@ -111,4 +111,4 @@ def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image], ren
         picture = load()
         return cutter(FileSource(Description(Size(*picture.size)), picture))
 
-    return Cutting(lane, lambda cutter: lane.run(size_bytes, lambda _: cut(cutter)), render_s)
+    return Cutting(lane, lambda cutter: lane.run(size_bytes, lambda _: cut(cutter)))

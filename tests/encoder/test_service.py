@@ -243,8 +243,8 @@ def orders(monkeypatch):
     opened, real_order = [], TileBatcher.order
 
     @contextlib.contextmanager
-    def order(batcher):
-        with real_order(batcher) as each:
+    def order(batcher, tenant):
+        with real_order(batcher, tenant) as each:
             opened.append(each)
             yield each
 

@@ -1,14 +1,19 @@
 """PDFs and TIFFs in requests, from REST to the encoder."""
 
+import asyncio
 import base64
 import re
+from collections import deque
 
 import pytest
 
 from support import documents
+from support.calls import eventually
 from support.pictures import data_url, noise, saved
 from support.rest import CHAT, body, error_of, events, image, running_gateway
 from support.stack import TowerGate, running_llm
+from triptych_encoder import batcher
+from triptych_encoder.turns import Turns
 
 WORDS = ["one", "two", "three"]
 TIFF = documents.tiff(*WORDS)
@@ -45,7 +50,10 @@ async def test_pages_are_seen_and_billed_as_the_same_images(http, pages, seen):
 
 async def test_the_prefix_cache_tells_pages_apart(http):
     pdf = documents.pdf(*WORDS)
-    replies = [await answer(http, file(pdf, pages=pages), "Read it. " * 8, cache_salt="pages") for pages in ("1", "2", "2-3", "2")]
+    replies = [
+        await answer(http, file(pdf, pages=pages), "Read it. " * 8, cache_salt="pages")
+        for pages in ("1", "2", "2-3", "2")
+    ]
     assert [each["media"][0]["cache"] for each in replies] == ["miss", "miss", "miss", "kv"]
     assert replies[0]["choices"] != replies[1]["choices"]
     assert replies[2]["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
@@ -126,3 +134,38 @@ async def test_an_error_in_responses_is_located_in_its_own_terms(http):
     content = [{"type": "input_file", "file_url": "data:;base64,!"}]
     error = error_of(await http.post("/v1/responses", json={"input": [{"role": "user", "content": content}]}), 400)
     assert error["param"] == "input[0].content[0].file_url"
+
+
+async def test_one_tenants_pages_do_not_keep_anothers_from_the_encoder(tiny_vlm, monkeypatch):
+    """The backlog fills the queue of tiles, and more of it waits for room than PDFs can be rendered at once."""
+    monkeypatch.setattr(batcher, "_MAX_QUEUED_PIXEL_BYTES", 1)
+    waiting, real_wait = [], batcher.TileBatcher.wait_for_room
+    monkeypatch.setattr(batcher.TileBatcher, "wait_for_room", lambda *own: waiting.append(own[0]) or real_wait(*own))
+    keys = {"api_key": ("one", "two"), "trusted_peer_key": ("peer",)}
+    async with (
+        running_llm(tiny_vlm, keys | {"encoder_batch_memory": 1}, **keys) as llm,
+        running_gateway(llm.address, **keys) as http,
+    ):
+
+        def send(key, word, detail):
+            chat = body(file(documents.pdf(word), detail=detail), max_tokens=1)
+            return asyncio.create_task(http.post(CHAT, json=chat, headers={"authorization": f"Bearer {key}"}))
+
+        gate = TowerGate(monkeypatch)
+        backlog = [send("one", "first", "high")]
+        await eventually(lambda: gate.started)
+        backlog += [send("one", f"page {number}", "high") for number in range(6)]
+        await eventually(lambda: len(waiting) == len(backlog))
+        other = send("two", "urgent", "low")
+        await eventually(lambda: len(waiting[0]._queued_bytes) == 2)
+        gate.let(3)
+        assert (await other).status_code == 200
+        gate.let()
+        assert {each.status_code for each in await asyncio.gather(*backlog)} == {200}
+
+
+def test_a_tenant_gets_one_turn_at_the_encoder_however_many_items_it_has():
+    turns = Turns()
+    for tenant, jobs in [("a", "12"), ("a", "34"), ("a", "5"), ("b", "xy")]:
+        turns.add(tenant, deque(jobs))
+    assert "".join(turns.take(lambda job: job == "4", lambda job: True)) == "1x3y52"

@@ -97,7 +97,7 @@ class MllamaTower(Tower):
     def cut(self, source: Source, size: Size, numbers: Sequence[int]) -> list[Tile]:
         """Returns the one canvas, [height, width, 3], with the image in its top left corner."""
         canvas = Image.new("RGB", size.sides)
-        canvas.paste(source.picture().resize(self._processor.fitted(source.original, size).sides, self._resample))
+        canvas.paste(source.picture().resize(self._processor.picture_size(source.original, size).sides, self._resample))
         return [np.array(canvas)]
 
     def blank_tile(self, largest: bool) -> Tile:

@@ -17,6 +17,7 @@ from triptych_common.models.families import MediaProcessor, family_of
 from triptych_common.rpc import wire
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import Replicas
+from triptych_common.rpc.tenants import current_caller
 from triptych_common.settings import LlmSettings
 from triptych_llm.encoder.chunks import RangeCost
 from triptych_llm.encoder.shape import EmbeddingShape
@@ -68,6 +69,7 @@ class EncoderClient:
             tower_fingerprint=self._tower_fingerprint,
             request_id=request_id,
             cache_salt=cache_salt,
+            group=current_caller.get().tenant,
         )
         if background and part.modality == Modality.IMAGE and not part.is_document:  # The rest reach it as a size.
             opening.media_io_kwargs = json.dumps({"image": {"rgba_background_color": list(background)}})

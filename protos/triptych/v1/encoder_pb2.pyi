@@ -107,6 +107,7 @@ class OpenMedia(google.protobuf.message.Message):
     ADAPTER_FIELD_NUMBER: builtins.int
     ADAPTER_FINGERPRINT_FIELD_NUMBER: builtins.int
     PAGES_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """The item's kind. Its file format is recognised from the content."""
     sha256: builtins.bytes
@@ -144,6 +145,10 @@ class OpenMedia(google.protobuf.message.Message):
     """If set, the adapter is the one with this EncoderAdapter.fingerprint, whatever its name is there."""
     pages: builtins.str
     """Of a document: the pages to describe, counted from 1, such as "1-3,7". Empty means all."""
+    group: builtins.str
+    """One tenant's streams with the same group share a turn at the encoder, however many they are. The
+    LLM service gives each of its own tenants a group.
+    """
     def __init__(
         self,
         *,
@@ -160,8 +165,9 @@ class OpenMedia(google.protobuf.message.Message):
         adapter: builtins.str = ...,
         adapter_fingerprint: builtins.str = ...,
         pages: builtins.str = ...,
+        group: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "cache_salt", b"cache_salt", "header_first", b"header_first", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "pages", b"pages", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "cache_salt", b"cache_salt", "group", b"group", "header_first", b"header_first", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "pages", b"pages", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
 
 global___OpenMedia = OpenMedia
 

@@ -134,6 +134,10 @@ class MediaProcessor(ABC):
         """The extent that the tower sees of an item at `size`, after any stretching to whole tiles."""
         return size
 
+    def picture_size(self, original: Size, size: Size) -> Size:
+        """The size to which the tower first scales an image at `size`. A PDF's page is rendered at that."""
+        return size
+
     def marker(self, modality: Modality, number: int) -> str:
         """The text that stands for a prompt's `number`th item, for use where the chat template knows no media."""
         return self.placeholders[modality]

@@ -72,7 +72,7 @@ class MllamaProcessor(MediaProcessor):
     def num_encoded_tokens(self, size: Size) -> int:
         return self.max_tiles * self.tokens_per_tile
 
-    def fitted(self, original: Size, canvas: Size) -> Size:
+    def picture_size(self, original: Size, canvas: Size) -> Size:
         """The size to which an image is scaled within its canvas. A small one grows only until it fills one tile."""
         width, height = (min(max(own, self.tile), most) for own, most in zip(original.sides, canvas.sides, strict=True))
         width_scale = width / original.width
