@@ -14,6 +14,7 @@ from support.rest import CHAT, body, error_of, events, image, running_gateway
 from support.stack import TowerGate, running_llm
 from triptych_encoder import batcher
 from triptych_encoder.turns import Turns
+from triptych_llm.scheduler.scheduler import Scheduler
 
 WORDS = ["one", "two", "three"]
 TIFF = documents.tiff(*WORDS)
@@ -169,3 +170,15 @@ def test_a_tenant_gets_one_turn_at_the_encoder_however_many_items_it_has():
     for tenant, jobs in [("a", "12"), ("a", "34"), ("a", "5"), ("b", "xy")]:
         turns.add(tenant, deque(jobs))
     assert "".join(turns.take(lambda job: job == "4", lambda job: True)) == "1x3y52"
+
+
+async def test_prefill_starts_with_the_first_page(http, monkeypatch):
+    computed, real_update = [], Scheduler.update
+    monkeypatch.setattr(Scheduler, "update", lambda *own: computed.append(len(own[2].token_ids)) or real_update(*own))
+    gate = TowerGate(monkeypatch)
+    asking = asyncio.create_task(answer(http, file(documents.pdf("early", "late"), detail="low")))
+    gate.let(1)
+    await eventually(lambda: sum(computed) >= 16)  # A page's embeddings.
+    assert len(gate.finished) == 1
+    gate.let()
+    assert (await asking)["media"][0]["tokens"] == 32
