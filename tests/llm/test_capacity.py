@@ -135,13 +135,13 @@ async def test_short_requests_are_limited_by_recurrent_states_and_so_is_the_queu
 
         # Requests that are still being prepared count as waiting once the three places are taken.
         gate = asyncio.Event()
-        read_request = servicer._read_request
+        read_request = servicer.LlmServicer._read_request
 
         async def slowly(*arguments):
             await gate.wait()
             return await read_request(*arguments)
 
-        monkeypatch.setattr(servicer, "_read_request", slowly)
+        monkeypatch.setattr(servicer.LlmServicer, "_read_request", slowly)
         calls = [asyncio.ensure_future(llm.generate(request("Hi"))) for _ in range(3 + 9 + 1)]
         (refused,), admitted = await asyncio.wait(calls, timeout=30, return_when=asyncio.FIRST_COMPLETED)
         for call in admitted:

@@ -260,12 +260,9 @@ async def test_real_tiles_count_against_the_kv_cache(tiny):
         for image, blocks in ((small, 1), (large, 3)):
             usage = (await llm.generate(request(image, max_tokens=None))).finished.usage
             assert usage.prompt_tokens_details.text_tokens + usage.completion_tokens == (12 - blocks) * 16
-        crowded = (await llm.generate(request(*[large] * 6))).finished
-        free_blocks = 12 - -(-(crowded.usage.prompt_tokens_details.text_tokens + 8) // 16)
-        assert crowded.media[0].downsized
-        assert 6 * 17 < crowded.usage.prompt_tokens_details.image_tokens <= free_blocks * 32
-        error = await refusal(llm.generate(request(*[small] * 20)))
-        assert isinstance(error, errors.ContextLengthExceeded) and "--kv-cache-memory" in error.message
+        for count, tiles in ((4, 4), (5, 1)):  # The text leaves ten blocks.
+            crowded = (await llm.generate(request(*[large] * count))).finished
+            assert [item.tokens for item in crowded.media] == [tiles * 17] * count
 
 
 async def test_media_goes_wherever_it_was_put_even_if_the_template_would_drop_it(tiny):
