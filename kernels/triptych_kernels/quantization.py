@@ -18,10 +18,11 @@ def round_to_int8(weight: Tensor) -> QuantizedWeight:
     outputs, inputs = weight.shape
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)
     scales = weight.new_empty(outputs, -(-inputs // GROUP), dtype=torch.float32)
+    largest = scales.new_full((), 127)  # A card would multiply by a plain number's inverse, and round some ties apart.
     height = max(1, _ELEMENTS_AT_ONCE // inputs)
     for rows in (slice(first, first + height) for first in range(0, outputs, height)):
         groups = functional.pad(weight[rows].float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
-        scales[rows] = groups.abs().amax(2) / 127
+        scales[rows] = groups.abs().amax(2) / largest
         numbers = (groups / scales[rows, :, None].clamp(min=1e-30)).round_()
         codes[rows] = numbers.add_(_ZERO).flatten(1)[:, :inputs]
     zeros = torch.tensor(_ZERO, dtype=torch.int16).expand(scales.shape)
