@@ -21,7 +21,7 @@ def _take_block_inputs_as_features(vision):
         return [module.transformer.layers[number] for number in module.config.intermediate_layers_indices]
 
     def record(block, args, kwargs):
-        block_inputs[block] = args[0] if args else kwargs["hidden_states"]
+        block_inputs[block] = args[0] if args else kwargs.get("hidden_states", kwargs.get("hidden_state"))  # 5.17's.
 
     def replace(module, args, output):
         features = output.last_hidden_state  # [batch, images, tiles, tokens, final and then intermediate features]
