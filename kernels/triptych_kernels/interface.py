@@ -16,6 +16,7 @@ from triptych_kernels.low_rank import AdapterBank, AdapterPlan
 from triptych_kernels.paged_batch import Integers, PagedBatch
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
+from triptych_kernels.transfers import upload
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu", "geglu"]
 """What follows a matmul."""
@@ -164,6 +165,7 @@ class Kernels(ABC):
     kv_dtype: torch.dtype  # Of the KV cache: `dtype`, a 16-bit float or float8_e4m3fn.
     threads = 0  # That it computes with on a CPU.
     replays = False  # Whether a step may be recorded as a CUDA graph.
+    attends_in_place = True  # Otherwise it copies keys, so its working memory depends on the contexts.
 
     def place(self, tensor: Tensor) -> Tensor:
         """A copy of `tensor` that can be an activation or a norm's weight."""
@@ -178,9 +180,7 @@ class Kernels(ABC):
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Moves it to the device, without waiting for the work that is queued there."""
-        if self.device.type != "cuda" or tensor.is_cuda:
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return upload(tensor, self.device)
 
     def fuse(self, layers: Sequence[Layer], hidden_size: int) -> LayerSequence:
         """The same layers, of which a backend may join some into faster calls. The result does not change."""
@@ -234,9 +234,9 @@ class Kernels(ABC):
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention: ...
 
     def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:
-        """Only if `replays`: points a plan at a batch of the same shape, in the same memory.
+        """Only if `replays`: points a plan of decodes at as many others, in the same memory.
 
-        A token whose slot is negative is not stored.
+        Their page table may be narrower. A token whose slot is negative is not stored.
         """
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,21 +75,32 @@ class PagedBatch:
             end_keys=self.end_keys[rows],
         )
 
-    def as_decodes(self, extra: int, pages: int) -> Self:
-        """The same batch with each token as a sequence of its own, and a table of that width.
+    def as_decodes(self, count: int) -> Self:
+        """The same batch with each token as a sequence of its own.
 
-        It has `extra` more tokens, which read one key and store nothing.
+        It is padded to `count` tokens, with some that read one key and store nothing.
         """
-        page_table = self.page_table.repeat(np.diff(self.query_starts), axis=0)
-        count, width = page_table.shape
+        page_table = self.page_table.repeat(self.query_starts[1:] - self.query_starts[:-1], axis=0)
         return replace(
             self,
-            query_starts=np.arange(count + extra + 1, dtype=np.int32),
-            page_table=np.pad(page_table, ((0, extra), (0, pages - width))),
-            slots=np.pad(self.slots, (0, extra), constant_values=-1),
-            first_keys=np.pad(self.first_keys, (0, extra)),
-            end_keys=np.pad(self.end_keys, (0, extra), constant_values=1),
+            query_starts=np.arange(count + 1, dtype=np.int32),
+            page_table=padded(page_table, count, 0),
+            slots=padded(self.slots, count, -1),
+            first_keys=padded(self.first_keys, count, 0),
+            end_keys=padded(self.end_keys, count, 1),
         )
+
+    def with_table_width(self, pages: int) -> Self:
+        return replace(self, page_table=np.pad(self.page_table, ((0, 0), (0, pages - self.page_table.shape[1]))))
+
+
+def padded(array: NDArray[Any], length: int, fill: int) -> NDArray[Any]:
+    """The array with that length of its first axis. `np.pad` would take ten times as long, while a card waits."""
+    if len(array) == length:
+        return array
+    longer = np.full((length, *array.shape[1:]), fill, array.dtype)
+    longer[: len(array)] = array
+    return longer
 
 
 def _table(rows: Sequence[Sequence[int] | Integers]) -> Integers:

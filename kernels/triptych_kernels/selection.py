@@ -76,6 +76,7 @@ def select_kernels(
     if gpu.index >= torch.cuda.device_count():
         raise CannotLoad(f"cannot use {device}: torch sees {torch.cuda.device_count()} CUDA devices")
     torch.cuda.set_device(gpu)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each size of image.
     card, capability = torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)
     modern = capability >= AMPERE
     dtype = card_dtype(dtype_name, checkpoint_dtype, card, modern, overflows_float16)

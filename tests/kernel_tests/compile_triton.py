@@ -13,9 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from support.quantized_weights import act_order, in_groups, random_weight
-from triptych_kernels import DeltaHeads, DeltaWeights, Heads, PagedBatch, StateBatch
-from triptych_kernels.cuda import attention, delta_rule, elementwise, experts, low_rank, quantized
+from triptych_kernels import DeltaHeads, DeltaWeights, Heads, PagedBatch, Run, StateBatch
+from triptych_kernels.cuda import attention, backend, delta_rule, elementwise, experts, low_rank, quantized
 from triptych_kernels.cuda.backend import TritonKernels
+from triptych_kernels.cuda.launch import Card
 from triptych_kernels.experts import ExpertWeights
 from triptych_kernels.low_rank import Factors, LowRankLayer, LowRankModule
 from triptych_kernels.packed_weight import MOST_FUSED_TOKENS
@@ -31,6 +32,7 @@ POINTERS = {
     torch.float8_e4m3fn: "*fp8e4nv",
 }
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
+backend.card_of = lambda _: Card(132, is_hopper=target.arch == 90)
 
 
 class Compiler:
@@ -47,9 +49,10 @@ class Compiler:
         kinds = [POINTERS[a.dtype] if torch.is_tensor(a) else "i32" if isinstance(a, int) else "fp32" for a in args]
         signature = dict(zip(self.kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
         aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")}
-        binary = triton.compile(ASTSource(self.kernel, signature, constants, aligned), target, options)
+        own = GPUTarget("cuda", max(89, target.arch), 32) if "*fp8e4nv" in kinds else target  # Ampere has no FP8.
+        binary = triton.compile(ASTSource(self.kernel, signature, constants, aligned), own, options)
         report = {"kernel": self.kernel.__name__, "cubin_bytes": len(binary.asm["cubin"])}
-        report |= {"split": constants.get("SPLIT"), "encoding": constants.get("ENCODING")}
+        report |= {"encoding": constants.get("ENCODING")}
         print(json.dumps(report | {"shared_bytes": binary.metadata.shared}))
 
 
@@ -58,8 +61,8 @@ for module, names in (
     (delta_rule, "convolve decode solve_chunks scan_chunks gated_norm"),
     (experts, "route group multiply_grouped combine"),
     (low_rank, "shrink expand"),
-    (quantized, "multiply widen"),
-    (elementwise, "rms_norm rms_norm_heads glu sigmoid_gate rotate_and_store"),
+    (quantized, "multiply sum_splits widen"),
+    (elementwise, "rms_norm rms_norm_heads glu sigmoid_gate rotate rotate_and_store"),
 ):
     for name in names.split():
         setattr(module, name, Compiler(getattr(module, name)))
@@ -81,14 +84,14 @@ for dtype, heads in (
     TritonKernels(x.device, dtype, int8=True).linear(torch.zeros(64, x.shape[1]), x[0, :64])(x.repeat(20, 1))
     kernels.rms_norm_heads(x, x[0].view(-1, heads.dim), 1e-5)
     cache = kernels.new_cache(64, heads)
-    for context in (5, 1000):  # Only the longer has its keys split.
-        plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (context, 1, range(context // 16 + 1))], 16), heads)
-        qkv = torch.zeros(3, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
-        plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.rotated_dim), cache), cache)
+    plan = kernels.plan(PagedBatch.build([(0, 2, [0]), (1000, 1, range(64))], 16), heads)
+    qkv = torch.zeros(3, heads.qkv_width, dtype=dtype)
+    plan.attend(plan.rotate_and_store(qkv, torch.zeros(3, heads.rotated_dim), cache), cache)
+    kernels.plan_dense([Run(3)], heads)(qkv, torch.zeros(3, heads.rotated_dim))
     plan.rotate(x, torch.zeros(3, heads.rotated_dim))
 
-# Caches that are narrower than the activations. Ampere has no FP8.
-for dtype, kv_dtype in [(torch.float32, torch.float16), *[(torch.bfloat16, torch.float8_e4m3fn)] * (target.arch >= 89)]:
+# Caches that are narrower than the activations.
+for dtype, kv_dtype in [(torch.float32, torch.float16), (torch.bfloat16, torch.float8_e4m3fn)]:
     kernels = TritonKernels(torch.device("cpu"), dtype, kv_dtype=kv_dtype)
     heads = Heads(28, 4, 128)
     cache = kernels.new_cache(64, heads)
@@ -117,7 +120,7 @@ for dtype, weight in (
         layer(torch.zeros(tokens, len(weight.groups), dtype=dtype))
 
 # Gated DeltaNet with Qwen3.5-27B's heads, in a step with a decode and a prefill.
-for dtype in (torch.bfloat16, torch.float32):
+for dtype in (torch.bfloat16, torch.float16, torch.float32):
     kernels = TritonKernels(torch.device("cpu"), dtype)
     heads = DeltaHeads(16, 48, 128, 128, 4)
     weights = DeltaWeights(torch.zeros(4, heads.conv_width), torch.zeros(48), torch.zeros(48), torch.zeros(128), 1e-6)

@@ -18,6 +18,7 @@ from triptych_kernels.reference import ReferenceKernels
 from triptych_kernels.tensors import Tensors
 from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
+from triptych_llm.worker.cuda_graphs import CudaRecorder
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import MediaEmbeddings, ModelRunner
 from triptych_llm.worker.protocol import PromptToken
@@ -253,6 +254,30 @@ def test_a_replayed_step_follows_its_adapters_through_one_slot(case, backend):
         assert_close(logits, torch.stack([own.expected[adapters[i], done[i]] for i in streams]), kernels.dtype, slack=5)
         done = [count + (i in streams) for i, count in enumerate(done)]
     assert record is None or len(recorded) == 2
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("family", ["mllama", "whisper"])
+def test_steps_that_cross_attend_are_replayed(case, family, backend):
+    """In Llama 3.2 Vision, some of a step's tokens are before their image, and pass by."""
+    own = case(family)
+    kernels = make_kernels(backend)
+    record = CudaRecorder() if kernels.device.type == "cuda" else lambda work: work
+    replays = []
+
+    def counting(work):
+        replay = record(work)
+        return lambda: replays.append(work) or replay()
+
+    runner = ModelRunner(own.load(kernels), 32, 16, True, counting)
+    adapters = (1, 0, 2)
+    done = [FIRST_TO_SEE_THE_IMAGE + offset for offset in (-2, 0, -1)]
+    runner.execute([own.chunk(runner, i, adapters[i], 0, done[i]) for i in range(3)])
+    for streams in ((0, 1, 2), (2, 0, 1), (1, 2, 0)):
+        logits = runner.execute([own.chunk(runner, i, adapters[i], done[i], done[i] + 1) for i in streams])
+        assert_close(logits, torch.stack([own.expected[adapters[i], done[i]] for i in streams]), kernels.dtype, slack=5)
+        done = [count + 1 for count in done]
+    assert len(replays) == 2
 
 
 def num_parameters(adapter):

@@ -14,8 +14,9 @@ from triptych_kernels import CannotLoad, select_kernels
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_triton_kernels_compile(architecture):
+@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 99), (90, 227)])
+def test_triton_kernels_compile(architecture, shared_kib):
+    """Consumer cards, which have the least shared memory, get the code that sm_80 does."""
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_triton.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -41,16 +42,17 @@ def test_triton_kernels_compile(architecture):
         "shrink",
         "expand",
         "multiply",
+        "sum_splits",
         "rms_norm",
         "rms_norm_heads",
         "glu",
+        "rotate",
         "rotate_and_store",
         "widen",
     }
     for kernel in ("multiply", "widen"):
         assert {each["encoding"] for each in built if each["kernel"] == kernel} == {"uint4", "uint8", "e2m1", "e4m3"}
-    assert {each["split"] for each in built if each["kernel"] == "attend"} == {False, True}
-    assert all(each["cubin_bytes"] > 0 and each["shared_bytes"] <= 99 * 1024 for each in built)
+    assert all(each["cubin_bytes"] > 0 and each["shared_bytes"] <= shared_kib * 1024 for each in built)
 
 
 @pytest.mark.slow

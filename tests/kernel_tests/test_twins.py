@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 import torch
 
-from support.backends import assert_close, backends, make_kernels
+from support.backends import FALLBACK, assert_close, backends, make_kernels
 from support.quantized_weights import ENCODINGS, act_order, in_groups, random_weight
 from triptych_kernels import PAGE, Heads, PagedBatch, Run
 from triptych_kernels.quantization import round_to_int8
 
-BACKENDS_AND_TWIN = [*backends(slow="interpreted-float16"), "reference-float32"]
+BACKENDS_AND_TWIN = [*backends(slow="interpreted-float16"), "reference-float32", FALLBACK]
 
 slow_when_interpreted = pytest.mark.parametrize(
-    "kernels", [*backends(slow="interpreted"), "reference-float32"], indirect=True
+    "kernels", [*backends(slow="interpreted"), "reference-float32", FALLBACK], indirect=True
 )
 
 
@@ -304,7 +304,7 @@ def test_paged_attention_with_other_heads_and_blocks(kernels, heads, block_size)
 def test_long_decode_beside_a_short_one(kernels):
     last_plan = run_steps(kernels, Heads(2, 1, 16), 16, [(500, 3), (280, 0), (1, 1)])
     if kernels.name == "triton":
-        assert last_plan.launches[0].splits > 1  # Of the short sequence's parts, all but one are empty.
+        assert np.count_nonzero(last_plan.launches[0].tasks.merges.any(1)) == 1  # Only the long one is split.
 
 
 @slow_when_interpreted

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import checkpoints, oracle, towers
-from support.backends import BACKENDS, assert_close, make_kernels
+from support.backends import BACKENDS, FALLBACK, assert_close, make_kernels
 from support.decoders import chunk, load_decoder, open_folder
 from support.families import TABLE, every
 from support.towers import IMAGES, SOUND, Source, item_of, run_tower
@@ -39,6 +39,7 @@ INTERPRETED = ("interpreted-float32", "interpreted-float16")
 EVERY_BACKEND = [
     *(pytest.param(each, marks=pytest.mark.slow) if each in INTERPRETED else each for each in BACKENDS),
     "reference-float16",
+    FALLBACK,
 ]
 
 
@@ -64,6 +65,8 @@ def check_decoder(folder, kernels, tokens, expected, media=(), layout=None):
     n = len(tokens)
     tables = range(199, 99, -1), range(100)
     slack = 5 if kernels.dtype == torch.float32 else 10  # transformers' own float16 is up to 6 tolerances off here.
+    if kernels.dtype == torch.bfloat16 and any(".experts." in name for name in open_folder(folder)[2].names):
+        slack *= 3  # Its rounding sends a token in fifty to another expert.
     done = 0, 0
     for ends in ((n - 10, 3), (n - 9, n - 2), (n - 1, n - 1), (n, n)):
         spans = zip(done, ends, tables, strict=True)

@@ -1,12 +1,16 @@
 import random
+import warnings
 from collections import Counter
 
 import pytest
 import torch
 import transformers
 
+from triptych_kernels.transfers import upload_bits
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample, weights
+from triptych_llm.worker.drawing import draw_by_blocks, draw_in_order, weights
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
 
 
 def state_of(config=None, **params):
@@ -67,9 +71,73 @@ def test_penalties():
     logits = torch.tensor([4.0, -4, 4, 4, 4, 4])
     for token_id in (2, 2, 3):
         state.accept(token_id, logits[None], 0)
-    state.prepare(logits)
-    state.postpone_end(logits)
-    assert logits.tolist() == [2, -8, 1, 1.25, 4, -torch.inf]
+    batch = logits.repeat(3, 1)
+    sample(batch, [state_of(), state, state_of({"prompt_token_ids": [3, 6]}, repetition_penalty=4, logit_bias={0: 1})])
+    assert batch.tolist() == [logits.tolist(), [2, -8, 1, 1.25, 4, -torch.inf], [5, -4, 4, 1, 4, 4]]
+
+
+def test_drawing_by_blocks_gives_the_tokens_of_drawing_in_order():
+    kept = torch.rand(300, 1300) * (torch.rand(300, 1300) < 0.01)
+    kept[:, 700] = 1
+    quantiles = torch.rand(300, 1, dtype=torch.float64)
+    quantiles[:20], quantiles[20:40] = 1, 2**-53
+    assert torch.equal(draw_by_blocks(kept, quantiles), draw_in_order(kept, quantiles))
+
+
+def mixed_states(vocab_size):
+    rng = random.Random(0)
+    configs = [
+        SamplerConfig(
+            SamplingParams(
+                temperature=rng.choice((0, 0.7, 3)),
+                top_k=rng.choice((0, 20, 700)),
+                top_p=rng.choice((0.8, 1)),
+                repetition_penalty=rng.choice((1, 1.5)),
+                frequency_penalty=rng.choice((0, 1)),
+                logit_bias=rng.choice(({}, {3: 20.0})),
+                seed=seed,
+            ),
+            prompt_token_ids=rng.choices(range(vocab_size + 8), k=900),
+            min_tokens=rng.choice((0, 3)),
+            stop_token_ids=[3, 4],
+            top_logprobs=rng.choice((None, 0, 3)),
+            logits_processors=rng.choice(([], [AllowedTokensLogitsProcessor(range(3, rng.choice((5, 50))))])),
+        )
+        for seed in range(64)
+    ]
+    return list(map(SamplerState, configs))
+
+
+@pytest.mark.gpu
+def test_a_card_samples_what_the_cpu_does():
+    on_cpu, on_card = mixed_states(5001), mixed_states(5001)
+    for logits in 3 * torch.randn(5, 64, 5001):
+        for actual, expected in zip(sample(logits.cuda(), on_card), sample(logits, on_cpu), strict=True):
+            assert actual.token_id == expected.token_id
+            torch.testing.assert_close(torch.tensor(actual.logprobs), torch.tensor(expected.logprobs))
+
+
+@pytest.mark.gpu
+def test_a_batch_with_qwens_defaults_waits_for_the_card_once():
+    config = {"prompt_token_ids": range(500), "top_logprobs": 2, "min_tokens": 9, "stop_token_ids": [5]}
+    qwen = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05, "logit_bias": {7: 1}}
+    states = [state_of(config, **qwen) if row % 3 else state_of(temperature=0) for row in range(256)]
+    logits = torch.randn(256, 152064, device="cuda")
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            sample(logits, states)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1, [(each.filename, each.lineno) for each in waits]
+
+
+@pytest.mark.gpu
+def test_a_card_unpacks_masks_as_the_cpu_does():
+    packed = torch.randint(256, (3, 50), dtype=torch.uint8).numpy()
+    on_card, on_cpu = (upload_bits(packed, 397, torch.device(device)) for device in ("cuda", "cpu"))
+    assert torch.equal(on_card.cpu(), on_cpu)
 
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-5, 1e300])

@@ -21,13 +21,16 @@ def backends(slow=(), without=None):
 
 
 BACKENDS = backends()
+FALLBACK = pytest.param("fallback-float16", marks=pytest.mark.gpu)  # The twin on a card, as a V100 runs it.
 
 
 def make_kernels(name, int8=False, kv_dtype=None):
     """The backend of a name in BACKENDS, or the twin for "reference-<dtype>". Skips the test if it cannot run here."""
     kind, _, dtype = name.partition("-")
-    if kind == "reference":
-        return ReferenceKernels(CPU, getattr(torch, dtype), int8, kv_dtype)
+    if kind in ("reference", "fallback"):
+        return ReferenceKernels(
+            CPU if kind == "reference" else torch.device("cuda"), getattr(torch, dtype), int8, kv_dtype
+        )
     if kind == "cpu":
         pytest.importorskip("numba")
         from triptych_kernels.cpu.backend import CpuKernels

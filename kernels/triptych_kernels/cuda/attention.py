@@ -1,12 +1,25 @@
 """Paged attention with grouped queries. The cache is [pages, kv_heads, PAGE, head_dim].
 
-A program takes one KV head and ROWS query rows of one sequence, where a row is a token and one head of its
-group, so each key is read once for the whole group. With SPLIT it takes only a share of the keys and leaves a
-partial result for `merge_splits`, which lets a few tokens with a long context fill the card.
+A program takes one KV head of one task, as `attention_tasks` describes those. It reads each key once for the whole
+group of query heads. A task that has only a split of its rows' keys leaves a partial result for `merge_splits`.
 """
 
 import triton
 import triton.language as tl
+
+from triptych_kernels.cuda.attention_tasks import Task
+
+_TASK_SIZE = tl.constexpr(len(Task._fields))
+
+
+@triton.jit
+def _task(tasks: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The fields of a `Task`."""
+    task = tasks + number * _TASK_SIZE
+    return (
+        tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3),
+        tl.load(task + 4), tl.load(task + 5), tl.load(task + 6), tl.load(task + 7),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -39,19 +52,18 @@ def _attend_to_chunk(
     return new_peak, total * fade + tl.sum(weights, 1), mixed
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
 def attend(
     queries: tl.tensor,  # [tokens, KV_HEADS * GROUP, DIM]
     keys: tl.tensor,
     values: tl.tensor,
-    out: tl.tensor,  # Like `queries`. With SPLIT, float32 [tasks, KV_HEADS, ROWS, splits, DIM].
-    log_totals: tl.tensor,  # With SPLIT, float32 [tasks, KV_HEADS, ROWS, splits]: log2 of the softmax's denominator.
-    tasks: tl.tensor,  # [tasks, 2]: sequence, first row
-    query_starts: tl.tensor,
+    out: tl.tensor,  # Like `queries`.
+    partials: tl.tensor,  # float32 [parts, KV_HEADS, ROWS, DIM]
+    log_totals: tl.tensor,  # float32 [parts, KV_HEADS, ROWS]: log2 of the softmax's denominator.
+    tasks: tl.tensor,
     first_keys: tl.tensor,
     end_keys: tl.tensor,
     page_table: tl.tensor,
-    table_stride: int,
     scale_log2: float,
     value_scale: float,
     KV_HEADS: tl.constexpr,
@@ -61,17 +73,13 @@ def attend(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLIT: tl.constexpr,
     CLEAR_LOOP: tl.constexpr,
 ) -> None:
     """With CLEAR_LOOP, the keys that every row sees get a loop of their own, which needs no masks."""
-    task = tl.program_id(0) // KV_HEADS
+    start, tokens, first_row, table_start, first_key, end_key, splits, part = _task(tasks, tl.program_id(0) // KV_HEADS)
     kv_head = tl.program_id(0) % KV_HEADS
-    split = tl.program_id(1)
-    sequence = tl.load(tasks + 2 * task)
-    first_row = tl.load(tasks + 2 * task + 1)
-    start = tl.load(query_starts + sequence)
-    tokens = tl.load(query_starts + sequence + 1) - start
+    if tokens == 0:
+        return
 
     rows = first_row + tl.arange(0, ROWS)
     token = rows // GROUP
@@ -85,16 +93,9 @@ def attend(
 
     row_firsts = tl.load(first_keys + start + tl.minimum(token, tokens - 1))
     row_ends = tl.load(end_keys + start + tl.minimum(token, tokens - 1))
-    first_key = tl.min(row_firsts, 0) // PAGE * PAGE
-    end_key = tl.max(row_ends, 0)
-    if SPLIT:
-        share = tl.cdiv(tl.cdiv(end_key - first_key, tl.num_programs(1)), KEYS) * KEYS
-        first_key += split * share
-        end_key = tl.minimum(end_key, first_key + share)
-
     keys += kv_head * PAGE * DIM
     values += kv_head * PAGE * DIM
-    pages = page_table + sequence * table_stride
+    pages = page_table + table_start
     peak = tl.full([ROWS], -1e30, tl.float32)  # Finite, since a row may see nothing of its first chunks.
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
@@ -115,46 +116,43 @@ def attend(
             KV_HEADS, DIM, PAGE, KEYS, MASKED=True,
         )  # fmt: skip
 
-    total = tl.where(total > 0, total, 1.0)  # A split past a short context is empty, and keeps its low peak.
+    total = tl.where(total > 0, total, 1.0)  # A row that sees nothing of this split keeps its low peak.
     mixed *= (value_scale / total)[:, None]
-    if SPLIT:
-        parts = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)) * tl.num_programs(1) + split
-        tl.store(out + parts[:, None] * DIM + dims[None, :], mixed, mask=real)
-        tl.store(log_totals + parts, peak + tl.log2(total), mask=token < tokens)
+    if splits > 1:
+        lines = (part * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
+        tl.store(partials + lines[:, None] * DIM + dims[None, :], mixed, mask=real)
+        tl.store(log_totals + lines, peak + tl.log2(total), mask=token < tokens)
     else:
         tl.store(out + homes, mixed.to(out.dtype.element_ty), mask=real)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["tile_rows"])
 def merge_splits(
     partials: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    tasks: tl.tensor,
-    query_starts: tl.tensor,
-    splits: int,
+    merges: tl.tensor,  # The first task of each tile that is split.
+    tile_rows: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Averages one row's partial results, each weighted by its share of the softmax."""
-    task = tl.program_id(0) // KV_HEADS
-    sequence = tl.load(tasks + 2 * task)
-    row = tl.load(tasks + 2 * task + 1) + tl.program_id(1)
-    token = tl.load(query_starts + sequence) + row // GROUP
-    if token >= tl.load(query_starts + sequence + 1):
+    start, tokens, first_row, _, _, _, splits, first_part = _task(merges, tl.program_id(0) // KV_HEADS)
+    kv_head = tl.program_id(0) % KV_HEADS
+    row = first_row + tl.program_id(1)
+    if row >= tokens * GROUP:
         return
     split = tl.arange(0, MAX_SPLITS)
     dims = tl.arange(0, PADDED_DIM)
-    parts = (tl.program_id(0) * ROWS + tl.program_id(1)) * splits + split
-    logs = tl.load(log_totals + parts, mask=split < splits, other=float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
+    lines = ((first_part + split) * KV_HEADS + kv_head) * tile_rows + tl.program_id(1)
     real = (split < splits)[:, None] & (dims < DIM)[None, :]
-    partial = tl.load(partials + parts[:, None] * DIM + dims[None, :], mask=real, other=0.0)
+    partial = tl.load(partials + lines[:, None] * DIM + dims[None, :], mask=real, other=0.0)
+    logs = tl.load(log_totals + lines, mask=split < splits, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
     mixed = tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0)
-    head = tl.program_id(0) % KV_HEADS * GROUP + row % GROUP
-    homes = out + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + dims
+    head = kv_head * GROUP + row % GROUP
+    homes = out + ((start + row // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + dims
     tl.store(homes, mixed.to(out.dtype.element_ty), mask=dims < DIM)

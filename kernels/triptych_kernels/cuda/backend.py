@@ -9,14 +9,17 @@ from torch import Tensor
 from triptych_kernels.cuda import elementwise, expert_bank
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.expert_stack import StackBuilder
-from triptych_kernels.cuda.launch import multiprocessors_of, power_of_two
+from triptych_kernels.cuda.launch import card_of, power_of_two
 from triptych_kernels.cuda.linear import TritonLinear
 from triptych_kernels.cuda.paged import TritonAttention
 from triptych_kernels.cuda.recurrent import TritonRecurrence
+from triptych_kernels.cuda.stripes import StripedWeight
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.interface import Activation, Heads, PagedAttention
 from triptych_kernels.low_rank import AdapterBank
+from triptych_kernels.packed_weight import PackedWeight
 from triptych_kernels.paged_batch import PagedBatch
+from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
 from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
 
@@ -31,19 +34,35 @@ def _glu(x: Tensor, gelu: bool) -> Tensor:
     return out
 
 
+def _rotate_heads(qkv: Tensor, rotation: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+    """A tower's rotated queries and keys, as [tokens, heads, head_dim] each."""
+    count = heads.query + heads.kv
+    out = qkv.new_empty(len(qkv), count, heads.dim)
+    elementwise.rotate[(len(qkv),)](
+        qkv, rotation, out, WIDTH=qkv.shape[1], HEADS=count, PADDED_HEADS=power_of_two(count),
+        DIM=heads.dim, PADDED_DIM=power_of_two(heads.dim), ROTATED=heads.rotated_dim, INTERLEAVED=heads.interleaved,
+    )  # fmt: skip
+    return out[:, : heads.query], out[:, heads.query :]
+
+
 class TritonKernels(ReferenceKernels):
     """The Triton backend. On a CPU device it needs TRITON_INTERPRET=1, and plans as if for a small card."""
 
     name = "triton"
     replays = True
+    attends_in_place = True
     _activations = ACTIVATIONS | {"swiglu": lambda x: _glu(x, gelu=False), "geglu": lambda x: _glu(x, gelu=True)}
     _linear = TritonLinear
+    _rotate_heads = staticmethod(_rotate_heads)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, int8: bool = False, kv_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, int8, kv_dtype)
-        self._multiprocessors = multiprocessors_of(device)
+        self._card = card_of(device)
+
+    def _packed(self, weight: QuantizedWeight) -> PackedWeight:
+        return StripedWeight.of_packed(PackedWeight.of(weight), self.device)
 
     def expert_bank(self, experts: Iterable[ExpertWeights], count: int, activation: Activation) -> ExpertBank:
         gate_up = StackBuilder(count, self.device, self.dtype)
@@ -95,7 +114,7 @@ class TritonKernels(ReferenceKernels):
         planned.replan(batch)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return TritonAttention(batch, heads, self.dtype, self.upload, self._multiprocessors)
+        return TritonAttention(batch, heads, self.dtype, self.kv_dtype, self.upload, self._card)
 
     def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:
         assert isinstance(planned, TritonAttention)

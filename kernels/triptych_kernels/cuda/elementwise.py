@@ -115,6 +115,27 @@ def _rotate_heads(
 
 
 @triton.jit
+def rotate(
+    x: tl.tensor,
+    rotation: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """out[tokens, HEADS, DIM] is the first HEADS heads of x[tokens, WIDTH], rotated."""
+    token = tl.program_id(0).to(tl.int64)
+    _rotate_heads(
+        x + token * WIDTH, out + token * HEADS * DIM, DIM, rotation + token * ROTATED, 1.0, None,
+        HEADS, PADDED_HEADS, DIM, PADDED_DIM, ROTATED, INTERLEAVED,
+    )  # fmt: skip
+
+
+@triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
     rotation: tl.tensor,

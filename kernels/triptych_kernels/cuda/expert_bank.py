@@ -1,17 +1,40 @@
 """The launch shapes of the experts' kernels."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 from torch import Tensor
 
 from triptych_kernels.cuda import experts
 from triptych_kernels.cuda.expert_stack import ExpertStack
+from triptych_kernels.cuda.stripes import BLOCK
 from triptych_kernels.experts import Routing
 from triptych_kernels.interface import Activation
 
-_FEWEST_ROWS, _MOST_ROWS = 16, 64
 _CHOICES_AT_ONCE = 1024
 _COMBINE_BLOCK = 512
+
+
+class Tile(NamedTuple):
+    """How a program of the grouped matmul is shaped."""
+
+    rows: int
+    width: int
+    depth: int
+    stages: int
+    warps: int = 4
+
+
+def _tile(rows_per_expert: float, is_quantized: bool, is_gated: bool, item_bytes: int) -> Tile:
+    """As tall as an average expert's rows, within the 99 KiB of shared memory that consumer cards have."""
+    if item_bytes == 4:
+        return Tile(rows=16, width=32, depth=BLOCK if is_quantized else 64, stages=2)
+    if rows_per_expert <= 16:
+        return Tile(rows=16, width=64, depth=BLOCK, stages=3)
+    if is_quantized:
+        return Tile(rows=64, width=64, depth=BLOCK, stages=3)
+    return Tile(rows=64, width=64 if is_gated else 128, depth=64, stages=3)
 
 
 def route(logits: Tensor, top_k: int, normalize: bool) -> Routing:
@@ -51,17 +74,15 @@ class TritonExperts:
     def _multiply(
         self, stack: ExpertStack, counts: Tensor, choices: Tensor, x: Tensor, activation: Activation
     ) -> Tensor:
-        """Tiles are as tall as an average expert's rows. Short ones are narrow too, to give the card more programs."""
         num_choices = len(choices)
-        rows = _FEWEST_ROWS if num_choices <= _FEWEST_ROWS * self._count else _MOST_ROWS
-        width = 32 if rows == _FEWEST_ROWS else 64
-        depth = 128 if rows * x.element_size() <= 32 else 64  # Consumer cards have 99 KiB of shared memory.
-        most_tiles = min(num_choices, num_choices // rows + self._count)
-        out = x.new_empty(num_choices, stack.constants["OUTPUTS"] // (1 if activation == "none" else 2))
-        experts.multiply_grouped[(most_tiles * triton.cdiv(out.shape[1], width),)](
+        is_gated = activation != "none"
+        tile = _tile(num_choices / self._count, stack.constants["ENCODING"] is not None, is_gated, x.element_size())
+        most_tiles = min(num_choices, num_choices // tile.rows + self._count)
+        out = x.new_empty(num_choices, stack.constants["OUTPUTS"] // (2 if is_gated else 1))
+        experts.multiply_grouped[(most_tiles * triton.cdiv(out.shape[1], tile.width),)](
             *stack.tensors, counts, choices, x, out, **stack.constants,
             EXPERTS=self._count, PADDED_EXPERTS=triton.next_power_of_2(self._count),
-            CHOICES_PER_ROW=num_choices // len(x), ACTIVATION=activation, ROWS=rows, WIDTH=width, DEPTH=depth,
-            num_warps=4, num_stages=3 if x.element_size() == 2 else 2,
+            CHOICES_PER_ROW=num_choices // len(x), ACTIVATION=activation,
+            ROWS=tile.rows, WIDTH=tile.width, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out

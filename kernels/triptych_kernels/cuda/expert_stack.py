@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from triptych_kernels.cuda.stripes import as_words, runs_per_group
 from triptych_kernels.interface import CannotLoad
 from triptych_kernels.packed_weight import BITS, PackedWeight
 from triptych_kernels.quantized_weight import QuantizedWeight
@@ -46,7 +47,7 @@ class StackBuilder:
 
 def _stack_floats(floats: Tensor) -> ExpertStack:
     _, outputs, inputs = floats.shape
-    unused = {"BITS": 0, "RUN": 0, "GROUPS": 0, "ZERO": 0, "DIVIDED": False, "ORDERED": False}
+    unused = {"BITS": 16, "RUN": 0, "GROUP_RUNS": 0, "GROUPS": 0, "ZERO": 0, "DIVIDED": False, "ORDERED": False}
     sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "COLUMNS": inputs}
     return ExpertStack([floats] * 6, {"ENCODING": None} | sizes | unused)
 
@@ -71,10 +72,11 @@ def _stack_packed(weights: Sequence[PackedWeight], device: torch.device) -> Expe
     is_ordered = any(each.order is not None for each in weights)
     in_order = torch.arange(first.inputs, dtype=torch.int32)
 
-    codes = stack(each.codes for each in weights)
+    codes = as_words(stack(each.codes for each in weights), BITS[first.encoding])
     scales = stack(each.scales for each in weights)
     zeros = stack(map(_zero_points, weights)) if zero is None else scales
-    groups = stack(each.groups.repeat_interleave(each.run // run) for each in weights)
+    run_groups = [each.groups.repeat_interleave(each.run // run) for each in weights]
+    groups = stack(run_groups)
     orders = (in_order if each.order is None else each.order for each in weights)
     order = stack(orders, fill=first.inputs) if is_ordered else groups
     constants = {
@@ -84,6 +86,7 @@ def _stack_packed(weights: Sequence[PackedWeight], device: torch.device) -> Expe
         "INPUTS": first.inputs,
         "COLUMNS": groups.shape[1] * run,
         "RUN": run,
+        "GROUP_RUNS": runs_per_group(run_groups),
         "GROUPS": scales.shape[1],
         "ZERO": zero,
         "DIVIDED": bool(divisors),

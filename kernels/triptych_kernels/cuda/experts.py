@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from triptych_kernels.cuda.elementwise import gated_product
-from triptych_kernels.cuda.quantized import widened_tile
+from triptych_kernels.cuda.quantized import load_block, widened_stripe
 
 
 @triton.jit
@@ -72,24 +72,35 @@ def _find_tile(
 
 
 @triton.jit
-def _weight_tile(
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, divisors: tl.tensor, groups: tl.tensor,
-    expert: tl.tensor, outputs: tl.tensor, step: int,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr,
-    GROUPS: tl.constexpr, ZERO: tl.constexpr, DIVIDED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+def _load_tile(
+    codes: tl.tensor, outputs: tl.tensor, step: int,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[WIDTH, DEPTH] of one expert's matrix. Without an ENCODING, `codes` are the weights themselves."""
+    """DEPTH columns of these outputs: the words of a block, or without an ENCODING the weights themselves."""
     if ENCODING is None:
         columns = step * DEPTH + tl.arange(0, DEPTH)
-        homes = codes + (expert * OUTPUTS + outputs[:, None]) * COLUMNS + columns[None, :]
+        homes = codes + outputs[:, None] * COLUMNS + columns[None, :]
         tile = tl.load(homes, mask=(outputs < OUTPUTS)[:, None] & (columns < COLUMNS)[None, :], other=0.0)
     else:
-        tile = widened_tile(
-            codes + expert * OUTPUTS * (COLUMNS * BITS // 8), scales + expert * GROUPS * OUTPUTS,
-            zeros + expert * GROUPS * OUTPUTS, divisors + expert * OUTPUTS, groups + expert * (COLUMNS // RUN),
-            outputs, step, ENCODING, BITS, OUTPUTS, COLUMNS, RUN, ZERO, DIVIDED, WIDTH, DEPTH,
-        )  # fmt: skip
+        tile = load_block(codes, outputs, step, BITS, OUTPUTS, COLUMNS)
     return tile
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, tile: tl.tensor, part: tl.tensor,
+    scales: tl.tensor, zeros: tl.tensor, divisors: tl.tensor, groups: tl.tensor,
+    outputs: tl.tensor, step: int, STRIPE: tl.constexpr,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr,
+    GROUP_RUNS: tl.constexpr, ZERO: tl.constexpr, DIVIDED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`total`, plus one stripe of the tile times its `part` of the inputs. A tile of floats is one stripe."""
+    if ENCODING is not None:
+        tile = widened_stripe(
+            tile, scales, zeros, divisors, groups, outputs, step, STRIPE,
+            ENCODING, BITS, OUTPUTS, COLUMNS, RUN, GROUP_RUNS, ZERO, DIVIDED, part.dtype,
+        )  # fmt: skip
+    return tl.dot(tile, part, total, input_precision="ieee")
 
 
 @triton.jit
@@ -100,7 +111,8 @@ def multiply_grouped(
     x: tl.tensor,  # [rows, INPUTS]. CHOICES_PER_ROW neighbouring choices share a row.
     out: tl.tensor,  # A row for each choice, of OUTPUTS, or with an ACTIVATION of half as many.
     ENCODING: tl.constexpr, BITS: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr,
-    GROUPS: tl.constexpr, ZERO: tl.constexpr, DIVIDED: tl.constexpr, ORDERED: tl.constexpr, INPUTS: tl.constexpr,
+    GROUP_RUNS: tl.constexpr, ZERO: tl.constexpr, DIVIDED: tl.constexpr,
+    GROUPS: tl.constexpr, ORDERED: tl.constexpr, INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, CHOICES_PER_ROW: tl.constexpr, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -114,25 +126,35 @@ def multiply_grouped(
     rows = first + tl.arange(0, ROWS)
     choice = tl.load(choices + rows, mask=rows < end, other=0).to(tl.int64)
     outputs = tl.program_id(0) % PROGRAMS_PER_TILE * WIDTH + tl.arange(0, WIDTH)
+    STEPS: tl.constexpr = (COLUMNS + DEPTH - 1) // DEPTH
+    SPAN: tl.constexpr = DEPTH * BITS // 16
+    codes += own * OUTPUTS * (COLUMNS if ENCODING is None else STEPS * SPAN)
+    if ENCODING is not None:
+        scales += own * GROUPS * OUTPUTS
+        zeros += own * GROUPS * OUTPUTS
+        divisors += own * OUTPUTS
+        groups += own * (COLUMNS // RUN)
+    x_rows = x + (choice // CHOICES_PER_ROW)[None, :] * INPUTS
     total = tl.zeros([WIDTH, ROWS], tl.float32)
     ups = tl.zeros([WIDTH, ROWS], tl.float32)
-    for step in range((COLUMNS + DEPTH - 1) // DEPTH):
-        inputs = step * DEPTH + tl.arange(0, DEPTH)
-        if ORDERED:
-            inputs = tl.load(order + own * COLUMNS + inputs, mask=inputs < COLUMNS, other=INPUTS)
-        readable = (inputs < INPUTS)[:, None] & (rows < end)[None, :]
-        part = tl.load(x + (choice // CHOICES_PER_ROW)[None, :] * INPUTS + inputs[:, None], mask=readable, other=0.0)
-        weights = _weight_tile(
-            codes, scales, zeros, divisors, groups, own, outputs, step,
-            ENCODING, BITS, OUTPUTS, COLUMNS, RUN, GROUPS, ZERO, DIVIDED, WIDTH, DEPTH,
-        )  # fmt: skip
-        total = tl.dot(weights.to(part.dtype), part, total, input_precision="ieee")
+    for step in range(STEPS):
+        tile = _load_tile(codes, outputs, step, ENCODING, BITS, OUTPUTS, COLUMNS, DEPTH)
         if ACTIVATION != "none":
-            weights = _weight_tile(
-                codes, scales, zeros, divisors, groups, own, RESULTS + outputs, step,
-                ENCODING, BITS, OUTPUTS, COLUMNS, RUN, GROUPS, ZERO, DIVIDED, WIDTH, DEPTH,
+            up_tile = _load_tile(codes, RESULTS + outputs, step, ENCODING, BITS, OUTPUTS, COLUMNS, DEPTH)
+        for stripe in tl.static_range(DEPTH // SPAN):
+            inputs = step * DEPTH + stripe * SPAN + tl.arange(0, SPAN)
+            if ORDERED:
+                inputs = tl.load(order + own * COLUMNS + inputs, mask=inputs < COLUMNS, other=INPUTS)
+            part = tl.load(x_rows + inputs[:, None], mask=(inputs < INPUTS)[:, None] & (rows < end)[None, :], other=0.0)
+            total = _add_product(
+                total, tile, part, scales, zeros, divisors, groups, outputs, step, stripe,
+                ENCODING, BITS, OUTPUTS, COLUMNS, RUN, GROUP_RUNS, ZERO, DIVIDED,
             )  # fmt: skip
-            ups = tl.dot(weights.to(part.dtype), part, ups, input_precision="ieee")
+            if ACTIVATION != "none":
+                ups = _add_product(
+                    ups, up_tile, part, scales, zeros, divisors, groups, RESULTS + outputs, step, stripe,
+                    ENCODING, BITS, OUTPUTS, COLUMNS, RUN, GROUP_RUNS, ZERO, DIVIDED,
+                )  # fmt: skip
     if ACTIVATION != "none":
         total = gated_product(total, ups, ACTIVATION == "geglu")
     real = (outputs < RESULTS)[:, None] & (rows < end)[None, :]

@@ -1,6 +1,8 @@
 """What the plans of a step share: the widths of tiles, and the integers that their kernels read."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +16,20 @@ _PADDING = np.zeros(3, np.int32)
 Upload = Callable[[Tensor], Tensor]
 
 
-def multiprocessors_of(device: torch.device) -> int:
+class Card(NamedTuple):
+    """What launch shapes depend on."""
+
+    multiprocessors: int
+    is_hopper: bool  # It has 227 KiB of shared memory. Tiles for any other fit the 99 KiB of consumer cards.
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
     """Triton's interpreter counts as a small card."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16
+    if device.type != "cuda":
+        return Card(4, is_hopper=False)
+    major, _ = torch.cuda.get_device_capability(device)
+    return Card(torch.cuda.get_device_properties(device).multi_processor_count, is_hopper=major == 9)
 
 
 def power_of_two(size: int) -> int:
@@ -38,8 +51,9 @@ class PlanArrays:
         self.tensors = self._memory.split_with_sizes([len(part) for part in parts])
 
     def overwrite(self, arrays: Sequence[Integers]) -> None:
-        """With arrays of the same sizes, in the same memory, which a CUDA graph reads."""
-        self._memory.copy_(self._uploaded(_aligned(arrays)))
+        """In the same memory, which a CUDA graph reads. The arrays have the same sizes, but the last may be smaller."""
+        uploaded = self._uploaded(_aligned(arrays))
+        self._memory[: len(uploaded)].copy_(uploaded)
 
     def _uploaded(self, parts: Sequence[Integers]) -> Tensor:
         return self._upload(torch.from_numpy(np.concatenate(parts, dtype=np.int32)))

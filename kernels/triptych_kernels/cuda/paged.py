@@ -1,6 +1,7 @@
 """A step's paged attention, planned for the Triton kernels."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +9,10 @@ import torch
 from torch import Tensor
 
 from triptych_kernels.cuda import attention, elementwise
-from triptych_kernels.cuda.launch import SMALLEST_DOT, PlanArrays, Upload, dot_width, power_of_two
+from triptych_kernels.cuda.attention_tasks import MAX_SPLITS, Tasks, divide
+from triptych_kernels.cuda.launch import SMALLEST_DOT, Card, PlanArrays, Upload, dot_width, power_of_two
 from triptych_kernels.interface import Heads, KvCache
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
-
-_MAX_SPLITS = 64
-_KEYS_PER_SPLIT = 128  # With fewer, merging costs more than splitting gains.
 
 
 class Tile(NamedTuple):
@@ -21,54 +20,67 @@ class Tile(NamedTuple):
 
     rows: int
     keys: int
-    programs_per_sm: int  # Keys are split until the card has this many.
     clear_loop: bool
+    stages: int
     warps: int = 4
-    stages: int = 3
+    programs_per_sm: int = 2  # Keys are split until the card has this many.
 
 
-def _decode_tile(heads: Heads, key_bytes: int) -> Tile:
-    return Tile(dot_width(heads.group), _keys_at_once(key_bytes), programs_per_sm=4, clear_loop=False)
+def _decode_tile(heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype) -> Tile:
+    """A key's address is itself loaded, so it takes five stages to have two chunks of keys on their way."""
+    chunk_bytes = 32 * 1024 if kv_dtype.itemsize == 1 and dtype.itemsize == 2 else 16 * 1024
+    keys = _keys_within(chunk_bytes, heads, dtype)
+    return Tile(dot_width(heads.group), keys, clear_loop=False, stages=5 if dtype.itemsize == 2 else 3)
 
 
-def _prefill_tile(heads: Heads, key_bytes: int) -> Tile:
-    """Wide heads take fewer rows, so that their sums stay in registers."""
-    rows = min(64, max(SMALLEST_DOT, 64 * 128 // dot_width(heads.dim)))
-    return Tile(rows, _keys_at_once(key_bytes), programs_per_sm=2, clear_loop=True)
+def _prefill_tile(heads: Heads, dtype: torch.dtype, card: Card) -> Tile:
+    """Wide heads take fewer rows or more warps, so that their sums stay in registers."""
+    width = dot_width(heads.dim)
+    if dtype.itemsize == 2 and card.is_hopper:
+        keys = _keys_within(32 * 1024, heads, dtype)
+        stages = 5 if width <= 128 else 3 if width == 256 else 2
+        return Tile(128 if width <= 256 else 64, keys, clear_loop=True, stages=stages, warps=8, programs_per_sm=1)
+    rows = min(64, max(SMALLEST_DOT, 64 * 128 // width))
+    return Tile(rows, min(64, _keys_within(16 * 1024, heads, dtype)), clear_loop=True, stages=3)
 
 
-def _keys_at_once(key_bytes: int) -> int:
-    return min(64, max(SMALLEST_DOT, 16 * 1024 // key_bytes))
+def _keys_within(chunk_bytes: int, heads: Heads, dtype: torch.dtype) -> int:
+    return min(128, max(SMALLEST_DOT, chunk_bytes // (dot_width(heads.dim) * dtype.itemsize)))
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
+    """The attention of a step's decodes, or of its prefills."""
+
     tile: Tile
-    tasks: Integers  # Rows of (sequence, first query row).
-    splits: int
-    most_rows: int  # That any task has.
+    places: int  # How many tasks fill the card.
+    tasks: Tasks
+    merged_rows: int  # Of each tile.
 
 
 class TritonAttention:
-    """A step's `PagedAttention`. Decodes take short tiles and prefills tall ones. If they are few, they split keys."""
+    """A step's `PagedAttention`. Decodes take short tiles and prefills tall ones."""
 
     def __init__(
-        self, batch: PagedBatch, heads: Heads, dtype: torch.dtype, upload: Upload, multiprocessors: int
+        self,
+        batch: PagedBatch,
+        heads: Heads,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        upload: Upload,
+        card: Card,
     ) -> None:
         self._heads = heads
         self._padded_dim = dot_width(heads.dim)
-        self._table_stride = batch.page_table.shape[1]
-        key_bytes = self._padded_dim * dtype.itemsize
-        counts = np.diff(batch.query_starts)
-        self.launches = [
-            self._launch_of(tile_of(heads, key_bytes), counts * chosen, multiprocessors)
-            for tile_of, chosen in ((_prefill_tile, counts > 1), (_decode_tile, counts == 1))
-            if chosen.any()
-        ]
+        self._multiprocessors = card.multiprocessors
+        self._decode_tile = _decode_tile(heads, dtype, kv_dtype)
+        self._prefill_tile = _prefill_tile(heads, dtype, card)
+        self.launches = list(self._launches_of(batch))
         self._arrays = PlanArrays(self._integers(batch), upload)
-        self._slots, *self._layout = self._arrays.tensors[:5]
-        self._tasks = self._arrays.tensors[5:]
+        *tables, self._slots, self._first_keys, self._end_keys, self._page_table = self._arrays.tensors
+        self._tables = list(zip(tables[::2], tables[1::2], strict=True))
 
     def replan(self, batch: PagedBatch) -> None:
+        self.launches = list(self._launches_of(batch))
         self._arrays.overwrite(self._integers(batch))
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
@@ -79,22 +91,27 @@ class TritonAttention:
 
     def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
         out = torch.empty_like(queries)
-        for launch, tasks in zip(self.launches, self._tasks, strict=True):
-            self._attend(launch, tasks, queries, cache, out)
+        for launch, (attends, merges) in zip(self.launches, self._tables, strict=True):
+            self._attend(launch, attends, merges, queries, cache, out)
         return out
 
-    def _launch_of(self, tile: Tile, counts: Integers, multiprocessors: int) -> _Launch:
-        """For sequences of these numbers of tokens. The last rows see the most keys, so they start first."""
-        heights = (counts * self._heads.group).tolist()
-        tasks = [(sequence, row) for sequence, height in enumerate(heights) for row in range(0, height, tile.rows)]
-        to_fill_card = tile.programs_per_sm * multiprocessors // (len(tasks) * self._heads.kv)
-        longest = self._table_stride * PAGE  # Not the lengths, which a replayed plan would outlive.
-        splits = max(1, min(_MAX_SPLITS, to_fill_card, longest // _KEYS_PER_SPLIT))
-        return _Launch(tile, np.array(tasks[::-1], np.int32), splits, min(tile.rows, max(heights)))
+    def _launches_of(self, batch: PagedBatch) -> Iterator[Launch]:
+        counts = batch.query_starts[1:] - batch.query_starts[:-1]
+        if len(prefills := np.flatnonzero(counts > 1).astype(np.int32)):
+            yield self._launch_of(batch, prefills, self._prefill_tile)
+        if len(decodes := np.flatnonzero(counts == 1).astype(np.int32)):
+            tile, places, tasks, _ = self._launch_of(batch, decodes, self._decode_tile)
+            yield Launch(tile, places, tasks.for_any_keys(len(decodes), places), self._heads.group)
+
+    def _launch_of(self, batch: PagedBatch, sequences: Integers, tile: Tile) -> Launch:
+        places = max(1, tile.programs_per_sm * self._multiprocessors // self._heads.kv)
+        tasks = divide(batch, sequences, self._heads.group, tile.rows, tile.keys, places)
+        return Launch(tile, places, tasks, tile.rows)
 
     def _integers(self, batch: PagedBatch) -> list[Integers]:
-        layout = [batch.query_starts, batch.first_keys, batch.end_keys, batch.page_table]
-        return [batch.slots, *layout, *(launch.tasks for launch in self.launches)]
+        """The page table is last, since a replay's may be smaller."""
+        tables = (table for launch in self.launches for table in launch.tasks)
+        return [*tables, batch.slots, batch.first_keys, batch.end_keys, batch.page_table]
 
     def _rotate(self, qkv: Tensor, rotation: Tensor, kv_heads: int, cache: KvCache) -> Tensor:
         heads = self._heads
@@ -108,23 +125,22 @@ class TritonAttention:
         )  # fmt: skip
         return queries
 
-    def _attend(self, launch: _Launch, tasks: Tensor, queries: Tensor, cache: KvCache, out: Tensor) -> None:
+    def _attend(
+        self, launch: Launch, attends: Tensor, merges: Tensor, queries: Tensor, cache: KvCache, out: Tensor
+    ) -> None:
         heads = self._heads
         tile = launch.tile
-        programs = len(launch.tasks) * heads.kv
         shape = {"KV_HEADS": heads.kv, "GROUP": heads.group, "DIM": heads.dim, "PADDED_DIM": self._padded_dim}
-        partials = log_totals = out
-        if launch.splits > 1:
-            log_totals = queries.new_empty((programs, tile.rows, launch.splits), dtype=torch.float32)
-            partials = log_totals.new_empty((*log_totals.shape, heads.dim))
-        attention.attend[programs, launch.splits](
-            queries, cache.keys, cache.values, partials, log_totals, tasks, *self._layout, self._table_stride,
+        log_totals = queries.new_empty((launch.places, heads.kv, tile.rows), dtype=torch.float32)
+        partials = log_totals.new_empty((*log_totals.shape, heads.dim))
+        attention.attend[(len(launch.tasks.attends) * heads.kv,)](
+            queries, cache.keys, cache.values, out, partials, log_totals,
+            attends, self._first_keys, self._end_keys, self._page_table,
             heads.score_scale * cache.key_scale * math.log2(math.e), cache.value_scale,
-            **shape, PAGE=PAGE, ROWS=tile.rows, KEYS=tile.keys, SPLIT=launch.splits > 1, CLEAR_LOOP=tile.clear_loop,
+            **shape, PAGE=PAGE, ROWS=tile.rows, KEYS=tile.keys, CLEAR_LOOP=tile.clear_loop,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        if launch.splits > 1:
-            attention.merge_splits[programs, launch.most_rows](
-                partials, log_totals, out, tasks, self._layout[0], launch.splits,
-                **shape, ROWS=tile.rows, MAX_SPLITS=_MAX_SPLITS,
-            )  # fmt: skip
+        if len(launch.tasks.merges):
+            attention.merge_splits[len(launch.tasks.merges) * heads.kv, launch.merged_rows](
+                partials, log_totals, out, merges, tile.rows, **shape, MAX_SPLITS=MAX_SPLITS
+            )

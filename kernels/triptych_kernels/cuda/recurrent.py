@@ -16,6 +16,8 @@ from triptych_kernels.recurrent import DeltaHeads, DeltaWeights, RecurrentState,
 _CHUNK = 32  # Its float32 tiles fit the 99 KiB of shared memory that consumer cards have.
 _SCANNED_COLUMNS = 32
 _CHANNELS = 128
+# Of the products of float32 tiles. Over a run of equal keys, TF32's errors add up to more than float16's rounding.
+_PRECISIONS = {torch.float32: "ieee", torch.float16: "tf32x3", torch.bfloat16: "tf32"}
 
 
 class TritonRecurrence:
@@ -66,20 +68,21 @@ class TritonRecurrence:
         delta_rule.decode[self._decode_count, heads.value](
             projected, mixed, weights.rates, weights.dt_bias, weights.norm, state.matrices, out,
             self._decodes, self._starts, *self._slots, weights.eps,
-            **_shape(heads), CONV_WIDTH=heads.conv_width, PADDED_VALUE_DIM=dot_width(heads.value_dim), num_warps=8,
+            **_shape(heads), CONV_WIDTH=heads.conv_width, PADDED_VALUE_DIM=dot_width(heads.value_dim), num_warps=4,
         )  # fmt: skip
 
     def _prefill(
         self, projected: Tensor, weights: DeltaWeights, state: RecurrentState, mixed: Tensor, out: Tensor
     ) -> None:
         heads = self._heads
-        precision = "ieee" if projected.dtype == torch.float32 else "tf32"  # Which has float16's 10 bits.
+        precision = _PRECISIONS[projected.dtype]
         inputs = projected, mixed, weights.rates, weights.dt_bias
         solved = projected.new_empty(len(projected), heads.value, 2, _CHUNK, dtype=torch.float32)
         reads = solved.new_empty(out.shape)
         delta_rule.solve_chunks[self._chunk_count, heads.value](
-            *inputs, solved, self._chunks, self._starts, **_shape(heads), CHUNK=_CHUNK, PRECISION=precision
-        )
+            *inputs, solved, self._chunks, self._starts, **_shape(heads), CHUNK=_CHUNK, PRECISION=precision,
+            num_warps=1 if precision == "tf32" else 4,  # One warp's sums need no barriers.
+        )  # fmt: skip
         delta_rule.scan_chunks[self._prefill_count, heads.value, triton.cdiv(heads.value_dim, _SCANNED_COLUMNS)](
             *inputs, solved, state.matrices, reads, self._prefills, self._starts, *self._slots,
             **_shape(heads), CONV_WIDTH=heads.conv_width, COLUMNS=_SCANNED_COLUMNS, CHUNK=_CHUNK, PRECISION=precision,

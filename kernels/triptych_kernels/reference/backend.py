@@ -1,7 +1,6 @@
 """The plain kernels behind the common interface. Tests compare the other backends with them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +25,7 @@ from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 from triptych_kernels.quantization import round_to_int8
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
+from triptych_kernels.reference import attention
 from triptych_kernels.reference.experts import ReferenceExperts, route
 from triptych_kernels.reference.low_rank import ReferenceBank
 from triptych_kernels.reference.recurrent import ReferenceRecurrence, new_state
@@ -52,58 +52,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "swiglu": swiglu,
     "geglu": geglu,
 }
-
-
-def split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    """Queries, keys and values as [..., heads, head_dim] views."""
-    return qkv.unflatten(-1, (-1, heads.dim)).split_with_sizes([heads.query, heads.kv, heads.kv], dim=-2)
-
-
-def _rotate(x: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
-    cos, sin = rotation[:, None].chunk(2, dim=-1)
-    shape, pair_axis = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
-    first, second = x[..., : heads.rotated_dim].float().unflatten(-1, shape).unbind(pair_axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], pair_axis).flatten(-2).to(x.dtype)
-    return turned if heads.rotated_dim == heads.dim else torch.cat([turned, x[..., heads.rotated_dim :]], dim=-1)
-
-
-def _write(home: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
-    """Stores [tokens, kv_heads, head_dim] in a cache's keys or values."""
-    if home.dtype != x.dtype:
-        limits = torch.finfo(home.dtype)
-        x = (x.float() / scale).clamp(limits.min, limits.max).to(home.dtype)
-    home[slots // PAGE, :, slots % PAGE] = x
-
-
-def _read(home: Tensor, pages: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    """These pages of a cache's keys or values, as [kv_heads, tokens, head_dim]."""
-    x = home[pages].to(dtype).transpose(0, 1).flatten(1, 2)
-    return x if scale == 1 else x * scale
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, visible: Tensor | None = None) -> Tensor:
-    return functional.scaled_dot_product_attention(
-        queries, keys, values, visible, scale=heads.score_scale, enable_gqa=heads.group > 1
-    )
-
-
-def _dense_attention(runs: Sequence[Run], heads: Heads, qkv: Tensor, rotation: Tensor | None = None) -> Tensor:
-    """Neighbouring runs of one shape share a call."""
-    queries, keys, values = split_heads(qkv, heads)
-    if rotation is not None:
-        queries, keys = _rotate(queries, rotation, heads), _rotate(keys, rotation, heads)
-    out = queries.new_empty(queries.shape)
-    end = 0
-    for run, alike in itertools.groupby(runs):
-        start, end = end, end + run.tokens * len([*alike])
-        real = run.tokens - run.padding
-        q, k, v, mixed = (
-            x[start:end].unflatten(0, (-1, run.tokens)).transpose(1, 2) for x in (queries, keys, values, out)
-        )
-        mixed[:, :, :real] = _attend(q[:, :, :real], k, v, heads)
-        if run.padding:
-            mixed[:, :, real:] = _attend(q[:, :, real:], k[:, :, :real], v[:, :, :real], heads)
-    return out.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -136,48 +84,14 @@ class TorchLinear:
         return weight.widened(outputs, dtype)
 
 
-class ReferenceAttention:
-    """Paged attention that gathers each sequence's pages and attends to the copy."""
-
-    def __init__(self, batch: PagedBatch, heads: Heads, device: torch.device) -> None:
-        self._batch = batch
-        self._heads = heads
-        self._slots = torch.from_numpy(batch.slots).to(device, torch.long)
-        self._page_table = torch.from_numpy(batch.page_table).to(device, torch.long)
-        self._first_keys = torch.from_numpy(batch.first_keys).to(device)
-        self._end_keys = torch.from_numpy(batch.end_keys).to(device)
-
-    def rotate_and_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
-        queries, keys, values = split_heads(qkv, self._heads)
-        _write(cache.keys, self._slots, _rotate(keys, rotation, self._heads), cache.key_scale)
-        _write(cache.values, self._slots, values, cache.value_scale)
-        return _rotate(queries, rotation, self._heads).flatten(1)
-
-    def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
-        return _rotate(queries.unflatten(1, (-1, self._heads.dim)), rotation, self._heads).flatten(1)
-
-    def attend(self, queries: Tensor, cache: KvCache) -> Tensor:
-        out = torch.empty_like(queries)
-        for sequence, (start, stop) in enumerate(itertools.pairwise(self._batch.query_starts.tolist())):
-            rows = slice(start, stop)
-            first = int(self._batch.first_keys[start]) // PAGE * PAGE
-            end = int(self._batch.end_keys[stop - 1])
-            pages = self._page_table[sequence, first // PAGE : -(-end // PAGE)]
-            k = _read(cache.keys, pages, cache.key_scale, queries.dtype)[:, : end - first]
-            v = _read(cache.values, pages, cache.value_scale, queries.dtype)[:, : end - first]
-            q = queries[rows].unflatten(1, (-1, self._heads.dim)).transpose(0, 1)
-            key_numbers = torch.arange(first, end, device=q.device)
-            visible = (self._first_keys[rows, None] <= key_numbers) & (key_numbers < self._end_keys[rows, None])
-            out[rows] = _attend(q[None], k[None], v[None], self._heads, visible)[0].transpose(0, 1).flatten(1)
-        return out
-
-
 class ReferenceKernels(Kernels):
     """The backend of plain PyTorch operations."""
 
     name = "reference"
+    attends_in_place = False
     _activations = ACTIVATIONS
     _linear = TorchLinear
+    _rotate_heads = staticmethod(attention.rotate_heads)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, int8: bool = False, kv_dtype: torch.dtype | None = None
@@ -195,9 +109,12 @@ class ReferenceKernels(Kernels):
         exact: bool = False,
     ) -> Linear:
         weight = weight if exact else self._rounded(weight)
-        placed = self.place(weight) if isinstance(weight, Tensor) else PackedWeight.of(weight).to(self.device)
+        placed = self.place(weight) if isinstance(weight, Tensor) else self._packed(weight)
         placed_bias = None if bias is None else self.place(bias)
         return self._linear(placed, placed_bias, self._activations[activation])
+
+    def _packed(self, weight: QuantizedWeight) -> PackedWeight:
+        return PackedWeight.of(weight).to(self.device)
 
     def _rounded(self, weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
         return round_to_int8(weight.to(self.device)) if self._int8 and isinstance(weight, Tensor) else weight
@@ -234,11 +151,11 @@ class ReferenceKernels(Kernels):
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
         places = self.upload(torch.from_numpy(slots)).long()
         keys, values = kv.unflatten(1, (2, cache.keys.shape[1], -1)).unbind(1)
-        _write(cache.keys, places, keys, cache.key_scale)
-        _write(cache.values, places, values, cache.value_scale)
+        attention.write(cache.keys, places, keys, cache.key_scale)
+        attention.write(cache.values, places, values, cache.value_scale)
 
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
-        return ReferenceAttention(batch, heads, self.device)
+        return attention.ReferenceAttention(batch, heads, self.upload)
 
     def new_state(self, slots: int, heads: DeltaHeads) -> RecurrentState:
         return new_state(slots, heads, self.device)
@@ -247,4 +164,4 @@ class ReferenceKernels(Kernels):
         return ReferenceRecurrence(batch, heads, self.device)
 
     def plan_dense(self, runs: Sequence[Run], heads: Heads) -> DenseAttention:
-        return functools.partial(_dense_attention, runs, heads)
+        return functools.partial(attention.dense_attention, runs, heads, self._rotate_heads)

@@ -10,12 +10,14 @@ from llguidance import LLTokenizer
 from torch import Tensor
 
 from triptych_common.errors import InvalidRequest
+from triptych_kernels.transfers import upload_bits
 from triptych_llm.structured_output.constraint import likeliest
 from triptych_llm.structured_output.grammar import Grammar
 from triptych_llm.structured_output.masks import MaskThreads, Position
 from triptych_llm.worker.sampler import LogitsProcessor
 
 _QUOTED_CHARS = 40
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,15 @@ class Vocabulary:
     num_real_tokens: int  # No token from this one on is ever allowed.
     threads: MaskThreads
 
-    def allowed(self, positions: Sequence[Position], vocab_size: int) -> Tensor:
+    def allowed(self, positions: Sequence[Position], vocab_size: int, device: torch.device = _HOST) -> Tensor:
         """Boolean [positions, vocab_size]. An output whose budget is spent may take any token, and then fails."""
         self.threads.fill(positions)
         size_bytes = -(-vocab_size // 8)
         masks = [(each.mask or b"\xff" * size_bytes)[:size_bytes] for each in positions]
-        bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(positions), -1)
-        allowed = np.unpackbits(bits, axis=1, count=vocab_size, bitorder="little")
-        allowed[:, self.num_real_tokens :] = 0
-        return torch.from_numpy(allowed.view(bool))
+        bits = np.frombuffer(bytearray().join(masks), np.uint8).reshape(len(positions), -1)
+        allowed = upload_bits(bits, vocab_size, device)
+        allowed[:, self.num_real_tokens :].zero_()
+        return allowed
 
 
 @dataclass(eq=False)
@@ -60,7 +62,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
         positions = [processor.position for processor in processors]
-        allowed = processors[0].vocabulary.allowed(positions, logits.shape[1]).to(logits.device)
+        allowed = processors[0].vocabulary.allowed(positions, logits.shape[1], logits.device)
         logits.masked_fill_(~allowed, -torch.inf)
 
     def accept(self, token_id: int, logits: Tensor) -> bool:

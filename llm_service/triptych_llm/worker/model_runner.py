@@ -87,6 +87,10 @@ class ModelRunner:
         if cuda_graphs and decoder.kernels.replays:
             self._graphs = DecodeGraphs(decoder, self.kv_cache.by_layer, record or CudaRecorder())
 
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
+
     def execute(self, inputs: Sequence[ChunkInput]) -> Tensor:
         """Float32 logits of the last `num_logits` tokens of each chunk, end to end."""
         return self.last_logits(inputs, self.hidden_states(inputs))
@@ -138,14 +142,12 @@ class ModelRunner:
         batches = self._self_attention(inputs) | self._recurrence(inputs)
         media = self._media_tokens(inputs)
         adapters = self._adapters.of_rows((each.chunk.adapter, len(each.tokens)) for each in inputs)
-        cross_tokens = None
-        cross_adapters = None
+        cross_tokens: list[int] = []
         if cross := self._cross_attention(inputs):
-            token_indices, batches[self.decoder.cache_spec.cross_layers[0].kind] = cross
-            cross_tokens = self._upload_indices(token_indices)
-            cross_adapters = None if adapters is None else adapters[token_indices]
-        if self._graphs and not media and not cross and self._graphs.suit(batches):
-            return self._graphs.forward(ids_and_positions, batches, adapters)
+            cross_tokens, batches[self.decoder.cache_spec.cross_layers[0].kind] = cross
+        if self._graphs and not media and self._graphs.suit(batches):
+            return self._graphs.forward(ids_and_positions, batches, adapters, cross_tokens)
+        cross_adapters = adapters[cross_tokens] if cross_tokens and adapters is not None else None
         uploaded = self._upload_indices(ids_and_positions)
         batch = ForwardBatch(
             token_ids=uploaded[0],
@@ -153,7 +155,7 @@ class ModelRunner:
             plans=plan_kinds(self._kernels, batches),
             kv_caches=self.kv_cache.by_layer,
             media=media,
-            cross_tokens=cross_tokens,
+            cross_tokens=self._upload_indices(cross_tokens) if cross_tokens else None,
             adapters=self._adapters.plan(adapters),
             cross_adapters=self._adapters.plan(cross_adapters),
             outputs=self._output_tokens(inputs, batches, adapters) if self.decoder.skips_unused_tokens else None,

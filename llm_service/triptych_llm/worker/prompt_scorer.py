@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from triptych_common.errors import RequestError, overflow
+from triptych_llm.worker.logprobs import LEAST_LOGPROB
 from triptych_llm.worker.protocol import ScoredToken
-from triptych_llm.worker.sampler import LEAST_LOGPROB
 
 ROWS_AT_ONCE = 32  # Of logits. Those of a whole step could take gigabytes.
 

@@ -1,6 +1,7 @@
 """How large the KV cache and a step may be."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -11,17 +12,26 @@ from triptych_llm.layers.cache_size import CacheSize
 from triptych_llm.layers.cache_spec import KvCacheSpec
 from triptych_llm.models import Decoder
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.model_runner import ModelRunner
+from triptych_llm.worker.cuda_graphs import graph_sizes
+from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
 from triptych_llm.worker.protocol import PromptToken
+from triptych_llm.worker.sampler import SamplerConfig
 from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs
 
 CPU_KV_BYTES = 2 * GIB
 CPU_PLAIN_CONTEXT = 2048  # From here on attention is much of a step, and smaller chunks are as efficient.
 CUDA_CONTEXT_BYTES = 768 * MIB  # An allowance for what each process takes outside torch's allocator.
 _NCCL_BYTES = GIB  # And for a rank's buffers.
+GRAPH_BYTES = 8 * MIB  # And for a CUDA graph's own inputs, outputs and launches.
 _LEAST_DRAFT_ROWS = 64
 _FEWEST_STATES = 2  # A sequence's own, and a snapshot.
 _MOST_STATES_A_SEQUENCE = 4  # For each of --max-num-seqs.
+_LONG_TRIAL_TOKENS = 1024
+_WIDE_TRIAL_CONTEXT = 1024
+# At this temperature, the nucleus is nearly all of the vocabulary.
+_COSTLIEST_SAMPLING = SamplerConfig(
+    SamplingParams(temperature=1e6, top_p=0.99, repetition_penalty=1.1), prompt_token_ids=[0], top_logprobs=1
+)
 
 
 def outside_torch_bytes(settings: LlmSettings) -> int:
@@ -51,9 +61,12 @@ def count_kv_bytes(settings: LlmSettings, decoder: Decoder, encoder_gpu_bytes: C
     kv_bytes = settings.kv_cache_memory
     device = decoder.kernels.device
     if device.type != "cpu":
-        _run_largest_step(settings, decoder)
-        if kv_bytes is None:
-            kv_bytes = _left_on_gpu(device, settings, encoder_gpu_bytes())
+        with _room_for_graphs(settings, decoder):
+            _run_largest_step(settings, decoder)
+            if not decoder.kernels.attends_in_place:
+                _run_longest_contexts(settings, decoder)
+            if kv_bytes is None:
+                kv_bytes = _left_on_gpu(device, settings, encoder_gpu_bytes())
     elif kv_bytes is None:
         kv_bytes = CPU_KV_BYTES
     return kv_bytes
@@ -96,15 +109,55 @@ def context_length(settings: LlmSettings, max_positions: int, kv_tokens: int) ->
     return asked or min(max_positions, kv_tokens)
 
 
+@contextlib.contextmanager
+def _room_for_graphs(settings: LlmSettings, decoder: Decoder) -> Iterator[None]:
+    """Holds as much memory as the CUDA graphs will, which cannot be recorded before the KV cache exists."""
+    room = torch.empty(_graph_bytes(settings, decoder), dtype=torch.uint8, device=decoder.kernels.device)
+    yield
+    del room
+    torch.cuda.empty_cache()
+
+
+def _graph_bytes(settings: LlmSettings, decoder: Decoder) -> int:
+    """They share a pool for their activations, for which twice the largest one's peak allows some fragmentation."""
+    if settings.enforce_eager or not decoder.kernels.replays:
+        return 0
+    max_tokens, max_seqs = step_limits(settings, on_cpu=False)
+    sizes = graph_sizes(decoder.cache_spec, max_seqs, max_tokens)
+    runner, inputs = _trial(settings, decoder, StepShape(sizes[0], 1))
+    device = decoder.kernels.device
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    runner.hidden_states(inputs)
+    pool_bytes = 2 * (torch.cuda.max_memory_allocated(device) - before)
+    num_kinds = (1 + bool(decoder.adapters.numbers)) * (1 + bool(decoder.cache_spec.cross_layers))
+    return pool_bytes + num_kinds * len(sizes) * GRAPH_BYTES
+
+
 def _run_largest_step(settings: LlmSettings, decoder: Decoder) -> None:
-    """Raises torch's peak of reserved memory to what serving will need. Its sequences share a few blocks."""
+    """Raises torch's peak of reserved memory to what serving will need."""
     max_tokens, max_seqs = largest_step(settings, decoder.cache_spec)
     length = min(-(-max_tokens // max_seqs), decoder.cache_spec.max_positions)
-    runner = ModelRunner(decoder, length // settings.block_size + 2, settings.block_size, total_states=1)
-    shape = StepShape(max_seqs, length, adapter=min(decoder.adapters.numbers, default=0))
-    scores = [PromptToken(1, 0)]  # So that every token passes through every layer.
-    inputs = [each._replace(chunk=each.chunk._replace(to_score=scores)) for each in trial_inputs(runner, shape)]
-    run_trial(runner, inputs, SamplingParams(top_p=0.99))
+    run_trial(*_trial(settings, decoder, StepShape(max_seqs, length)), _COSTLIEST_SAMPLING)
+
+
+def _run_longest_contexts(settings: LlmSettings, decoder: Decoder) -> None:
+    """Likewise for attention that copies keys: the end of the longest prompt, and a full batch of decodes."""
+    spec = decoder.cache_spec
+    max_tokens, max_seqs = largest_step(settings, spec)
+    free_bytes, _ = torch.cuda.mem_get_info(decoder.kernels.device)
+    most_cached = max(1, free_bytes // spec.token_bytes(decoder.kernels.kv_dtype.itemsize))
+    context = min(settings.max_model_len or most_cached, spec.max_positions)
+    chunk = min(max_tokens, context, _LONG_TRIAL_TOKENS)
+    for shape in (StepShape(1, chunk, context - chunk), StepShape(max_seqs, 1, min(context, _WIDE_TRIAL_CONTEXT) - 1)):
+        run_trial(*_trial(settings, decoder, shape))
+
+
+def _trial(settings: LlmSettings, decoder: Decoder, shape: StepShape) -> tuple[ModelRunner, list[ChunkInput]]:
+    """A step in which every token passes through every layer and an adapter. Its sequences share a few blocks."""
+    runner = ModelRunner(decoder, shape.num_new_tokens // settings.block_size + 2, settings.block_size, total_states=1)
+    inputs = trial_inputs(runner, shape._replace(adapter=min(decoder.adapters.numbers, default=0)))
+    return runner, [each._replace(chunk=each.chunk._replace(to_score=[PromptToken(1, 0)])) for each in inputs]
 
 
 def _left_on_gpu(device: torch.device, settings: LlmSettings, encoder_bytes: Mapping[str, int]) -> int:

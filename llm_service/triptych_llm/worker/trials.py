@@ -13,7 +13,7 @@ from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelR
 from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
 
-_GREEDY = SamplingParams(temperature=0)
+_GREEDY = SamplerConfig(SamplingParams(temperature=0))
 
 
 class StepShape(NamedTuple):
@@ -66,9 +66,9 @@ def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = 
     return inputs
 
 
-def run_trial(runner: ModelRunner, inputs: list[ChunkInput], params: SamplingParams = _GREEDY) -> float:
+def run_trial(runner: ModelRunner, inputs: list[ChunkInput], sampler: SamplerConfig = _GREEDY) -> float:
     """Runs one step with its sampling, and gives its seconds."""
-    states = [SamplerState(SamplerConfig(params)) for each in inputs for _ in range(each.chunk.num_logits)]
+    states = [SamplerState(sampler) for each in inputs for _ in range(each.chunk.num_logits)]
     started = time.perf_counter()
     sample(runner.execute(inputs), states)
     return time.perf_counter() - started

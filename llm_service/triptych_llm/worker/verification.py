@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from triptych_llm.worker.drawing import choose
 from triptych_llm.worker.protocol import SampledToken, SampleResult
-from triptych_llm.worker.sampler import SamplerState, choose, row_peaks, sample
+from triptych_llm.worker.rows import take_rows
+from triptych_llm.worker.sampler import SamplerState, row_peaks, sample
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def verify(logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequ
 
 
 def _sample_next_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
-    results = sample(_take(logits, [each.rows_left[0] for each in going]), [each.state for each in going])
+    results = sample(take_rows(logits, [each.rows_left[0] for each in going]), [each.state for each in going])
     for each, result in zip(going, results, strict=True):
         each.results.append(result)
 
@@ -71,13 +73,8 @@ def _sample_all_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
     rows = [row for each in going for row in each.rows_left]
     params = [each.state.params for each in going for _ in each.rows_left]
     quantiles = [each.state.quantile(ahead) for each in going for ahead in range(len(each.rows_left))]
-    token_ids = dict(zip(rows, choose(_take(logits, rows), params, quantiles), strict=True))
+    token_ids = dict(zip(rows, choose(take_rows(logits, rows), params, quantiles).tolist(), strict=True))
     for each in going:
         while each.goes_on:
             row = each.rows_left[0]
             each.results.append(each.state.accept(token_ids[row], logits, row))
-
-
-def _take(logits: Tensor, rows: list[int]) -> Tensor:
-    """Those rows, which ascend. Neighbours need no copy."""
-    return logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]

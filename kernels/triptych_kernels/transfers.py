@@ -1,0 +1,44 @@
+"""Copies between the host and a device, with as little waiting for a card as there can be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Moves it to the device, without waiting for the work that is queued there."""
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def upload_array(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Likewise. numpy copies it to pinned memory, since torch would wait for a team of threads to do that."""
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return upload(tensor, device)
+    pinned = torch.empty(array.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned.to(device, non_blocking=True)
+
+
+def upload_bits(packed: NDArray[np.uint8], count: int, device: torch.device) -> Tensor:
+    """Boolean [rows, count], from bytes whose lowest bit comes first. A card gets the bytes, and unpacks them."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.unpackbits(packed, axis=1, count=count, bitorder="little").view(bool))
+    shifts = torch.arange(8, dtype=torch.uint8, device=device)
+    bits = (upload_array(packed, device)[..., None] >> shifts).bitwise_and_(1)
+    return bits.view(torch.bool).flatten(1)[:, :count]
+
+
+def to_lists(tensors: Sequence[Any]) -> list[Any]:
+    """The values of tensors on one device, for which it waits once. On a CPU, all but the first may be arrays."""
+    if tensors[0].is_cuda:
+        stream = torch.cuda.current_stream(tensors[0].device)
+        tensors = [each.to("cpu", non_blocking=True) for each in tensors]
+        stream.synchronize()
+    return [each.tolist() for each in tensors]

@@ -1,0 +1,78 @@
+"""Both services on a CUDA card, over real gRPC."""
+
+import asyncio
+import gc
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+
+from support import media, oracle
+from support.calls import request
+from support.families import names
+from support.stack import record_logits_by_tag, running_llm
+from triptych_kernels import selection
+from triptych_llm.worker.cuda_graphs import CudaRecorder
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def memory_of_earlier_tests_released():
+    """A service counts all that its process has reserved as its own."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def prompt_of(family):
+    """transformers 5.17 treats some families' videos otherwise than later releases, which are the oracle."""
+    is_old = Version(transformers.__version__) < Version("5.27")
+    without = "video" if is_old and family.startswith(("qwen2.5", "qwen3", "smolvlm2")) else None
+    return [part for part in media.prompt(family) if media.modality(part) != without]
+
+
+def on_card(folder, dtype, **settings):
+    shared = {"device": "cuda", "dtype": dtype}
+    return running_llm(folder, shared, **shared, **settings)
+
+
+@pytest.mark.parametrize("family", names())
+async def test_a_mixed_batch_gives_transformers_logits(tiny, family, monkeypatch):
+    folder = tiny(family)
+    prompts = [["Only text."], prompt_of(family), [*media.items(family, seed=3)[:1], "And this?"]]
+    calls = [request(*parts, sampling={"temperature": 0, "seed": seed}) for seed, parts in enumerate(prompts)]
+    async with on_card(folder, "float32", max_num_batched_tokens=64, max_num_seqs=4) as llm:
+        logits = record_logits_by_tag(monkeypatch)
+        replies = await asyncio.gather(*map(llm.generate, calls))
+    for seed, (parts, reply) in enumerate(zip(prompts, replies, strict=True)):
+        expected = oracle.logits(folder, oracle.inputs(folder, media.decoded(parts)), reply.tokens)
+        torch.testing.assert_close(torch.stack(logits[seed]), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3.5-moe", "gemma4"])
+async def test_no_request_waits_for_a_kernel_to_compile_or_a_graph_to_be_recorded(tiny, family, monkeypatch, caplog):
+    triton = pytest.importorskip("triton")
+    prompts = [media.prompt(family), *(["7" * length] for length in (1, 30, 700, 1500, *range(40, 80)))]
+    late = []
+    async with on_card(tiny(family), "bfloat16") as llm:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: late.append(about["repr"]))
+        monkeypatch.setattr(CudaRecorder, "__call__", lambda _, work: late.append("a graph") or work)
+        for parts in prompts[:5]:
+            await llm.generate(request(*parts))
+        await asyncio.gather(*(llm.generate(request(*parts, max_tokens=40)) for parts in prompts))
+    assert not late and "cannot be recorded" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen2-vl", "mllama", "qwen3.5"])
+async def test_a_card_that_is_too_old_for_triton_sizes_its_cache_and_answers(tiny, family, monkeypatch, caplog):
+    monkeypatch.setattr(selection, "AMPERE", (99, 0))
+    caplog.set_level("INFO", "triptych_llm")
+    folder, parts = tiny(family), prompt_of(family)
+    async with on_card(folder, "float16", kv_cache_memory=None, gpu_memory_utilization=0.15) as llm:
+        logits = record_logits_by_tag(monkeypatch)
+        reply = await llm.generate(request(*parts, sampling={"temperature": 0, "seed": 0}))
+    expected = oracle.logits(folder, oracle.inputs(folder, media.decoded(parts)), reply.tokens)
+    torch.testing.assert_close(torch.stack(logits[0]), expected, atol=0.1, rtol=0)
+    assert "reference kernels" in caplog.text
