@@ -226,7 +226,7 @@ def test_an_old_card_is_planned_with_the_reference_kernels(folder):
         "bfloat16",
     )
     assert old["kv_cache_blocks"] == new["kv_cache_blocks"]
-    assert old["estimate"]["tokens_per_second_per_request"] < new["estimate"]["tokens_per_second_per_request"] / 2
+    assert old["estimate"]["tokens_per_second_per_request"] < new["estimate"]["tokens_per_second_per_request"]
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ from triptych_llm.worker.sizing import (
 
 _SAMPLING_BYTES = 24  # For each logit: its copies in float32, and their running sum in float64.
 _ENCODER_BATCH_BYTES = GIB
+_WHOLE_IMAGE_BYTES = 2 * GIB  # Qwen's towers take an image as one tile, and the largest is more than a batch.
 
 
 @dataclass(frozen=True)
@@ -160,11 +161,12 @@ class MemoryPlan:
         host = next((each for each in ranks if each.device == device), DeviceMemory(0, device, rank=None))
         backend = self._backend(device)
         weights = tower_weights(self.model, self.settings, backend)
+        batch_bytes = _WHOLE_IMAGE_BYTES if self.model.family.tower.startswith("qwen_vl:") else _ENCODER_BATCH_BYTES
         with_encoder = dataclasses.replace(
             host,
             tower_weight_bytes=total_bytes(weights),
             adapter_bytes=host.adapter_bytes + self.adapters.tower_bytes(weights, backend),
-            working_bytes=0 if device == CPU else host.working_bytes + _ENCODER_BATCH_BYTES + CUDA_CONTEXT_BYTES,
+            working_bytes=0 if device == CPU else host.working_bytes + batch_bytes + CUDA_CONTEXT_BYTES,
         )
         if host.rank is None:
             return [*ranks, with_encoder]

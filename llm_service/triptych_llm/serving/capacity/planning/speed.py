@@ -1,4 +1,4 @@
-"""An estimate of a decode step's time, from a card's rates. It has never been compared with a card."""
+"""An estimate of a decode step's time, from a card's rates."""
 
 import re
 from typing import NamedTuple
@@ -22,8 +22,8 @@ _ARITHMETIC_SHARE = 0.6
 
 _LAUNCH_S = 10e-6  # For Python to launch a kernel.
 _LAYER_LAUNCHES = 12
-_REFERENCE_LAUNCHES = 12  # The reference kernels attend for each sequence in turn.
-_REFERENCE_KV_PASSES = 3  # They also copy its pages first.
+_REFERENCE_LAUNCHES = 50  # The reference kernels take more for a layer's norms, rotation and attention.
+_REFERENCE_KV_PASSES = 3  # They copy keys and values before they attend.
 _REFERENCE_EXPERT_LAUNCHES = 10  # They run each chosen expert in turn.
 _REFERENCE_RECURRENT_LAUNCHES = 50
 _REFERENCE_STATE_PASSES = 10  # Each operation on a state makes a new one.
@@ -127,7 +127,7 @@ class DecodeStep:
 
     def _launches_s(self, num_requests: int) -> float:
         """Nothing, where the step is replayed as a CUDA graph."""
-        if not (self._is_reference or self._memory.settings.enforce_eager or self._request.cross_embeddings):
+        if not (self._is_reference or self._memory.settings.enforce_eager):
             return 0.0
         num_recurrent = len(self._memory.spec.recurrent_layers)
         launches: float = (len(self._attention) + num_recurrent) * _LAYER_LAUNCHES
@@ -135,7 +135,7 @@ class DecodeStep:
             experts = self._memory.model.experts
             expert_layers = len({weight.part.layer for weight in self._experts})
             chosen = expert_layers * experts.num_experts * experts.share_read(num_requests)
-            launches += len(self._attention) * num_requests * _REFERENCE_LAUNCHES
+            launches += len(self._attention) * _REFERENCE_LAUNCHES
             launches += num_recurrent * _REFERENCE_RECURRENT_LAUNCHES + chosen * _REFERENCE_EXPERT_LAUNCHES
         return launches * _LAUNCH_S
 
