@@ -9,10 +9,14 @@ import transformers
 from packaging.version import Version
 
 from support import media, oracle
+from support.adapters import lora_modules, write_adapter
 from support.calls import request
 from support.families import names
+from support.quantized import quantize
+from support.recordings import sound, wav
 from support.stack import record_logits_by_tag, running_llm
 from triptych_kernels import selection
+from triptych_llm.serving.speech import window_decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder
 
 pytestmark = pytest.mark.gpu
@@ -76,3 +80,21 @@ async def test_a_card_that_is_too_old_for_triton_sizes_its_cache_and_answers(tin
     expected = oracle.logits(folder, oracle.inputs(folder, media.decoded(parts)), reply.tokens)
     torch.testing.assert_close(torch.stack(logits[0]), expected, atol=0.1, rtol=0)
     assert "reference kernels" in caplog.text
+
+
+async def test_a_transcript_is_the_cpus(tiny, monkeypatch):
+    monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
+    recording = wav(sound(0, 0.9))
+    async with running_llm(tiny("whisper")) as on_cpu, on_card(tiny("whisper"), "float32") as llm:
+        expected, actual = [(await each.transcribe(recording)).segments for each in (on_cpu, llm)]
+    assert expected and [each.text for each in actual] == [each.text for each in expected]
+
+
+async def test_an_adapter_on_a_quantized_base_answers_as_on_the_cpu(tiny_llama, tmp_path):
+    base = quantize(tiny_llama, tmp_path / "base", "awq").folder
+    modules = {"lora_modules": lora_modules(tuned=write_adapter(tiny_llama, tmp_path / "tuned"))}
+    calls = [request("Why?", model=name, sampling={"seed": 1, "top_k": 5}, max_tokens=20) for name in ("tiny", "tuned")]
+    async with running_llm(base, **modules) as on_cpu, on_card(base, "float32", **modules) as llm:
+        expected, actual = [await asyncio.gather(*map(each.generate, calls)) for each in (on_cpu, llm)]
+    assert [each.tokens for each in actual] == [each.tokens for each in expected]
+    assert actual[0].tokens != actual[1].tokens
