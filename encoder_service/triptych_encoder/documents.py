@@ -46,11 +46,12 @@ class Documents:
         survey = self.surveys.get(file.key)
         return survey.is_pdf if survey else is_pdf(await file.read())
 
-    def reader(self, data: bytes) -> PageReader:
+    async def reader(self, file: MediaFile) -> PageReader:
+        data = await file.read()
         if is_tiff(data):
-            return TiffPages(data, self._lanes, self.limits)
+            return TiffPages(data, self._lanes, self.limits, file.tenant)
         if is_pdf(data):
-            return PdfPages(PdfFile(data, self._processes, self.limits), self._lanes)
+            return PdfPages(PdfFile(data, self._processes, self.limits, file.tenant), self._lanes, file.tenant)
         fault = "is neither a PDF nor a TIFF" if data else "is empty"
         raise InvalidMedia(f"The file {fault}. Send an image as `image_url`, and save other documents as PDFs.")
 
@@ -118,7 +119,7 @@ class Document:
             self._reader.close()
 
     async def _read(self) -> PageReader:
-        self._reader = self._reader or self._documents.reader(await self.opening.file.read())
+        self._reader = self._reader or await self._documents.reader(self.opening.file)
         return self._reader
 
     def _unmeasured(self, survey: _Survey) -> list[int]:

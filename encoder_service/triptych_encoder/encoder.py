@@ -116,7 +116,7 @@ class Encoder:
             return Cut(tiles, [tile_digest(tile, item.opening.file.salt) for tile in tiles])
 
         cutting = await item.cutting(size)
-        async with cutting.lane.cutting(order.tenant):
+        async with cutting.lane.cutting.of(order.tenant):
             await self._batcher.wait_for_room(order.tenant)
             started = time.perf_counter()
             tiles, digests = await cutting.run(cut)

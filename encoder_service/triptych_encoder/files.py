@@ -88,7 +88,8 @@ class SingleItem:
 
         with files.metrics.stages["decode"].time():
             size_bytes = (await self._read_header()).decoding_bytes
-            self.description, picture = await files.lanes.of(modality, size_bytes).run(size_bytes, describe)
+            lane = files.lanes.of(modality, size_bytes)
+            self.description, picture = await lane.run(size_bytes, describe, self._file.tenant)
         if _description_bytes(self.description) <= files.descriptions.maxsize:
             files.descriptions[modality, self._file.key] = self.description
         if picture:
@@ -126,7 +127,9 @@ class SingleItem:
             modality = self._file.modality
             data = await self._file.read()
             lane = self._files.lanes.of(modality, len(data))
-            self._header = await lane.run(len(data), lambda _: read_footprint(modality, data, self._files.limits))
+            self._header = await lane.run(
+                len(data), lambda _: read_footprint(modality, data, self._files.limits), self._file.tenant
+            )
         return self._header
 
     async def _cutting_bytes(self) -> int:
@@ -137,7 +140,7 @@ class SingleItem:
     async def _cut(self, lane: Lane, cutter: Cutter) -> Cut:
         """Cuts tiles from the decoded picture, or else from the file."""
         if picture := self._kept_picture():
-            return await lane.run(_picture_bytes(picture), lambda _: cutter(picture))
+            return await lane.run(_picture_bytes(picture), lambda _: cutter(picture), self._file.tenant)
         size_bytes = (await self._read_header()).decoding_bytes
         data = await self._file.read()
         if self._file.modality != Modality.IMAGE and self._stream is None:
@@ -147,7 +150,7 @@ class SingleItem:
         def cut(wanted: Callable[[], bool]) -> Cut:
             return cutter(PausingSource(stream, wanted) if stream else self._decode(data, wanted)[1])
 
-        return await lane.run(size_bytes, cut)
+        return await lane.run(size_bytes, cut, self._file.tenant)
 
 
 def _description_bytes(description: Description) -> int:

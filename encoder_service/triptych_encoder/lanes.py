@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from typing import TypeVar
 from triptych_common.errors import RequestError
 from triptych_common.media import Modality
 from triptych_common.settings import GIB, MIB
+from triptych_encoder.turns import TenantPlaces
 
 Result = TypeVar("Result")
 Work = Callable[[Callable[[], bool]], Result]
@@ -89,21 +89,19 @@ class Lane:
     """
 
     def __init__(self, modality: Modality, turns: _Turns) -> None:
-        self._num_threads = _IMAGE_THREADS if modality == Modality.IMAGE else _STREAM_THREADS
-        self._cutting: weakref.WeakValueDictionary[Hashable, asyncio.Semaphore] = weakref.WeakValueDictionary()
-        self._threads = ThreadPoolExecutor(self._num_threads, modality)
+        num_threads = _IMAGE_THREADS if modality == Modality.IMAGE else _STREAM_THREADS
+        self.cutting = TenantPlaces(num_threads)  # For callers, to bound the tiles that are cut but not queued.
+        self._submitting = TenantPlaces(num_threads)
+        self._threads = ThreadPoolExecutor(num_threads, modality)
         self._memory = FairSemaphore(_LANE_BYTES)
         self._turns = turns
 
-    def cutting(self, tenant: Hashable) -> asyncio.Semaphore:
-        """The places that bound a tenant's tiles which are being cut, and are not queued yet."""
-        return self._cutting.setdefault(tenant, asyncio.Semaphore(self._num_threads))
-
-    async def run(self, size_bytes: int, work: Work[Result]) -> Result:
+    async def run(self, size_bytes: int, work: Work[Result], tenant: Hashable = "") -> Result:
         """Runs a job that takes that much memory. If this is cancelled, the memory counts until the job has stopped."""
         abandoned = threading.Event()
         try:
-            return await asyncio.wrap_future(self._threads.submit(self._run, size_bytes, work, abandoned))
+            async with self._submitting.of(tenant):
+                return await asyncio.wrap_future(self._threads.submit(self._run, size_bytes, work, abandoned))
         finally:
             abandoned.set()
 

@@ -1,7 +1,7 @@
 """The readers of a document's pages, one for each format. They are called on the event loop."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
 from typing import NamedTuple, Protocol
 
@@ -41,7 +41,8 @@ class PageReader(Protocol):
 class PdfPages:
     """Each page is rendered at the size that is asked for, so the tower has nothing to scale. Its paper is white."""
 
-    def __init__(self, file: PdfFile, lanes: Lanes) -> None:
+    def __init__(self, file: PdfFile, lanes: Lanes, tenant: Hashable) -> None:
+        self._tenant = tenant
         self._file = file
         self._lanes = lanes
 
@@ -58,7 +59,7 @@ class PdfPages:
         async def render_and_cut(cutter: Cutter) -> Cut:
             async with self._file.rendered(number, size) as pixels:
                 load = functools.partial(Image.frombytes, "RGB", size.sides, pixels)
-                return await _cutting(self._lanes, size_bytes, load).run(cutter)
+                return await _cutting(self._lanes, size_bytes, load, self._tenant).run(cutter)
 
         return Cutting(self._lanes.of(Modality.DOCUMENT, size_bytes), render_and_cut)
 
@@ -69,7 +70,8 @@ class PdfPages:
 class TiffPages:
     """Each page is decoded at its own size, as an image is."""
 
-    def __init__(self, data: bytes, lanes: Lanes, limits: EncoderSettings) -> None:
+    def __init__(self, data: bytes, lanes: Lanes, limits: EncoderSettings, tenant: Hashable) -> None:
+        self._tenant = tenant
         self._data = data
         self._lanes = lanes
         self._limits = limits
@@ -85,7 +87,7 @@ class TiffPages:
     async def cutting(self, number: int, size: Size, background: Color) -> Cutting:
         (page,) = await self._read_directories([number])
         load = functools.partial(tiff.decode_page, self._data, page, self._limits.max_image_pixels, background)
-        return _cutting(self._lanes, page.decoding_bytes, load)
+        return _cutting(self._lanes, page.decoding_bytes, load, self._tenant)
 
     def close(self) -> None:
         pass
@@ -100,10 +102,10 @@ class TiffPages:
         return await self._run(lambda wanted: [read(number, wanted) for number in numbers])
 
     async def _run(self, work: Work[Result]) -> Result:
-        return await self._lanes.of(Modality.DOCUMENT, len(self._data)).run(len(self._data), work)
+        return await self._lanes.of(Modality.DOCUMENT, len(self._data)).run(len(self._data), work, self._tenant)
 
 
-def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image]) -> Cutting:
+def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image], tenant: Hashable) -> Cutting:
     """A page is loaded and cut in the lane of images like it. Its picture is not kept."""
     lane = lanes.of(Modality.IMAGE, size_bytes)
 
@@ -111,4 +113,4 @@ def _cutting(lanes: Lanes, size_bytes: int, load: Callable[[], Image.Image]) -> 
         picture = load()
         return cutter(FileSource(Description(Size(*picture.size)), picture))
 
-    return Cutting(lane, lambda cutter: lane.run(size_bytes, lambda _: cut(cutter)))
+    return Cutting(lane, lambda cutter: lane.run(size_bytes, lambda _: cut(cutter), tenant))

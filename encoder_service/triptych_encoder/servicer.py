@@ -77,7 +77,8 @@ class EncoderServicer:
                         await context.write(pb.EncodeResponse(header=await self._header(file)))
                         if not was_known and not await caller.may_decode():
                             return
-                    description = _description(await file.describe(), file.background)
+                    described = await file.describe()
+                    description = _description(described, file.background)
                     self._tracer.stage("decode media", started, time.perf_counter(), {"modality": str(caller.modality)})
                     logger.debug("opened %s of %d bytes", caller.modality, opening.size_bytes)
                     description.took_kwargs = processor is not self._processor
@@ -85,6 +86,8 @@ class EncoderServicer:
                     description.tower_fingerprint = self._info.tower_fingerprint
                     description.adapter_fingerprint = adapter
                     await context.write(pb.EncodeResponse(description=description))
+                    if described.pages:
+                        processor = processor.among([page.size for page in described.pages])
                     while (wanted := await caller.next_range()) is not None:
                         item = file.item(wanted.page)
                         await self._send_range(context, item, self._size(processor, item.own, wanted), wanted)

@@ -1,10 +1,23 @@
-"""The order in which queued tiles reach the tower."""
+"""How tenants take turns, so that the backlog of one does not delay another."""
 
+import asyncio
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
+
+
+class TenantPlaces:
+    """So many places for each tenant. In front of a queue that all share, they bound how far one tenant can fill it."""
+
+    def __init__(self, num_places: int) -> None:
+        self._num_places = num_places
+        self._in_use: weakref.WeakValueDictionary[Hashable, asyncio.Semaphore] = weakref.WeakValueDictionary()
+
+    def of(self, tenant: Hashable) -> asyncio.Semaphore:
+        return self._in_use.setdefault(tenant, asyncio.Semaphore(self._num_places))
 
 
 class Turns(Generic[Job]):

@@ -79,7 +79,8 @@ async def test_a_servers_message_cannot_steer_the_terminal(files, mock, capsys):
 async def test_a_file_is_read_as_editors_save_it(files, mock, ending):
     names = ["a\u2028b", "é"]
     lines = [json.dumps(json.loads(line(name)), ensure_ascii=False) for name in names]
-    files.input.write_bytes(ending.join(lines).encode("utf-8-sig"))
+    opening = ending if ending == "\r\n" else ""  # A blank first line.
+    files.input.write_bytes((opening + ending.join(lines)).encode("utf-8-sig"))
     assert await files.run(mock.url) == 0
     assert sorted(mock.seen) == files.answered() == names
 

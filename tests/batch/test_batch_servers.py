@@ -51,6 +51,22 @@ async def test_retry_after_holds_back_every_line(files, mock, monkeypatch, statu
     assert files.answered() == names and pauses == [0.03]
 
 
+async def test_a_line_that_overtook_its_media_is_sent_again_after_it(files, mock):
+    """The first line's upload is slow, and the last names media that nobody sends."""
+    first, *_, last = names = files.fill(5)
+    stored = []
+
+    async def answer(name, *_):
+        if name == first:
+            await until(lambda: len(mock.seen) >= len(names))
+            stored.append(name)
+        return None if stored and name != last else refusal(400, "media_not_cached")
+
+    mock.answer = answer
+    assert await files.run(mock.url) == 3
+    assert files.answered() == names[:-1] and len(mock.seen) == 9
+
+
 def test_retry_after_may_be_a_date(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1e9)
     headers = ["7", email.utils.formatdate(1e9 + 90, usegmt=True), "-1", "inf", "soon", ""]

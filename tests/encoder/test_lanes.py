@@ -124,3 +124,20 @@ def test_a_videos_memory_goes_by_its_frames_size():
     assert footprint(media.video(0, 128, 96).data).decoding_bytes == 4 * footprint(media.video(0).data).decoding_bytes
     assert footprint(CAT * 3).pixels == read_footprint(Modality.IMAGE, CAT, EncoderSettings()).pixels
     assert footprint(b"nonsense").decoding_bytes
+
+
+async def test_a_tenants_job_does_not_wait_for_anothers_backlog():
+    lane, started, permits = Lanes().of(Modality.IMAGE, 1), [], threading.Semaphore(0)
+
+    def job(tenant):
+        return asyncio.create_task(lane.run(1, lambda _: started.append(tenant) or permits.acquire(), tenant))
+
+    jobs = [job(tenant) for tenant in "aaaaaab"]
+    try:
+        await eventually(lambda: len(started) == 2)
+        permits.release()
+        await eventually(lambda: len(started) == 3)
+    finally:
+        permits.release(len(jobs))
+    await asyncio.gather(*jobs)
+    assert started[2] == "b"

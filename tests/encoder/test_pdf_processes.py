@@ -191,3 +191,16 @@ asyncio.run(file.rendered(2, Size(288, 144)).__aenter__())
         children = service.children(recursive=True)
         service.kill()
         wait_for(lambda: all(map(is_gone, children)))
+
+
+async def test_a_tenants_file_does_not_wait_for_anothers_backlog(pool, monkeypatch):
+    served = []
+
+    async def answer(file, *_):
+        served.append(file._tenant)
+        await asyncio.sleep(0)
+        return 1, False
+
+    monkeypatch.setattr(PdfFile, "_ask", answer)
+    await asyncio.gather(*(PdfFile(b"", pool, EncoderSettings(), tenant).count_pages() for tenant in "a" * 20 + "b"))
+    assert served.index("b") <= 8

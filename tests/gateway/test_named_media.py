@@ -61,6 +61,12 @@ async def test_a_count_names_a_document_whose_pages_are_chosen_later(http):
     assert reused["choices"] == sent["choices"] and reused["media"][0]["pages"] == 1
 
 
+@pytest.mark.parametrize("uuid", [7, "https://example.com/a.png?signature=" + "x" * 5000], ids=["number", "url"])
+async def test_any_text_or_number_is_a_name(http, uuid):
+    sent, again = [await answer(http, named(uuid, data), route="/tokenize") for data in (noise(0), None)]
+    assert again == sent
+
+
 async def test_a_name_does_not_cross_salts(http):
     await answer(http, named("salted", noise(0)), cache_salt="one")
     for salt in "other", "":

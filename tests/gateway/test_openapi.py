@@ -6,9 +6,9 @@ import json
 import pytest
 from jsonschema import ValidationError
 
-from support import checkpoints
+from support import checkpoints, documents
 from support.openapi import SAMPLE, contract_of
-from support.pictures import noise
+from support.pictures import data_url, noise
 from support.processes import free_ports
 from support.rest import CHAT, body, image, running_gateway
 from support.stack import running_llm
@@ -140,6 +140,7 @@ def requests_with_every_field():
     chat = body("a", model="alias", ignore_eos=False, max_tokens=40)
     response = {"model": "alias", "input": "a", "max_output_tokens": 40}
     echoed = {"instructions": "b", "metadata": {"c": "d"}, "temperature": 0, "top_p": 1, "top_logprobs": 1}
+    page = {"type": "file", "file": {"file_data": data_url(documents.tiff("a", "b")), "pages": "2", "detail": "low"}}
     return [
         (CHAT, chat | vllms | {"logprobs": True, "top_logprobs": 1, "max_tokens": 2}),
         (
@@ -150,7 +151,7 @@ def requests_with_every_field():
         (CHAT, chat | {"allowed_token_ids": [97], "stop_token_ids": [97]}),
         (CHAT, body("a", model="thinker")),
         (RESPONSES, {"model": "thinker", "input": "a", "max_output_tokens": 8, "temperature": 0}),
-        (CHAT, body(image(noise(0), "low"), model="smolvlm", max_tokens=1)),
+        (CHAT, body(image(noise(0), "low"), page, model="smolvlm", max_tokens=1)),
         (COMPLETIONS, vllms | {"model": "alias", "prompt": ["ab", "cd"], "max_tokens": 2, "echo": True, "logprobs": 1}),
         (RESPONSES, response | echoed | {"reasoning": {"effort": None}, "truncation": "auto"}),
         (

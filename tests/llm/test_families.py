@@ -263,6 +263,8 @@ async def test_real_tiles_count_against_the_kv_cache(tiny):
         for count, tiles in ((4, 4), (5, 1)):  # The text leaves ten blocks.
             crowded = (await llm.generate(request(*[large] * count))).finished
             assert [item.tokens for item in crowded.media] == [tiles * 17] * count
+        error = await refusal(llm.generate(request(*[small] * 20)))
+        assert isinstance(error, errors.ContextLengthExceeded) and "--kv-cache-memory" in error.message
 
 
 async def test_media_goes_wherever_it_was_put_even_if_the_template_would_drop_it(tiny):

@@ -107,6 +107,15 @@ async def test_they_need_no_encoder_even_after_a_preemption_or_for_a_document(ti
     assert [(each.pages, each.omitted_pages) for each in reply.finished.media] == [(2, 1)]
 
 
+@pytest.mark.slow
+async def test_pages_are_sized_as_several_images_are(tiny):
+    folder = tiny("llava-onevision")
+    file = File("document", documents.tiff("one", "two"))
+    async with running_encoder(folder) as address, running_llm(folder, encoder=(address,)) as llm:
+        counts = [await llm.count(request(each)) for each in (file, await encode(address, file, pages=(1, 2)))]
+    assert counts[0] == counts[1]
+
+
 async def test_the_prefix_cache_goes_by_their_values(alone, image):
     def negate(responses):
         tensor = first(responses, "rows").tensors[0]

@@ -1,5 +1,6 @@
 """A batch's input. It is checked once, and then only each line's place is kept, so no body waits in memory."""
 
+import codecs
 import contextlib
 import hashlib
 import json
@@ -80,7 +81,7 @@ class InputFile:
         owners: dict[str, int] = {}  # The number of the line that has each custom_id.
         texts = (text for chunk in self._file for text in chunk.splitlines(keepends=True))
         for number, text in enumerate(texts, 1):
-            if not text.isspace():
+            if text.removeprefix(codecs.BOM_UTF8).strip():
                 digest = _digest(text)
                 line = Line(number, offset, len(text), digest, digests[digest])
                 digests[digest] += 1

@@ -17,7 +17,7 @@ from triptych_cli.batch.progress import Progress
 from triptych_cli.batch.server import key_refusal
 from triptych_cli.batch.settings import BatchSettings
 from triptych_cli.batch.window import Window
-from triptych_common.errors import InvalidRequest, StartupError
+from triptych_common.errors import InvalidRequest, MediaNotCached, StartupError
 
 _UPLOADS = 4  # The bodies in memory at once.
 _FIRST_BACKOFF_S = 0.5
@@ -49,6 +49,7 @@ class Sender:
         self._window = Window(concurrency)
         self._uploads = asyncio.Semaphore(_UPLOADS)
         self._down_since: float | None = None  # The time of the first failure since the last answer.
+        self._unheard: dict[int, asyncio.Event] = {}  # By number, the lines in hand that the server may not have read.
 
     async def send(self, lines: Sequence[Line]) -> None:
         """Raises StartupError if the run cannot go on, once the requests in flight have ended."""
@@ -63,7 +64,9 @@ class Sender:
     async def _work(self, queue: Iterator[Line]) -> None:
         try:
             for line in queue:
+                self._unheard[line.number] = asyncio.Event()
                 await self._settle(line)
+                self._note_heard(line)
         except StartupError:
             await self._window.close()
             raise
@@ -81,6 +84,9 @@ class Sender:
                 return
             if reply.status == 401 or (reply.status == 403 and reply.body is None):
                 raise key_refusal(self._settings, reply)
+            if _error_code(reply) == MediaNotCached.code and line.number in self._unheard:
+                await self._follow_earlier_lines(line)
+                continue
             num_500s += reply.status == 500
             if self._is_about_the_line(reply, line) or num_500s == _TRIES_OF_A_500:
                 self._answered(line, reply)
@@ -93,6 +99,16 @@ class Sender:
                 return
             await asyncio.sleep(wait_s)
             backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
+
+    async def _follow_earlier_lines(self, line: Line) -> None:
+        """Waits until the server has read them. A small line may have overtaken the one that sends its uuid's media."""
+        self._note_heard(line)
+        for heard in [event for number, event in self._unheard.items() if number < line.number]:
+            await heard.wait()
+
+    def _note_heard(self, line: Line) -> None:
+        if heard := self._unheard.pop(line.number, None):
+            heard.set()
 
     async def _post(self, line: Line) -> Reply:
         """One try. The body is read only when it can be sent at once."""

@@ -1,6 +1,7 @@
 """The media that requests have named with a uuid, so that later ones need not send it."""
 
 import dataclasses
+import hashlib
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -14,7 +15,11 @@ _ENTRY_BYTES = 8192  # Enough for the longest name.
 class _Name(NamedTuple):
     tenant: str  # Also one that shares the caches, where only the holder of a file can get a hit.
     cache_salt: str
-    uuid: str
+    uuid_digest: bytes  # A uuid may be as long as a URL.
+
+    @classmethod
+    def of(cls, request: Request, uuid: str) -> "_Name":
+        return cls(request.tenant, request.cache_salt, hashlib.sha256(uuid.encode()).digest())
 
 
 class _Stored(NamedTuple):
@@ -38,7 +43,7 @@ class MediaStore:
             parts = [self._completed(part, own, request) for part in request.media()]
         finally:  # Last, so that they evict nothing that this request needs.
             for uuid in filter(None, own):
-                self._keep(_Name(request.tenant, request.cache_salt, uuid), own[uuid])
+                self._keep(_Name.of(request, uuid), own[uuid])
         if sum(len(part.data) for part in parts) > self._max_request_bytes:
             most = self._max_request_bytes
             raise TooLarge(f"The request's media is over {most:,} bytes in all (--max-request-size).", "messages")
@@ -47,7 +52,7 @@ class MediaStore:
     def _completed(self, part: MediaPart, own: dict[str, _Stored], request: Request) -> MediaPart:
         if part.form != "uuid":
             return part
-        if not (stored := own.get(part.uuid) or self._stored.get(_Name(request.tenant, request.cache_salt, part.uuid))):
+        if not (stored := own.get(part.uuid) or self._stored.get(_Name.of(request, part.uuid))):
             message = f"The server holds no media with the uuid {quoted(part.uuid)}. Send the media again with it."
             raise MediaNotCached(message, part.param)
         return dataclasses.replace(part, data=stored.data, form=stored.form)

@@ -71,7 +71,9 @@ def build_prompt(
         total = sum(len(each.pages) for each in descriptions)
         if not (fitting := bisect.bisect_left(range(1, total), True, key=is_too_many)):
             raise
-        advice = f"Of the {total} pages, the first {fitting} would fit; choose some with `pages`."
+        advice = f"Of the {total} pages, the first {fitting} would fit."
+        if any(part.is_document and part.form == "file" for part in request.media()):
+            advice += " Choose some with `pages`."
         raise type(error)(f"{error.message} {advice}", error.param) from None
 
 

@@ -77,7 +77,8 @@ class Request:
         options = (self.prompt_options.chat_template_kwargs, *dataclasses.astuple(self.media_options))
         text_bytes = self.characters + sum(map(len, (*form, *options)))
         text_bytes += _HELD_PER_PREDICTION_BYTE * len((self.prediction or "").encode())
-        return text_bytes + self.token_limits.size_bytes + sum(len(part.data) for part in self.media())
+        media_bytes = sum(len(part.data) + len(part.uuid) for part in self.media())
+        return text_bytes + self.token_limits.size_bytes + media_bytes
 
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))

@@ -7,7 +7,6 @@ from typing import Literal
 from triptych_common.media import Detail, Modality, Size
 from triptych_llm.request.checks import require
 
-_MAX_UUID_CHARS = 256
 _MAX_PAGES_CHARS = 8192
 
 MediaForm = Literal["file", "embeddings", "uuid"]
@@ -28,7 +27,6 @@ class MediaPart:
     encoded_at: Size | None = None  # Of embeddings, once they have been read. No other size is possible then.
 
     def __post_init__(self) -> None:
-        require(len(self.uuid) <= _MAX_UUID_CHARS, f"{self.param}.uuid", f"at most {_MAX_UUID_CHARS} characters")
         if self.pages:
             where = f"{self.param}.pages"
             require(len(self.pages) <= _MAX_PAGES_CHARS, where, f"at most {_MAX_PAGES_CHARS} characters")

@@ -644,9 +644,9 @@ class Media(google.protobuf.message.Message):
     pages: builtins.str
     """Of a document: the pages that the model sees, counted from 1, such as "1-3,7". Empty means all."""
     uuid: builtins.str
-    """A name for the source, of up to 256 characters. A later Media with this name and no source stands
-    for the same one, if the tenant and the `cache_salt` are the same. If this replica does not hold it,
-    the call fails with the reason MEDIA_NOT_CACHED.
+    """A name for the source. A later Media with this name and no source stands for the same one, if the
+    tenant and the `cache_salt` are the same. If this replica does not hold it, the call fails with the
+    reason MEDIA_NOT_CACHED.
     """
     @property
     def embeddings(self) -> global___MediaEmbeddings:

@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from triptych_common.errors import InvalidMedia
@@ -37,8 +37,9 @@ def is_pdf(data: bytes) -> bool:
 class PdfFile:
     """One stream's PDF, until `close`. It serves one call at a time. Each raises InvalidMedia, and can be cancelled."""
 
-    def __init__(self, data: bytes, processes: Processes, limits: EncoderSettings) -> None:
+    def __init__(self, data: bytes, processes: Processes, limits: EncoderSettings, tenant: Hashable = "") -> None:
         self._data = data
+        self._tenant = tenant
         self._processes = processes
         self._timeout_s = limits.page_timeout
         self._max_pixels = min(_MAX_PAGE_PIXELS, limits.max_image_pixels, limits.max_request_pixels)
@@ -95,6 +96,7 @@ class PdfFile:
     async def _turn(self) -> AsyncIterator[contextlib.AsyncExitStack]:
         """Holds a place among the working processes, at first a quick one."""
         async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self._processes.asking.of(self._tenant))
             await turn.enter_async_context(self._processes.quick)
             yield turn
 

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 from triptych_common.errors import RequestError
 from triptych_common.settings import GIB, MIB
+from triptych_encoder.turns import TenantPlaces
 
 MEMORY_BYTES = GIB  # The address space of each, beside the file.
 _QUICK_PLACES = 4
@@ -137,6 +138,7 @@ class Processes:
     """
 
     def __init__(self) -> None:
+        self.asking = TenantPlaces(_QUICK_PLACES)  # Held while one waits for a quick place, or has it.
         self.quick = asyncio.Semaphore(_QUICK_PLACES)
         self.slow = asyncio.Semaphore(_SLOW_PLACES)
         self._idle: dict[BinaryIO, Process] = {}

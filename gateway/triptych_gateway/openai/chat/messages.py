@@ -20,7 +20,11 @@ _MEDIA_TYPES = ("image_url", "input_audio", "audio_url", "video_url", "file")
 _PEER_PART_TYPES = ("image", "audio", "video", "input_image", "input_video")
 
 Detail = Literal["auto", "low", "high", "original"]
-UUID_FIELD = Field(default=None, description="Names the media. A later part with this name need not send it.")
+Uuid = Annotated[
+    str | None,
+    BeforeValidator(lambda given: str(given) if type(given) in (str, int) else None),
+    Field(description="Names the media. A later part with this name need not send it."),
+]
 
 
 class MediaUrl(SpellChecked):
@@ -61,7 +65,7 @@ class Part(SpellChecked):
     audio_url: Url | None = None
     video_url: Url | None = None
     file: File | None = None
-    uuid: str | None = UUID_FIELD
+    uuid: Uuid = None
 
     @model_validator(mode="before")
     @classmethod

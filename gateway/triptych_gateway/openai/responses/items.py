@@ -39,7 +39,7 @@ class InputPart(SpellChecked):
     pages: str | None = Field(default=None, description='Those of the file to take, such as "1-3,7". Default: all.')
     detail: chat.Detail | None = None
     input_audio: chat.InputAudio | None = None
-    uuid: str | None = chat.UUID_FIELD
+    uuid: chat.Uuid = None
 
     @property
     def value_field(self) -> str:
