@@ -1,5 +1,6 @@
 """Copies between the host and a device, with as little waiting for a card as there can be."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,14 +17,21 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def upload_array(array: NDArray[Any], device: torch.device) -> Tensor:
+def upload_array(values: NDArray[Any], device: torch.device) -> Tensor:
     """Likewise. numpy copies it to pinned memory, since torch would wait for a team of threads to do that."""
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(values)
     if device.type != "cuda":
         return upload(tensor, device)
-    pinned = torch.empty(array.shape, dtype=tensor.dtype, pin_memory=True)
-    pinned.numpy()[...] = array
+    pinned = torch.empty(values.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = values
     return pinned.to(device, non_blocking=True)
+
+
+def upload_joined(arrays: "Sequence[array[int]]", device: torch.device) -> Tensor:
+    """Arrays of 32-bit integers end to end, each copied only once on the host."""
+    joined = torch.empty(sum(map(len, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda")
+    np.concatenate(arrays, out=joined.numpy())
+    return joined.to(device, non_blocking=True)
 
 
 def upload_bits(packed: NDArray[np.uint8], count: int, device: torch.device) -> Tensor:
