@@ -32,7 +32,7 @@ class Bench:
         if not GPU:
             return step_ms(work)
         flush = self._larger_than_cache.sum
-        return replayed_ms(flush, work) - replayed_ms(flush)
+        return statistics.median(replayed_ms(flush, work) - replayed_ms(flush) for _ in range(3))
 
     def share(self, num_bytes: float, ms: float) -> str:
         return f"{num_bytes / self.bytes_per_ms / ms:.0%} of the limit"
