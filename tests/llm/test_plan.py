@@ -214,7 +214,7 @@ def test_an_estimate_needs_a_cards_name_and_says_what_it_is(folder):
     model = folder(QWEN2_7B)
     assert planned(model, "--gpu-memory 80GiB")["estimate"] is None
     note = planned(model, "--gpu H100")["estimate"]["note"]
-    assert "estimate" in note and "never measured" in note and note in run_plan(model, "--gpu H100").printed
+    assert "estimate" in note and "not a measurement" in note and note in run_plan(model, "--gpu H100").printed
 
 
 def test_an_old_card_is_planned_with_the_reference_kernels(folder):

@@ -14,7 +14,7 @@ from triptych_llm.serving.capacity.planning.model import Kind
 from triptych_llm.serving.capacity.planning.sharding import ROW_PARALLEL
 from triptych_llm.serving.capacity.planning.weights import Weight, rank_weights
 
-NOTE = "an estimate from the card's bandwidth and arithmetic, never measured"
+NOTE = "an estimate from the card's bandwidth and arithmetic, not a measurement"
 
 # The shares of their peaks that memory, links and arithmetic are taken to reach.
 _BANDWIDTH_SHARE = 0.8
