@@ -8,6 +8,7 @@ import gc
 import json
 import logging
 import os
+import signal
 
 import pytest
 
@@ -16,6 +17,8 @@ from triptych_common import cpus
 from triptych_common.telemetry.logs import USAGE_LOGGER
 
 configure_process("test", "warning")
+# A shell's background job ignores Ctrl-C, and the commands that tests start and interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MAX_WORKERS = 4  # Each holds its own models and compiles the kernels that it finds missing.
 

@@ -226,11 +226,7 @@ def test_what_cannot_be_obeyed_within_a_field_is_located(fields, param):
 
 def test_other_forms_of_parts_and_messages():
     photo = chat(said([{"type": "image_url", "image_url": {"url": URL}}]))
-    assert (
-        photo
-        == chat(said([{"image_url": URL}]))
-        == chat(said([{"type": "input_image", "image_url": URL}]))
-    )
+    assert photo == chat(said([{"image_url": URL}])) == chat(said([{"type": "input_image", "image_url": URL}]))
     assert chat(said([{"type": "input_text", "text": "a"}])) == chat({}) != photo
 
 
