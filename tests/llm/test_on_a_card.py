@@ -8,13 +8,14 @@ import torch
 import transformers
 from packaging.version import Version
 
-from support import media, oracle
+from support import documents, media, oracle
 from support.adapters import lora_modules, write_adapter
-from support.calls import request
+from support.calls import File, request
+from support.embeddings import stored_embeddings
 from support.families import names
 from support.quantized import quantize
 from support.recordings import sound, wav
-from support.stack import record_logits_by_tag, running_llm
+from support.stack import record_logits_by_tag, running_encoder, running_llm
 from triptych_kernels import selection
 from triptych_llm.serving.speech import window_decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder
@@ -98,3 +99,15 @@ async def test_an_adapter_on_a_quantized_base_answers_as_on_the_cpu(tiny_llama, 
         expected, actual = [await asyncio.gather(*map(each.generate, calls)) for each in (on_cpu, llm)]
     assert [each.tokens for each in actual] == [each.tokens for each in expected]
     assert actual[0].tokens != actual[1].tokens
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3-vl", "mllama"])
+async def test_a_pdf_and_a_cpus_embeddings_of_it_give_the_same_logits(tiny, family, monkeypatch):
+    pdf = File("document", documents.pdf("one", "two"))
+    async with running_encoder(tiny(family)) as on_cpu:
+        stored = await stored_embeddings(on_cpu, pdf, pages=(1, 2))
+    async with on_card(tiny(family), "float32") as llm:
+        logits = record_logits_by_tag(monkeypatch)
+        for seed, part in enumerate((pdf, stored)):
+            await llm.generate(request(part, "Well?", sampling={"temperature": 0, "seed": seed}, max_tokens=1))
+    torch.testing.assert_close(logits[0][0], logits[1][0], atol=2e-3, rtol=0)

@@ -1,7 +1,6 @@
 """Requests that bring the embeddings which an encoder once gave them."""
 
 import asyncio
-import hashlib
 import math
 import random
 import struct
@@ -15,42 +14,17 @@ from PIL import Image
 from support import documents, media, recordings
 from support.adapters import lora_modules, write_adapter
 from support.calls import File, request
+from support.embeddings import stored_embeddings
 from support.families import TABLE, every
 from support.pictures import ROOT, noise, saved
 from support.processes import run
 from support.stack import preempt_each, record_logits, refusal, running_encoder, running_llm
-from triptych.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
+from triptych.v1 import common_pb2, encoder_pb2
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidMedia
-from triptych_common.rpc import channels
 
 NO_ENCODER = ()
 IMAGE = File("image", noise(0, 100, 40))
-
-
-class Stored:
-    """A part for `request`."""
-
-    def __init__(self, modality, embeddings):
-        self.modality = modality
-        self.embeddings = embeddings
-
-    def media(self, _):
-        return pb.Media(modality=f"MODALITY_{self.modality.upper()}", embeddings=self.embeddings)
-
-    def edited(self, edit):
-        embeddings = pb.MediaEmbeddings.FromString(self.embeddings.SerializeToString())
-        edit(embeddings.responses)
-        return Stored(self.modality, embeddings)
-
-
-async def encode(address, file, pages=(0,), **opening):
-    digest = hashlib.sha256(file.data).digest()
-    opening |= {"modality": f"MODALITY_{file.modality.upper()}", "sha256": digest, "size_bytes": len(file.data)}
-    messages = [{"open": opening}, {"data": {"data": file.data}}, *({"rows": {"page": page}} for page in pages)]
-    async with channels.open_channel(address) as channel:
-        call = encoder_pb2_grpc.EncoderServiceStub(channel).Encode(encoder_pb2.EncodeRequest(**m) for m in messages)
-        return Stored(file.modality, pb.MediaEmbeddings(responses=[each async for each in call]))
 
 
 def first(responses, kind):
@@ -65,7 +39,7 @@ async def encoder(tiny_vlm):
 
 @pytest.fixture(scope="module")
 async def image(encoder):
-    return await encode(encoder, IMAGE)
+    return await stored_embeddings(encoder, IMAGE)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +58,7 @@ async def test_they_give_the_logits_and_usage_of_their_file(tiny, family, monkey
     options = {"media_io_kwargs": '{"video": {"fps": 3}}'} if "video" in TABLE[family].media else {}
     logits = record_logits(monkeypatch)
     async with running_encoder(tiny(family)) as address, running_llm(tiny(family), encoder=(address,)) as llm:
-        stored = [await encode(address, file, **options) for file in files]
+        stored = [await stored_embeddings(address, file, **options) for file in files]
         logits.clear()
         expected = await llm.generate(request("See", *files, "Well?", **options))
         reply = await llm.generate(request("See", *stored, "Well?", cache_salt="another", **options))
@@ -99,7 +73,7 @@ async def test_they_need_no_encoder_even_after_a_preemption_or_for_a_document(ti
     chosen.messages[0].content[0].media.pages = "3,1"
     async with running_llm(tiny_vlm, encoder=(encoder,)) as llm:
         expected = await llm.generate(chosen)
-    stored = await encode(encoder, file, pages=(3, 1))
+    stored = await stored_embeddings(encoder, file, pages=(3, 1))
     preempt_each(monkeypatch, 2)
     reply = await alone.generate(request(stored, "Well?", n=2))
     assert sorted(reply.tokens) == sorted(expected.tokens)
@@ -112,7 +86,9 @@ async def test_pages_are_sized_as_several_images_are(tiny):
     folder = tiny("llava-onevision")
     file = File("document", documents.tiff("one", "two"))
     async with running_encoder(folder) as address, running_llm(folder, encoder=(address,)) as llm:
-        counts = [await llm.count(request(each)) for each in (file, await encode(address, file, pages=(1, 2)))]
+        counts = [
+            await llm.count(request(each)) for each in (file, await stored_embeddings(address, file, pages=(1, 2)))
+        ]
     assert counts[0] == counts[1]
 
 
@@ -198,7 +174,7 @@ async def test_no_size_is_an_internal_error(tiny, family):
 
     files = [item if isinstance(item, File) else File("image", item) for item in media.items(family)]
     async with running_encoder(tiny(family)) as address, running_llm(tiny(family), encoder=NO_ENCODER) as llm:
-        stored = [await encode(address, file) for file in files]
+        stored = [await stored_embeddings(address, file) for file in files]
         calls = [llm.count(request(rng.choice(stored).edited(garble))) for _ in range(200)]
         results = await asyncio.gather(*calls, return_exceptions=True)
     failures = {each.code() for each in results if isinstance(each, grpc.RpcError)}
@@ -212,7 +188,7 @@ async def test_an_adapters_are_not_the_bases(tiny_vlm, image, tmp_path):
         running_encoder(tiny_vlm, lora_modules=modules) as address,
         running_llm(tiny_vlm, encoder=(address,), lora_modules=modules) as llm,
     ):
-        adapted = await encode(address, IMAGE, adapter="eyes")
+        adapted = await stored_embeddings(address, IMAGE, adapter="eyes")
         from_file, reply = [await llm.generate(request(each, model="eyes")) for each in (IMAGE, adapted)]
         assert reply.tokens == from_file.tokens
         for asked in request(image, model="eyes"), request(adapted):
