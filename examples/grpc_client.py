@@ -12,10 +12,7 @@ import grpc
 from triptych.v1 import common_pb2, llm_pb2, llm_pb2_grpc
 
 
-def main(image: str, question: str, address: str = "127.0.0.1:50052") -> None:
-    media = llm_pb2.Media(
-        modality=common_pb2.MODALITY_IMAGE, data=Path(image).read_bytes(), detail=common_pb2.DETAIL_LOW
-    )
+def ask(media: llm_pb2.Media, question: str, address: str) -> None:
     content = [llm_pb2.Part(media=media), llm_pb2.Part(text=question)]
     request = llm_pb2.GenerateRequest(
         messages=[llm_pb2.Message(role=llm_pb2.ROLE_USER, content=content)],
@@ -31,6 +28,13 @@ def main(image: str, question: str, address: str = "127.0.0.1:50052") -> None:
                     print(f"\n\n{event.finished.usage}")
         except grpc.RpcError as error:
             sys.exit(f"{error.code().name}: {error.details()}")
+
+
+def main(image: str, question: str, address: str = "127.0.0.1:50052") -> None:
+    media = llm_pb2.Media(
+        modality=common_pb2.MODALITY_IMAGE, data=Path(image).read_bytes(), detail=common_pb2.DETAIL_LOW
+    )
+    ask(media, question, address)
 
 
 if __name__ == "__main__":

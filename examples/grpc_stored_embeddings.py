@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 
 import grpc
+import grpc_client
 from grpc_embeddings import messages
 
-from triptych.v1 import common_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
+from triptych.v1 import common_pb2, encoder_pb2_grpc, llm_pb2
 
 
 def store(image: str, stored: str, address: str = "127.0.0.1:50051") -> None:
@@ -25,18 +26,7 @@ def store(image: str, stored: str, address: str = "127.0.0.1:50051") -> None:
 def ask(stored: str, question: str, address: str = "127.0.0.1:50052") -> None:
     embeddings = llm_pb2.MediaEmbeddings.FromString(Path(stored).read_bytes())
     media = llm_pb2.Media(modality=common_pb2.MODALITY_IMAGE, embeddings=embeddings)
-    content = [llm_pb2.Part(media=media), llm_pb2.Part(text=question)]
-    request = llm_pb2.GenerateRequest(
-        messages=[llm_pb2.Message(role=llm_pb2.ROLE_USER, content=content)],
-        sampling=llm_pb2.Sampling(temperature=0),
-        stopping=llm_pb2.Stopping(max_tokens=64),
-    )
-    with grpc.insecure_channel(address) as channel:
-        for event in llm_pb2_grpc.LlmServiceStub(channel).Generate(request):
-            if event.HasField("delta"):
-                print(event.delta.text, end="", flush=True)
-            elif event.HasField("finished"):
-                print(f"\n\n{event.finished.usage}")
+    grpc_client.ask(media, question, address)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 from support import documents
 from support.calls import eventually
 from support.pictures import data_url, noise, saved
-from support.rest import CHAT, body, error_of, events, image, running_gateway
+from support.rest import CHAT, answer, body, error_of, events, image, running_gateway
 from support.stack import TowerGate, running_llm
 from triptych_encoder import batcher
 from triptych_encoder.turns import Turns
@@ -28,12 +28,6 @@ def file(data, **fields):
 async def http(tiny_vlm):
     async with running_llm(tiny_vlm) as llm, running_gateway(llm.address) as client:
         yield client
-
-
-async def answer(http, *parts, route=CHAT, **fields):
-    response = await http.post(route, json=body(*parts, "Well?", logprobs=True, **fields))
-    assert response.status_code == 200, response.text
-    return response.json()
 
 
 @pytest.mark.parametrize(("pages", "seen"), [(None, WORDS), ("3, 1", ["three", "one"]), ("2", ["two"])])

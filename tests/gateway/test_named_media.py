@@ -6,7 +6,7 @@ import pytest
 
 from support import documents
 from support.pictures import noise
-from support.rest import CHAT, body, error_of, image, running_gateway
+from support.rest import CHAT, answer, body, error_of, image, running_gateway
 from support.stack import running_encoder, running_llm
 from triptych_common.errors import MediaNotCached, TooLarge
 from triptych_common.media import Detail, Modality
@@ -34,12 +34,6 @@ async def replicas(tiny_vlm):
 async def http(replicas):
     async with running_gateway(replicas[0]) as client:
         yield client
-
-
-async def answer(http, *parts, route=CHAT, **fields):
-    response = await http.post(route, json=body(*parts, "Well?", logprobs=True, **fields))
-    assert response.status_code == 200, response.text
-    return response.json()
 
 
 async def test_a_name_gives_the_answer_and_count_of_its_latest_file(http):

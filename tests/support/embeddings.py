@@ -1,8 +1,7 @@
 """Embeddings as an encoder gave them, for requests."""
 
-import hashlib
-
-from triptych.v1 import encoder_pb2, encoder_pb2_grpc
+from support.encoding import encode_pages
+from triptych.v1 import encoder_pb2_grpc
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.rpc import channels
 
@@ -24,9 +23,8 @@ class Stored:
 
 
 async def stored_embeddings(address, file, pages=(0,), **opening):
-    digest = hashlib.sha256(file.data).digest()
-    opening |= {"modality": f"MODALITY_{file.modality.upper()}", "sha256": digest, "size_bytes": len(file.data)}
-    messages = [{"open": opening}, {"data": {"data": file.data}}, *({"rows": {"page": page}} for page in pages)]
+    ranges, modality = [{"page": page} for page in pages], f"MODALITY_{file.modality.upper()}"
     async with channels.open_channel(address) as channel:
-        call = encoder_pb2_grpc.EncoderServiceStub(channel).Encode(encoder_pb2.EncodeRequest(**m) for m in messages)
-        return Stored(file.modality, pb.MediaEmbeddings(responses=[each async for each in call]))
+        stub = encoder_pb2_grpc.EncoderServiceStub(channel)
+        replies = await encode_pages(stub, file.data, ranges, modality=modality, **opening)
+    return Stored(file.modality, pb.MediaEmbeddings(responses=replies))

@@ -69,3 +69,9 @@ async def scrape(http, prefix="triptych"):
         return sum(each.value for each in found)
 
     return total
+
+
+async def answer(http, *parts, route=CHAT, **fields):
+    response = await http.post(route, json=body(*parts, "Well?", logprobs=True, **fields))
+    assert response.status_code == 200, response.text
+    return response.json()

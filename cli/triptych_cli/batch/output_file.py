@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from triptych_cli.batch.input_file import ID_PREFIX, Fault, InputFile, Line
+from triptych_cli.files import writing
 from triptych_common.errors import StartupError
 
 Result = dict[str, Any]
@@ -36,7 +37,7 @@ class OutputFile:
     def earlier_results(self) -> Iterator[Result]:
         """Yields what the file holds, and mends its end. A file with anything else in it is refused unchanged."""
         text = b"\n"
-        with _writing(self.path), open(self._descriptor, "rb", closefd=False) as file:
+        with writing(self.path), open(self._descriptor, "rb", closefd=False) as file:
             for number, text in enumerate(file, 1):
                 if result := _parse(text):
                     yield result
@@ -53,7 +54,7 @@ class OutputFile:
 
     def append(self, result: Result) -> None:
         rest = memoryview(json.dumps(result).encode() + b"\n")
-        with _writing(self.path):
+        with writing(self.path):
             before = os.fstat(self._descriptor)
             if not before.st_nlink:
                 raise StartupError(f"{self.path} was deleted or replaced during the run")
@@ -68,13 +69,13 @@ class OutputFile:
 @contextlib.contextmanager
 def open_output(path: str, source: InputFile) -> Iterator[OutputFile]:
     """Opens or creates the file, and locks it until the block or the process ends."""
-    with _writing(path):
+    with writing(path):
         descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
     try:
-        with _writing(path):
+        with writing(path):
             _claim(path, descriptor, source)
         yield OutputFile(path, descriptor)
-        with _writing(path):
+        with writing(path):
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -105,11 +106,3 @@ def _parse(text: bytes) -> Result | None:
 
 def _is_cut_off(text: bytes) -> bool:
     return not text.endswith(b"\n") and _RESULT_START.startswith(text[: len(_RESULT_START)])
-
-
-@contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None

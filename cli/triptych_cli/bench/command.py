@@ -7,7 +7,7 @@ import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +21,7 @@ from triptych_cli.bench.report import Report, summarize
 from triptych_cli.bench.settings import BenchSettings
 from triptych_cli.bench.spool import spool
 from triptych_cli.bench.workload import Workload
+from triptych_cli.files import writing
 from triptych_cli.rest import allow_many_sockets
 from triptych_common.errors import StartupError
 
@@ -48,7 +49,7 @@ def _check(settings: BenchSettings) -> None:
     for path in (settings.json, settings.plot):
         if path and path != "-":
             existed = os.path.lexists(path)
-            with _writing(path):
+            with writing(path):
                 Path(path).open("a").close()
                 if not existed:
                     os.remove(path)
@@ -112,18 +113,10 @@ def _publish(settings: BenchSettings, report: Report, records: Sequence[Record])
         if settings.json == "-":
             sys.stdout.write(text)
         else:
-            with _writing(settings.json):
+            with writing(settings.json):
                 Path(settings.json).write_text(text)
     if settings.plot:
         from triptych_cli.bench.plot import draw
 
-        with _writing(settings.plot):
+        with writing(settings.plot):
             draw(report, records, settings.plot)
-
-
-@contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None

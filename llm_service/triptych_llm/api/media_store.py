@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from triptych_common.errors import MediaNotCached, TooLarge, quoted
-from triptych_llm.request import MediaForm, MediaPart, Request, with_media
+from triptych_llm.request import MediaForm, MediaPart, Request
 
 _ENTRY_BYTES = 8192  # Enough for the longest name.
 
@@ -47,7 +47,7 @@ class MediaStore:
         if sum(len(part.data) for part in parts) > self._max_request_bytes:
             most = self._max_request_bytes
             raise TooLarge(f"The request's media is over {most:,} bytes in all (--max-request-size).", "messages")
-        return dataclasses.replace(request, messages=tuple(with_media(request.messages, ([part] for part in parts))))
+        return request.with_media([part] for part in parts)
 
     def _completed(self, part: MediaPart, own: dict[str, _Stored], request: Request) -> MediaPart:
         if part.form != "uuid":

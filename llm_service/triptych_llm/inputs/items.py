@@ -12,7 +12,7 @@ from triptych_common.media import Description, Page, Size
 from triptych_common.models.families import MediaProcessor
 from triptych_llm.inputs.builder import Outline, PromptBuilder
 from triptych_llm.inputs.prompt import Prompt
-from triptych_llm.request import MediaPart, Request, with_media
+from triptych_llm.request import MediaPart, Request
 from triptych_llm.usage import CacheOutcome, MediaReport
 
 _MAX_ITEMS = 16_384
@@ -52,8 +52,7 @@ def build_prompt(
     items = [_items(outline.processor, part, description) for part, description in described]
 
     def build(chosen: Sequence[Sequence[_Item]]) -> Prompt:
-        parts = ([item.part for item in each] for each in chosen)
-        paged = dataclasses.replace(request, messages=tuple(with_media(request.messages, parts)))
+        paged = request.with_media([item.part for item in each] for each in chosen)
         is_outlined = all(len(each) == 1 for each in chosen)
         originals = [item.original for each in chosen for item in each]
         return prompts.build(paged, outline if is_outlined else prompts.outline(paged), originals)

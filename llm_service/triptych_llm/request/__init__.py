@@ -4,7 +4,7 @@ from triptych_llm.request.calls import Request, SpeechRequest
 from triptych_llm.request.checks import require
 from triptych_llm.request.decoding import SamplingParams, Stopping, TokenLimits
 from triptych_llm.request.lora import BASE, LoraRequest
-from triptych_llm.request.messages import MediaForm, MediaPart, Message, ToolCall, with_media
+from triptych_llm.request.messages import MediaForm, MediaPart, Message, ToolCall
 from triptych_llm.request.prompting import MediaOptions, PromptOptions
 from triptych_llm.request.reporting import OutputOptions
 from triptych_llm.request.structure import ResponseFormat, Tool, Tools
@@ -28,5 +28,4 @@ __all__ = [
     "ToolCall",
     "Tools",
     "require",
-    "with_media",
 ]

@@ -83,6 +83,17 @@ class Request:
     def media(self) -> Iterator[MediaPart]:
         return (part for message in self.messages for part in message.parts if isinstance(part, MediaPart))
 
+    def with_media(self, replacements: Iterable[Iterable[MediaPart]]) -> "Request":
+        """A copy with each media part replaced by the next of these, which may be several parts or none."""
+        remaining = iter(replacements)
+        messages = []
+        for message in self.messages:
+            parts: list[str | MediaPart] = []
+            for part in message.parts:
+                parts += [part] if isinstance(part, str) else next(remaining)
+            messages.append(dataclasses.replace(message, parts=tuple(parts)))
+        return dataclasses.replace(self, messages=tuple(messages))
+
     def in_own_order(self, rearranged: "Request", values: Iterable[Value]) -> list[Value]:
         """A value for each media item of a rearranged copy of this request, in the order of this one's items."""
         by_part = dict(zip(map(id, rearranged.media()), values, strict=True))

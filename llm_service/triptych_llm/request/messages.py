@@ -1,7 +1,6 @@
 """A conversation's messages and their parts."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from triptych_common.media import Detail, Modality, Size
@@ -54,13 +53,3 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # Of the call whose result it is.
     reasoning: str = ""  # What the assistant thought before it.
-
-
-def with_media(messages: Iterable[Message], replacements: Iterable[Iterable[MediaPart]]) -> Iterator[Message]:
-    """The messages with each media part replaced by the next of these, which may be several parts or none."""
-    remaining = iter(replacements)
-    for message in messages:
-        parts: list[str | MediaPart] = []
-        for part in message.parts:
-            parts += [part] if isinstance(part, str) else next(remaining)
-        yield replace(message, parts=tuple(parts))
