@@ -3,6 +3,7 @@
 torch is imported late, so that xdist's controller, which runs no test, starts its workers at once.
 """
 
+import asyncio
 import functools
 import gc
 import json
@@ -83,6 +84,24 @@ def pytest_runtest_setup(item):
     torch.default_generator.manual_seed(0)  # For the libraries that draw from it, as peft does for a new adapter.
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_grpc_poller():
+    """Holds an idle channel, so that grpc.aio's poller lasts from one test to the next.
+
+    It stops when its last channel or server is freed. If a model's thread collects that one, it closes the poller's
+    socket while the tests' loop reads it, and the error is logged in whichever test runs then.
+    """
+    import grpc
+
+    async def idle_channel():
+        return grpc.aio.insecure_channel("127.0.0.1:0")
+
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        channel = runner.run(idle_channel())
+        yield
+        runner.run(channel.close())
 
 
 @pytest.fixture(autouse=True, scope="module")
