@@ -48,8 +48,9 @@ class SequenceState(Sequence):
         stop_checker: StopChecker,
         cache_salt: str = "",
         adapter: int = 0,
+        tenant: abc.Hashable = "",
     ) -> None:
-        super().__init__(prompt_token_ids, media, cache_salt, layout.cross_len, layout.cross_packing, adapter)
+        super().__init__(prompt_token_ids, media, cache_salt, layout.cross_len, layout.cross_packing, adapter, tenant)
         self.layout = layout
         self.sampler = sampler
         self.choice = 0

@@ -33,11 +33,12 @@ class Sequence:
         cross_len: int = 0,
         cross_packing: int = 1,
         adapter: int = 0,
+        tenant: abc.Hashable = "",
     ) -> None:
         self.id = next(_ids)  # It grows with the time of arrival.
         self.adapter = adapter  # Numbered from 1. Zero is the base.
         self.request_key: abc.Hashable = self.id  # Equal for the sequences of one request, such as its choices.
-        self.tenant: abc.Hashable = ""  # Sequences with different ones take turns.
+        self.tenant = tenant  # Sequences with different ones take turns.
         self.rank = 0  # How many of its request's are in the scheduler before it.
         self.has_siblings = False  # Whether any other of them is.
         self.token_ids = [0] * cross_len + list(prompt_token_ids)

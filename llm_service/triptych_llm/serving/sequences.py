@@ -55,10 +55,17 @@ class SequenceBuilder:
         # Choices share blocks through the prefix cache. Where that is off, no other request may find them.
         salt = request.cache_salt if self._prefix_caching else secrets.token_hex()
         sequence = SequenceState(
-            prompt.token_ids, media, prompt.layout, first, detokenizer, stop_checker, salt, request.lora.number
+            prompt.token_ids,
+            media,
+            prompt.layout,
+            first,
+            detokenizer,
+            stop_checker,
+            salt,
+            request.lora.number,
+            request.tenant,
         )
         sequence.reasoning = reasoning
-        sequence.tenant = request.tenant
         sequence.request_key = (request.tenant, request.group) if request.group else sequence.id
         closers = self._chat.eos_token_ids.intersection(prompt.token_ids)
         sequence.first_message_end = min(map(prompt.token_ids.index, closers), default=0)

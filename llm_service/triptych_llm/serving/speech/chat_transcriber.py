@@ -154,7 +154,7 @@ class ChatTranscriber:
     def _sequence(self, request: SpeechRequest, prompt: Prompt, media: MediaSession) -> SequenceState:
         items = media.place(prompt.media)
         seeded = self._seeds.seeded(request.sampling, prompt.token_ids, items, request.tenant)
-        sequence = SequenceState(
+        return SequenceState(
             prompt.token_ids,
             items,
             prompt.layout,
@@ -163,6 +163,5 @@ class ChatTranscriber:
             StopChecker(Stopping(), self._eos_token_ids, most_text_tokens(prompt.media[0].size.samples)),
             request.cache_salt,
             request.lora.number,
+            request.tenant,
         )
-        sequence.tenant = request.tenant
-        return sequence

@@ -121,8 +121,8 @@ class WindowDecoder:
             StopChecker(Stopping(), frozenset([self._vocabulary.end]), room),
             request.cache_salt,
             request.lora.number,
+            request.tenant,
         )
-        sequence.tenant = request.tenant
         sequence.request_key = job.media  # So other requests come before this one's further windows.
         async with self._engine.generate(sequence, media, job.stats) as batches:
             text = "".join([token.text async for tokens in batches for token in tokens])
