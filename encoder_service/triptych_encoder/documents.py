@@ -12,7 +12,7 @@ from triptych_encoder.decoding.documents.pdf import PdfFile, is_pdf
 from triptych_encoder.decoding.documents.processes import Processes
 from triptych_encoder.decoding.documents.selection import Selection
 from triptych_encoder.decoding.images.tiff_pages import is_tiff
-from triptych_encoder.items import Cutting, Item, MediaFile, Opening
+from triptych_encoder.items import Cutting, Item, MediaFile, Opening, has_no_pages
 from triptych_encoder.lanes import Lanes
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.pages import Measures, PageReader, PdfPages, TiffPages
@@ -102,7 +102,7 @@ class Document:
 
     def item(self, page: int) -> Item:
         if page and self.is_image:
-            raise InvalidRequest("Only a document has pages, and this is sent as image.", "rows.page")
+            raise has_no_pages(Modality.IMAGE, "rows.page")
         number = page or next(iter(self._chosen))
         if number not in self._chosen:
             raise InvalidRequest(f"Page {page} is not one of those that were described.", "rows.page")

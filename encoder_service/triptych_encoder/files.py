@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 from cachetools import LRUCache
 
-from triptych_common.errors import InvalidRequest
 from triptych_common.media import Color, Description, Modality, Size
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.decoding.footprints import read_footprint
 from triptych_encoder.decoding.images import RGB_BYTES, Header
 from triptych_encoder.decoding.sources import FileSource, Picture, decode
-from triptych_encoder.items import Cut, Cutter, Cutting, Item, MediaFile, Opening
+from triptych_encoder.items import Cut, Cutter, Cutting, Item, MediaFile, Opening, has_no_pages
 from triptych_encoder.lanes import Lane, Lanes
 from triptych_encoder.metrics import EncoderMetrics
 from triptych_encoder.pausing import PausingSource
@@ -98,7 +97,7 @@ class SingleItem:
 
     def item(self, page: int) -> Item:
         if page:
-            raise InvalidRequest(f"Only a document has pages, and this is sent as {self._file.modality}.", "rows.page")
+            raise has_no_pages(self._file.modality, "rows.page")
         return self
 
     async def cutting(self, size: Size) -> Cutting:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Hashable
 from typing import NamedTuple, Protocol
 
+from triptych_common.errors import InvalidRequest
 from triptych_common.media import Color, Description, Modality, Size
 from triptych_encoder.lanes import Lane
 from triptych_encoder.towers import Tile
@@ -89,3 +90,8 @@ class OpenFile(Protocol):
         """Once it is described: the item that a range's `page` stands for. Raises InvalidRequest if there is none."""
 
     def close(self) -> None: ...
+
+
+def has_no_pages(modality: Modality, param: str) -> InvalidRequest:
+    """The error for a choice of pages, in `param`, of a file that is not sent as a document."""
+    return InvalidRequest(f"Only a document has pages, and this is sent as {modality}.", param)

@@ -1,13 +1,12 @@
 """Opens a caller's file as what it is."""
 
-from triptych_common.errors import InvalidRequest
 from triptych_common.media import Modality
 from triptych_common.models.families import MediaProcessor
 from triptych_common.settings import EncoderSettings
 from triptych_encoder.decoding.documents import selection
 from triptych_encoder.documents import Document, Documents
 from triptych_encoder.files import Files, SingleItem
-from triptych_encoder.items import OpenFile, Opening
+from triptych_encoder.items import OpenFile, Opening, has_no_pages
 from triptych_encoder.lanes import Lanes
 from triptych_encoder.metrics import EncoderMetrics
 
@@ -27,7 +26,7 @@ class MediaLibrary:
         if file.modality == Modality.DOCUMENT:
             return Document(self._documents, opening)
         if opening.pages:
-            raise InvalidRequest(f"Only a document has pages, and this is sent as {file.modality}.", selection.PARAM)
+            raise has_no_pages(file.modality, selection.PARAM)
         if file.modality == Modality.IMAGE and not self._files.known(file) and await self._documents.holds_pdf(file):
             return Document(self._documents, opening)
         return SingleItem(self._files, opening)

@@ -25,3 +25,8 @@ def either(forms: str) -> WrapValidator:
             raise PydanticCustomError("either", "Input should be {forms}", {"forms": forms}) from None
 
     return WrapValidator(validate)
+
+
+def as_label(given: Any) -> str | None:
+    """A caller's name for something, which may be a number. Any other value is dropped, not refused."""
+    return str(given) if type(given) in (str, int) else None

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from triptych_common.errors import Unsupported
 from triptych_common.telemetry.usage import MAX_USER_CHARS
 from triptych_gateway.openai import spellings
-from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, Seed, TopK, either
+from triptych_gateway.openai.fields import FAIL_FAST, Count, Many, Seed, TopK, as_label, either
 
 NeutralValues = dict[str, tuple[Any, ...]]
 
@@ -27,8 +27,8 @@ def _usable_id(given: Any) -> str | None:
 
 
 def _as_user(given: Any) -> str | None:
-    """It is only a label too. Many applications number their users."""
-    return str(given)[:MAX_USER_CHARS] if type(given) in (str, int) else None
+    label = as_label(given)
+    return label and label[:MAX_USER_CHARS]
 
 
 class StreamOptions(BaseModel):

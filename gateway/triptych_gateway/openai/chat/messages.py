@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from triptych_common.rpc.wire import check_part_count
 from triptych_gateway.openai import spellings
-from triptych_gateway.openai.fields import Many, either
+from triptych_gateway.openai.fields import Many, as_label, either
 from triptych_gateway.openai.spellings import SpellChecked
 
 MEDIA_ADVICE = (
@@ -22,7 +22,7 @@ _PEER_PART_TYPES = ("image", "audio", "video", "input_image", "input_video")
 Detail = Literal["auto", "low", "high", "original"]
 Uuid = Annotated[
     str | None,
-    BeforeValidator(lambda given: str(given) if type(given) in (str, int) else None),
+    BeforeValidator(as_label),
     Field(description="Names the media. A later part with this name need not send it."),
 ]
 
