@@ -37,6 +37,7 @@ class Family:
     processor: Callable[[Checkpoint], MediaProcessor] | None = None
     tower: str | None = None  # In triptych_encoder.towers.
     tower_modules: tuple[str, ...] = ()  # The checkpoint's top modules that the encoder loads. The rest is the decoder.
+    tower_working_gib: int = 1  # What a plan allows on a card for a batch of tiles, or for one tile that is larger.
     unused_modules: tuple[str, ...] = ()  # Top modules that no answer depends on, which nobody loads.
     overflows_float16: bool = False  # Then a card computes in bfloat16, or else in float32.
     transcription: str | None = None  # In triptych_llm.serving.speech: the format of a chat model that transcribes too.
@@ -74,30 +75,35 @@ FAMILIES = {
         processor=Qwen2VlProcessor,
         tower="qwen_vl:Qwen2VlTower",
         tower_modules=("visual",),
+        tower_working_gib=2,
     ),
     "Qwen2_5_VLForConditionalGeneration": Family(
         decoders={"qwen2_5_vl_text": "qwen2:Qwen2Vl"},
         processor=Qwen25VlProcessor,
         tower="qwen_vl:Qwen25VlTower",
         tower_modules=("visual",),
+        tower_working_gib=2,
     ),
     "Qwen3VLForConditionalGeneration": Family(
         decoders={"qwen3_vl_text": "qwen3:Qwen3Vl"},
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen3VlTower",
         tower_modules=("visual",),
+        tower_working_gib=2,
     ),
     "Qwen3VLMoeForConditionalGeneration": Family(
         decoders={"qwen3_vl_moe_text": "qwen3_moe:Qwen3VlMoe"},
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen3VlTower",
         tower_modules=("visual",),
+        tower_working_gib=2,
     ),
     "Qwen3_5ForConditionalGeneration": Family(
         decoders={"qwen3_5_text": "qwen3_5:Qwen35"},
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen35Tower",
         tower_modules=("visual",),
+        tower_working_gib=2,
         unused_modules=("mtp",),  # It drafts tokens for speculative decoding.
     ),
     "Qwen3_5MoeForConditionalGeneration": Family(
@@ -105,6 +111,7 @@ FAMILIES = {
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen35Tower",
         tower_modules=("visual",),
+        tower_working_gib=2,
         unused_modules=("mtp",),
     ),
     "Qwen2AudioForConditionalGeneration": Family(

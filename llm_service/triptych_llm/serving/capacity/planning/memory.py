@@ -30,8 +30,6 @@ from triptych_llm.worker.sizing import (
 )
 
 _SAMPLING_BYTES = 24  # For each logit: its copies in float32, and their running sum in float64.
-_ENCODER_BATCH_BYTES = GIB
-_WHOLE_IMAGE_BYTES = 2 * GIB  # Qwen's towers take an image as one tile, and the largest is more than a batch.
 
 
 @dataclass(frozen=True)
@@ -161,7 +159,7 @@ class MemoryPlan:
         host = next((each for each in ranks if each.device == device), DeviceMemory(0, device, rank=None))
         backend = self._backend(device)
         weights = tower_weights(self.model, self.settings, backend)
-        batch_bytes = _WHOLE_IMAGE_BYTES if self.model.family.tower.startswith("qwen_vl:") else _ENCODER_BATCH_BYTES
+        batch_bytes = self.model.family.tower_working_gib * GIB
         with_encoder = dataclasses.replace(
             host,
             tower_weight_bytes=total_bytes(weights),
