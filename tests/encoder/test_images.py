@@ -3,6 +3,7 @@
 import io
 import random
 import re
+import struct
 import tracemalloc
 import zlib
 
@@ -286,6 +287,7 @@ def test_a_pngs_text_may_turn_it(place):
         (b'<?xml version="1.0"?><svg/>', "SVG"),
         (saved(COLOURS, "EPS"), "not an image"),
         (raw_tiff(np.zeros((4, 4, 3), np.float32)), "floating point"),
+        (b"MM\0+" + struct.pack(">HHQQQ", 8, 0, 16, 0, 0), "big-endian BigTIFF"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

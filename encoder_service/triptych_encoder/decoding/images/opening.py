@@ -16,6 +16,7 @@ from triptych_encoder.decoding.images import png, tiff, tiff_pages
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
 _LONGEST_SIDE = 1 << 20  # Resampling needs memory by the side, not by the pixel.
 _ICO_SIGNATURE = b"\0\0\1\0"
+_BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow takes it for a classic TIFF.
 
 pillow_heif.register_heif_opener()
 tiff.register_layouts()
@@ -72,6 +73,8 @@ def _png_in_icon(data: bytes) -> bytes | None:
 def _why_unreadable(data: bytes) -> str:
     if not data:
         return "The image is empty."
+    if data.startswith(_BIG_ENDIAN_BIGTIFF):
+        return "A big-endian BigTIFF cannot be read. Save it as a classic TIFF, or in little-endian byte order."
     if tiff_pages.is_tiff(data):
         return (
             "The TIFF's header is damaged, or its samples are of a kind that cannot be read, such as colour in "
