@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import CancelledError
 from typing import NamedTuple, Protocol
 
 from PIL import Image
 
 from triptych_common.media import Color, Description, Modality, Size
 from triptych_common.settings import EncoderSettings
+from triptych_encoder.decoding.containers import Wanted, check_wanted
 from triptych_encoder.decoding.documents import tiff
 from triptych_encoder.decoding.documents.pdf import PdfFile
 from triptych_encoder.decoding.images import RGB_BYTES
@@ -93,9 +93,8 @@ class TiffPages:
         pass
 
     async def _read_directories(self, numbers: Sequence[int]) -> list[tiff.TiffPage]:
-        def read(number: int, wanted: Callable[[], bool]) -> tiff.TiffPage:
-            if not wanted():
-                raise CancelledError
+        def read(number: int, wanted: Wanted) -> tiff.TiffPage:
+            check_wanted(wanted)
             return tiff.measure_page(self._data, number, self._directories[number - 1], self._limits)
 
         await self.count_pages()

@@ -1,12 +1,12 @@
 """Lets the cutting of audio or video take turns with other jobs."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from triptych_encoder.decoding.containers import check_wanted
 from triptych_encoder.towers.base import Source
 
 
@@ -19,13 +19,9 @@ class PausingSource(Source):
         self._wanted = wanted
 
     def picture(self, frame: int = 0) -> Image.Image:
-        self._pause()
+        check_wanted(self._wanted)
         return self._source.picture(frame)
 
     def samples(self, window: range) -> NDArray[np.float32]:
-        self._pause()
+        check_wanted(self._wanted)
         return self._source.samples(window)
-
-    def _pause(self) -> None:
-        if not self._wanted():
-            raise CancelledError

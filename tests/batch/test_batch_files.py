@@ -10,7 +10,8 @@ import tracemalloc
 
 import pytest
 
-from support.batches import USAGE, line, refusal, until
+from support.batches import USAGE, line, refusal
+from support.calls import eventually
 from support.processes import TRIPTYCH, started
 from triptych_common.errors import StartupError
 
@@ -169,7 +170,7 @@ async def test_a_second_run_on_one_output_is_refused(files, mock):
 
     mock.answer = answer
     first = asyncio.create_task(files.run(mock.url))
-    await until(lambda: mock.seen)
+    await eventually(lambda: mock.seen)
     try:
         with pytest.raises(StartupError, match="another `triptych batch` is writing"):
             await files.run(mock.url)
@@ -206,7 +207,7 @@ async def test_bodies_in_flight_are_not_held_in_memory(files, mock):
     held_bytes = []
 
     async def answer(*_):
-        await until(lambda: len(mock.seen) == count)
+        await eventually(lambda: len(mock.seen) == count)
         held_bytes.append(tracemalloc.get_traced_memory()[0])
 
     mock.answer = answer
@@ -230,7 +231,7 @@ async def test_killed_again_and_again_it_gives_each_line_one_result(files, mock)
 
         mock.answer = answer
         with started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-            await until(lambda stop_at=stop_at: len(mock.seen) >= stop_at)
+            await eventually(lambda stop_at=stop_at: len(mock.seen) >= stop_at)
             process.send_signal(number)
             printed, log = await asyncio.to_thread(process.communicate)
         assert process.returncode == status and "Traceback" not in log

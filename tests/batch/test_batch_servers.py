@@ -8,7 +8,8 @@ import time
 import pytest
 from aiohttp import web
 
-from support.batches import Mock, line, refusal, until
+from support.batches import Mock, line, refusal
+from support.calls import eventually
 from support.pictures import noise
 from support.processes import free_ports
 from support.recordings import sound, wav
@@ -22,7 +23,7 @@ from triptych_common.errors import StartupError
 async def test_it_keeps_a_few_more_in_flight_than_the_server_runs(files, mock, queue, flags, expected):
     names = files.fill(60)
     mock.capacity = {"max_concurrent_requests": 20, "max_queued_requests": queue}
-    mock.answer = lambda *_: until(lambda: mock.most_open >= expected)
+    mock.answer = lambda *_: eventually(lambda: mock.most_open >= expected)
     assert await files.run(mock.url, *flags) == 0
     assert files.answered() == names and mock.most_open == expected
 
@@ -33,7 +34,7 @@ async def test_a_server_that_does_not_tell_is_found_out_by_its_refusals(files, m
     async def answer(*_):
         if mock.open > 5:
             return refusal(429, "queue_full", Retry_After="0.02")
-        await until(lambda: len(mock.seen) > 6)
+        await eventually(lambda: len(mock.seen) > 6)
         return None
 
     mock.answer = answer
@@ -58,7 +59,7 @@ async def test_a_line_that_overtook_its_media_is_sent_again_after_it(files, mock
 
     async def answer(name, *_):
         if name == first:
-            await until(lambda: len(mock.seen) >= len(names))
+            await eventually(lambda: len(mock.seen) >= len(names))
             stored.append(name)
         return None if stored and name != last else refusal(400, "media_not_cached")
 
@@ -100,10 +101,10 @@ async def test_it_rides_out_a_restart(files):
     names = files.fill(30)
     mock = Mock()
     (mock.port,) = free_ports(1)
-    mock.answer = lambda name, _: until(lambda: name < "r010")
+    mock.answer = lambda name, _: eventually(lambda: name < "r010")
     async with mock.running():
         run = asyncio.create_task(files.run(mock.url, "--concurrency", 4))
-        await until(lambda: len(mock.seen) == 14)
+        await eventually(lambda: len(mock.seen) == 14)
     troubles = iter([web.Response(status=502, text="<html>"), refusal(503), refusal(404), web.Response(text="<html>")])
     mock.answer = lambda *_: asyncio.sleep(0, next(troubles, None))
     async with mock.running():
@@ -154,7 +155,7 @@ async def test_a_key_that_is_withdrawn_stops_the_run_once_open_requests_have_end
     async def answer(name, _):
         if name != "r000":
             return refusal(401, "invalid_api_key")
-        await until(lambda: len(mock.seen) == 2 and mock.open == 1)
+        await eventually(lambda: len(mock.seen) == 2 and mock.open == 1)
         return None
 
     mock.answer = answer
@@ -183,7 +184,7 @@ async def test_progress_is_drawn_on_a_terminal_and_is_plain_lines_elsewhere(monk
     monkeypatch.setattr(progress, "_LOG_LINE_S", 0.001)
     printed = []
     async with progress.Progress(5).shown():
-        await until(lambda: printed.append(capsys.readouterr().err) or "0 of 5 done" in printed[-1])
+        await eventually(lambda: printed.append(capsys.readouterr().err) or "0 of 5 done" in printed[-1])
     assert ("\x1b[" in "".join(printed)) == is_terminal
 
 

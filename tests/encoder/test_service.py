@@ -7,7 +7,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import grpc
 import pytest
 import torch
 from PIL import Image
@@ -15,10 +14,11 @@ from PIL import Image
 from support import oracle
 from support.calls import eventually
 from support.checkpoints import TOKENS_PER_TILE
+from support.encoding import encoder_stub
 from support.pictures import noise, raw_png, saved
 from support.rest import CHAT, body, error_of, running_gateway
-from support.stack import TowerGate, refusal, running_encoder, running_llm
-from triptych.v1 import common_pb2, encoder_pb2_grpc
+from support.stack import TowerGate, refusal, running_llm
+from triptych.v1 import common_pb2
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import errors
 from triptych_encoder import files, servicer
@@ -29,12 +29,6 @@ from triptych_encoder.towers.idefics3 import Idefics3Tower
 
 TILE_ACTIVATION_BYTES = 64 * (72 + 9 * 48) * 4
 LOW = {"detail": common_pb2.DETAIL_LOW}
-
-
-@contextlib.asynccontextmanager
-async def encoder_stub(folder, **settings):
-    async with running_encoder(folder, **settings) as address, grpc.aio.insecure_channel(address) as channel:
-        yield encoder_pb2_grpc.EncoderServiceStub(channel)
 
 
 def opening(data, **fields):

@@ -114,9 +114,3 @@ class Mock:
         finally:
             self.open -= 1
         return web.json_response({"for": name, "usage": USAGE}) if response is None else response
-
-
-async def until(condition):
-    async with asyncio.timeout(120):
-        while not condition():
-            await asyncio.sleep(0.002)
