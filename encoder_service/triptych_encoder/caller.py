@@ -72,10 +72,7 @@ class Caller:
         return self._ranges.popleft()
 
     def _claim(self) -> None:
-        """Takes the whole file's size from the byte budget.
-
-        This comes before the data is asked for, since a caller in mid-write would not learn why it was refused.
-        """
+        """Takes the whole file's size from the byte budget. It comes first, so that no data is sent in vain."""
         self._hold_bytes(self._unclaimed_bytes)
         self._unclaimed_bytes = 0
 

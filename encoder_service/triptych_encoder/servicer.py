@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,7 @@ DATA_TYPES = {
     torch.bfloat16: pb.DATA_TYPE_BFLOAT16,
 }
 _MAX_ID_CHARS = 256
+_SILENCE_S = 0.1  # A caller that has sent nothing for so long waits for a reply, and can be told of an error.
 
 
 @dataclass
@@ -59,8 +60,8 @@ class EncoderServicer:
     ) -> pb.EncoderServiceMetricsResponse:
         return pb.EncoderServiceMetricsResponse(text=self._metrics.text())
 
-    async def Encode(self, requests: object, context: status.Context) -> None:
-        async with status.reporting_errors(context):
+    async def Encode(self, requests: AsyncIterator[pb.EncodeRequest], context: status.Context) -> None:
+        async with status.reporting_errors(context), status.heard_out(requests, _SILENCE_S):
             opening = self._check_opening(await context.read())
             processor = self._processor.for_request(opening.mm_processor_kwargs, opening.media_io_kwargs)
             adapter = self._adapter(opening)

@@ -59,11 +59,6 @@ def opening(**fields):
     return pb.EncodeRequest(open=media)
 
 
-async def refusal_to_open(stub, **fields):
-    """It sends nothing more, since a caller in mid-write would not learn why it was refused."""
-    return await refusal(stub.Encode(iter([opening(**fields)])).read())
-
-
 async def encode(stub, **fields):
     messages = [opening(**fields), pb.EncodeRequest(data={"data": IMAGE}), pb.EncodeRequest(rows={})]
     replies = [reply async for reply in stub.Encode(iter(messages))]
@@ -103,7 +98,7 @@ async def test_an_adapter_is_part_of_the_embeddings_key(tiny_vlm, folders, adapt
         base, one, two = await asyncio.gather(*(encode(stub, adapter=name) for name in ("", "one", "two")))
         text = await encode(stub, adapter="text")
         renamed = await encode(stub, adapter="two", adapter_fingerprint=held["one"])
-        errors = [await refusal_to_open(stub, **{field: "three"}) for field in ("adapter", "adapter_fingerprint")]
+        errors = [await refusal(encode(stub, **{field: "three"})) for field in ("adapter", "adapter_fingerprint")]
     assert held == {"one": adapters["one"].tower_fingerprint, "two": adapters["two"].tower_fingerprint, "text": ""}
     check(base.embeddings, tiny_vlm)
     check(one.embeddings, tiny_vlm, folders["one"])

@@ -61,7 +61,6 @@ async def info_of(address):
 
 
 async def first_reply(address, **fields):
-    """To an opening alone, since a caller in mid-write would not learn why it was refused."""
     data = noise(0)
     digest = hashlib.sha256(data).digest()
     opening = pb.OpenMedia(modality=common_pb2.MODALITY_IMAGE, sha256=digest, size_bytes=len(data), **fields)

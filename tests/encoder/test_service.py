@@ -21,6 +21,7 @@ from support.stack import TowerGate, refusal, running_llm
 from triptych.v1 import common_pb2
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import errors
+from triptych_common.rpc import status
 from triptych_encoder import files, servicer
 from triptych_encoder.batcher import TileBatcher, TileKey
 from triptych_encoder.caller import Caller
@@ -311,6 +312,28 @@ async def test_a_broken_exchange_is_refused_with_its_cause(tiny_vlm, requests, k
     async with encoder_stub(tiny_vlm) as stub:
         error = await refusal(asyncio.ensure_future(exchange(stub, *requests)))
     assert type(error) is kind and cause in error.message
+
+
+async def test_a_refusal_waits_until_the_caller_has_written_all(tiny_vlm, monkeypatch):
+    """grpc.aio would report INTERNAL to a caller in mid-write."""
+    monkeypatch.setattr(status, "_GRACE_S", 600)
+    monkeypatch.setattr(servicer, "_SILENCE_S", 600)
+    async with encoder_stub(tiny_vlm) as stub:
+        call = stub.Encode()
+        for request in (opening(DATA, modality=common_pb2.MODALITY_AUDIO), piece(DATA), rows()):
+            await call.write(request)
+            await stub.Info(pb.EncoderServiceInfoRequest())
+            assert not call.done()
+        await call.done_writing()
+        assert type(await refusal(call.read())) is errors.Unsupported
+
+
+async def test_a_caller_that_waits_for_a_reply_is_refused_once_it_is_silent(tiny_vlm, monkeypatch):
+    monkeypatch.setattr(status, "_GRACE_S", 600)
+    async with encoder_stub(tiny_vlm) as stub:
+        call = stub.Encode(timeout=60)
+        await call.write(opening(DATA, modality=common_pb2.MODALITY_AUDIO))
+        assert type(await refusal(call.read())) is errors.Unsupported
 
 
 async def test_a_call_that_outlives_a_drain_logs_no_error(tiny_vlm, monkeypatch, caplog):

@@ -37,18 +37,20 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def heard_out(messages: AsyncIterator[Any]) -> AsyncIterator[None]:
+async def heard_out(messages: AsyncIterator[Any], silence_s: float | None = None) -> AsyncIterator[None]:
     """On a RequestError in the block, reads and discards the rest of an upload before raising it.
 
-    A grpc.aio client that is still writing sees any status as INTERNAL, and would lose the real error.
+    A grpc.aio client that is still writing sees any status as INTERNAL, and would lose the real error. Where a
+    caller may wait for a reply without closing its side, give `silence_s`: a pause that long ends the upload.
     """
     try:
         yield
     except RequestError:
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, StopAsyncIteration):
             async with asyncio.timeout(_GRACE_S):
-                async for _ in messages:
-                    pass
+                while True:
+                    async with asyncio.timeout(silence_s):
+                        await anext(messages)
         raise
 
 
