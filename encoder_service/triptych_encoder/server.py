@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from triptych.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
 from triptych_common import VERSION
+from triptych_common.audio.importing import import_librosa
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.cpus import CpuUse, max_threads, uncontended_clock
 from triptych_common.errors import StartupError
@@ -27,7 +28,6 @@ from triptych_common.settings import GIB, MIB, EncoderSettings
 from triptych_common.tasks import exit_if_fails
 from triptych_common.telemetry import tracing
 from triptych_encoder.batcher import TileBatcher
-from triptych_encoder.decoding.loudness import import_rms
 from triptych_encoder.encoder import Encoder
 from triptych_encoder.library import MediaLibrary
 from triptych_encoder.metrics import EncoderMetrics
@@ -54,7 +54,7 @@ def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
 def _importing_audio_libraries(processor: MediaProcessor) -> Iterator[None]:
     """Imports librosa on another thread during the block, if the model takes audio, so that no request waits for it."""
     with ThreadPoolExecutor(1, "import") as thread:
-        imported = thread.submit(import_rms) if Modality.AUDIO in processor.modalities else None
+        imported = thread.submit(import_librosa) if Modality.AUDIO in processor.modalities else None
         yield
         if imported:
             imported.result()

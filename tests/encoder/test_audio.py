@@ -25,12 +25,12 @@ from support.recordings import (
     video_track,
     wav,
 )
+from triptych_common.audio.importing import import_librosa
 from triptych_common.errors import InvalidMedia, RequestError, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Size
 from triptych_encoder.decoding import audio, joins
 from triptych_encoder.decoding.audio import AudioReader, measure_audio
 from triptych_encoder.decoding.gaps import with_gaps
-from triptych_encoder.decoding.loudness import import_rms
 
 SOUND = sound(0, 3)
 FORMS = {
@@ -70,7 +70,7 @@ FORMS = {
 @pytest.fixture(autouse=True, scope="module")
 def librosa_imported():
     """As in a running encoder, so that its memory and warnings count against no test."""
-    import_rms()
+    import_librosa()
 
 
 @functools.cache

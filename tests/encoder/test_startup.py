@@ -120,7 +120,7 @@ async def test_info_gives_the_measured_speed_and_the_cores(tiny_vlm, monkeypatch
 @pytest.mark.parametrize(("family", "imports"), [("smolvlm", 0), ("qwen2-audio", 1), ("whisper", 1)])
 def test_only_a_model_that_takes_audio_imports_librosa_as_it_loads(tiny, monkeypatch, family, imports):
     calls = []
-    monkeypatch.setattr(server, "import_rms", lambda: calls.append(None))
+    monkeypatch.setattr(server, "import_librosa", lambda: calls.append(None))
     prepared_tower(tiny(family))
     assert len(calls) == imports
 
@@ -131,11 +131,11 @@ def test_librosa_is_imported_late_and_compiles_nothing_until_it_is_called(tmp_pa
 import os, pathlib, sys
 import numba, numpy as np
 import triptych_encoder.server, triptych_encoder.towers.whisper
-from triptych_encoder.decoding.loudness import import_rms
+from triptych_common.audio.importing import import_librosa
 
 assert "librosa" not in sys.modules
 decorators = numba.vectorize, numba.guvectorize
-import_rms()
+import_librosa()
 assert decorators == (numba.vectorize, numba.guvectorize)
 assert not list(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*.nb?"))
 assert sys.modules["librosa"].util.abs2(np.array([3 + 4j])) == 25

@@ -11,9 +11,10 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from triptych_common.audio.loudness import measure_loudness
+from triptych_common.audio.silence import is_steady_noise
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, REREAD_SAMPLES, SAMPLE_RATE, Description, Size
-from triptych_common.silence import is_steady_noise
 from triptych_encoder.decoding.channels import Samples, mix_down
 from triptych_encoder.decoding.containers import (
     Wanted,
@@ -29,7 +30,6 @@ from triptych_encoder.decoding.containers import (
 from triptych_encoder.decoding.gaps import with_gaps
 from triptych_encoder.decoding.headers import declared_bytes, declared_seconds, sound_chunk
 from triptych_encoder.decoding.joins import split_files
-from triptych_encoder.decoding.loudness import measure_loudness
 from triptych_encoder.decoding.survey import survey
 
 _RATES = range(1_000, 768_001)  # Beyond these, the resampler's memory has no bound.

@@ -111,6 +111,10 @@ class LlmServicer:
                             await self._usage_log.written()
                         await context.write(translate.write_speech_event(event, stats.request_id, target.name))
 
+    async def TranscribeLive(self, messages: AsyncIterator[pb.TranscribeLiveRequest], context: status.Context) -> None:
+        async with status.reporting_errors(context):
+            raise Unsupported("This service takes no live audio.")
+
     async def CountTokens(self, message: pb.CountTokensRequest, context: status.Context) -> pb.CountTokensResponse:
         async with status.reporting_errors(context):
             request_id = translate.read_request_id(message.request.request_id)

@@ -1,6 +1,6 @@
 """The parts of a request. Each checks itself when it is made, and nothing downstream checks it again."""
 
-from triptych_llm.request.calls import Request, SpeechRequest
+from triptych_llm.request.calls import Request, SpeechRequest, WordTimes
 from triptych_llm.request.checks import require
 from triptych_llm.request.decoding import SamplingParams, Stopping, TokenLimits
 from triptych_llm.request.lora import BASE, LoraRequest
@@ -27,5 +27,6 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Tools",
+    "WordTimes",
     "require",
 ]

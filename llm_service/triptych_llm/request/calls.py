@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from triptych_llm.request.checks import require
 from triptych_llm.request.decoding import SamplingParams, Stopping, TokenLimits
@@ -21,6 +21,7 @@ _HELD_PER_PREDICTION_BYTE = 26  # With its indexes.
 _MAX_KEY_CHARS = 1024
 
 Value = TypeVar("Value")
+WordTimes = Literal["aligned", "aligned or estimated"]
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Request:
 
 @dataclass(frozen=True)
 class SpeechRequest:
-    """A Transcribe request."""
+    """A recording to transcribe, and how."""
 
     audio: MediaPart
     language: str = ""
@@ -114,6 +115,12 @@ class SpeechRequest:
     short_segments: bool = False  # Whether none may last over 30 seconds.
     partial_text: bool = False  # Whether a segment's text is also wanted while it is written.
     tenant: str = ""
+    hotwords: str = ""
+    word_times: WordTimes | None = None
+    # For hearing live audio again as it grows:
+    usual_language: str = ""  # Without a `language`: the code of the one to keep, unless another is surely spoken.
+    said: str = ""  # The transcript is made to begin with this. It must lie within the first window.
+    is_unfinished: bool = False  # The audio stops anywhere, even within a word. So each window gets one try.
 
     def __post_init__(self) -> None:
         require(self.sampling.temperature <= 2, "temperature", "from 0 to 2")

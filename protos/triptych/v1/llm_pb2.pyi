@@ -165,6 +165,62 @@ CACHE_OUTCOME_SUPPLIED: CacheOutcome.ValueType  # 4
 """The request brought them."""
 global___CacheOutcome = CacheOutcome
 
+class _WordTimes:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WordTimesEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WordTimes.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WORD_TIMES_UNSPECIFIED: _WordTimes.ValueType  # 0
+    """They do not."""
+    WORD_TIMES_ALIGNED: _WordTimes.ValueType  # 1
+    """From the model's attention to the audio. Only Whisper can; any other model refuses."""
+    WORD_TIMES_ALIGNED_OR_ESTIMATED: _WordTimes.ValueType  # 2
+    """The same if the model can. If not, a segment's words are spread over its speech by their lengths,
+    which is enough for subtitles.
+    """
+
+class WordTimes(_WordTimes, metaclass=_WordTimesEnumTypeWrapper):
+    """Whether segments list their words, and where the times come from."""
+
+WORD_TIMES_UNSPECIFIED: WordTimes.ValueType  # 0
+"""They do not."""
+WORD_TIMES_ALIGNED: WordTimes.ValueType  # 1
+"""From the model's attention to the audio. Only Whisper can; any other model refuses."""
+WORD_TIMES_ALIGNED_OR_ESTIMATED: WordTimes.ValueType  # 2
+"""The same if the model can. If not, a segment's words are spread over its speech by their lengths,
+which is enough for subtitles.
+"""
+global___WordTimes = WordTimes
+
+class _AudioEncoding:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _AudioEncodingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_AudioEncoding.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    AUDIO_ENCODING_UNSPECIFIED: _AudioEncoding.ValueType  # 0
+    """The same as AUDIO_ENCODING_PCM16."""
+    AUDIO_ENCODING_PCM16: _AudioEncoding.ValueType  # 1
+    """Signed 16-bit integers, little-endian."""
+    AUDIO_ENCODING_G711_ULAW: _AudioEncoding.ValueType  # 2
+    """G.711 mu-law."""
+    AUDIO_ENCODING_G711_ALAW: _AudioEncoding.ValueType  # 3
+    """G.711 A-law."""
+
+class AudioEncoding(_AudioEncoding, metaclass=_AudioEncodingEnumTypeWrapper):
+    """How the samples of live audio are written."""
+
+AUDIO_ENCODING_UNSPECIFIED: AudioEncoding.ValueType  # 0
+"""The same as AUDIO_ENCODING_PCM16."""
+AUDIO_ENCODING_PCM16: AudioEncoding.ValueType  # 1
+"""Signed 16-bit integers, little-endian."""
+AUDIO_ENCODING_G711_ULAW: AudioEncoding.ValueType  # 2
+"""G.711 mu-law."""
+AUDIO_ENCODING_G711_ALAW: AudioEncoding.ValueType  # 3
+"""G.711 A-law."""
+global___AudioEncoding = AudioEncoding
+
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
     """A prompt and how to answer it. Set either `messages` or `prompt`."""
@@ -1557,10 +1613,14 @@ class TranscribeOptions(google.protobuf.message.Message):
     SHORT_SEGMENTS_FIELD_NUMBER: builtins.int
     PARTIAL_TEXT_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    HOTWORDS_FIELD_NUMBER: builtins.int
+    WORD_TIMES_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As GenerateRequest.model."""
     language: builtins.str
-    """The language spoken, as a code such as "de" or an English name. Empty means: detect it."""
+    """The language spoken, as a code such as "de" or an English name. Empty means: detect it, as
+    the recording goes.
+    """
     translate: builtins.bool
     """Writes English, whatever is spoken."""
     prompt: builtins.str
@@ -1597,6 +1657,10 @@ class TranscribeOptions(google.protobuf.message.Message):
     """Asks for PartialText events. Whisper sends none, since it may take back a window's text."""
     user: builtins.str
     """As GenerateRequest.user."""
+    hotwords: builtins.str
+    """Names and terms to expect, which every window is given before `prompt`."""
+    word_times: global___WordTimes.ValueType
+    """Asks for Segment.words."""
     @property
     def attempt(self) -> global___Attempt:
         """As GenerateRequest.attempt."""
@@ -1622,9 +1686,11 @@ class TranscribeOptions(google.protobuf.message.Message):
         short_segments: builtins.bool = ...,
         partial_text: builtins.bool = ...,
         user: builtins.str = ...,
+        hotwords: builtins.str = ...,
+        word_times: global___WordTimes.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "language", b"language", "min_p", b"min_p", "model", b"model", "partial_text", b"partial_text", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "seed", b"seed", "short_segments", b"short_segments", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "translate", b"translate", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_top_k", b"_top_k", "_top_p", b"_top_p", "attempt", b"attempt", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "hotwords", b"hotwords", "language", b"language", "min_p", b"min_p", "model", b"model", "partial_text", b"partial_text", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "seed", b"seed", "short_segments", b"short_segments", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "translate", b"translate", "user", b"user", "word_times", b"word_times"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
@@ -1756,6 +1822,9 @@ class Segment(google.protobuf.message.Message):
     COMPRESSION_RATIO_FIELD_NUMBER: builtins.int
     NO_SPEECH_PROB_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    LANGUAGE_NAME_FIELD_NUMBER: builtins.int
+    WORDS_FIELD_NUMBER: builtins.int
     start_s: builtins.float
     """From the start of the recording."""
     end_s: builtins.float
@@ -1772,6 +1841,10 @@ class Segment(google.protobuf.message.Message):
     """The text's bytes over its zlib-compressed bytes. Repetition raises it."""
     no_speech_prob: builtins.float
     """The model's probability that nobody speaks. Only Whisper gives it."""
+    language: builtins.str
+    """The code of the language that is spoken in it. Empty if the model does not say."""
+    language_name: builtins.str
+    """Its English name, in lower case."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Its tokens, timestamps and other markup included."""
@@ -1779,6 +1852,12 @@ class Segment(google.protobuf.message.Message):
     @property
     def usage(self) -> global___Usage:
         """The whole request's usage so far, with this segment."""
+
+    @property
+    def words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Word]:
+        """If TranscribeOptions.word_times asks for them. They lie within the segment, in order, and do not
+        overlap. Their texts, joined, are the segment's.
+        """
 
     def __init__(
         self,
@@ -1793,11 +1872,40 @@ class Segment(google.protobuf.message.Message):
         compression_ratio: builtins.float = ...,
         no_speech_prob: builtins.float = ...,
         usage: global___Usage | None = ...,
+        language: builtins.str = ...,
+        language_name: builtins.str = ...,
+        words: collections.abc.Iterable[global___Word] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end_s", b"end_s", "no_speech_prob", b"no_speech_prob", "start_s", b"start_s", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "window_start_s", b"window_start_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end_s", b"end_s", "language", b"language", "language_name", b"language_name", "no_speech_prob", b"no_speech_prob", "start_s", b"start_s", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "window_start_s", b"window_start_s", "words", b"words"]) -> None: ...
 
 global___Segment = Segment
+
+@typing.final
+class Word(google.protobuf.message.Message):
+    """A word, and when it is spoken. In a script without spaces, it is a character or a few."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    START_S_FIELD_NUMBER: builtins.int
+    END_S_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """With any space before it, and its punctuation."""
+    start_s: builtins.float
+    """From the start of the recording."""
+    end_s: builtins.float
+    """From the start of the recording."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        start_s: builtins.float = ...,
+        end_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end_s", b"end_s", "start_s", b"start_s", "text", b"text"]) -> None: ...
+
+global___Word = Word
 
 @typing.final
 class TranscriptEnd(google.protobuf.message.Message):
@@ -1814,7 +1922,7 @@ class TranscriptEnd(google.protobuf.message.Message):
     text: builtins.str
     """The segments' texts, joined and trimmed."""
     language: builtins.str
-    """The code of the language given or detected. Empty if the model does not say."""
+    """The code of the language given, or of the one with the most text. Empty if the model does not say."""
     language_name: builtins.str
     """Its English name, in lower case."""
     truncated: builtins.bool
@@ -1843,6 +1951,383 @@ class TranscriptEnd(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["language", b"language", "language_name", b"language_name", "text", b"text", "timings", b"timings", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
 
 global___TranscriptEnd = TranscriptEnd
+
+@typing.final
+class TranscribeLiveRequest(google.protobuf.message.Message):
+    """One message of a live session. They take effect in order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    AUDIO_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    CLEAR_FIELD_NUMBER: builtins.int
+    audio: builtins.bytes
+    """The next bytes of mono audio, without a header. They need not end at a whole sample."""
+    @property
+    def options(self) -> global___LiveOptions:
+        """First. Later ones replace it for the items that have not begun, but keep its model."""
+
+    @property
+    def commit(self) -> global___LiveCommit:
+        """Ends the current item here. It is answered by `committed`, or by `refused` if there is no audio."""
+
+    @property
+    def clear(self) -> global___LiveClear:
+        """Drops the audio that is not committed. It is answered by `cleared`."""
+
+    def __init__(
+        self,
+        *,
+        options: global___LiveOptions | None = ...,
+        audio: builtins.bytes = ...,
+        commit: global___LiveCommit | None = ...,
+        clear: global___LiveClear | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["audio", b"audio", "clear", b"clear", "commit", b"commit", "message", b"message", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio", b"audio", "clear", b"clear", "commit", b"commit", "message", b"message", "options", b"options"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["options", "audio", "commit", "clear"] | None: ...
+
+global___TranscribeLiveRequest = TranscribeLiveRequest
+
+@typing.final
+class LiveOptions(google.protobuf.message.Message):
+    """How to hear a live session."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSCRIPTION_FIELD_NUMBER: builtins.int
+    ENCODING_FIELD_NUMBER: builtins.int
+    SAMPLE_RATE_FIELD_NUMBER: builtins.int
+    TURN_DETECTION_FIELD_NUMBER: builtins.int
+    encoding: global___AudioEncoding.ValueType
+    """How the audio is written."""
+    sample_rate: builtins.int
+    """In Hz, from 8,000 to 48,000. Zero means 24,000 for PCM, and 8,000 for G.711."""
+    @property
+    def transcription(self) -> global___TranscribeOptions:
+        """How each item is transcribed."""
+
+    @property
+    def turn_detection(self) -> global___TurnDetection:
+        """If set, the service finds each turn of speech and commits it. If not, only `commit` ends an item."""
+
+    def __init__(
+        self,
+        *,
+        transcription: global___TranscribeOptions | None = ...,
+        encoding: global___AudioEncoding.ValueType = ...,
+        sample_rate: builtins.int = ...,
+        turn_detection: global___TurnDetection | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["transcription", b"transcription", "turn_detection", b"turn_detection"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["encoding", b"encoding", "sample_rate", b"sample_rate", "transcription", b"transcription", "turn_detection", b"turn_detection"]) -> None: ...
+
+global___LiveOptions = LiveOptions
+
+@typing.final
+class TurnDetection(google.protobuf.message.Message):
+    """How turns are found, by their loudness above a noise floor that adapts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    THRESHOLD_FIELD_NUMBER: builtins.int
+    PREFIX_PADDING_MS_FIELD_NUMBER: builtins.int
+    SILENCE_DURATION_MS_FIELD_NUMBER: builtins.int
+    threshold: builtins.float
+    """From 0 to 1, and by default 0.5. A higher one needs a louder voice."""
+    prefix_padding_ms: builtins.int
+    """How much of the audio before the speech belongs to its item. By default 300."""
+    silence_duration_ms: builtins.int
+    """How long a pause ends a turn. By default 500."""
+    def __init__(
+        self,
+        *,
+        threshold: builtins.float | None = ...,
+        prefix_padding_ms: builtins.int | None = ...,
+        silence_duration_ms: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prefix_padding_ms", b"_prefix_padding_ms", "_silence_duration_ms", b"_silence_duration_ms", "_threshold", b"_threshold", "prefix_padding_ms", b"prefix_padding_ms", "silence_duration_ms", b"silence_duration_ms", "threshold", b"threshold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prefix_padding_ms", b"_prefix_padding_ms", "_silence_duration_ms", b"_silence_duration_ms", "_threshold", b"_threshold", "prefix_padding_ms", b"prefix_padding_ms", "silence_duration_ms", b"silence_duration_ms", "threshold", b"threshold"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prefix_padding_ms", b"_prefix_padding_ms"]) -> typing.Literal["prefix_padding_ms"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_silence_duration_ms", b"_silence_duration_ms"]) -> typing.Literal["silence_duration_ms"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_threshold", b"_threshold"]) -> typing.Literal["threshold"] | None: ...
+
+global___TurnDetection = TurnDetection
+
+@typing.final
+class LiveCommit(google.protobuf.message.Message):
+    """Ends the current item."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___LiveCommit = LiveCommit
+
+@typing.final
+class LiveClear(google.protobuf.message.Message):
+    """Drops the audio that is not committed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___LiveClear = LiveClear
+
+@typing.final
+class TranscribeLiveResponse(google.protobuf.message.Message):
+    """One event of a live session. Callers should skip kinds that they do not know.
+
+    An item has `started`, `committed`, and then `completed` or `failed`. Its `partial` events lie
+    anywhere between the first and the last of those. Items end in the order in which they started.
+    One that is cleared has no more events.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ITEM_FIELD_NUMBER: builtins.int
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
+    COMMITTED_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    REFUSED_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    item: builtins.int
+    """The number of the item that the event is about, from 1. Zero if it is about the session."""
+    @property
+    def accepted(self) -> global___LiveAccepted:
+        """The answer to each `options` that is taken. If the first is not, the call fails."""
+
+    @property
+    def started(self) -> global___ItemStart:
+        """A turn of speech has begun or, without turn detection, the first audio since a commit has come."""
+
+    @property
+    def committed(self) -> global___ItemCommit:
+        """The item's audio is complete."""
+
+    @property
+    def partial(self) -> global___PartialText:
+        """More of the item's text, and the item's usage so far. These texts, joined, are its final text."""
+
+    @property
+    def completed(self) -> global___ItemEnd:
+        """The item's transcript, with the usage of a file of its length."""
+
+    @property
+    def failed(self) -> global___LiveError:
+        """The item has no transcript. The session goes on."""
+
+    @property
+    def cleared(self) -> global___LiveCleared:
+        """The answer to `clear`, with the item that it dropped, if one had started."""
+
+    @property
+    def refused(self) -> global___LiveError:
+        """The answer to a `commit` or to later `options` that had no effect. The session goes on."""
+
+    @property
+    def progress(self) -> global___LiveProgress:
+        """Says that audio is done with, also while nobody speaks."""
+
+    def __init__(
+        self,
+        *,
+        item: builtins.int = ...,
+        accepted: global___LiveAccepted | None = ...,
+        started: global___ItemStart | None = ...,
+        committed: global___ItemCommit | None = ...,
+        partial: global___PartialText | None = ...,
+        completed: global___ItemEnd | None = ...,
+        failed: global___LiveError | None = ...,
+        cleared: global___LiveCleared | None = ...,
+        refused: global___LiveError | None = ...,
+        progress: global___LiveProgress | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "cleared", b"cleared", "committed", b"committed", "completed", b"completed", "event", b"event", "failed", b"failed", "partial", b"partial", "progress", b"progress", "refused", b"refused", "started", b"started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "cleared", b"cleared", "committed", b"committed", "completed", b"completed", "event", b"event", "failed", b"failed", "item", b"item", "partial", b"partial", "progress", b"progress", "refused", b"refused", "started", b"started"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["accepted", "started", "committed", "partial", "completed", "failed", "cleared", "refused", "progress"] | None: ...
+
+global___TranscribeLiveResponse = TranscribeLiveResponse
+
+@typing.final
+class LiveAccepted(google.protobuf.message.Message):
+    """The options are valid, and in effect."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """TranscribeOptions.request_id, or the one made up for it. Every item's usage line has it."""
+    model: builtins.str
+    """The served name of the model that answers."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "request_id", b"request_id"]) -> None: ...
+
+global___LiveAccepted = LiveAccepted
+
+@typing.final
+class ItemStart(google.protobuf.message.Message):
+    """An item has begun."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_S_FIELD_NUMBER: builtins.int
+    USAGE_ID_FIELD_NUMBER: builtins.int
+    start_s: builtins.float
+    """Where its audio starts, from the call's first sample."""
+    usage_id: builtins.str
+    """The `id` of its line in the usage log."""
+    def __init__(
+        self,
+        *,
+        start_s: builtins.float = ...,
+        usage_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start_s", b"start_s", "usage_id", b"usage_id"]) -> None: ...
+
+global___ItemStart = ItemStart
+
+@typing.final
+class ItemCommit(google.protobuf.message.Message):
+    """An item's audio is complete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    END_S_FIELD_NUMBER: builtins.int
+    DETECTED_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    end_s: builtins.float
+    """Where its audio ends, from the call's first sample."""
+    detected: builtins.bool
+    """Whether turn detection ended it, and not the caller."""
+    @property
+    def usage(self) -> global___Usage:
+        """The input's usage, as in TranscriptStart."""
+
+    def __init__(
+        self,
+        *,
+        end_s: builtins.float = ...,
+        detected: builtins.bool = ...,
+        usage: global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detected", b"detected", "end_s", b"end_s", "usage", b"usage"]) -> None: ...
+
+global___ItemCommit = ItemCommit
+
+@typing.final
+class ItemEnd(google.protobuf.message.Message):
+    """An item's transcript is complete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSCRIPT_FIELD_NUMBER: builtins.int
+    DURATION_S_FIELD_NUMBER: builtins.int
+    WORDS_FIELD_NUMBER: builtins.int
+    duration_s: builtins.float
+    """The length of its audio."""
+    @property
+    def transcript(self) -> global___TranscriptEnd:
+        """Its text, language, usage and timings."""
+
+    @property
+    def words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Word]:
+        """If TranscribeOptions.word_times asks for them. Their times are from the call's first sample."""
+
+    def __init__(
+        self,
+        *,
+        transcript: global___TranscriptEnd | None = ...,
+        duration_s: builtins.float = ...,
+        words: collections.abc.Iterable[global___Word] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["transcript", b"transcript"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["duration_s", b"duration_s", "transcript", b"transcript", "words", b"words"]) -> None: ...
+
+global___ItemEnd = ItemEnd
+
+@typing.final
+class LiveError(google.protobuf.message.Message):
+    """An error that does not end the session."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    PARAM_FIELD_NUMBER: builtins.int
+    code: builtins.str
+    """As the `code` of a REST error, such as "queue_full"."""
+    message: builtins.str
+    """Its cause, for people."""
+    param: builtins.str
+    """The field at fault, if any."""
+    def __init__(
+        self,
+        *,
+        code: builtins.str = ...,
+        message: builtins.str = ...,
+        param: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "param", b"param"]) -> None: ...
+
+global___LiveError = LiveError
+
+@typing.final
+class LiveCleared(google.protobuf.message.Message):
+    """The audio that was not committed is gone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___LiveCleared = LiveCleared
+
+@typing.final
+class LiveProgress(google.protobuf.message.Message):
+    """How much of the audio is done with. It comes after each item's end, and about every second of audio
+    that belongs to no item.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SETTLED_BYTES_FIELD_NUMBER: builtins.int
+    SETTLED_S_FIELD_NUMBER: builtins.int
+    settled_bytes: builtins.int
+    """So many of the call's first bytes of `audio` will be in no later event. A caller that loses the
+    service need send only the rest to another.
+    """
+    settled_s: builtins.float
+    """How long those bytes last."""
+    def __init__(
+        self,
+        *,
+        settled_bytes: builtins.int = ...,
+        settled_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["settled_bytes", b"settled_bytes", "settled_s", b"settled_s"]) -> None: ...
+
+global___LiveProgress = LiveProgress
 
 @typing.final
 class LlmServiceInfoRequest(google.protobuf.message.Message):

@@ -53,6 +53,11 @@ class LlmServiceStub(object):
                 request_serializer=triptych_dot_v1_dot_llm__pb2.TranscribeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_llm__pb2.TranscribeResponse.FromString,
                 _registered_method=True)
+        self.TranscribeLive = channel.stream_stream(
+                '/triptych.v1.LlmService/TranscribeLive',
+                request_serializer=triptych_dot_v1_dot_llm__pb2.TranscribeLiveRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_llm__pb2.TranscribeLiveResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/triptych.v1.LlmService/Info',
                 request_serializer=triptych_dot_v1_dot_llm__pb2.LlmServiceInfoRequest.SerializeToString,
@@ -106,6 +111,16 @@ class LlmServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TranscribeLive(self, request_iterator, context):
+        """Turns speech into text while it is spoken. Send `options`, and then `audio` as it is recorded.
+        The audio is divided into items, by turn detection or by `commit`, and each item is answered,
+        counted and logged like a file. Closing the sending side commits what is left, and the call ends
+        once that is answered. A caller that sends faster than it is answered is slowed by flow control.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Info(self, request, context):
         """Describes the model and the service.
         """
@@ -152,6 +167,11 @@ def add_LlmServiceServicer_to_server(servicer, server):
                     servicer.Transcribe,
                     request_deserializer=triptych_dot_v1_dot_llm__pb2.TranscribeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_llm__pb2.TranscribeResponse.SerializeToString,
+            ),
+            'TranscribeLive': grpc.stream_stream_rpc_method_handler(
+                    servicer.TranscribeLive,
+                    request_deserializer=triptych_dot_v1_dot_llm__pb2.TranscribeLiveRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_llm__pb2.TranscribeLiveResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -259,6 +279,33 @@ class LlmService(object):
             '/triptych.v1.LlmService/Transcribe',
             triptych_dot_v1_dot_llm__pb2.TranscribeRequest.SerializeToString,
             triptych_dot_v1_dot_llm__pb2.TranscribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TranscribeLive(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/triptych.v1.LlmService/TranscribeLive',
+            triptych_dot_v1_dot_llm__pb2.TranscribeLiveRequest.SerializeToString,
+            triptych_dot_v1_dot_llm__pb2.TranscribeLiveResponse.FromString,
             options,
             channel_credentials,
             insecure,

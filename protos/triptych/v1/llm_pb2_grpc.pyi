@@ -48,6 +48,16 @@ class LlmServiceStub:
     Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
     """
 
+    TranscribeLive: grpc.StreamStreamMultiCallable[
+        triptych.v1.llm_pb2.TranscribeLiveRequest,
+        triptych.v1.llm_pb2.TranscribeLiveResponse,
+    ]
+    """Turns speech into text while it is spoken. Send `options`, and then `audio` as it is recorded.
+    The audio is divided into items, by turn detection or by `commit`, and each item is answered,
+    counted and logged like a file. Closing the sending side commits what is left, and the call ends
+    once that is answered. A caller that sends faster than it is answered is slowed by flow control.
+    """
+
     Info: grpc.UnaryUnaryMultiCallable[
         triptych.v1.llm_pb2.LlmServiceInfoRequest,
         triptych.v1.llm_pb2.LlmServiceInfoResponse,
@@ -102,6 +112,16 @@ class LlmServiceAsyncStub:
     """Turns speech into text, on a model whose Info says `transcribes`. Send `options`, then the file
     in pieces, then close the sending side. The answer is one TranscriptStart, any number of
     Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
+    """
+
+    TranscribeLive: grpc.aio.StreamStreamMultiCallable[
+        triptych.v1.llm_pb2.TranscribeLiveRequest,
+        triptych.v1.llm_pb2.TranscribeLiveResponse,
+    ]
+    """Turns speech into text while it is spoken. Send `options`, and then `audio` as it is recorded.
+    The audio is divided into items, by turn detection or by `commit`, and each item is answered,
+    counted and logged like a file. Closing the sending side commits what is left, and the call ends
+    once that is answered. A caller that sends faster than it is answered is slowed by flow control.
     """
 
     Info: grpc.aio.UnaryUnaryMultiCallable[
@@ -164,6 +184,18 @@ class LlmServiceServicer(metaclass=abc.ABCMeta):
         """Turns speech into text, on a model whose Info says `transcribes`. Send `options`, then the file
         in pieces, then close the sending side. The answer is one TranscriptStart, any number of
         Segment and one TranscriptEnd. A bad request fails before TranscriptStart.
+        """
+
+    @abc.abstractmethod
+    def TranscribeLive(
+        self,
+        request_iterator: _MaybeAsyncIterator[triptych.v1.llm_pb2.TranscribeLiveRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[triptych.v1.llm_pb2.TranscribeLiveResponse], collections.abc.AsyncIterator[triptych.v1.llm_pb2.TranscribeLiveResponse]]:
+        """Turns speech into text while it is spoken. Send `options`, and then `audio` as it is recorded.
+        The audio is divided into items, by turn detection or by `commit`, and each item is answered,
+        counted and logged like a file. Closing the sending side commits what is left, and the call ends
+        once that is answered. A caller that sends faster than it is answered is slowed by flow control.
         """
 
     @abc.abstractmethod

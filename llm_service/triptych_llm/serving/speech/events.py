@@ -34,6 +34,15 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Word:
+    """A word with any space before it and its punctuation, and when it is spoken."""
+
+    text: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
 class Segment:
     """A stretch of text, and when it is spoken."""
 
@@ -44,6 +53,8 @@ class Segment:
     window_start_s: float
     scores: Scores
     usage: Usage  # The request's, so far.
+    language: str = ""
+    words: Sequence[Word] = ()  # If they are asked for. Joined, they are `text`.
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
+from triptych_common.audio.silence import is_steady_noise
 from triptych_common.errors import MediaBudgetExceeded
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
-from triptych_common.silence import is_steady_noise
 from triptych_llm.serving.speech.pauses import SILENT_DB, find_pauses
 
 _LEAST_WINDOW_SAMPLES = SAMPLE_RATE
