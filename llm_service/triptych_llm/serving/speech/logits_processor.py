@@ -30,6 +30,15 @@ class WhisperLogitsProcessor(LogitsProcessor):
         self._logprob_sum = 0.0
         self._scored = 0
 
+    def begin_with(self, said: Sequence[int]) -> list[int]:
+        """Takes these text tokens as sampled, and gives all that must then follow the start token in the prompt."""
+        vocabulary = self._vocabulary
+        preamble = [vocabulary.languages[self.language], self._task] if self._preamble_left else []
+        self._preamble_left = 0
+        self.no_speech_prob = 0.0
+        self.tokens = [vocabulary.first_timestamp, *said]
+        return [*preamble, *self.tokens]
+
     @property
     def avg_logprob(self) -> float:
         return self._logprob_sum / max(1, self._scored)

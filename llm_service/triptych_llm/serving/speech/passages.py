@@ -29,6 +29,7 @@ class Window(NamedTuple):
     is_noise: bool = False
     is_passed_over: bool = False  # The model has heard all of them before, and found no words there.
     unsaid_before: int = 0  # If it ends its passage: a text that stops before this sample has left speech out.
+    said: Sequence[int] = ()  # The tokens with which its text is known to begin.
 
 
 class Passage:
@@ -36,6 +37,7 @@ class Passage:
 
     def __init__(self, timeline: Timeline, samples: range) -> None:
         self.samples = samples
+        self.is_first = not timeline.sound_in(range(samples.start))
         self._timeline = timeline
         self._sound_end = timeline.sound_in(samples).stop
         self.window = self._window_from(samples.start)

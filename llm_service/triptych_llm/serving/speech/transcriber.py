@@ -53,6 +53,8 @@ class Transcriber:
     async def transcribe(self, request: SpeechRequest, stats: RequestStats) -> AsyncGenerator[SpeechEvent, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""
         request = dataclasses.replace(request, language=self._vocabulary.language_code(request.language))
+        if request.said:
+            request = dataclasses.replace(request, language=request.language or request.usual_language)
         hint = await asyncio.to_thread(self._hint, request.prompt)
         texts = []
         language = request.language
@@ -94,7 +96,13 @@ class Transcriber:
             self._num_open -= 1
 
     async def _hear_passage(self, job: WindowJob, passage: Passage) -> AsyncIterator[_Heard]:
+        request = job.request
+        said = self._tokenizer.encode(self._tokenizer.escape(" " + request.said.lstrip())) if request.said else []
         while window := passage.window:
+            if said and passage.is_first:
+                window, said = window._replace(said=said), []
+            if request.is_unfinished:
+                window = passage.window = window._replace(unsaid_before=0)
             attempt = await self._decoder.decode(job, window)
             tokens = () if attempt.is_silence(window) else attempt.tokens
             for span in passage.settle(tokens, self._vocabulary.first_timestamp):

@@ -84,7 +84,7 @@ class WindowDecoder:
     async def decode(self, job: WindowJob, window: Window) -> Attempt:
         """The first good attempt, or else the best. Later ones find the window's embeddings in the prefix cache."""
         asked = job.request.sampling
-        if asked.temperature:
+        if asked.temperature or job.request.is_unfinished:
             return await self._attempt(job, window, asked)
         attempts = []
         min_p = max(asked.min_p, _FALLBACK_MIN_P)
@@ -95,19 +95,21 @@ class WindowDecoder:
                 return attempt
         return max(attempts, key=lambda each: (not each.is_loop, each.avg_logprob))
 
-    def _prompt(self, hint: Sequence[int], window: range) -> Prompt:
+    def _prompt(self, hint: Sequence[int], opening: Sequence[int], window: range) -> Prompt:
         size = Size(samples=len(window), first_sample=window.start)
         embeddings = range(WINDOW_POSITIONS)
         report = MediaReport(Modality.AUDIO, WINDOW_POSITIONS, size, downsized=False)
         tokens = [self._vocabulary.previous, *hint, self._vocabulary.start] if hint else [self._vocabulary.start]
         layout = self._limits.cross_layout(WINDOW_POSITIONS, [CrossView(0, embeddings)])
-        return Prompt(tokens, [PlacedMedia(size, embeddings, report)], layout)
+        return Prompt([*tokens, *opening], [PlacedMedia(size, embeddings, report)], layout)
 
     async def _attempt(self, job: WindowJob, window: Window, sampling: SamplingParams) -> Attempt:
         request = job.request
-        prompt = self._prompt(job.hint, window.samples)
         unsaid_tick = (window.unsaid_before - window.samples.start) // TICK_SAMPLES
         rules = WhisperLogitsProcessor(self._vocabulary, request.language, request.translate, unsaid_tick)
+        opening = rules.begin_with(window.said) if window.said else []
+        hint = job.hint[max(0, len(job.hint) + len(opening) - self._limits.max_model_len // 2) :]
+        prompt = self._prompt(hint, opening, window.samples)
         room = self._limits.max_model_len - len(prompt.token_ids)
         media = job.media.fork()
         items = media.place(prompt.media)
