@@ -17,6 +17,18 @@ def fields_json(message: Any) -> Json:
     }
 
 
+def transcript_usage_json(usage: pb.Usage) -> Json:
+    """Usage in the shape that OpenAI gives it for a transcript."""
+    details = usage.prompt_tokens_details
+    return {
+        "type": "tokens",
+        "input_tokens": usage.prompt_tokens,
+        "output_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "input_token_details": {"audio_tokens": details.audio_tokens, "text_tokens": details.text_tokens},
+    }
+
+
 def media_json(report: pb.MediaReport) -> Json:
     """One media item's entry in a reply: its tokens, its size as encoded, and what the caches spared."""
     kind = common_pb2.Modality.Name(report.modality).removeprefix("MODALITY_").lower()

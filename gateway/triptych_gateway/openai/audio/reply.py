@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
-from triptych_gateway.openai.reports import timings_json
+from triptych_gateway.openai.reports import timings_json, transcript_usage_json
 from triptych_gateway.openai.sse import DONE, error_event, sse_event
 from triptych_gateway.openai.types import Json
 
@@ -49,7 +49,7 @@ class TranscriptReply:
         """Yields the transcript as server-sent events, whose deltas add up to exactly the final, trimmed text."""
 
         def delta(text: str, usage: pb.Usage) -> str:
-            so_far = {"usage": _usage_json(usage)} if continuous_usage else {}
+            so_far = {"usage": transcript_usage_json(usage)} if continuous_usage else {}
             return sse_event({"type": "transcript.text.delta", "delta": text} | so_far)
 
         if continuous_usage:
@@ -76,7 +76,7 @@ class TranscriptReply:
         """The fields of the `json` format."""
         timings = timings_json(end.timings, self._fetch_ms)
         truncated = {"truncated": True} if end.truncated else {}
-        return {"text": end.text, "usage": _usage_json(end.usage), "timings": timings} | truncated
+        return {"text": end.text, "usage": transcript_usage_json(end.usage), "timings": timings} | truncated
 
     def _details(self, segments: Sequence[pb.Segment], end: pb.TranscriptEnd, translated: bool) -> Json:
         """The fields that `verbose_json` adds or replaces."""
@@ -87,17 +87,6 @@ class TranscriptReply:
             "segments": [_segment_json(number, segment) for number, segment in enumerate(segments)],
             "usage": {"type": "duration", "seconds": self._duration_s},
         }
-
-
-def _usage_json(usage: pb.Usage) -> Json:
-    details = usage.prompt_tokens_details
-    return {
-        "type": "tokens",
-        "input_tokens": usage.prompt_tokens,
-        "output_tokens": usage.completion_tokens,
-        "total_tokens": usage.total_tokens,
-        "input_token_details": {"audio_tokens": details.audio_tokens, "text_tokens": details.text_tokens},
-    }
 
 
 def _segment_json(number: int, segment: pb.Segment) -> Json:
