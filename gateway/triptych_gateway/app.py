@@ -20,15 +20,18 @@ from triptych_common.telemetry.tracing import Tracer
 from triptych_common.telemetry.usage_log import UsageLog
 from triptych_gateway import playground
 from triptych_gateway.middleware.guard import RequestGuard
+from triptych_gateway.middleware.origins import OriginGuard
 from triptych_gateway.middleware.refusals import RefusalRecorder
 from triptych_gateway.middleware.root_path import RootPathRemover
 from triptych_gateway.middleware.telemetry import RequestTelemetry
 from triptych_gateway.openai.errors import error_json, error_response
 from triptych_gateway.paths import KnownPaths
-from triptych_gateway.routes import audio, capacity, generation, models, reference, status, tokens
+from triptych_gateway.routes import audio, capacity, generation, models, realtime, reference, status, tokens
 from triptych_gateway.routes.backends import backends_of, connected
 
-_ROUTERS = [each.router for each in (playground, generation, tokens, audio, models, capacity, status, reference)]
+_ROUTERS = [
+    each.router for each in (playground, generation, tokens, audio, realtime, models, capacity, status, reference)
+]
 _KNOWN_PATHS = KnownPaths(route for router in _ROUTERS for route in router.routes)
 
 
@@ -71,6 +74,7 @@ def create_app(settings: GatewaySettings, tracer: Tracer) -> FastAPI:
                 "X-Transcript-Truncated",
             ),
         )
+    app.add_middleware(OriginGuard, settings.allowed_origins)
     app.add_middleware(RefusalRecorder, usage_log)
     app.add_middleware(RequestTelemetry, tracer, metrics)
     if settings.root_path:

@@ -8,7 +8,9 @@ from starlette.responses import JSONResponse
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from triptych_common.errors import Stalled, TooLarge
+from triptych_common.settings import GatewaySettings
 from triptych_gateway.openai.errors import error_json
+from triptych_gateway.paths import REALTIME_PATH
 
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_PIPELINED_REQUESTS = 128
@@ -19,13 +21,15 @@ _LINGER_BYTES = 1 << 20
 class BoundedConnection(HttpToolsProtocol):
     """uvicorn's HTTP/1.1 protocol, with limits on a request's head (its first line and headers) and on pipelining.
 
-    A head must be whole within `timeout_s` of its first byte, or of the connection's start, and so must the rest of a
-    body that was answered early. A body that a route waits for is RequestGuard's concern.
+    A head must be whole within --client-timeout of its first byte, or of the connection's start, and so must the rest
+    of a body that was answered early. A body that a route waits for is RequestGuard's concern.
     """
 
-    def __init__(self, *args: Any, timeout_s: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, settings: GatewaySettings, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._timeout_s = timeout_s
+        self._timeout_s = settings.client_timeout
+        self._root_path = settings.root_path
+        self._is_upgraded = False
         self._timer: asyncio.TimerHandle | None = None
         self._between_requests = False
         self._in_head = False
@@ -49,6 +53,8 @@ class BoundedConnection(HttpToolsProtocol):
             start += len(piece)
             self._head_bytes += len(piece)
             super().data_received(piece)
+            if self._is_upgraded:
+                return
             self._check_limits()
         if self._linger_bytes is not None:
             self._linger_bytes -= len(data) - start
@@ -80,6 +86,17 @@ class BoundedConnection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._update_timer()
+
+    def handle_websocket_upgrade(self) -> None:
+        self._is_upgraded = True
+        self._cancel_timer()
+        super().handle_websocket_upgrade()
+
+    def _should_upgrade(self) -> bool:
+        """Any other request that asks for an upgrade is answered as if it had not."""
+        if self._owes_a_reply or self.scope["method"] != "GET" or not super()._should_upgrade():
+            return False
+        return self.url.partition(b"?")[0].decode("latin-1") in (REALTIME_PATH, self._root_path + REALTIME_PATH)
 
     @property
     def _owes_a_reply(self) -> bool:

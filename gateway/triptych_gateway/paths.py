@@ -5,6 +5,9 @@ from importlib import resources
 
 from starlette.routing import BaseRoute, Route
 
+REALTIME_PATH = "/v1/realtime"
+"""The only one that takes a WebSocket."""
+
 REFERENCE_ASSETS = ("/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css", "/docs/start.js", "/docs/speech.ogg")
 """The files that the page at /docs loads."""
 

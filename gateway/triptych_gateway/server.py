@@ -19,6 +19,8 @@ from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry import tracing
 from triptych_gateway.app import create_app
 from triptych_gateway.connection import BoundedConnection
+from triptych_gateway.openai.realtime.client_events import MAX_EVENT_BYTES
+from triptych_gateway.websocket import WebSocketConnection
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +48,14 @@ async def running(settings: GatewaySettings) -> AsyncIterator[int]:
         stack.enter_context(metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
         config = uvicorn.Config(
             app,
-            http=functools.partial(BoundedConnection, timeout_s=settings.client_timeout),  # type: ignore[arg-type]
+            http=functools.partial(BoundedConnection, settings=settings),  # type: ignore[arg-type]
             log_config=None,  # uvicorn's own would write the access log to standard output, among the usage lines.
             log_level=settings.uvicorn_log_level,
             lifespan="off",  # Entered above, so that its errors reach whoever started the gateway.
-            ws="none",
+            ws=WebSocketConnection,
+            ws_max_size=min(MAX_EVENT_BYTES, settings.max_request_size),
+            ws_ping_timeout=None,  # A pong may wait behind audio. A client that is gone fails to acknowledge the ping.
+            ws_per_message_deflate=False,  # It would spend the event loop's time to save a quarter of base64.
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
             timeout_keep_alive=75,  # Longer than clients and proxies keep theirs, so that they close first.

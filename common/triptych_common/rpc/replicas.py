@@ -57,7 +57,7 @@ class Replicas(Generic[Info]):
         while not self._settled:
             await self._changed.wait()
 
-    async def until(self, condition: Callable[[], Any], timeout_s: float) -> None:
+    async def until(self, condition: Callable[[], Any], timeout_s: float | None) -> None:
         """Waits until `condition` holds, checking whenever a replica changes. On a timeout it just returns."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -174,6 +174,21 @@ class Route(Generic[Info]):
         level = logging.DEBUG if isinstance(error, _DECLINED) else logging.INFO
         logger.log(level, "%s failed a request: %s", replica.address, error.message)
         self._failures[replica] = error.anew()
+
+    def has_other_than(self, replica: Replica[Info]) -> bool:
+        """Whether there is a replica to try after that one."""
+        try:
+            return any(each is not replica for each in self._untried())
+        except RequestError:  # The model has left with its last replica.
+            return False
+
+    def is_retiring(self, replica: Replica[Info]) -> bool:
+        """Whether a replica is only waiting for its open calls to end."""
+        return replica.stopped or replica not in self._replicas.all
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Waits until `condition` holds, checking whenever a replica changes."""
+        await self._replicas.until(condition, None)
 
     def _untried(self) -> list[Replica[Info]]:
         return [replica for replica in self._eligible() if not replica.problem and replica not in self._failures]

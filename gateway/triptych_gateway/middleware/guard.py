@@ -7,6 +7,7 @@ import logging
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocket
 
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.errors import RequestError, Stalled, TooLarge
@@ -20,6 +21,7 @@ from triptych_gateway.paths import OPEN_PATHS
 logger = logging.getLogger(__name__)
 
 _FORM_PATHS = "/v1/audio/"
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."  # A browser cannot set a WebSocket's headers.
 
 
 class RequestGuard:
@@ -30,6 +32,8 @@ class RequestGuard:
     `current_caller`, from the key alone.
 
     The body of a request that needs no key is dropped as it arrives, so a caller without one can hold nothing.
+
+    A WebSocket has no `body`. It has `has_key`, a function that says whether its key is still its tenant's.
     """
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings, keys: KeyRing) -> None:
@@ -40,11 +44,14 @@ class RequestGuard:
         self._budget = ByteBudget(settings.max_queued_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        current_caller.set(Caller())  # A task may inherit the context of its connection's last request.
+        if scope["type"] == "websocket":
+            await self._admit_websocket(scope, receive, send)
+            return
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        current_caller.set(Caller())  # A task may inherit the context of its connection's last request.
         with self._budget.claim() as request.state.hold_bytes, contextlib.ExitStack() as request.state.cleanup:
             try:
                 is_open = scope["path"] in OPEN_PATHS
@@ -60,6 +67,18 @@ class RequestGuard:
                 logger.exception("a request failed")
                 response = error_response(RequestError("Internal error; the gateway's log has the cause."))
                 await response(scope, receive, send)
+
+    async def _admit_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        websocket = WebSocket(scope, receive, send)
+        try:
+            caller = Caller() if self._keys.is_empty else self._keys.client(_authorization(websocket))
+        except RequestError as error:
+            await websocket.send_denial_response(error_response(error))
+            return
+        current_caller.set(caller)
+        websocket.state.has_key = lambda: (self._keys.tenant_of(caller.key_digest) or "") == caller.tenant
+        with self._budget.claim() as websocket.state.hold_bytes, contextlib.ExitStack() as websocket.state.cleanup:
+            await self._app(scope, receive, send)
 
     async def _read_body(self, request: Request) -> bytes:
         """Reads the whole body. The timeout applies to each pause, not to the whole upload."""
@@ -101,3 +120,11 @@ class RequestGuard:
             disconnect.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await serving
+
+
+def _authorization(websocket: WebSocket) -> str:
+    """The Authorization header, or what stands for it among the subprotocols."""
+    for subprotocol in websocket.scope["subprotocols"]:
+        if subprotocol.startswith(_KEY_SUBPROTOCOL):
+            return f"Bearer {subprotocol.removeprefix(_KEY_SUBPROTOCOL)}"
+    return websocket.headers.get("authorization", "")

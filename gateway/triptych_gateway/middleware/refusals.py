@@ -23,8 +23,8 @@ CALLS = {
 class RefusalRecorder:
     """ASGI middleware that gives one usage line to each generating request that ends before a replica is called.
 
-    The line's outcome is the code of the error sent, or `abort` if the client left first. It needs RequestTelemetry
-    outside it, and everything that can refuse a request inside.
+    A WebSocket counts as one, which transcribes. The line's outcome is the code of the last error sent, or `abort` if
+    the client left first. It needs RequestTelemetry outside it, and everything that can refuse a request inside.
     """
 
     def __init__(self, app: ASGIApp, usage_log: UsageLog) -> None:
@@ -32,7 +32,7 @@ class RefusalRecorder:
         self._usage_log = usage_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] not in CALLS:
+        if not (call := _call_of(scope)):
             await self._app(scope, receive, send)
             return
         started = time.perf_counter()
@@ -40,8 +40,8 @@ class RefusalRecorder:
 
         async def send_noting_error(message: Message) -> None:
             nonlocal outcome
-            if not handover.happened and message.get("body"):  # With no replica's answer, it can only be an error.
-                outcome = json.loads(message["body"])["error"]["code"]
+            if not handover.happened and (content := message.get("body") or message.get("text")):
+                outcome = json.loads(content).get("error", {}).get("code", outcome)
             await send(message)
 
         with watching_handover() as handover:
@@ -54,5 +54,11 @@ class RefusalRecorder:
                 if not handover.happened:
                     total_s = time.perf_counter() - started
                     timings = Timings(preprocess_s=total_s, first_token_s=total_s, total_s=total_s)
-                    attempt = new_attempt(CALLS[scope["path"]], scope["state"]["id"])
+                    attempt = new_attempt(call, scope["state"]["id"])
                     self._usage_log.write(UsageRecord(attempt, "gateway", "", outcome, Usage(), timings))
+
+
+def _call_of(scope: Scope) -> str | None:
+    if scope["type"] == "websocket":
+        return "Transcribe"
+    return CALLS.get(scope["path"]) if scope.get("method") == "POST" else None

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from fastapi import Request
+from starlette.requests import HTTPConnection
 
 from triptych_common.settings import GatewaySettings
 from triptych_common.telemetry.metrics import Metrics
@@ -43,6 +43,6 @@ async def connected(
         await llm.close()
 
 
-def backends_of(request: Request) -> Backends:
+def backends_of(request: HTTPConnection) -> Backends:
     backends: Backends = request.app.state.backends
     return backends

@@ -14,7 +14,7 @@ from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import RequestError
 from triptych_common.rpc.replica import Replica
 from triptych_common.rpc.tenants import current_caller
-from triptych_common.telemetry.usage import Attempt, UsageRecord
+from triptych_common.telemetry.usage import Attempt, Usage, UsageRecord
 from triptych_common.telemetry.usage_log import UsageLog
 from triptych_gateway.upstream.catalog import Info, adapter_of
 from triptych_gateway.upstream.meter import Meter
@@ -110,9 +110,17 @@ class Accounts:
             yield account
         finally:
             if (last := account.last_try) and not last.meter.is_finished:
-                task = asyncio.create_task(self._close(last.meter.record(), last.replica, last.call))
-                self._closing.add(task)
-                task.add_done_callback(self._closing.discard)
+                self.close(last)
+
+    def close(self, last: Try) -> None:
+        """Writes the line of a try whose call has ended early, unless its replica does."""
+        task = asyncio.create_task(self._close(last.meter.record(), last.replica, last.call))
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    def void(self, superseded: Try) -> None:
+        """For a try whose audio is billed under another id. A line with no tokens takes the place of its replica's."""
+        self._usage_log.write(dataclasses.replace(superseded.meter.record(), usage=Usage()))
 
     async def settle(self) -> None:
         """Waits a moment for the accounts that are closing. Those that wait for a replica end with its channel."""

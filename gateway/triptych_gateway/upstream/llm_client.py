@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import grpc
 
 from triptych.v1 import llm_pb2 as pb
 from triptych.v1 import llm_pb2_grpc
-from triptych_common.errors import RequestError, Unavailable
+from triptych_common.errors import RequestError, Unavailable, Unsupported
 from triptych_common.rpc import channels
 from triptych_common.rpc.replica import Replica, Service
 from triptych_common.rpc.replicas import RETRIABLE, Replicas, Route
@@ -18,6 +19,7 @@ from triptych_common.telemetry.usage_log import UsageLog
 from triptych_gateway.upstream import affinity
 from triptych_gateway.upstream.accounts import Account, Accounts
 from triptych_gateway.upstream.catalog import Info, ModelCatalog
+from triptych_gateway.upstream.live.session import LiveSession
 
 _SERVICE = Service[Info](
     pb.DESCRIPTOR.services_by_name["LlmService"].full_name,
@@ -81,6 +83,27 @@ class LlmClient:
         account = cleanup.enter_context(self._accounts.open("Transcribe", options.request_id, options.model, start))
         events = _events(route, account, cleanup, streamed)
         return (await anext(events)).accepted, events
+
+    def transcribe_live(
+        self, options: pb.LiveOptions, cleanup: contextlib.ExitStack, hold_bytes: Callable[[int], None]
+    ) -> LiveSession:
+        """A live session, yet to be connected, which charges its audio to `hold_bytes`. Closing `cleanup` ends it."""
+
+        def start(replica: Replica[Info], _: pb.Attempt) -> Any:
+            return replica.call("TranscribeLive")
+
+        request_id, model = options.transcription.request_id, options.transcription.model
+        account = cleanup.enter_context(self._accounts.open("Transcribe", request_id, model, start))
+        route = functools.partial(self._route, key=lambda: secrets.token_bytes(8), speech=True)  # No cache helps it.
+        return cleanup.enter_context(
+            contextlib.closing(LiveSession(options, route, self._accounts, account, hold_bytes))
+        )
+
+    async def check_transcribes(self, model: str) -> None:
+        """Raises the error that a live session would get for want of a replica of `model`, or of any if it is empty."""
+        infos = [(await self._route(model, bytes).next()).info] if model else await self.models()
+        if not any(info and info.transcribes for info in infos):
+            raise Unsupported(f"{'That' if model else 'The served'} model does not transcribe speech.", "model")
 
     async def ask(self, method: str, request: Any) -> Any:
         """Makes a unary call, CountTokens or Detokenize, on a replica of the request's model."""

@@ -1,5 +1,6 @@
 """The gateway's own count of what one try of a request has used."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -9,7 +10,7 @@ from triptych_common.telemetry.usage import Attempt, Timings, Usage, UsageRecord
 
 
 class Meter:
-    """Counts the tokens in the events of one Generate or Transcribe call, which is all that a lost replica leaves.
+    """Counts the tokens in the events of one call or live item, which is all that a lost replica leaves.
 
     Times are by time.perf_counter, and zero means not yet.
     """
@@ -17,7 +18,7 @@ class Meter:
     def __init__(self, attempt: Attempt, model: str, adapter: str = "") -> None:
         self.outcome = "abort"  # Until the call fails.
         self.is_finished = False
-        self._attempt = attempt
+        self.attempt = attempt
         self._model = model
         self._adapter = adapter
         self._prompt = pb.PromptUsage()
@@ -31,8 +32,17 @@ class Meter:
         self._first_token_at = 0.0
         self._last_token_at = 0.0
 
+    def of_item(self, usage_id: str, user: str) -> "Meter":
+        """A new one, for an item of the live call that this one is for."""
+        return Meter(dataclasses.replace(self.attempt, usage_id=usage_id, user=user), self._model, self._adapter)
+
+    def count_input(self, usage: pb.Usage, audio_seconds: float) -> None:
+        self._prompt = usage.prompt_tokens_details
+        self._audio_seconds = audio_seconds
+        self._accepted_at = self._accepted_at or time.perf_counter()
+
     def count(self, event: Any) -> None:
-        """Takes a GenerateResponse or a TranscribeResponse."""
+        """Takes a GenerateResponse, a TranscribeResponse, or a TranscribeLiveResponse with text."""
         match event.WhichOneof("event"):
             case "delta":
                 delta = event.delta
@@ -46,11 +56,10 @@ class Meter:
                 self._cached_tokens = usage.prompt_tokens_details.cached_tokens
                 self._add_tokens(usage.completion_tokens - self._completion_tokens)
             case "accepted":
-                self._prompt = event.accepted.usage.prompt_tokens_details
                 is_generation = isinstance(event, pb.GenerateResponse)
                 self._can_think = is_generation and event.accepted.splits_reasoning
-                self._audio_seconds = event.accepted.audio_seconds if is_generation else event.accepted.duration_s
-                self._accepted_at = time.perf_counter()
+                audio_seconds = event.accepted.audio_seconds if is_generation else event.accepted.duration_s
+                self.count_input(event.accepted.usage, audio_seconds)
             case "finished":
                 self.is_finished = True
 
@@ -73,7 +82,7 @@ class Meter:
             first_token_s=(self._first_token_at or now) - self._started_at,
             total_s=now - self._started_at,
         )
-        return UsageRecord(self._attempt, "gateway", self._model, self.outcome, usage, timings, self._adapter)
+        return UsageRecord(self.attempt, "gateway", self._model, self.outcome, usage, timings, self._adapter)
 
     def _add_tokens(self, count: int) -> None:
         self._completion_tokens += count

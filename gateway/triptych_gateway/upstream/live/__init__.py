@@ -1,0 +1,1 @@
+"""The client of TranscribeLive, whose sessions outlive their replicas."""

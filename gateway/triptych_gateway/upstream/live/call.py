@@ -1,0 +1,46 @@
+"""One TranscribeLive call."""
+
+import asyncio
+import contextlib
+
+import grpc
+
+from triptych.v1 import llm_pb2 as pb
+from triptych_common.errors import RequestError
+from triptych_gateway.upstream.accounts import Try
+
+
+class LiveCall:
+    """A session's call to one replica, which counts in that replica's load. Closing `cleanup` cancels it.
+
+    A write to a call that has ended does nothing. Only `read` says why it ended.
+    """
+
+    def __init__(self, started: Try, cleanup: contextlib.ExitStack) -> None:
+        self.replica, self._call, self.meter = started
+        cleanup.enter_context(self.replica.busy())
+        cleanup.callback(self._call.cancel)
+
+    async def read(self) -> pb.TranscribeLiveResponse | None:
+        """The next event, or None after the last. Failures are RequestErrors."""
+        response = await self.replica.reply(self._call.read())
+        return None if response is grpc.aio.EOF else response
+
+    async def write(self, request: pb.TranscribeLiveRequest) -> None:
+        """Waits while the replica is behind. Options are marked with this try."""
+        if request.HasField("options"):
+            attempt = pb.Attempt(id=self.meter.attempt.usage_id, number=self.meter.attempt.number)
+            request.options.transcription.attempt.CopyFrom(attempt)
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._call.write(request)
+
+    async def finish(self) -> None:
+        """Closes the sending side."""
+        await self._call.done_writing()
+
+    def try_of_item(self, usage_id: str, user: str) -> Try:
+        return Try(self.replica, self._call, self.meter.of_item(usage_id, user))
+
+
+def error_of(error: pb.LiveError) -> RequestError:
+    return RequestError.by_code.get(error.code, RequestError)(error.message, error.param or None)
