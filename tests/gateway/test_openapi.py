@@ -177,6 +177,9 @@ async def test_several_models_send_every_described_field_and_no_other(tiny, text
             for stream in (False, True):
                 await check(path, json=fields | {"stream": stream})
         streamed = {"stream": True, "stream_continuous_usage_stats": True}
+        timed = {"response_format": "verbose_json", "timestamp_granularities[]": "word"}
+        for form in (timed, timed | streamed, streamed | {"response_format": "srt"}):
+            await check(TRANSCRIPTIONS, files={"file": SAMPLE}, data=form)
         for form in (streamed, *({"response_format": each} for each in ("verbose_json", "text", "srt", "vtt"))):
             await check(TRANSCRIPTIONS, files={"file": SAMPLE}, data=form)
         async with running_llm(tiny("qwen3-asr")) as endless, running_gateway(endless.address) as other:

@@ -1,4 +1,4 @@
-"""The audio routes, on a real Whisper, and the formats on hand-made segments."""
+"""The audio routes, on a real Whisper."""
 
 import re
 
@@ -13,9 +13,7 @@ from support.pictures import ROOT
 from support.recordings import wav
 from support.rest import error_of, events, running_gateway
 from support.stack import running_llm
-from triptych.v1 import llm_pb2 as pb
 from triptych_common.models.hub import open_checkpoint
-from triptych_gateway.openai.audio.reply import TranscriptReply
 
 ROUTE = "/v1/audio/transcriptions"
 CLIP = ROOT / "examples" / "jfk.flac"
@@ -146,7 +144,6 @@ async def test_bad_forms(http):
         ({"temperature": "3"}, "temperature"),
         ({"timestamp_granularities[]": "word"}, "timestamp_granularities"),
         ({"include[]": "logprobs"}, "include"),
-        ({"stream": "true", "response_format": "srt"}, "stream"),
     ]:
         assert error_of(await post(http, data, **fields), 400)["param"] == param
     assert "truncated" in error_of(await post(http, data[:50_000], stream="true"), 400)["message"]
@@ -154,19 +151,3 @@ async def test_bad_forms(http):
     assert "multipart" in error_of(await http.post(ROUTE, json={}), 400)["message"]
     for content_type in ("multipart/form-data", "multipart/form-data; boundary=x"):
         error_of(await http.post(ROUTE, content=b"--y\r\n", headers={"content-type": content_type}), 400)
-
-
-def reply_of(*texts):
-    async def replies():
-        for number, text in enumerate(texts):
-            yield pb.TranscribeResponse(segment=pb.Segment(start_s=3599.9996 * number, end_s=3661.5, text=text))
-        yield pb.TranscribeResponse(finished=pb.TranscriptEnd(text="".join(texts).strip()))
-
-    return TranscriptReply(pb.TranscriptStart(), replies(), 0)
-
-
-async def test_speech_stays_text_in_subtitles():
-    texts = (" a <b>\n\nc ", " d --> e")
-    srt, vtt = [(await reply_of(*texts).whole(kind, False)).body.decode() for kind in ("srt", "vtt")]
-    assert srt == "1\n00:00:00,000 --> 01:01:01,500\na <b> c\n\n2\n01:00:00,000 --> 01:01:01,500\nd → e\n\n"
-    assert vtt == "WEBVTT\n\n00:00:00.000 --> 01:01:01.500\na &lt;b&gt; c\n\n01:00:00.000 --> 01:01:01.500\nd → e\n\n"

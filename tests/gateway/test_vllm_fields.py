@@ -246,7 +246,7 @@ async def form(**fields):
     ("name", "asking", "neutral"),
     [
         *((name, "True", "False") for name in ("use_beam_search", "ignore_eos", "watermarking")),
-        *((name, "de", "") for name in ("hotwords", "to_language", "transcript_mode")),
+        *((name, "de", "") for name in ("to_language", "transcript_mode")),
         ("max_completion_tokens", "10", ""),
         ("vllm_xargs", '{"a": 1}', "{}"),
     ],

@@ -34,7 +34,5 @@ async def _transcribe(request: Request, translate: bool) -> Response:
     fetch_ms = (time.perf_counter() - started) * 1e3
     llm = backends_of(request).llm
     accepted, events = await llm.transcribe(options, form.file, request.state.cleanup, form.stream)
-    reply = TranscriptReply(accepted, events, fetch_ms)
-    if form.stream:
-        return event_stream(reply.chunks(form.stream_continuous_usage_stats))
-    return await reply.whole(form.response_format, translate)
+    reply = TranscriptReply(form, translate, accepted, events, fetch_ms)
+    return event_stream(reply.chunks()) if form.stream else await reply.whole()

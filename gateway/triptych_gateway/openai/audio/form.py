@@ -16,13 +16,13 @@ from triptych_gateway.openai.fields import Seed, TopK
 from triptych_gateway.openai.parsing import first_error
 
 _PIECE_BYTES = 256 << 10
-_MAX_FIELDS = 64
+_MAX_FIELDS = 512  # Each keyword is one.
+_REPEATED_FIELDS = ("timestamp_granularities", "keywords")
 # Unsupported fields of OpenAI's and vLLM's APIs, each with the values that have no effect and so are accepted.
 _NEUTRAL_VALUES: dict[str, tuple[str, ...]] = {
-    "timestamp_granularities": ("segment",),
     "chunking_strategy": ("auto",),
-    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "to_language", "hotwords"), ()),
-    **dict.fromkeys(("keywords", "languages", "transcript_mode", "max_completion_tokens"), ()),
+    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "to_language"), ()),
+    **dict.fromkeys(("languages", "transcript_mode", "max_completion_tokens"), ()),
     **dict.fromkeys(("use_beam_search", "ignore_eos", "watermarking"), ("false", "0")),
     "vllm_xargs": ("{}",),
 }
@@ -35,7 +35,12 @@ class SpeechForm(BaseModel):
     model: str = ""
     language: str = Field("", description="A code such as `de`. Default: detected.")
     prompt: str = ""
+    hotwords: str = Field("", description="Names and terms to expect.")
+    keywords: list[str] = Field([], description="More of them, one in each `keywords[]`.")
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[Literal["word", "segment"]] = Field(
+        [], description="`word` adds `words` to `verbose_json`, which always has `segments`."
+    )
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: TopK = 0
@@ -54,11 +59,24 @@ class SpeechForm(BaseModel):
         description="`auto` cuts the recording at pauses into segments of at most 30 s, as `srt` and `vtt` always do.",
     )
 
+    @property
+    def wants_words(self) -> bool:
+        return "word" in self.timestamp_granularities
+
+    @property
+    def wants_subtitles(self) -> bool:
+        return self.response_format in ("srt", "vtt")
+
     def options(self, translate: bool, request_id: str) -> pb.TranscribeOptions:
         """Most have the same names there. Partial text is always asked for: a lost replica is billed by it."""
         shared = self.model_dump(include=set(pb.TranscribeOptions.DESCRIPTOR.fields_by_name))
         shared["user"] = (self.safety_identifier or self.user)[:MAX_USER_CHARS]
-        is_cut = bool(self.chunking_strategy) or self.response_format in ("srt", "vtt")
+        shared["hotwords"] = ", ".join(filter(None, [self.hotwords, *self.keywords]))
+        if self.wants_words:
+            shared["word_times"] = pb.WORD_TIMES_ALIGNED
+        elif self.wants_subtitles:
+            shared["word_times"] = pb.WORD_TIMES_ALIGNED_OR_ESTIMATED
+        is_cut = bool(self.chunking_strategy) or self.wants_subtitles
         return pb.TranscribeOptions(
             **shared, translate=translate, request_id=request_id, short_segments=is_cut, partial_text=True
         )
@@ -85,13 +103,14 @@ async def parse_form(headers: Headers, body: bytes) -> SpeechForm:
             raise InvalidRequest("The form needs the audio as a file upload named `file`.", "file")
         fields = [(key.partition("[")[0], value) for key, value in form.multi_items() if value and key != "file"]
         _refuse_the_unsupported(fields)
-        parsed = SpeechForm.model_validate(dict(fields) | {"file": await upload.read()})
+        lists = {repeated: [value for name, value in fields if name == repeated] for repeated in _REPEATED_FIELDS}
+        parsed = SpeechForm.model_validate(dict(fields) | lists | {"file": await upload.read()})
     except ValidationError as invalid:
         raise first_error(invalid) from None
     finally:
         await form.close()
-    if parsed.stream and parsed.response_format not in ("json", "text"):
-        raise Unsupported("Only the formats `json` and `text` can be streamed.", "stream")
+    if parsed.wants_words and parsed.response_format != "verbose_json":
+        raise InvalidRequest("Word timestamps need the `response_format` `verbose_json`.", "timestamp_granularities")
     return parsed
 
 

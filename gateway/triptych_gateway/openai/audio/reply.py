@@ -1,92 +1,139 @@
 """The reply to a transcription or translation, in each of OpenAI's formats."""
 
-import html
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.errors import RequestError
+from triptych_common.errors import RequestError, Unsupported
+from triptych_gateway.openai.audio.form import SpeechForm
+from triptych_gateway.openai.audio.subtitles import Subtitles
 from triptych_gateway.openai.reports import timings_json, transcript_usage_json
 from triptych_gateway.openai.sse import DONE, error_event, sse_event
+from triptych_gateway.openai.turns import taking_turns
 from triptych_gateway.openai.types import Json
 
 _FRAMES_PER_S = 100  # The unit of `seek`.
+_SEGMENTS_PER_TURN = 4  # Dividing one into cues takes milliseconds.
 
 
 class TranscriptReply:
     """Builds a transcript from Transcribe's events. `events` follows `accepted`, and ends with TranscriptEnd."""
 
     def __init__(
-        self, accepted: pb.TranscriptStart, events: AsyncIterator[pb.TranscribeResponse], fetch_ms: float
+        self,
+        form: SpeechForm,
+        translated: bool,
+        accepted: pb.TranscriptStart,
+        events: AsyncIterator[pb.TranscribeResponse],
+        fetch_ms: float,
     ) -> None:
+        self._form = form
+        self._translated = translated
         self._duration_s = accepted.duration_s
         self._input_usage = accepted.usage
-        self._events = events
+        self._events = taking_turns(events, _SEGMENTS_PER_TURN, lambda event: event.HasField("segment"))
         self._fetch_ms = fetch_ms
+        self._segments: list[pb.Segment] = []
+        self._end = pb.TranscriptEnd()
 
-    async def whole(self, response_format: str, translated: bool) -> Response:
+    async def whole(self) -> Response:
         """Reads every event, and returns the transcript. Headers carry the usage, which the text formats cannot."""
-        events = [event async for event in self._events]
-        segments = [event.segment for event in events if event.HasField("segment")]
-        end = events[-1].finished
-        counts = {"Input": end.usage.prompt_tokens, "Output": end.usage.completion_tokens}
+        text = "".join([more async for more, _ in self._deltas()])
+        counts = {"Input": self._end.usage.prompt_tokens, "Output": self._end.usage.completion_tokens}
         headers = {f"X-Usage-{side}-Tokens": str(count) for side, count in counts.items()}
-        if end.truncated:
+        if self._end.truncated:
             headers["X-Transcript-Truncated"] = "true"
-        match response_format:
+        match self._form.response_format:
             case "json":
-                return JSONResponse(self._summary(end), headers=headers)
+                return JSONResponse(self._json(text), headers=headers)
             case "verbose_json":
-                return JSONResponse(self._summary(end) | self._details(segments, end, translated), headers=headers)
+                usage = {"type": "duration", "seconds": self._duration_s}
+                return JSONResponse(self._json(text) | {"usage": usage}, headers=headers)
             case "text":
-                return PlainTextResponse(end.text + "\n", headers=headers)
+                return PlainTextResponse(text + "\n", headers=headers)
             case "srt":
-                return PlainTextResponse(_srt(segments), headers=headers)
-        return PlainTextResponse(_vtt(segments), headers=headers, media_type="text/vtt")
+                return PlainTextResponse(text, headers=headers)
+        return PlainTextResponse(text, headers=headers, media_type="text/vtt")
 
-    async def chunks(self, continuous_usage: bool = False) -> AsyncIterator[str]:
-        """Yields the transcript as server-sent events, whose deltas add up to exactly the final, trimmed text."""
-
-        def delta(text: str, usage: pb.Usage) -> str:
-            so_far = {"usage": transcript_usage_json(usage)} if continuous_usage else {}
-            return sse_event({"type": "transcript.text.delta", "delta": text} | so_far)
-
-        if continuous_usage:
-            yield delta("", self._input_usage)
-        held = None  # Space at the end of the text so far.
-        num_partial_chars = 0  # Of the next segment.
+    async def chunks(self) -> AsyncIterator[str]:
+        """Yields the transcript as server-sent events, whose deltas add up to exactly the last event's text."""
+        texts = []
+        if self._form.stream_continuous_usage_stats:
+            yield self._delta_event("", self._input_usage)
         try:
-            async for event in self._events:
-                if (kind := event.WhichOneof("event")) in ("partial", "segment"):
-                    piece = getattr(event, kind)
-                    new = piece.text if kind == "partial" else piece.text[num_partial_chars:]
-                    num_partial_chars = num_partial_chars + len(new) if kind == "partial" else 0
-                    text = new.lstrip() if held is None else held + new
-                    held = text[len(text.rstrip()) :]
-                    if text.rstrip():
-                        yield delta(text.rstrip(), piece.usage)
-                elif kind == "finished":
-                    yield sse_event({"type": "transcript.text.done"} | self._summary(event.finished))
+            async for text, usage in self._deltas():
+                texts.append(text)
+                yield self._delta_event(text, usage)
+            yield sse_event({"type": "transcript.text.done"} | self._json("".join(texts)))
             yield DONE
         except RequestError as error:
             yield error_event(error)
 
-    def _summary(self, end: pb.TranscriptEnd) -> Json:
-        """The fields of the `json` format."""
-        timings = timings_json(end.timings, self._fetch_ms)
-        truncated = {"truncated": True} if end.truncated else {}
-        return {"text": end.text, "usage": transcript_usage_json(end.usage), "timings": timings} | truncated
+    def _deltas(self) -> AsyncIterator[tuple[str, pb.Usage]]:
+        """The format's text in pieces, each with the usage so far."""
+        return self._subtitle_deltas() if self._form.wants_subtitles else self._text_deltas()
 
-    def _details(self, segments: Sequence[pb.Segment], end: pb.TranscriptEnd, translated: bool) -> Json:
-        """The fields that `verbose_json` adds or replaces."""
-        return {
-            "task": "translate" if translated else "transcribe",
-            "language": "english" if translated else end.language_name,
-            "duration": self._duration_s,
-            "segments": [_segment_json(number, segment) for number, segment in enumerate(segments)],
-            "usage": {"type": "duration", "seconds": self._duration_s},
-        }
+    async def _text_deltas(self) -> AsyncIterator[tuple[str, pb.Usage]]:
+        """None is empty, and their sum is trimmed."""
+        held = None  # Space at the end of the text so far.
+        num_partial_chars = 0  # Of the next segment.
+        async for part in self._parts():
+            is_partial = isinstance(part, pb.PartialText)
+            new = part.text if is_partial else part.text[num_partial_chars:]
+            num_partial_chars = num_partial_chars + len(new) if is_partial else 0
+            text = new.lstrip() if held is None else held + new
+            if text:
+                held = text[len(text.rstrip()) :]
+            if text.rstrip():
+                yield text.rstrip(), part.usage
+
+    async def _subtitle_deltas(self) -> AsyncIterator[tuple[str, pb.Usage]]:
+        """Each segment has one, which is empty if it completes no cue."""
+        subtitles = Subtitles(self._form.response_format, self._duration_s)
+        async for part in self._parts():
+            if isinstance(part, pb.Segment):
+                yield subtitles.add(part), part.usage
+        yield subtitles.finish(), self._end.usage
+
+    async def _parts(self) -> AsyncIterator[pb.PartialText | pb.Segment]:
+        """Yields the events that have text, and keeps the segments and the end."""
+        async for event in self._events:
+            match event.WhichOneof("event"):
+                case "partial":
+                    yield event.partial
+                case "segment":
+                    if self._form.wants_words and event.segment.text.strip() and not event.segment.words:
+                        message = "The LLM service is of an earlier release, which gives no word timestamps."
+                        raise Unsupported(message, "timestamp_granularities")
+                    self._segments.append(event.segment)
+                    yield event.segment
+                case "finished":
+                    self._end = event.finished
+
+    def _delta_event(self, text: str, usage: pb.Usage) -> str:
+        position_s = round(self._segments[-1].end_s, 3) if self._segments else 0.0
+        event = {"type": "transcript.text.delta", "delta": text, "position": position_s, "duration": self._duration_s}
+        so_far = {"usage": transcript_usage_json(usage)} if self._form.stream_continuous_usage_stats else {}
+        return sse_event(event | so_far)
+
+    def _json(self, text: str) -> Json:
+        """The fields of the `json` format, and those that `verbose_json` adds."""
+        timings = timings_json(self._end.timings, self._fetch_ms)
+        fields: Json = {"text": text, "usage": transcript_usage_json(self._end.usage), "timings": timings}
+        if self._end.truncated:
+            fields["truncated"] = True
+        if self._form.response_format == "verbose_json":
+            fields |= {
+                "task": "translate" if self._translated else "transcribe",
+                "language": "english" if self._translated else self._end.language_name,
+                "duration": self._duration_s,
+                "segments": [_segment_json(number, segment) for number, segment in enumerate(self._segments)],
+            }
+        if self._form.wants_words:
+            words = (word for segment in self._segments for word in segment.words if word.text.strip())
+            fields["words"] = list(map(_word_json, words))
+        return fields
 
 
 def _segment_json(number: int, segment: pb.Segment) -> Json:
@@ -97,26 +144,10 @@ def _segment_json(number: int, segment: pb.Segment) -> Json:
         "start": round(segment.start_s, 3),
         "end": round(segment.end_s, 3),
         "text": segment.text,
+        "language": segment.language_name,
         "tokens": list(segment.token_ids),
     } | {name: getattr(segment, name) for name in scores}
 
 
-def _times(segment: pb.Segment, decimal_mark: str) -> str:
-    def clock(ms: int) -> str:
-        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{decimal_mark}{ms % 1000:03}"
-
-    return f"{clock(round(segment.start_s * 1000))} --> {clock(round(segment.end_s * 1000))}"
-
-
-def _one_line(segment: pb.Segment) -> str:
-    """A segment's text made safe for subtitles, where a blank line or an arrow would start another cue."""
-    return " ".join(segment.text.split()).replace("-->", "→")
-
-
-def _srt(segments: Sequence[pb.Segment]) -> str:
-    return "".join(f"{n}\n{_times(each, ',')}\n{_one_line(each)}\n\n" for n, each in enumerate(segments, 1))
-
-
-def _vtt(segments: Sequence[pb.Segment]) -> str:
-    cues = (f"{_times(each, '.')}\n{html.escape(_one_line(each), quote=False)}\n\n" for each in segments)
-    return "WEBVTT\n\n" + "".join(cues)
+def _word_json(word: pb.Word) -> Json:
+    return {"word": word.text.strip(), "start": round(word.start_s, 3), "end": round(word.end_s, 3)}

@@ -37,11 +37,21 @@ class Segment(Described):
     start: float
     end: float
     text: str
+    language: str
+    """The language spoken in it, by its English name. Empty if the model does not say."""
     tokens: list[int]
     temperature: float
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+
+
+class Word(Described):
+    """A word with its punctuation, or a few characters of a script without spaces. Its times are in seconds."""
+
+    word: str
+    start: float
+    end: float
 
 
 class DurationUsage(Described):
@@ -58,6 +68,8 @@ class VerboseTranscript(Described):
     duration: float
     text: str
     segments: list[Segment]
+    words: NotRequired[list[Word]]
+    """With `timestamp_granularities[]=word`."""
     usage: DurationUsage
     timings: Timings
     truncated: NotRequired[Literal[True]]
@@ -67,11 +79,21 @@ class VerboseTranscript(Described):
 class TranscriptDeltaEvent(Described):
     type: Literal["transcript.text.delta"]
     delta: str
+    """More of the text. With `srt` and `vtt`, more of that file: whole cues, or nothing."""
+    position: float
+    """How far the recording is transcribed, in seconds: the end of the last whole segment."""
+    duration: float
+    """The recording's length in seconds."""
     usage: NotRequired[SpeechUsage]
     """So far, with `stream_continuous_usage_stats`."""
 
 
 class TranscriptDoneEvent(Transcript):
-    """The whole transcript, which is the deltas joined."""
+    """The whole transcript, which is the deltas joined. With `verbose_json`, it has that format's fields too."""
 
     type: Literal["transcript.text.done"]
+    task: NotRequired[Literal["transcribe", "translate"]]
+    language: NotRequired[str]
+    duration: NotRequired[float]
+    segments: NotRequired[list[Segment]]
+    words: NotRequired[list[Word]]
