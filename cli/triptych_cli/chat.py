@@ -5,7 +5,6 @@ import base64
 import functools
 import http.client
 import json
-import re
 import sys
 import urllib.error
 import urllib.request
@@ -16,10 +15,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from triptych_cli import flags
+from triptych_cli.rest import ServerSettings, without_controls
 from triptych_common.errors import StartupError
 from triptych_common.settings import one_of, setting, whole
 
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STAGES = ("fetch", "preprocess", "queue", "encode", "prefill", "decode")
 _BAR_WIDTH = 40
 _KINDS = {"image": "an image", "audio": "audio", "video": "video", "file": "a document, PDF or TIFF"}
@@ -41,11 +40,9 @@ class _ChoosePages(argparse.Action):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings:
+class ChatSettings(ServerSettings):
     """The flags of `triptych chat`, apart from the prompt and its attachments."""
 
-    url: str = setting("http://127.0.0.1:8000", str, "URL", "The gateway.")
-    api_key: str | None = setting(None, str, "KEY", "The gateway's key, if it has one.")
     served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the one served.")
     detail: str = setting("auto", one_of("auto", "low", "high"), "DETAIL", "auto, low or high, for all but audio.")
     max_tokens: int | None = setting(None, whole(1), "N", "Most tokens in the answer.")
@@ -92,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _delta_text(chunk: dict[str, Any], field: str) -> str:
-    return _TERMINAL_CONTROLS.sub("", "".join(choice["delta"].get(field) or "" for choice in chunk["choices"]))
+    return without_controls("".join(choice["delta"].get(field) or "" for choice in chunk["choices"]))
 
 
 def _media_part(attachment: _Attachment, detail: str) -> dict[str, Any]:
@@ -110,9 +107,8 @@ def _media_part(attachment: _Attachment, detail: str) -> dict[str, Any]:
 
 def _chunks(settings: ChatSettings, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Posts the request and yields each chunk of the stream. Any failure is a StartupError."""
-    base = settings.url if "://" in settings.url else f"http://{settings.url}"
-    url = base.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {settings.api_key or 'none'}"}
+    url = f"{settings.url}/v1/chat/completions"
+    headers = {"Content-Type": "application/json", **settings.headers}
     try:
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
@@ -130,8 +126,7 @@ def _chunks(settings: ChatSettings, body: dict[str, Any]) -> Iterator[dict[str, 
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{url} answered with HTTP {refusal.code}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
-        raise StartupError(f"no answer from {base} ({cause}); is `triptych serve` running?") from None
+        raise settings.no_answer(str(getattr(error, "reason", error))) from None
     raise StartupError("the answer broke off")
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from triptych_cli import batch, bench, chat, flags, lineup, plan, services, supervisor, tiny, usage
+from triptych_cli import batch, bench, chat, flags, lineup, plan, services, supervisor, tiny, transcribe, usage
 from triptych_cli.process import model_prefix
 from triptych_common import VERSION
 from triptych_common.errors import StartupError
@@ -21,6 +21,7 @@ SERVERS: dict[str, _Command] = {
 }
 TOOLS: dict[str, tuple[str, ModuleType]] = {
     "chat": ("Ask a running server, and stream its answer.", chat),
+    "transcribe": ("Write the text or the subtitles of recordings, by a running server.", transcribe),
     "batch": ("Run a file of requests in OpenAI's batch format against a server.", batch),
     "usage": ("Add up usage logs, by tenant, user, model or day.", usage),
     "plan": ("Say how many requests fit, from the model's config alone.", plan),

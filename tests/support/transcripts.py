@@ -43,20 +43,25 @@ def spoken(text, start_s=0, word_s=0.3, language="en"):
 class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
     """Takes the steps of its script for each recording: a Segment to send, an Event to wait for or an error to raise.
 
-    `requests` has the options and the file of each call, and `hung_up` is set once a call has ended in any way.
+    It accepts none while it has a `refusal`. `requests` has the options and the file of each call, and `hung_up` is set
+    once a call has ended in any way.
     """
 
-    address = ""
+    def __init__(self, transcribes):
+        self.address = ""
+        self._transcribes = transcribes
+        self.play()
 
     def play(self, *steps):
         self.steps = steps
+        self.refusal = None
         self.requests = []
         self.hung_up = asyncio.Event()
         return self
 
     async def Info(self, request, context):
         return pb.LlmServiceInfoResponse(
-            served_names=["scripted"], transcribes=True, modalities=[common_pb2.MODALITY_AUDIO]
+            served_names=["scripted"], transcribes=self._transcribes, modalities=[common_pb2.MODALITY_AUDIO]
         )
 
     async def Transcribe(self, messages, context):
@@ -66,6 +71,8 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
         hung_up = self.hung_up
         try:
             async with status.reporting_errors(context):
+                if self.refusal:
+                    raise self.refusal
                 if data == NOT_AUDIO:
                     raise InvalidMedia("The file is not audio.", "file")
                 await context.write(pb.TranscribeResponse(accepted=pb.TranscriptStart(duration_s=DURATION_S)))
@@ -88,8 +95,8 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
 
 
 @contextlib.asynccontextmanager
-async def scripted_llm():
-    llm = ScriptedLlm().play()
+async def scripted_llm(transcribes=True):
+    llm = ScriptedLlm(transcribes)
     server = grpc.aio.server()
     llm_pb2_grpc.add_LlmServiceServicer_to_server(llm, server)
     healthy = health.aio.HealthServicer()

@@ -5,7 +5,6 @@ import email.utils
 import io
 import json
 import math
-import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -16,10 +15,10 @@ import aiohttp
 from triptych_cli.batch import payloads
 from triptych_cli.batch.settings import BatchSettings
 from triptych_cli.rest import error_message, one_line
+from triptych_cli.session import connection_problem, patient_session
 
 _PIECE_BYTES = 1 << 18
 _QUESTION_TIMEOUT = aiohttp.ClientTimeout(total=30)
-_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}  # A host that is silent for a minute is gone.
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,7 @@ class Client:
 
     def __init__(self, settings: BatchSettings) -> None:
         self._settings = settings
-        self._session = aiohttp.ClientSession(
-            # Servers close idle connections after 5 s, and reusing one just then would fail a request.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, socket_factory=_probing_socket),
-            timeout=aiohttp.ClientTimeout(sock_connect=10),
-            headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {},
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self._session = patient_session(settings)
 
     async def __aenter__(self) -> Self:
         return self
@@ -87,32 +80,18 @@ class Client:
             async with self._session.request(method, url, allow_redirects=False, **options) as response:
                 text = (await response.read()).decode(errors="replace")
         except (aiohttp.ClientError, OSError) as error:
-            is_refused = isinstance(error.__cause__, ConnectionRefusedError)
-            return Reply(0, problem="connection refused" if is_refused else self._line(str(error)) or "timed out")
+            return Reply(0, problem=connection_problem(error, self._settings))
         is_transcript = response.status == 200 and route in payloads.SPEECH_ROUTES
         is_plain = is_transcript and response.content_type in ("text/plain", "text/vtt")
         body = _plain_transcript(text, response) if is_plain else _json_object(text)
         problem = ""
         if response.status != 200:
-            problem = self._line(error_message(body) if body else response.reason or "") or "no reason given"
+            message = error_message(body) if body else response.reason or ""
+            problem = one_line(message, self._settings.api_key) or "no reason given"
         elif body is None:
             problem = "the answer is not a JSON object"
         request_id = response.headers.get("X-Request-Id", "")
         return Reply(response.status, body, problem, request_id, _seconds(response.headers.get("Retry-After", "")))
-
-    def _line(self, message: str) -> str:
-        return one_line(message, self._settings.api_key)
-
-
-def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A socket with TCP's keepalive, which notices a server that went away without closing it."""
-    family, kind, protocol, _, _ = address
-    connection = socket.socket(family, kind, protocol)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _PROBES.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return connection
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

@@ -11,11 +11,8 @@ from triptych_cli.batch.progress import Progress
 from triptych_cli.batch.sender import Sender
 from triptych_cli.batch.settings import BatchSettings
 from triptych_cli.batch.totals import Totals
-from triptych_cli.rest import allow_many_sockets
+from triptych_cli.rest import SOME_FAILED, allow_many_sockets
 from triptych_common.errors import StartupError
-
-SOME_FAILED = 3
-"""The exit status when every line has a result, but some are errors."""
 
 
 def batch(settings: BatchSettings, input_path: str, output_path: str, model: str | None) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import datetime
 from collections.abc import AsyncIterator
 from time import monotonic
 
@@ -13,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from triptych_cli.batch.output_file import Result
-from triptych_cli.rest import one_line
+from triptych_cli.rest import clock, one_line
 
 _REDRAW_S = 0.5
 _LOG_LINE_S = 10.0
@@ -49,9 +48,9 @@ class Progress:
         facts = [f"{self._done:,} of {self._total:,} done"]
         if self._failed:
             facts.append(f"{self._failed:,} failed")
-        facts.append(f"{_clock(monotonic() - self._started)} elapsed")
+        facts.append(f"{clock(monotonic() - self._started)} elapsed")
         if self._answered:
-            facts.append(f"about {_clock(self._left_s())} left")
+            facts.append(f"about {clock(self._left_s())} left")
         return ", ".join(facts) + (f"; last failure: {self.trouble}" if self.trouble else "")
 
     @contextlib.asynccontextmanager
@@ -91,7 +90,3 @@ class Progress:
 
     def _say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
-
-
-def _clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))

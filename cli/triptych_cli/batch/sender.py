@@ -14,7 +14,6 @@ from triptych_cli.batch.client import Client, Reply, Upload
 from triptych_cli.batch.input_file import Fault, InputFile, Line
 from triptych_cli.batch.output_file import Result, result_of
 from triptych_cli.batch.progress import Progress
-from triptych_cli.batch.server import key_refusal
 from triptych_cli.batch.settings import BatchSettings
 from triptych_cli.batch.window import Window
 from triptych_common.errors import InvalidRequest, MediaNotCached, StartupError
@@ -83,7 +82,7 @@ class Sender:
                 self._record(result_of(line, None, Fault(error.code, error.message)))
                 return
             if reply.status == 401 or (reply.status == 403 and reply.body is None):
-                raise key_refusal(self._settings, reply)
+                raise self._settings.key_refusal(reply.cause)
             if _error_code(reply) == MediaNotCached.code and line.number in self._unheard:
                 await self._follow_earlier_lines(line)
                 continue

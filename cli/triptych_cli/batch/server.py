@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection
 from time import monotonic
 
-from triptych_cli.batch.client import Client, Reply
+from triptych_cli.batch.client import Client
 from triptych_cli.batch.progress import Progress
 from triptych_cli.batch.settings import BatchSettings
 from triptych_cli.rest import one_line
@@ -27,9 +27,9 @@ async def served_models(
         await asyncio.sleep(max(reply.retry_after_s or 0, 0.1))
     progress.trouble = ""
     if not reply.status:
-        raise StartupError(f"no answer from {settings.url} ({reply.problem}); is `triptych serve` running?")
+        raise settings.no_answer(reply.problem)
     if reply.status in (401, 403):
-        raise key_refusal(settings, reply)
+        raise settings.key_refusal(reply.cause)
     if reply.problem:
         raise StartupError(f"{settings.url}/v1/models answered with {reply.cause}")
     try:
@@ -40,11 +40,6 @@ async def served_models(
         names = one_line(", ".join(sorted(served))) or "nothing"
         raise StartupError(f"{settings.url} serves {names}, not {quoted(min(wanted))}; --model overrides the lines")
     return served
-
-
-def key_refusal(settings: BatchSettings, reply: Reply) -> StartupError:
-    problem = "does not accept this API key" if settings.api_key else "needs an API key"
-    return StartupError(f"{settings.url} {problem} ({reply.cause}); give it with --api-key or TRIPTYCH_API_KEY")
 
 
 async def full_load(client: Client, models: Collection[str]) -> int:

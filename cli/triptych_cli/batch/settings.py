@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
-from triptych_cli.rest import base_url, first_key
+from triptych_cli.rest import ServerSettings
 from triptych_common.settings import positive, setting, whole
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSettings:
+class BatchSettings(ServerSettings):
     """The server, and how hard and how long to try it."""
 
-    url: str = setting("http://127.0.0.1:8000", base_url, "URL", "The server, with or without /v1.")
-    api_key: str | None = setting(None, first_key, "KEY", "The server's key, if it has one.")
     concurrency: int | None = setting(
         None, whole(1), "N", "Most requests in flight. Default: a few more than the server runs at once."
     )

@@ -28,12 +28,11 @@ class Client:
 
     def __init__(self, settings: BenchSettings, connect_timeout: float | None = None) -> None:
         self._settings = settings
-        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
         self._session = aiohttp.ClientSession(
             # Servers close idle connections after 5 s, and reusing one just then would fail a request.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(connect=connect_timeout),
-            headers={"Accept-Encoding": "identity", **key},
+            headers={"Accept-Encoding": "identity", **settings.headers},
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from triptych_cli.rest import base_url, first_key
+from triptych_cli.rest import ServerSettings
 from triptych_common.errors import StartupError
 from triptych_common.settings import json_object, one_of, positive, setting, whole
 
@@ -31,11 +31,9 @@ def _picture_path(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings:
+class BenchSettings(ServerSettings):
     """The server to test, the load, the requests' content, and the report. Conflicting flags are refused."""
 
-    url: str = setting("http://127.0.0.1:8000", base_url, "URL", "The server, with or without /v1.")
-    api_key: str | None = setting(None, first_key, "KEY", "The server's key, if it has one.")
     served_model_name: str | None = setting(None, str, "NAME", "The model to ask. Default: the first in /v1/models.")
     endpoint: str = setting("chat", one_of("chat", "transcriptions"), "NAME", "chat or transcriptions.")
 
