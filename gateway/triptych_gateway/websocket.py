@@ -5,9 +5,11 @@ import socket
 import time
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import CloseCode, Frame
 from websockets.http11 import Request
 
 _RECEIVE_BUFFER_BYTES = 256 << 10
+_MAX_FRAMES = 16_384  # Of a message. Each takes memory, however small it is.
 _LAST_CLOSE_S = 1.0  # For the client to answer a close, while the gateway stops.
 
 
@@ -28,9 +30,19 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         self.app_state = self.app_state | {"pinged_at": 0.0, "must_end": False}
         super().handle_connect(event)
 
+    def handle_cont(self, event: Frame) -> None:
+        if len(self.frames) < _MAX_FRAMES:
+            super().handle_cont(event)
+        elif not self.close_sent:
+            self.conn.fail(CloseCode.MESSAGE_TOO_BIG, f"a message may have {_MAX_FRAMES} frames")
+            self.handle_parser_exception()
+
     def handle_ping(self) -> None:
         self.scope["state"]["pinged_at"] = time.monotonic()
-        super().handle_ping()
+        if self.writable.is_set():
+            super().handle_ping()
+        else:  # The pongs of a client that does not read would pile up.
+            self.conn.data_to_send()
 
     def shutdown(self) -> None:
         if self.close_sent:

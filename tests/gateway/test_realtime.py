@@ -114,6 +114,7 @@ async def test_an_update_that_cannot_be_obeyed_names_its_field_and_changes_nothi
 
     refused = {
         "session.type": {"type": "realtime"},
+        "session.model": {"model": "scribe"},
         "session.instructions": {"instructions": "Be brief."},
         "session.input_audio_format": {"input_audio_format": "g711_ulaw"},
         "session.include": {"include": ["item.input_audio_transcription.logprobs"]},

@@ -194,7 +194,8 @@ async def scripted_llm(name="scribe"):
 class Client:
     """A WebSocket to a gateway. `seen` has every event that has been read."""
 
-    def __init__(self, websocket):
+    def __init__(self, http, websocket):
+        self.http = http
         self.websocket = websocket
         self.seen = []
 
@@ -253,6 +254,6 @@ class Client:
 async def session_with(http, query="intent=transcription", path="/v1/realtime", **options):
     """A Client that has had `session.created`, of the gateway that `http` calls."""
     async with connect(f"ws://127.0.0.1:{http.base_url.port}{path}?{query}", proxy=None, **options) as websocket:
-        client = Client(websocket)
+        client = Client(http, websocket)
         assert (await client.next())["type"] == "session.created"
         yield client

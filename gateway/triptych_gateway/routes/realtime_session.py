@@ -15,7 +15,7 @@ from triptych_common.rpc.replicas import RETRIABLE
 from triptych_gateway.openai.realtime import client_events
 from triptych_gateway.openai.realtime.client_events import ClientEvent, parse_event
 from triptych_gateway.openai.realtime.server_events import ServerEvents, cleared_event, error_event
-from triptych_gateway.openai.realtime.settings import FORMAT_PATH, MODEL_PATH, Settings, located
+from triptych_gateway.openai.realtime.settings import FORMAT_PATH, MODEL_PATH, Settings, locating_errors
 from triptych_gateway.openai.types import Json
 from triptych_gateway.routes.backends import backends_of
 from triptych_gateway.upstream.accounts import note_user
@@ -55,6 +55,7 @@ class RealtimeSession:
         self._live: LiveSession | None = None
         self._relaying: asyncio.Task[None] | None = None
         self._live_cleanup: contextlib.ExitStack = websocket.state.cleanup.enter_context(contextlib.ExitStack())
+        self._active_at = time.monotonic()  # Of the client's last event, or an item's.
         self._turn_deadline: float | None = None  # Once the gateway is stopping: when a speaker is cut short.
 
     async def serve(self) -> None:
@@ -80,27 +81,24 @@ class RealtimeSession:
 
     async def _listen(self) -> _Ending:
         """Obeys events until there is a reason to take no more."""
-        active_at = time.monotonic()
-        while not (ending := self._reason_to_end(active_at)):
+        while not (ending := self._reason_to_end()):
             try:
                 async with asyncio.timeout(_CHECK_S):
                     message = await self._websocket.receive()
             except TimeoutError:
-                if not (self._live and self._live.owes_transcript):
-                    continue
-            else:
-                if message["type"] == "websocket.disconnect":
-                    raise WebSocketDisconnect
-                await self._obey(message.pop("text", None))
-            active_at = time.monotonic()
+                continue
+            if message["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            await self._obey(message.pop("text", None))
+            self._active_at = time.monotonic()
         return ending
 
-    def _reason_to_end(self, active_at: float) -> _Ending | None:
-        """`active_at` is when the client last sent an event, or was waiting for a transcript."""
+    def _reason_to_end(self) -> _Ending | None:
         state, settings, now = self._websocket.state, self._backends.settings, time.monotonic()
         if not state.has_key():
             return _Ending(InvalidApiKey("The session's API key has been revoked."), status.WS_1008_POLICY_VIOLATION)
-        if now - max(active_at, state.pinged_at) > settings.client_timeout:
+        is_waiting = self._live and self._live.owes_transcript
+        if not is_waiting and now - max(self._active_at, state.pinged_at) > settings.client_timeout:
             message = f"No event or ping came for {settings.client_timeout:g} s (--client-timeout)."
             return _Ending(Stalled(message), status.WS_1008_POLICY_VIOLATION)
         if state.must_end:
@@ -118,7 +116,9 @@ class RealtimeSession:
             del text  # It may be large, and the wait for a replica long.
             match event.type:
                 case client_events.APPEND:
-                    await (await self._connected()).append(event.take_audio())
+                    live = await self._connected()
+                    live.append(event.take_audio())
+                    await live.flush()
                 case client_events.COMMIT:
                     await self._commit(event)
                 case client_events.CLEAR:
@@ -130,7 +130,7 @@ class RealtimeSession:
                 case _:
                     raise event.unsupported()
         except RequestError as error:
-            await self._send(error_event(located(error), event.event_id))
+            await self._send(error_event(error, event.event_id))
 
     async def _commit(self, event: ClientEvent) -> None:
         live = await self._connected()
@@ -143,7 +143,8 @@ class RealtimeSession:
         old, new = self._settings.audio.input, settings.audio.input
         changes_model = new.transcription.model not in ("", old.transcription.model)
         if self._live and not (changes_model or new.format != old.format):
-            await self._live.configure(settings.options(self._websocket.state.id))
+            with locating_errors():
+                await self._live.configure(settings.options(self._websocket.state.id))
             self._settings = settings.with_model(self._live.model)
         elif self._live and self._live.has_audio:
             path = MODEL_PATH if changes_model else FORMAT_PATH
@@ -158,7 +159,7 @@ class RealtimeSession:
         """Starts a transcription with these settings. If they are accepted, it replaces any earlier one."""
         options = settings.options(self._websocket.state.id)
         note_user(options.transcription.user)
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as cleanup, locating_errors():
             try:
                 live = self._backends.llm.transcribe_live(options, cleanup, self._websocket.state.hold_bytes)
                 await live.connect()
@@ -179,6 +180,7 @@ class RealtimeSession:
             raise _Ending.of_failure(error) from None
 
     async def _send_item_event(self, response: pb.TranscribeLiveResponse) -> None:
+        self._active_at = time.monotonic()
         for event in self._events.of_item(response, self._settings):
             await self._send(event)
 

@@ -1,5 +1,7 @@
 """A transcription session's settings, and how `session.update` changes them."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -128,10 +130,14 @@ class _Update(BaseModel):
     session: Settings
 
 
-def located(error: RequestError) -> RequestError:
-    """The LLM service's error about LiveOptions, with the path of the field in `session.update`."""
-    path = _PATHS.get((error.param or "").rpartition(".")[2])
-    return error.at(path) if path else error
+@contextlib.contextmanager
+def locating_errors() -> Iterator[None]:
+    """Rewrites the `param` of an error in the block from the field of LiveOptions to that of `session.update`."""
+    try:
+        yield
+    except RequestError as error:
+        path = _PATHS.get((error.param or "").rpartition(".")[2])
+        raise (error.at(path) if path else error) from None
 
 
 def _merged(current: Json, update: Json, path: str) -> Json:

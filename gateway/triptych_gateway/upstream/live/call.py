@@ -11,10 +11,7 @@ from triptych_gateway.upstream.accounts import Try
 
 
 class LiveCall:
-    """A session's call to one replica, which counts in that replica's load. Closing `cleanup` cancels it.
-
-    A write to a call that has ended does nothing. Only `read` says why it ended.
-    """
+    """A session's call to one replica, which counts in that replica's load. Closing `cleanup` cancels it."""
 
     def __init__(self, started: Try, cleanup: contextlib.ExitStack) -> None:
         self.replica, self._call, self.meter = started
@@ -26,13 +23,16 @@ class LiveCall:
         response = await self.replica.reply(self._call.read())
         return None if response is grpc.aio.EOF else response
 
+    def sending(self) -> contextlib.suppress:
+        """The block for writes, which ends quietly if the call has ended. Only `read` says why it did."""
+        return contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError)
+
     async def write(self, request: pb.TranscribeLiveRequest) -> None:
         """Waits while the replica is behind. Options are marked with this try."""
         if request.HasField("options"):
             attempt = pb.Attempt(id=self.meter.attempt.usage_id, number=self.meter.attempt.number)
             request.options.transcription.attempt.CopyFrom(attempt)
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await self._call.write(request)
+        await self._call.write(request)
 
     async def finish(self) -> None:
         """Closes the sending side."""

@@ -12,21 +12,17 @@ from triptych_gateway.upstream.catalog import Info
 from triptych_gateway.upstream.live.backlog import Backlog
 from triptych_gateway.upstream.live.call import LiveCall, error_of
 from triptych_gateway.upstream.live.items import Item, Items
+from triptych_gateway.upstream.live.outbox import Outbox, Request
 
-Request = pb.TranscribeLiveRequest
 Response = pb.TranscribeLiveResponse
 Notify = Callable[[Response], Awaitable[None]]
-
-_PIECE_BYTES = 64 << 10
-_MAX_KEPT_BYTES = 32 << 20  # Of audio that has been sent: 11 minutes of PCM at 24 kHz.
 
 
 class LiveSession:
     """One model's transcription of one stream of audio, in one format.
 
-    After `connect`, one task awaits `run`, and another makes the requests, one at a time. Audio is kept until a replica
-    is done with it. If the replica is lost, full or stopping, the next is sent each committed item as it was cut, and
-    then the rest. An item of which the client has had text fails instead.
+    After `connect`, one task awaits `run`, and another makes the requests, one at a time. If the replica is lost, full
+    or stopping, another is sent what it left undone. An item of which the client has had text fails instead.
     """
 
     def __init__(
@@ -38,21 +34,15 @@ class LiveSession:
         hold_bytes: Callable[[int], None],
     ) -> None:
         self.model = options.transcription.model  # If it is empty, the first replica names it.
-        self._options = options
         self._new_route = route
         self._route = route(self.model)
         self._accounts = accounts
         self._account = account
         self._items = Items(options)
         self._backlog = Backlog(hold_bytes)
+        self._outbox = Outbox(options, self._items, self._backlog)
         self._call: LiveCall  # From `connect` on.
         self._leaving = contextlib.ExitStack()  # Closing it ends the call.
-        self._sent = 0  # The position in the backlog that the call has reached.
-        self._num_own_options = 0  # Those that the call has yet to accept, and that the client did not ask for.
-        self._question: tuple[Request, asyncio.Future[RequestError | None]] | None = None
-        self._is_finishing = False
-        self._has_news = asyncio.Event()
-        self._is_sent = asyncio.Event()
 
     @property
     def has_audio(self) -> bool:
@@ -69,12 +59,14 @@ class LiveSession:
 
     async def connect(self) -> None:
         """Starts a call on the next replica that accepts the options. Raises if they are wrong, or none is left."""
+        options = self._outbox.options
         while True:
             replica = await self._route.next()
             self._leaving.close()
             call = self._call = LiveCall(self._account.try_on(replica), self._leaving)
             try:
-                await call.write(Request(options=self._options))  # Nothing follows yet, or a refusal could be lost.
+                with call.sending():  # Only the options, since a write that is under way would hide their refusal.
+                    await call.write(Request(options=options))
                 if not (response := await call.read()):
                     raise _ended_early()
             except RETRIABLE as error:
@@ -82,31 +74,31 @@ class LiveSession:
                 self._route.failed(replica, error)
             else:
                 call.meter.is_finished = True  # From here on it is items that have lines.
-                self.model = self._options.transcription.model = self.model or response.accepted.model
+                self.model = options.transcription.model = self.model or response.accepted.model
                 return
 
-    async def append(self, audio: bytes) -> None:
-        """Returns once a replica has taken the audio. Raises QueueFull if the gateway cannot hold it."""
+    def append(self, audio: bytes) -> None:
+        """Raises QueueFull if the gateway cannot hold it. Await `flush` next."""
         self._backlog.append(audio)
-        self._is_sent.clear()
-        self._has_news.set()
-        await self._is_sent.wait()
+
+    async def flush(self) -> None:
+        """Waits while the replica is behind."""
+        await self._outbox.flush()
 
     async def configure(self, options: pb.LiveOptions) -> None:
         """Sets the options of the items that have not begun. Raises if the replica refuses them."""
         options.transcription.model = self.model
-        await self._ask(Request(options=options))
+        await self._outbox.ask(Request(options=options))
 
     async def commit(self) -> None:
-        await self._ask(Request(commit=pb.LiveCommit()))
+        await self._outbox.ask(Request(commit=pb.LiveCommit()))
 
     async def clear(self) -> None:
-        await self._ask(Request(clear=pb.LiveClear()))
+        await self._outbox.ask(Request(clear=pb.LiveClear()))
 
     def finish(self) -> None:
         """Commits what is left. `run` returns once that is answered."""
-        self._is_finishing = True
-        self._has_news.set()
+        self._outbox.finish()
 
     async def run(self, notify: Notify) -> None:
         """Passes on the items' events, with the session's numbers and times.
@@ -127,71 +119,23 @@ class LiveSession:
         for item in self._items.unfinished:
             self._accounts.close(item.last_try)
 
-    async def _ask(self, request: Request) -> None:
-        self._question = request, asyncio.get_running_loop().create_future()
-        self._has_news.set()
-        if refusal := await self._question[1]:
-            raise refusal
-
-    def _answer(self, kind: str | None, refusal: RequestError | None = None) -> None:
-        """Answers the open question, if it is of that kind or `kind` is None."""
-        if self._question and kind in (None, self._question[0].WhichOneof("message")):
-            (request, answer), self._question = self._question, None
-            if kind == "options":
-                self._options = request.options
-            answer.set_result(refusal)
-
     async def _follow(self, notify: Notify) -> RequestError | None:
         """Uses one call to its end. Returns why another is needed, if one is."""
-        helpers = [asyncio.create_task(self._feed()), asyncio.create_task(self._leave_in_time())]
+        helpers = [asyncio.create_task(self._outbox.feed(self._call)), asyncio.create_task(self._leave_in_time())]
         try:
             while response := await self._call.read():
                 if passed_on := self._take(response):
                     await notify(passed_on)
-                self._trim()
+                self._outbox.trim()
                 if self._should_leave():
                     self._leaving.close()
-            return None if self._is_finishing else _ended_early()
+            return None if self._outbox.is_finishing and not self._items.unfinished else _ended_early()
         except RETRIABLE as error:
             return error
         finally:
             self._leaving.close()
             for task in helpers:
                 task.cancel()
-
-    async def _feed(self) -> None:
-        """Sends the call what earlier ones left undone, and then each request as it is made."""
-        self._sent = self._backlog.start
-        committed, settled = self._items.committed, self._items.settled
-        self._num_own_options = len(committed) + bool(committed)
-        for item in committed:
-            by_hand = Request(options=item.options)
-            by_hand.options.ClearField("turn_detection")
-            await self._call.write(by_hand)
-            await self._send_audio(item.start, item.end)
-            await self._call.write(Request(commit=pb.LiveCommit()))
-        if committed:
-            await self._call.write(Request(options=self._options))
-        await self._send_audio(settled)
-        while not self._is_finishing:
-            self._has_news.clear()
-            self._is_sent.set()
-            if self._question:
-                await self._call.write(self._question[0])
-            await self._has_news.wait()
-            await self._send_audio(self._sent)
-        await self._call.finish()
-
-    async def _send_audio(self, start: int, end: int | None = None) -> None:
-        """Without an `end`, it goes on until the backlog has no more."""
-        self._sent = start
-        while audio := self._backlog.read(self._sent, min(self._sent + _PIECE_BYTES, end or self._backlog.end)):
-            await self._call.write(Request(audio=audio))
-            self._sent += len(audio)
-        self._trim()
-
-    def _trim(self) -> None:
-        self._backlog.drop_before(min(self._sent, max(self._items.first_needed, self._sent - _MAX_KEPT_BYTES)))
 
     def _take(self, response: Response) -> Response | None:
         """Takes note of an event. Returns it, in the session's terms, if it is about an item and news to the client."""
@@ -202,30 +146,26 @@ class LiveSession:
                 raise error_of(response.failed)
             case "committed" | "partial" | "completed" | "failed":
                 return self._take_item_event(self._items.find(response.item), response)
-            case "progress":
+            case "progress" if response.progress.settled_bytes:
                 self._items.note(response.progress)
                 self._route = self._new_route(self.model)  # A replica that failed earlier may be back by the next move.
-            case "accepted" if self._num_own_options:
-                self._num_own_options -= 1
             case "accepted":
-                self._answer("options")
-            case "refused" if self._num_own_options:
-                raise error_of(response.refused)
+                self._outbox.confirm("options")
             case "refused":
-                self._answer(None, error_of(response.refused))
+                self._outbox.refuse(error_of(response.refused))
             case "cleared":
                 self._items.unfinished = self._items.committed
                 self._items.settle(self._backlog.end)
-                self._answer("clear")
+                self._outbox.confirm("clear")
         return None
 
     def _take_start(self, response: Response) -> Response | None:
-        this_try = self._call.try_of_item(response.started.usage_id, self._options.transcription.user)
+        this_try = self._call.try_of_item(response.started.usage_id, self._outbox.options.transcription.user)
         if item := self._items.restart(response):
             self._accounts.void(item.last_try)
             item.last_try = this_try
             return None
-        item = self._items.add(response, self._options, this_try)
+        item = self._items.add(response, self._outbox.options, this_try)
         response.item, response.started.start_s = item.number, self._items.seconds(item.start)
         return response
 
@@ -240,11 +180,12 @@ class LiveSession:
                 if not is_news:
                     return None
                 if not response.committed.detected:
-                    self._answer("commit")
+                    self._outbox.confirm("commit")
                 response.committed.end_s = self._items.seconds(end)
             case "partial":
                 item.has_text |= bool(response.partial.text)
-                meter.count_input(response.partial.usage, self._items.seconds((item.end or self._sent) - item.start))
+                end = item.end or self._outbox.sent
+                meter.count_input(response.partial.usage, self._items.seconds(end - item.start))
                 meter.count(response)
             case _:
                 self._items.unfinished.remove(item)
@@ -258,9 +199,8 @@ class LiveSession:
 
     def _should_leave(self) -> bool:
         """Whether the replica waits for its calls to end, and this one can without harm."""
-        return self._route.is_retiring(self._call.replica) and (
-            not self._items.unfinished or self._can_move_unnoticed()
-        )
+        is_retiring = self._route.is_retiring(self._call.replica)
+        return is_retiring and (not self._items.unfinished or self._can_move_unnoticed())
 
     async def _leave_in_time(self) -> None:
         """For a session that has no events when its replica starts to stop."""
