@@ -18,13 +18,13 @@ class ByteBudget:
         """Yields a function that charges bytes to one request. Leaving the block releases them all.
 
         The function raises QueueFull over the limit, unless no other request holds anything: a large request could
-        otherwise never run.
+        otherwise never run. A negative number releases bytes early.
         """
         own_bytes = 0
 
         def take(size_bytes: int) -> None:
             nonlocal own_bytes
-            if size_bytes and self.used_bytes > own_bytes and self.used_bytes + size_bytes > self._limit_bytes:
+            if size_bytes > 0 and self.used_bytes > own_bytes and self.used_bytes + size_bytes > self._limit_bytes:
                 raise QueueFull(f"Open requests hold too much data already (--max-queued-bytes {self._limit_bytes}).")
             own_bytes += size_bytes
             self.used_bytes += size_bytes

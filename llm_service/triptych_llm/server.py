@@ -78,7 +78,7 @@ async def running(
         stack.callback(engine.stop)
 
         tracer = await stack.enter_async_context(tracing.exporting("llm", settings.otlp_traces_endpoint))
-        servicer = LlmServicer(settings, checkpoint, model, engine, encoders, tracer)
+        servicer = LlmServicer(settings, checkpoint, model, engine, encoders, tracer, server.stopping)
         stack.enter_context(servicer.metrics.served(settings.host, settings.metrics_port, settings.metrics_prefix))
         register = llm_pb2_grpc.add_LlmServiceServicer_to_server
         port = await stack.enter_async_context(server.listening(register, servicer, settings.max_request_size))

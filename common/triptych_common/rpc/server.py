@@ -33,8 +33,8 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
     grpc_health's own Watch never ends, so each watcher would hold up a drain until its deadline.
     """
 
-    def __init__(self, service_name: str) -> None:
-        self.stopping = asyncio.Event()
+    def __init__(self, service_name: str, stopping: asyncio.Event) -> None:
+        self._stopping = stopping
         self._names = ("", service_name)
 
     async def Check(self, request: Any, context: status.Context) -> Any:
@@ -43,13 +43,13 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
         return self._state(request.service)
 
     async def Watch(self, request: Any, context: status.Context) -> AsyncIterator[Any]:
-        if not self.stopping.is_set():
+        if not self._stopping.is_set():
             yield self._state(request.service)
-            await self.stopping.wait()
+            await self._stopping.wait()
         yield self._state(request.service)
 
     def _state(self, name: str) -> Any:
-        known = _State.NOT_SERVING if self.stopping.is_set() else _State.SERVING
+        known = _State.NOT_SERVING if self._stopping.is_set() else _State.SERVING
         return _State(status=known if name in self._names else _State.SERVICE_UNKNOWN)
 
 
@@ -86,6 +86,7 @@ class Server:
     """The gRPC server of one service. Make it before loading the model, to find a bad certificate or key file early."""
 
     def __init__(self, settings: ModelSettings, port: int, service_name: str) -> None:
+        self.stopping = asyncio.Event()  # A call that would not end by itself must end when this is set.
         self._settings = settings
         self._port = port
         self._name = service_name
@@ -102,7 +103,7 @@ class Server:
         open calls --drain-timeout to end.
         """
         settings = self._settings
-        checker = _Health(self._name)
+        checker = _Health(self._name, self.stopping)
         server = grpc.aio.server(
             interceptors=[_KeyGuard(self._name, self._gate)],
             options=[*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)],
@@ -117,7 +118,7 @@ class Server:
                 stack.push_async_callback(for_probes.stop, None)
             bound = await self._start(server, checker, self._port, "--port", self._credentials)
             stack.push_async_callback(server.stop, settings.drain_timeout)
-            stack.callback(checker.stopping.set)
+            stack.callback(self.stopping.set)
             yield bound
 
     async def _start(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import any_pb2
@@ -15,6 +15,7 @@ from triptych_common.errors import RequestError, TooLarge, Unavailable
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Message = TypeVar("Message")
 
 _DETAILS_KEY = "grpc-status-details-bin"
 _MESSAGE_CHARS = 500  # The message travels twice in trailers, which clients cap at 8 KiB.
@@ -52,6 +53,26 @@ async def heard_out(messages: AsyncIterator[Any], silence_s: float | None = None
                     async with asyncio.timeout(silence_s):
                         await anext(messages)
         raise
+
+
+class Messages(AsyncIterator[Message]):
+    """A call's incoming messages, for a reader that may be cancelled. gRPC's own iterator would end with that read."""
+
+    def __init__(self, messages: AsyncIterator[Message]) -> None:
+        self._messages = messages
+        self._reading: asyncio.Future[Message | None] | None = None
+
+    async def __anext__(self) -> Message:
+        self._reading = self._reading or asyncio.ensure_future(anext(self._messages, None))
+        message = await asyncio.shield(self._reading)
+        if message is None:
+            raise StopAsyncIteration
+        self._reading = None
+        return message
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
 
 
 async def _abort(context: Context, error: RequestError) -> None:

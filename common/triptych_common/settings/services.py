@@ -227,6 +227,9 @@ class LlmSettings(ModelSettings, CallerSettings):
         256 * MIB, byte_size, "SIZE", "Memory for the embeddings of requests that have not started. 0 asks for none."
     )
     media_cache_memory: int = setting(256 * MIB, byte_size, "SIZE", "Memory for the media that has a uuid.")
+    live_idle_timeout: float = setting(
+        600.0, positive(86_400), "SECONDS", "End a live session whose caller sends or reads nothing for this long."
+    )
     min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
     enforce_eager: bool = setting(False, bool, "", "Do not use CUDA graphs. No effect on a CPU.")
     tensor_parallel_size: int = setting(1, whole(1, 1024), "N", "Devices that share each layer of the decoder.")

@@ -13,10 +13,10 @@ from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.api.names import Target
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.telemetry.metrics import LlmMetrics
-from triptych_llm.telemetry.request_stats import RequestStats
+from triptych_llm.telemetry.request_stats import PassStats, RequestStats
 
 HoldBytes = Callable[[int], None]
-"""Claims that many more bytes until the call ends, or raises QueueFull."""
+"""Claims that many more bytes until the call ends, or raises QueueFull. A negative number releases them."""
 
 
 class AdmissionController:
@@ -56,8 +56,7 @@ class AdmissionController:
     ) -> Iterator[tuple[RequestStats, HoldBytes]]:
         """For a call that enters the engine: also a place in the queue, and a record that is closed at its end."""
         with self.open_call(attempt.call, context, attempt.request_id) as hold_bytes:
-            metrics = self._metrics.requests[target.adapter_name]
-            stats = RequestStats(attempt, self._usage_log, metrics, self._tracer)
+            stats = self._stats(RequestStats, attempt, target)
             try:
                 self._usage_log.check_room()
                 with self._place(attempt.tenant, stats):
@@ -70,6 +69,23 @@ class AdmissionController:
                 raise
             finally:
                 stats.close("abort")
+
+    @contextlib.contextmanager
+    def recording_refusal(self, attempt: Attempt, target: Target) -> Iterator[None]:
+        """For the start of a live call, which has a record of its own only if it is refused."""
+        stats = self._stats(RequestStats, attempt, target)
+        try:
+            yield
+        except RequestError as error:
+            stats.close(error.code)
+            raise
+
+    def pass_stats(self, attempt: Attempt, target: Target) -> RequestStats:
+        """For one pass of a live call."""
+        return self._stats(PassStats, attempt, target)
+
+    def _stats(self, kind: type[RequestStats], attempt: Attempt, target: Target) -> RequestStats:
+        return kind(attempt, self._usage_log, self._metrics.requests[target.adapter_name], self._tracer)
 
     @contextlib.contextmanager
     def _place(self, tenant: str, stats: RequestStats) -> Iterator[None]:

@@ -21,6 +21,7 @@ from triptych_common.telemetry.tracing import Tracer
 from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.api import translate
 from triptych_llm.api.admission import AdmissionController, HoldBytes
+from triptych_llm.api.live import LiveCall, LiveService
 from triptych_llm.api.media_store import MediaStore
 from triptych_llm.api.names import ServedNames, Target
 from triptych_llm.encoder.client import EncoderClient
@@ -56,6 +57,7 @@ class LlmServicer:
         engine: AsyncEngine,
         encoders: EncoderClient,
         tracer: Tracer,
+        stopping: asyncio.Event,
     ) -> None:
         self._settings = settings
         self._model = model
@@ -78,6 +80,10 @@ class LlmServicer:
         transcription = family_of(checkpoint).transcription
         services = {task: _services_for(each, transcription, engine, encoders) for task, each in by_task.items()}
         self._services = [services[id(each.task)] for each in self._models]
+        self._live = LiveService(
+            settings, self._names, self._models, transcription, self._transcriber,
+            engine, self._admission, self._usage_log, stopping,
+        )  # fmt: skip
 
     async def Generate(self, message: pb.GenerateRequest, context: status.Context) -> None:
         async with status.reporting_errors(context):
@@ -113,7 +119,7 @@ class LlmServicer:
 
     async def TranscribeLive(self, messages: AsyncIterator[pb.TranscribeLiveRequest], context: status.Context) -> None:
         async with status.reporting_errors(context):
-            raise Unsupported("This service takes no live audio.")
+            await LiveCall(self._live, messages, context).serve()
 
     async def CountTokens(self, message: pb.CountTokensRequest, context: status.Context) -> pb.CountTokensResponse:
         async with status.reporting_errors(context):

@@ -108,12 +108,12 @@ class RequestStats:
         self._tracer.stage("prefill", first.admitted_at, first_token_at, {"compute_ms": first.prefill_s * 1e3})
         self._tracer.stage("decode", first.first_token_at, last_token_at)
 
-    def close(self, outcome: str) -> Timings:
-        """Ends the record. Only the first outcome counts.
+    def close(self, outcome: str, timings: Timings | None = None) -> Timings:
+        """Ends the record. Only the first outcome counts. `timings` are for a request whose work was timed elsewhere.
 
         Call it before the last event is sent, so that whoever sees that event also sees the metrics.
         """
-        timings = self._timings()
+        timings = timings or self._timings()
         if not self._is_closed:
             self._is_closed = True
             self._metrics.end(outcome, self.usage, timings, self._num_choices)
@@ -143,3 +143,13 @@ class RequestStats:
             counts = {"input": usage.prompt_tokens, "output": usage.completion_tokens, "encoder": usage.encoder_tokens}
             span.set_attributes({f"gen_ai.usage.{kind}_tokens": count for kind, count in counts.items()})
             span.set_attributes({"gen_ai.response.model": self._metrics.served_name, "triptych.outcome": outcome})
+
+
+class PassStats(RequestStats):
+    """The record of one pass over live audio. It is timed, but only the item that it serves is counted and logged."""
+
+    def update(self, usage: Usage) -> None:
+        self.usage = usage
+
+    def close(self, outcome: str, timings: Timings | None = None) -> Timings:
+        return self._timings()

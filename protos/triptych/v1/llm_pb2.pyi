@@ -1966,7 +1966,9 @@ class TranscribeLiveRequest(google.protobuf.message.Message):
     """The next bytes of mono audio, without a header. They need not end at a whole sample."""
     @property
     def options(self) -> global___LiveOptions:
-        """First. Later ones replace it for the items that have not begun, but keep its model."""
+        """First. Later ones replace it for the items that have not begun, but keep its model. One that changes
+        the audio's format, or turns on turn detection, ends an open item.
+        """
 
     @property
     def commit(self) -> global___LiveCommit:
@@ -2006,7 +2008,9 @@ class LiveOptions(google.protobuf.message.Message):
     """In Hz, from 8,000 to 48,000. Zero means 24,000 for PCM, and 8,000 for G.711."""
     @property
     def transcription(self) -> global___TranscribeOptions:
-        """How each item is transcribed."""
+        """How each item is transcribed. Partial text is always sent. Each item is logged under an id of its own,
+        whatever `attempt` says.
+        """
 
     @property
     def turn_detection(self) -> global___TurnDetection:
@@ -2037,9 +2041,9 @@ class TurnDetection(google.protobuf.message.Message):
     threshold: builtins.float
     """From 0 to 1, and by default 0.5. A higher one needs a louder voice."""
     prefix_padding_ms: builtins.int
-    """How much of the audio before the speech belongs to its item. By default 300."""
+    """How much of the audio before the speech belongs to its item. By default 300, and at most 10,000."""
     silence_duration_ms: builtins.int
-    """How long a pause ends a turn. By default 500."""
+    """How long a pause ends a turn. By default 500, and at most 10,000. The item keeps 300 ms of it."""
     def __init__(
         self,
         *,
@@ -2103,6 +2107,7 @@ class TranscribeLiveResponse(google.protobuf.message.Message):
     CLEARED_FIELD_NUMBER: builtins.int
     REFUSED_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
     item: builtins.int
     """The number of the item that the event is about, from 1. Zero if it is about the session."""
     @property
@@ -2141,6 +2146,12 @@ class TranscribeLiveResponse(google.protobuf.message.Message):
     def progress(self) -> global___LiveProgress:
         """Says that audio is done with, also while nobody speaks."""
 
+    @property
+    def ended(self) -> global___LiveError:
+        """The last event of a call that fails, with the error that is also its status. Stop writing then: some
+        clients report any status as INTERNAL if it comes while they write.
+        """
+
     def __init__(
         self,
         *,
@@ -2154,10 +2165,11 @@ class TranscribeLiveResponse(google.protobuf.message.Message):
         cleared: global___LiveCleared | None = ...,
         refused: global___LiveError | None = ...,
         progress: global___LiveProgress | None = ...,
+        ended: global___LiveError | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "cleared", b"cleared", "committed", b"committed", "completed", b"completed", "event", b"event", "failed", b"failed", "partial", b"partial", "progress", b"progress", "refused", b"refused", "started", b"started"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "cleared", b"cleared", "committed", b"committed", "completed", b"completed", "event", b"event", "failed", b"failed", "item", b"item", "partial", b"partial", "progress", b"progress", "refused", b"refused", "started", b"started"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["accepted", "started", "committed", "partial", "completed", "failed", "cleared", "refused", "progress"] | None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "cleared", b"cleared", "committed", b"committed", "completed", b"completed", "ended", b"ended", "event", b"event", "failed", b"failed", "partial", b"partial", "progress", b"progress", "refused", b"refused", "started", b"started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "cleared", b"cleared", "committed", b"committed", "completed", b"completed", "ended", b"ended", "event", b"event", "failed", b"failed", "item", b"item", "partial", b"partial", "progress", b"progress", "refused", b"refused", "started", b"started"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["accepted", "started", "committed", "partial", "completed", "failed", "cleared", "refused", "progress", "ended"] | None: ...
 
 global___TranscribeLiveResponse = TranscribeLiveResponse
 
@@ -2217,7 +2229,7 @@ class ItemCommit(google.protobuf.message.Message):
     end_s: builtins.float
     """Where its audio ends, from the call's first sample."""
     detected: builtins.bool
-    """Whether turn detection ended it, and not the caller."""
+    """Whether the service ended it, and not the caller: by turn detection, or because it cannot go on."""
     @property
     def usage(self) -> global___Usage:
         """The input's usage, as in TranscriptStart."""
@@ -2267,7 +2279,7 @@ global___ItemEnd = ItemEnd
 
 @typing.final
 class LiveError(google.protobuf.message.Message):
-    """An error that does not end the session."""
+    """An error in a live session."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -116,6 +116,7 @@ class LlmServiceServicer(object):
         The audio is divided into items, by turn detection or by `commit`, and each item is answered,
         counted and logged like a file. Closing the sending side commits what is left, and the call ends
         once that is answered. A caller that sends faster than it is answered is slowed by flow control.
+        A service that stops answers the items that have begun, and then fails the call with UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,6 +56,7 @@ class LlmServiceStub:
     The audio is divided into items, by turn detection or by `commit`, and each item is answered,
     counted and logged like a file. Closing the sending side commits what is left, and the call ends
     once that is answered. A caller that sends faster than it is answered is slowed by flow control.
+    A service that stops answers the items that have begun, and then fails the call with UNAVAILABLE.
     """
 
     Info: grpc.UnaryUnaryMultiCallable[
@@ -122,6 +123,7 @@ class LlmServiceAsyncStub:
     The audio is divided into items, by turn detection or by `commit`, and each item is answered,
     counted and logged like a file. Closing the sending side commits what is left, and the call ends
     once that is answered. A caller that sends faster than it is answered is slowed by flow control.
+    A service that stops answers the items that have begun, and then fails the call with UNAVAILABLE.
     """
 
     Info: grpc.aio.UnaryUnaryMultiCallable[
@@ -196,6 +198,7 @@ class LlmServiceServicer(metaclass=abc.ABCMeta):
         The audio is divided into items, by turn detection or by `commit`, and each item is answered,
         counted and logged like a file. Closing the sending side commits what is left, and the call ends
         once that is answered. A caller that sends faster than it is answered is slowed by flow control.
+        A service that stops answers the items that have begun, and then fails the call with UNAVAILABLE.
         """
 
     @abc.abstractmethod

@@ -1,0 +1,1 @@
+"""Transcription of audio while it is spoken, by hearing it again as it grows."""
