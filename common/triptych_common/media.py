@@ -77,6 +77,7 @@ class Description:
     size: Size
     loudness: bytes = b""  # Of audio: for each LOUDNESS_SAMPLES, how many decibels it is below full scale.
     _: KW_ONLY
+    voice_loudness: bytes = b""  # The same, of only the frequencies of a voice. An older encoder gives none.
     pages: tuple[Page, ...] = ()  # Of a document: those that were chosen.
     total_pages: int = 0  # Of a PDF or a TIFF, even as an image.
 

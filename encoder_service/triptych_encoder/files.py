@@ -153,7 +153,7 @@ class SingleItem:
 
 
 def _description_bytes(description: Description) -> int:
-    return _DESCRIPTION_ENTRY_BYTES + len(description.loudness)
+    return _DESCRIPTION_ENTRY_BYTES + len(description.loudness) + len(description.voice_loudness)
 
 
 def _picture_bytes(source: FileSource) -> int:

@@ -187,6 +187,7 @@ def _description(described: Description, background: Color) -> pb.MediaDescripti
     return pb.MediaDescription(
         size=wire.write_size(described.size),
         loudness=described.loudness,
+        voice_loudness=described.voice_loudness,
         background=background,
         pages=[pb.Page(number=page.number, size=wire.write_size(page.size)) for page in described.pages],
         total_pages=described.total_pages,

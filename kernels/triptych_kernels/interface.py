@@ -231,6 +231,10 @@ class Kernels(ABC):
         """Writes rows of [2 * kv_heads * head_dim], keys and then values, with no rotation."""
 
     @abstractmethod
+    def stored_keys(self, cache: KvCache, pages: Tensor, head: int) -> Tensor:
+        """One KV head's keys in these pages, as float32 [slots, head_dim]."""
+
+    @abstractmethod
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention: ...
 
     def replan(self, planned: PagedAttention, batch: PagedBatch) -> None:

@@ -243,7 +243,7 @@ class CheckedScheduler(Scheduler):
     def schedule(self):
         scheduled = super().schedule()
         assert len(scheduled.chunks) <= self.config.max_seqs
-        overrun = max((each.longest_two_way_run - 1 for each in self.running if each.two_way_runs), default=0)
+        overrun = max((each.longest_whole_run - 1 for each in self.running if each.whole_runs), default=0)
         assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= self.config.max_batched_tokens + overrun
         tokens = {each.id: each.token_ids for each in self.running}
         for chunk in scheduled.chunks if self.config.cache.two_way_media else ():

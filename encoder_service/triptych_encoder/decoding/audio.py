@@ -11,7 +11,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from triptych_common.audio.loudness import measure_loudness
+from triptych_common.audio.loudness import LoudnessMeter
 from triptych_common.audio.silence import is_steady_noise
 from triptych_common.errors import InvalidMedia, TooLarge
 from triptych_common.media import LOUDNESS_SAMPLES, REREAD_SAMPLES, SAMPLE_RATE, Description, Size
@@ -30,6 +30,7 @@ from triptych_encoder.decoding.containers import (
 from triptych_encoder.decoding.gaps import with_gaps
 from triptych_encoder.decoding.headers import declared_bytes, declared_seconds, sound_chunk
 from triptych_encoder.decoding.joins import split_files
+from triptych_encoder.decoding.resampling import resample
 from triptych_encoder.decoding.survey import survey
 
 _RATES = range(1_000, 768_001)  # Beyond these, the resampler's memory has no bound.
@@ -162,16 +163,14 @@ def _check_packets(data: bytes, number: int, max_seconds: float, wanted: Wanted)
 
 def _measure_track(data: bytes, track: Track, max_seconds: float, wanted: Wanted) -> Recording:
     count = 0
-    loudness = bytearray()
-    rest = _NOTHING  # Samples whose loudness is not yet measured.
+    meter = LoudnessMeter()
     with contextlib.closing(_blocks(data, track, wanted)) as blocks:
         for block in blocks:
             count += len(block)
             _check_length(count / SAMPLE_RATE, max_seconds)
-            rest = np.concatenate([rest, block])
-            whole, rest = np.split(rest, [len(rest) - len(rest) % LOUDNESS_SAMPLES])
-            loudness += measure_loudness(whole)
-    return Recording(Size(samples=count), bytes(loudness) + measure_loudness(rest), track)
+            meter.add(block)
+    loudness, voice_loudness = meter.finish()
+    return Recording(Size(samples=count), loudness, track, voice_loudness=voice_loudness)
 
 
 def _blocks(data: bytes, track: Track, wanted: Wanted) -> Generator[Samples, None, None]:
@@ -184,7 +183,7 @@ def _blocks(data: bytes, track: Track, wanted: Wanted) -> Generator[Samples, Non
             for (gaps_s, rate), run in itertools.groupby(frames, lambda each: (each[0], each[1].sample_rate)):
                 yield from _silence(gaps_s - filled_s, wanted)
                 filled_s = gaps_s
-                yield from _resampled(mix_down(frame for _, frame in run), rate)
+                yield from resample(mix_down(frame for _, frame in run), rate)
 
 
 def _with_total_gaps(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[tuple[float, av.AudioFrame]]:
@@ -246,19 +245,6 @@ def _audio_decoders() -> str:
             if av.Codec(name, "r").type == "audio":
                 names.append(name)
     return ",".join(names)
-
-
-def _resampled(blocks: Iterable[Samples], rate: int) -> Iterator[Samples]:
-    resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, threads=1)
-    for frame in itertools.chain((_frame(block, rate) for block in blocks), [None]):
-        for out in resampler.resample(frame):
-            yield out.to_ndarray()[0].clip(-1, 1)  # The filter overshoots.
-
-
-def _frame(samples: Samples, rate: int) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-    frame.sample_rate = rate
-    return frame
 
 
 def _checked_rate(rate: int) -> int:

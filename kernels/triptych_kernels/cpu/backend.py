@@ -152,6 +152,9 @@ class CpuKernels(Kernels):
     def store(self, kv: Tensor, slots: Integers, cache: KvCache) -> None:
         store(kv, slots, cache)
 
+    def stored_keys(self, cache: KvCache, pages: Tensor, head: int) -> Tensor:
+        return cache.keys[pages, head].float().transpose(1, 2).flatten(0, 1) * cache.key_scale
+
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return CpuAttention(batch, heads, self.threads, self.kv_dtype)
 

@@ -154,6 +154,9 @@ class ReferenceKernels(Kernels):
         attention.write(cache.keys, places, keys, cache.key_scale)
         attention.write(cache.values, places, values, cache.value_scale)
 
+    def stored_keys(self, cache: KvCache, pages: Tensor, head: int) -> Tensor:
+        return cache.keys[pages, head].float().flatten(0, 1) * cache.key_scale
+
     def plan(self, batch: PagedBatch, heads: Heads) -> PagedAttention:
         return attention.ReferenceAttention(batch, heads, self.upload)
 

@@ -173,7 +173,13 @@ class MediaStream:
             raise ModelMismatch(_OTHER_BACKGROUND)
         self.background = found.background
         pages = tuple(Page(page.number, wire.read_size(page.size)) for page in found.pages)
-        return Description(wire.read_size(found.size), found.loudness, pages=pages, total_pages=found.total_pages)
+        return Description(
+            wire.read_size(found.size),
+            found.loudness,
+            voice_loudness=found.voice_loudness,
+            pages=pages,
+            total_pages=found.total_pages,
+        )
 
     async def _start(self, opening: pb.OpenMedia) -> None:
         self._call = self._replica.call("Encode", trace=self._trace)

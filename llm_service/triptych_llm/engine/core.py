@@ -41,7 +41,7 @@ class EngineCore:
         """Adds a sequence with its forks."""
         for each in sequence.with_forks:
             self.sequences[each.id] = each
-            self.worker.add_sequence(each.id, each.layout, each.sampler)
+            self.worker.add_sequence(each.id, each.layout, each.sampler, each.alignment)
         self._unstarted_forks.update(sequence.forks)
         self.scheduler.add(sequence)
 
@@ -81,6 +81,8 @@ class EngineCore:
         now = time.perf_counter()
         for sequence_id, scores in results.scored.items():
             self.sequences[sequence_id].add_prompt_scores(scores)
+        for sequence_id, scores in results.aligned.items():
+            self.sequences[sequence_id].alignment_scores = scores
         for chunk in scheduled.chunks:
             sequence = self.sequences[chunk.sequence_id]
             if sequence.id in results.lost:

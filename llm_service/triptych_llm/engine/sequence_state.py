@@ -2,7 +2,7 @@
 
 import copy
 from collections import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.stop_checker import FinishReason, StopChecker, StopReason
@@ -13,7 +13,7 @@ from triptych_llm.scheduler.speculation import Speculation
 from triptych_llm.speculation.drafter import Drafter
 from triptych_llm.telemetry.request_stats import SequenceTimes
 from triptych_llm.worker.layout import Layout
-from triptych_llm.worker.protocol import Logprob, SampledToken, ScoredToken
+from triptych_llm.worker.protocol import Alignment, Logprob, SampledToken, ScoredToken
 from triptych_llm.worker.sampler import SamplerConfig
 
 
@@ -35,7 +35,7 @@ class SequenceState(Sequence):
     """A sequence, with all that the engine needs to turn it into an output.
 
     The engine's thread owns it from `EngineCore.add` on. Others may then only read its counts and times, and once its
-    first token is out, its `prompt_scores`.
+    first token is out, its `prompt_scores` and `alignment_scores`.
     """
 
     def __init__(
@@ -57,6 +57,8 @@ class SequenceState(Sequence):
         self.forks: list[SequenceState] = []  # The request's other choices. They start once this prompt is computed.
         self.times = SequenceTimes()
         self.prompt_scores: dict[int, ScoredToken] = {}  # By token index.
+        self.alignment: Alignment | None = None
+        self.alignment_scores: Any = None  # As in WorkerOutput.aligned.
         self.reasoning: ReasoningParser | None = None  # If the output may think. Stop strings see only its answer.
         self._detokenizer = detokenizer
         self._stop_checker = stop_checker
@@ -77,6 +79,11 @@ class SequenceState(Sequence):
     def draft_with(self, drafter: Drafter) -> None:
         """Lets it speculate. Each of `with_forks` needs a drafter of its own, once all forks have been added."""
         self.speculation = Speculation(drafter, self.num_prompt_tokens + self._stop_checker.max_tokens)
+
+    def ask_for_alignment(self, alignment: Alignment) -> None:
+        """It then ends with its prompt. Its tokens are compared with each other, so one step computes them all."""
+        self.alignment = alignment
+        self.keep_whole([range(self.layout.cross_len, self.num_prompt_tokens)])
 
     @property
     def with_forks(self) -> list["SequenceState"]:

@@ -1,7 +1,7 @@
 """What the model runner needs from a decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -46,3 +46,10 @@ class Decoder(ABC):
     def cross_kv(self, embeddings: Tensor, adapters: AdapterPlan | None) -> Iterable[tuple[LayerCache, Tensor]]:
         """For each cross-attention layer, the keys and values of these media embeddings, side by side."""
         return ()
+
+    def align(self, batch: ForwardBatch, heads: Sequence[Sequence[int]], pages: Tensor, num_embeddings: int) -> Tensor:
+        """Computes a batch of one whole sequence, and gives the mean of these cross-attention heads' alignment scores.
+
+        Each head is a layer and a number. The scores are for the first `num_embeddings` of those in `pages`.
+        """
+        raise NotImplementedError

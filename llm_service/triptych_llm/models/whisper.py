@@ -1,12 +1,14 @@
 """Whisper's decoder: learned positions, and cross-attention to the audio in every layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from triptych_kernels import CannotLoad, Heads
 from triptych_kernels.low_rank import AdapterPlan
+from triptych_llm.layers.alignment import alignment_scores
 from triptych_llm.layers.attention import cross_attention, self_attention
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import CrossAttention, FullAttention, KvCacheSpec, LayerCache
@@ -47,9 +49,10 @@ class WhisperCrossAttention:
         self.out_proj = RowParallelLinear(scope, "out_proj")
         self.cache = cache
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, residual: Tensor) -> None:
+    def __call__(self, x: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
         queries = self.q_proj(x, batch.adapters)
         self.out_proj(cross_attention(queries, batch, self.cache), batch.adapters, residual)
+        return queries
 
 
 class WhisperDecoderLayer:
@@ -66,9 +69,14 @@ class WhisperDecoderLayer:
         self.fc2 = RowParallelLinear(scope, "fc2")
 
     def __call__(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> None:
+        self.forward(hidden, rotation, batch)
+
+    def forward(self, hidden: Tensor, rotation: Tensor, batch: ForwardBatch) -> Tensor:
+        """Gives the queries of its cross-attention, which a fused layer would keep to itself."""
         self.self_attn(self.self_attn_layer_norm(hidden), rotation, batch, residual=hidden)
-        self.encoder_attn(self.encoder_attn_layer_norm(hidden), batch, residual=hidden)
+        queries = self.encoder_attn(self.encoder_attn_layer_norm(hidden), batch, residual=hidden)
         self.fc2(self.fc1(self.final_layer_norm(hidden), batch.adapters), batch.adapters, residual=hidden)
+        return queries
 
 
 class Whisper(Decoder):
@@ -77,6 +85,7 @@ class Whisper(Decoder):
             raise CannotLoad(f"the activation {config.activation_function} is not supported")
         super().__init__(config, scope)
         self.hidden_size = width = config.d_model
+        self.parallel = scope.parallel
         model = scope / scope.weights.find("model.decoder", "decoder")
         head = scope / "proj_out"
         caches = zip(self.cache_spec.self_layers, self.cache_spec.cross_layers, strict=True)
@@ -105,10 +114,27 @@ class Whisper(Decoder):
         return ((layer.encoder_attn.cache, layer.encoder_attn.kv_proj(embeddings, adapters)) for layer in self.layers)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        hidden = self.embed_tokens(batch.token_ids, batch.adapters)
-        hidden.add_(self.embed_positions(batch.positions[0], batch.adapters))
+        hidden = self._embed(batch)
         self.run_layers(hidden, self.no_rotation(batch.positions), batch)
         return hidden
 
     def logits(self, hidden: Tensor, adapters: AdapterPlan | None) -> Tensor:
         return self.proj_out(self.layer_norm(hidden), adapters)
+
+    def align(self, batch: ForwardBatch, heads: Sequence[Sequence[int]], pages: Tensor, num_embeddings: int) -> Tensor:
+        own = self.cache_spec.heads
+        hidden = self._embed(batch)
+        rotation = self.no_rotation(batch.positions)
+        total = torch.zeros(len(hidden), num_embeddings, device=hidden.device)
+        for number, layer in enumerate(self.layers):
+            queries = layer.forward(hidden, rotation, batch).unflatten(1, (own.query, own.dim))
+            cache = batch.kv_caches[layer.encoder_attn.cache]
+            for rank, head in (divmod(head, own.query) for of_layer, head in heads if of_layer == number):
+                if rank == self.parallel.rank:
+                    keys = self.kernels.stored_keys(cache, pages, head)[:num_embeddings]
+                    total += alignment_scores(queries[:, head], keys)
+        return self.parallel.all_reduce(total) / len(heads)
+
+    def _embed(self, batch: ForwardBatch) -> Tensor:
+        hidden = self.embed_tokens(batch.token_ids, batch.adapters)
+        return hidden.add_(self.embed_positions(batch.positions[0], batch.adapters))

@@ -12,6 +12,7 @@ from triptych_llm.ranks.steps import Step, StepReader, StepWriter, with_embeddin
 from triptych_llm.ranks.watch import Watch
 from triptych_llm.worker.cuda_graphs import Work
 from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
+from triptych_llm.worker.protocol import Alignment
 
 _PATIENCE = 0.25  # The part of --peer-timeout for which a rank that has failed waits for the others to fail too.
 
@@ -30,12 +31,12 @@ class LeadRunner(ModelRunner):
         self._writer = StepWriter()
 
     def hidden_states(self, inputs: Sequence[ChunkInput]) -> Tensor:
-        media = [piece for each in inputs for piece in each.own_media()]
-        embeddings = self._upload_embeddings(media) if media else None
-        with _together(self._group, self._watch):
-            step = self._writer.write(inputs)
-            self._tell("hidden_states", embeddings, step)
-            return super().hidden_states(with_embeddings(inputs, step, embeddings))
+        with self._computing("hidden_states", inputs) as own:
+            return super().hidden_states(own)
+
+    def align(self, each: ChunkInput, alignment: Alignment) -> Tensor:
+        with self._computing("align", [each], alignment) as (own,):
+            return super().align(own, alignment)
 
     def logits(self, hidden: Tensor, adapters: Sequence[int]) -> Tensor:
         with _together(self._group, self._watch):
@@ -57,6 +58,16 @@ class LeadRunner(ModelRunner):
             self._tell("share_cores", None, sharing)
             super().share_cores(sharing)
 
+    @contextlib.contextmanager
+    def _computing(self, method: str, inputs: Sequence[ChunkInput], *arguments: Any) -> Iterator[list[ChunkInput]]:
+        """A call that takes chunks. It gives them with their embeddings on the device, as the other ranks have them."""
+        media = [piece for each in inputs for piece in each.own_media()]
+        embeddings = self._upload_embeddings(media) if media else None
+        with _together(self._group, self._watch):
+            step = self._writer.write(inputs)
+            self._tell(method, embeddings, step, *arguments)
+            yield with_embeddings(inputs, step, embeddings)
+
     def _tell(self, method: str, rows: Tensor | None, *arguments: Any) -> None:
         """`rows` are on the device, in the kernels' type, and go from card to card."""
         self._group.send((method, None if rows is None else tuple(rows.shape), arguments))
@@ -70,6 +81,7 @@ def follow(runner: ModelRunner, group: Group, watch: Watch) -> NoReturn:
     kernels = runner.decoder.kernels
     calls: dict[str, Callable[..., object]] = {
         "hidden_states": lambda rows, step: runner.hidden_states(reader.read(Step(*step), rows)),
+        "align": lambda rows, step, alignment: runner.align(reader.read(Step(*step), rows)[0], Alignment(*alignment)),
         "logits": runner.logits,
         "copy_blocks": lambda _, copies: runner.copy_blocks(copies),
         "clear_blocks": lambda _, *what: runner.clear_blocks(*what),

@@ -45,7 +45,7 @@ class CacheManager:
 
     def blocks_for(self, sequence: Sequence) -> int:
         """The most blocks that it holds for its known tokens."""
-        step_tokens = self._size.step_tokens_with(sequence.longest_two_way_run)
+        step_tokens = self._size.step_tokens_with(sequence.longest_whole_run)
         return self._size.blocks_for(sequence.slots_for(len(sequence.token_ids)), step_tokens)
 
     def blocks_held(self, sequences: abc.Iterable[Sequence]) -> int:

@@ -115,7 +115,7 @@ class FullHolder(Holder):
 
     def advance(self, sequence: Sequence, start: int, end: int, publishes: bool) -> None:
         size = self._block_size
-        if publishes and (end // size > start // size or sequence.two_way_runs):
+        if publishes and (end // size > start // size or sequence.whole_runs):
             table = sequence.block_tables[self._table]
             for position in sequence.hashed_points(start, end, size):
                 self.pool.publish(table[(position - 1) // self._block_slots], self.key(sequence, position))
@@ -176,7 +176,7 @@ class WindowHolder(FullHolder):
 
     def _slots_to_hold(self, sequence: Sequence, position: int) -> int:
         """It takes as many blocks at the start as it will ever hold, so that a long prompt is not preempted."""
-        step_tokens = self._size.step_tokens_with(sequence.longest_two_way_run)
+        step_tokens = self._size.step_tokens_with(sequence.longest_whole_run)
         return min(len(sequence.token_ids), max(position, self._window - 1) + step_tokens)
 
     def _first_block(self, position: int) -> int:

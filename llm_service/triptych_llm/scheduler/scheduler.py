@@ -72,7 +72,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         if self.config.cache.two_way_media:
-            sequence.keep_runs_whole()
+            sequence.keep_whole(sequence.encoder_inputs.runs())
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
         self._turns.add(sequence)
         siblings = self._by_request.setdefault(sequence.request_key, [])

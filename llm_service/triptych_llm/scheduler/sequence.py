@@ -46,8 +46,8 @@ class Sequence:
         self.encoder_inputs = EncoderInputTracker(media, self.num_prompt_tokens)
         self.may_ask_ahead = bool(media)  # Until it has done so in full, or has started.
         self.first_message_end = 0  # The index of the token that ends it, if the prompt is a conversation.
-        self.two_way_runs: list[range] = []  # Of embeddings that see each other. Nothing may end inside one.
-        self.longest_two_way_run = 0
+        self.whole_runs: list[range] = []  # No step and no prefix hit may end inside one.
+        self.longest_whole_run = 0
         self.num_computed_tokens = 0  # Those whose keys and values are in its blocks.
         self.num_cached_tokens: int | None = None  # The prefix hit at its first admission.
         self.num_preemptions = 0
@@ -84,10 +84,10 @@ class Sequence:
         """Spares a fork from hashing the prompt again. `parent` must have computed nothing beyond the prompt."""
         self._hashes = parent._hashes.copy()
 
-    def keep_runs_whole(self) -> None:
-        """Says that the embeddings of each unbroken run attend both ways."""
-        self.two_way_runs = self.encoder_inputs.runs()
-        self.longest_two_way_run = max(map(len, self.two_way_runs), default=0)
+    def keep_whole(self, runs: list[range]) -> None:
+        """Names the runs of tokens that depend on each other both ways, as some models' embeddings of an image do."""
+        self.whole_runs = runs
+        self.longest_whole_run = max(map(len, runs), default=0)
 
     def append(self, token_id: int) -> None:
         """Adds a generated token. The worker has now dropped the embeddings, since all of them are computed."""
@@ -115,7 +115,7 @@ class Sequence:
 
     @property
     def num_ready_tokens(self) -> int:
-        """How many tokens could be computed now: those before the first absent embedding, or its two-way run."""
+        """How many tokens could be computed now: those before the first absent embedding, or its whole run."""
         if (end := self.encoder_inputs.first_absent(self.num_computed_tokens)) is None:
             end = len(self.token_ids)
         elif run := self.run_around(end):
@@ -146,15 +146,15 @@ class Sequence:
         return num_slots + min(num_slots, self._cross_len // self._cross_packing) * (self._cross_packing - 1)
 
     def run_around(self, position: int) -> range | None:
-        """The two-way run that has tokens on both sides of a cut before the token `position`."""
-        runs = self.two_way_runs
+        """The whole run that has tokens on both sides of a cut before the token `position`."""
+        runs = self.whole_runs
         number = bisect.bisect_right(runs, position, key=_STOP)
         return runs[number] if number < len(runs) and runs[number].start < position else None
 
     def hashed_points(self, start: int, end: int, block_size: int) -> abc.Sequence[int]:
-        """The positions in (start, end] at which prefixes are cached: the ends of blocks and of two-way runs."""
+        """The positions in (start, end] at which prefixes are cached: the ends of blocks and of whole runs."""
         boundaries = range(start - start % block_size + block_size, end + 1, block_size)
-        run_ends = [run.stop for run in self.two_way_runs if start < run.stop <= end]
+        run_ends = [run.stop for run in self.whole_runs if start < run.stop <= end]
         return sorted({*boundaries, *run_ends}) if run_ends else boundaries
 
     def resume_points(self, limit: int, block_size: int) -> abc.Iterator[int]:

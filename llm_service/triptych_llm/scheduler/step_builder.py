@@ -26,7 +26,7 @@ class StepBuilder:
     - While a short request has only just begun, the step is kept light. Long prompts then get as many tokens as the
       ordinary sequences have together, and so do the further choices of all requests.
     - A token after more than `plain_context` others counts as several, since its attention takes that much longer.
-    - No chunk ends inside a run of embeddings that attend both ways. One run a step may go beyond all the budgets.
+    - No chunk ends inside one of a sequence's `whole_runs`. One run a step may go beyond all the budgets.
     """
 
     def __init__(self, max_tokens: int, max_seqs: int, plain_context: float, max_adapters: float) -> None:
@@ -94,7 +94,7 @@ class StepBuilder:
         """A chunk stops before the run. If that leaves nothing, the first such chunk takes all the run instead."""
         may_overrun = True
         for sequence, count in self._num_tokens.items():
-            if not (sequence.two_way_runs and (run := sequence.run_around(sequence.num_computed_tokens + count))):
+            if not (sequence.whole_runs and (run := sequence.run_around(sequence.num_computed_tokens + count))):
                 continue
             count = run.start - sequence.num_computed_tokens
             if may_overrun and not count:

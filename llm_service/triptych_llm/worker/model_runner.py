@@ -20,7 +20,7 @@ from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs, Work
 from triptych_llm.worker.kv_cache import KvCacheMemory
 from triptych_llm.worker.layout import Layout, positions_of
 from triptych_llm.worker.plans import KindBatches, plan_kinds
-from triptych_llm.worker.protocol import SequenceChunk
+from triptych_llm.worker.protocol import Alignment, SequenceChunk
 
 
 class MediaEmbeddings(NamedTuple):
@@ -55,7 +55,7 @@ class ChunkInput(NamedTuple):
 class ModelRunner:
     """A decoder and its KV cache. From one step to the next it keeps only that, and the resident adapters.
 
-    Under tensor parallelism, the other ranks repeat each call of `hidden_states`, `logits`, `copy_blocks`,
+    Under tensor parallelism, the other ranks repeat each call of `hidden_states`, `logits`, `align`, `copy_blocks`,
     `clear_blocks` and `share_cores`. So all use of the weights and the cache goes through those.
     """
 
@@ -126,6 +126,13 @@ class ModelRunner:
         rows = self._adapters.of_rows((adapter, len(hidden) // len(adapters)) for adapter in adapters)
         return self.decoder.logits(hidden, self._adapters.plan(rows))
 
+    def align(self, each: ChunkInput, alignment: Alignment) -> Tensor:
+        """Computes a chunk that has all of its sequence's real tokens, and gives the decoder's alignment of them."""
+        heads, num_embeddings = alignment
+        self._store_cross_kv([each])
+        pages = self._upload_indices(self._cross_pages(each))
+        return self._forward([each], lambda batch: self.decoder.align(batch, heads, pages, num_embeddings))
+
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         self.kv_cache.copy(*zip(*copies, strict=True))
 
@@ -135,7 +142,8 @@ class ModelRunner:
     def share_cores(self, sharing: bool) -> None:
         self._kernels.share_cores(sharing)
 
-    def _forward(self, inputs: Sequence[ChunkInput]) -> Tensor:
+    def _forward(self, inputs: Sequence[ChunkInput], run: Callable[[ForwardBatch], Tensor] | None = None) -> Tensor:
+        """`run` takes the batch in place of the decoder's `forward`."""
         token_ids = [token_id for each in inputs for token_id in each.chunk.token_ids[-len(each.tokens) :]]
         positions = positions_of([(each.layout, each.tokens) for each in inputs])
         ids_and_positions = np.concatenate([[token_ids], positions], dtype=np.int64)
@@ -145,7 +153,7 @@ class ModelRunner:
         cross_tokens: list[int] = []
         if cross := self._cross_attention(inputs):
             cross_tokens, batches[self.decoder.cache_spec.cross_layers[0].kind] = cross
-        if self._graphs and not media and self._graphs.suit(batches):
+        if self._graphs and not (media or run) and self._graphs.suit(batches):
             return self._graphs.forward(ids_and_positions, batches, adapters, cross_tokens)
         cross_adapters = adapters[cross_tokens] if cross_tokens and adapters is not None else None
         uploaded = self._upload_indices(ids_and_positions)
@@ -160,7 +168,7 @@ class ModelRunner:
             cross_adapters=self._adapters.plan(cross_adapters),
             outputs=self._output_tokens(inputs, batches, adapters) if self.decoder.skips_unused_tokens else None,
         )
-        return self.decoder.forward(batch)
+        return (run or self.decoder.forward)(batch)
 
     def _self_attention(self, inputs: Sequence[ChunkInput]) -> KindBatches:
         batches: KindBatches = {}

@@ -1,7 +1,7 @@
 """What a worker is given for a step, and what it returns. It is plain data, which could go to another process."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triptych_common.errors import RequestError
 
@@ -20,6 +20,13 @@ class PromptToken(NamedTuple):
 
     token_index: int  # In the sequence.
     token_id: int
+
+
+class Alignment(NamedTuple):
+    """What a sequence asks for in place of an answer: how well each of its tokens matches each moment of its audio."""
+
+    heads: Sequence[Sequence[int]]  # Of cross-attention, each as its layer and its number.
+    num_embeddings: int  # Those after them are padding.
 
 
 class SequenceChunk(NamedTuple):
@@ -102,3 +109,4 @@ class WorkerOutput(NamedTuple):
     sampled: Mapping[int, Sequence[SampleResult]]
     scored: Mapping[int, Sequence[ScoredToken]]  # For each chunk with tokens to score, unless it failed.
     lost: Sequence[int] = ()  # Those whose state a failed step has spoilt. They have no results, and must recompute.
+    aligned: Mapping[int, Any] = {}  # For each that asked for an Alignment: an array of [tokens, embeddings].

@@ -13,7 +13,15 @@ from triptych_llm.layers.cache_size import TableShape
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
 from triptych_llm.worker.prompt_scorer import score_tokens
-from triptych_llm.worker.protocol import SampleResult, SchedulerOutput, ScoredToken, SequenceChunk, WorkerOutput
+from triptych_llm.worker.protocol import (
+    Alignment,
+    SampledToken,
+    SampleResult,
+    SchedulerOutput,
+    ScoredToken,
+    SequenceChunk,
+    WorkerOutput,
+)
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
 from triptych_llm.worker.step_times import StepTimes, StepWork
 from triptych_llm.worker.trials import run_smallest_step
@@ -43,10 +51,16 @@ class Worker:
         self.on_launch: Callable[[], None] = lambda: None  # A GPU then has the step, and has not been waited for.
         self._sequences: dict[int, _WorkerSequence] = {}
         self._suspects: dict[int, int] = {}  # Those that were lost in a failed step, each with the end of its chunk.
+        self._alignments: dict[int, Alignment] = {}  # Of those that ask for one.
         self._shares_cores = False
 
-    def add_sequence(self, sequence_id: int, layout: Layout, sampler: SamplerConfig) -> None:
+    def add_sequence(
+        self, sequence_id: int, layout: Layout, sampler: SamplerConfig, alignment: Alignment | None = None
+    ) -> None:
+        """With an `alignment`, all of the sequence's real tokens must come in one chunk, which ends it."""
         self._sequences[sequence_id] = _WorkerSequence(layout, SamplerState(sampler))
+        if alignment:
+            self._alignments[sequence_id] = alignment
 
     def add_embeddings(self, sequence_id: int, embeddings: MediaEmbeddings) -> None:
         """They are kept until the sequence's next token is sampled, when all of them are in the KV cache."""
@@ -55,6 +69,7 @@ class Worker:
     def remove_sequence(self, sequence_id: int) -> None:
         del self._sequences[sequence_id]
         self._suspects.pop(sequence_id, None)
+        self._alignments.pop(sequence_id, None)
 
     def share_cores(self, sharing: bool) -> None:
         """Says whether an encoder is at work on the same CPU cores."""
@@ -69,11 +84,17 @@ class Worker:
         """
         if scheduled.block_copies:
             self.runner.copy_blocks(scheduled.block_copies)
-        if not self._suspects:
+        if not (self._suspects or self._alignments):
             return self._execute(scheduled.chunks)
-        alone = [chunk for chunk in scheduled.chunks if chunk.start < self._suspects.get(chunk.sequence_id, 0)]
+        alone = [chunk for chunk in scheduled.chunks if self._is_suspect(chunk) or self._aligns(chunk)]
         together = [chunk for chunk in scheduled.chunks if chunk not in alone]
         return _merged([self._execute(together), *(self._execute([chunk]) for chunk in alone)])
+
+    def _is_suspect(self, chunk: SequenceChunk) -> bool:
+        return chunk.start < self._suspects.get(chunk.sequence_id, 0)
+
+    def _aligns(self, chunk: SequenceChunk) -> bool:
+        return chunk.needs_logits and chunk.sequence_id in self._alignments
 
     def _execute(self, chunks: Sequence[SequenceChunk]) -> WorkerOutput:
         """If a step fails, as for lack of memory, each chunk gets a try of its own, so that only the cause ends."""
@@ -82,7 +103,9 @@ class Worker:
         started = time.perf_counter()
         inputs = [self._input(chunk) for chunk in chunks]
         try:
-            if any(chunk.to_score for chunk in chunks):
+            if self._aligns(chunks[0]):
+                output = self._align(inputs[0])
+            elif any(chunk.to_score for chunk in chunks):
                 output = self._score_and_sample(chunks, inputs)
             else:
                 output = WorkerOutput(self._sample(chunks, self.runner.execute(inputs)), {})
@@ -109,6 +132,13 @@ class Worker:
     def _input(self, chunk: SequenceChunk) -> ChunkInput:
         sequence = self._sequences[chunk.sequence_id]
         return ChunkInput(chunk, sequence.layout, sequence.media)
+
+    def _align(self, each: ChunkInput) -> WorkerOutput:
+        """Nothing is sampled: the sequence ends by repeating its last token."""
+        sequence_id = each.chunk.sequence_id
+        scores = self.runner.align(each, self._alignments[sequence_id]).cpu().numpy()
+        end = SampledToken(each.chunk.token_ids[-1], is_final=True)
+        return WorkerOutput({sequence_id: [end]}, {}, aligned={sequence_id: scores})
 
     def _score_and_sample(self, chunks: Sequence[SequenceChunk], inputs: Sequence[ChunkInput]) -> WorkerOutput:
         """Sampling comes last, since it is the one thing that a second try could not repeat."""
@@ -145,4 +175,5 @@ def _merged(outputs: Sequence[WorkerOutput]) -> WorkerOutput:
         sampled={sequence_id: result for each in outputs for sequence_id, result in each.sampled.items()},
         scored={sequence_id: scores for each in outputs for sequence_id, scores in each.scored.items()},
         lost=[sequence_id for each in outputs for sequence_id in each.lost],
+        aligned={sequence_id: scores for each in outputs for sequence_id, scores in each.aligned.items()},
     )

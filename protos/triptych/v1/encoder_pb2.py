@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from triptych.v1 import common_pb2 as triptych_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/encoder.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/common.proto\"\xbf\x01\n\rEncodeRequest\x12&\n\x04open\x18\x01 \x01(\x0b\x32\x16.triptych.v1.OpenMediaH\x00\x12&\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x16.triptych.v1.MediaDataH\x00\x12%\n\x04rows\x18\x03 \x01(\x0b\x32\x15.triptych.v1.RowRangeH\x00\x12,\n\x06\x64\x65\x63ode\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.StartDecodingH\x00\x42\t\n\x07message\"\xce\x02\n\tOpenMedia\x12\'\n\x08modality\x18\x01 \x01(\x0e\x32\x15.triptych.v1.Modality\x12\x0e\n\x06sha256\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x19\n\x11model_fingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x14\n\x0cheader_first\x18\x07 \x01(\x08\x12\x1b\n\x13mm_processor_kwargs\x18\x08 \x01(\t\x12\x17\n\x0fmedia_io_kwargs\x18\t \x01(\t\x12\x19\n\x11tower_fingerprint\x18\n \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0b \x01(\t\x12\x1b\n\x13\x61\x64\x61pter_fingerprint\x18\x0c \x01(\t\x12\r\n\x05pages\x18\r \x01(\t\x12\r\n\x05group\x18\x0e \x01(\t\"\x0f\n\rStartDecoding\"\x19\n\tMediaData\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x9a\x01\n\x08RowRange\x12%\n\x06\x64\x65tail\x18\x01 \x01(\x0e\x32\x13.triptych.v1.DetailH\x00\x12&\n\x04size\x18\x02 \x01(\x0b\x32\x16.triptych.v1.MediaSizeH\x00\x12\r\n\x05start\x18\x03 \x01(\r\x12\x10\n\x03\x65nd\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04page\x18\x05 \x01(\rB\x08\n\x06sizingB\x06\n\x04_end\"\xfc\x01\n\x0e\x45ncodeResponse\x12.\n\x0b\x64\x61ta_needed\x18\x01 \x01(\x0b\x32\x17.triptych.v1.DataNeededH\x00\x12\x34\n\x0b\x64\x65scription\x18\x02 \x01(\x0b\x32\x1d.triptych.v1.MediaDescriptionH\x00\x12%\n\x04rows\x18\x03 \x01(\x0b\x32\x15.triptych.v1.RowChunkH\x00\x12&\n\x04\x64one\x18\x04 \x01(\x0b\x32\x16.triptych.v1.RangeDoneH\x00\x12*\n\x06header\x18\x05 \x01(\x0b\x32\x18.triptych.v1.MediaHeaderH\x00\x42\t\n\x07message\"\x0c\n\nDataNeeded\"9\n\x0bMediaHeader\x12\x0e\n\x06pixels\x18\x01 \x01(\x04\x12\x1a\n\x12max_request_pixels\x18\x02 \x01(\x04\"\x8c\x02\n\x10MediaDescription\x12$\n\x04size\x18\x01 \x01(\x0b\x32\x16.triptych.v1.MediaSize\x12\x10\n\x08loudness\x18\x02 \x01(\x0c\x12\x12\n\nbackground\x18\x03 \x01(\x0c\x12\x13\n\x0btook_kwargs\x18\x04 \x01(\x08\x12\x14\n\x0ctook_adapter\x18\x05 \x01(\x08\x12 \n\x05pages\x18\x06 \x03(\x0b\x32\x11.triptych.v1.Page\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nframe_list\x18\x08 \x01(\x08\x12\x19\n\x11tower_fingerprint\x18\t \x01(\t\x12\x1b\n\x13\x61\x64\x61pter_fingerprint\x18\n \x01(\t\"<\n\x04Page\x12\x0e\n\x06number\x18\x01 \x01(\r\x12$\n\x04size\x18\x02 \x01(\x0b\x32\x16.triptych.v1.MediaSize\"N\n\x08RowChunk\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12$\n\x07tensors\x18\x03 \x03(\x0b\x32\x13.triptych.v1.Tensor\"Y\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\xb2\x01\n\tRangeDone\x12\x12\n\ntotal_rows\x18\x01 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x08\x12\x15\n\rpreprocess_ms\x18\x03 \x01(\x01\x12\x11\n\tencode_ms\x18\x04 \x01(\x01\x12\r\n\x05tiles\x18\x05 \x01(\r\x12\x14\n\x0creused_tiles\x18\x06 \x01(\r\x12$\n\x04size\x18\x07 \x01(\x0b\x32\x16.triptych.v1.MediaSize\x12\x0c\n\x04page\x18\x08 \x01(\r\"\x1b\n\x19\x45ncoderServiceInfoRequest\"\xa4\x03\n\x1a\x45ncoderServiceInfoResponse\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.triptych.v1.ModelIdentity\x12)\n\nmodalities\x18\x02 \x03(\x0e\x32\x15.triptych.v1.Modality\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12$\n\x05\x64type\x18\x04 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\x17\n\x0fmax_media_bytes\x18\x05 \x01(\x04\x12\x18\n\x10max_image_pixels\x18\x06 \x01(\x04\x12\x10\n\x08gpu_uuid\x18\x07 \x01(\t\x12\x18\n\x10gpu_memory_bytes\x18\x08 \x01(\x04\x12\x0f\n\x07version\x18\t \x01(\t\x12 \n\x03\x63pu\x18\n \x01(\x0b\x32\x13.triptych.v1.CpuUse\x12\x19\n\x11seconds_per_token\x18\x0b \x01(\x01\x12\x19\n\x11tower_fingerprint\x18\x0c \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\r \x03(\x0b\x32\x1b.triptych.v1.EncoderAdapter\"3\n\x0e\x45ncoderAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"m\n\x06\x43puUse\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x10\n\x08\x63ore_ids\x18\x02 \x03(\r\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x13\n\x0bquota_cores\x18\x04 \x01(\r\x12\x17\n\x0fquota_cgroup_id\x18\x05 \x01(\x04\"\x1e\n\x1c\x45ncoderServiceMetricsRequest\"-\n\x1d\x45ncoderServiceMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*k\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x32\x92\x02\n\x0e\x45ncoderService\x12\x45\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse(\x01\x30\x01\x12W\n\x04Info\x12&.triptych.v1.EncoderServiceInfoRequest\x1a\'.triptych.v1.EncoderServiceInfoResponse\x12`\n\x07Metrics\x12).triptych.v1.EncoderServiceMetricsRequest\x1a*.triptych.v1.EncoderServiceMetricsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/encoder.proto\x12\x0btriptych.v1\x1a\x18triptych/v1/common.proto\"\xbf\x01\n\rEncodeRequest\x12&\n\x04open\x18\x01 \x01(\x0b\x32\x16.triptych.v1.OpenMediaH\x00\x12&\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x16.triptych.v1.MediaDataH\x00\x12%\n\x04rows\x18\x03 \x01(\x0b\x32\x15.triptych.v1.RowRangeH\x00\x12,\n\x06\x64\x65\x63ode\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.StartDecodingH\x00\x42\t\n\x07message\"\xce\x02\n\tOpenMedia\x12\'\n\x08modality\x18\x01 \x01(\x0e\x32\x15.triptych.v1.Modality\x12\x0e\n\x06sha256\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x19\n\x11model_fingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x14\n\x0cheader_first\x18\x07 \x01(\x08\x12\x1b\n\x13mm_processor_kwargs\x18\x08 \x01(\t\x12\x17\n\x0fmedia_io_kwargs\x18\t \x01(\t\x12\x19\n\x11tower_fingerprint\x18\n \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0b \x01(\t\x12\x1b\n\x13\x61\x64\x61pter_fingerprint\x18\x0c \x01(\t\x12\r\n\x05pages\x18\r \x01(\t\x12\r\n\x05group\x18\x0e \x01(\t\"\x0f\n\rStartDecoding\"\x19\n\tMediaData\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x9a\x01\n\x08RowRange\x12%\n\x06\x64\x65tail\x18\x01 \x01(\x0e\x32\x13.triptych.v1.DetailH\x00\x12&\n\x04size\x18\x02 \x01(\x0b\x32\x16.triptych.v1.MediaSizeH\x00\x12\r\n\x05start\x18\x03 \x01(\r\x12\x10\n\x03\x65nd\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04page\x18\x05 \x01(\rB\x08\n\x06sizingB\x06\n\x04_end\"\xfc\x01\n\x0e\x45ncodeResponse\x12.\n\x0b\x64\x61ta_needed\x18\x01 \x01(\x0b\x32\x17.triptych.v1.DataNeededH\x00\x12\x34\n\x0b\x64\x65scription\x18\x02 \x01(\x0b\x32\x1d.triptych.v1.MediaDescriptionH\x00\x12%\n\x04rows\x18\x03 \x01(\x0b\x32\x15.triptych.v1.RowChunkH\x00\x12&\n\x04\x64one\x18\x04 \x01(\x0b\x32\x16.triptych.v1.RangeDoneH\x00\x12*\n\x06header\x18\x05 \x01(\x0b\x32\x18.triptych.v1.MediaHeaderH\x00\x42\t\n\x07message\"\x0c\n\nDataNeeded\"9\n\x0bMediaHeader\x12\x0e\n\x06pixels\x18\x01 \x01(\x04\x12\x1a\n\x12max_request_pixels\x18\x02 \x01(\x04\"\xa4\x02\n\x10MediaDescription\x12$\n\x04size\x18\x01 \x01(\x0b\x32\x16.triptych.v1.MediaSize\x12\x10\n\x08loudness\x18\x02 \x01(\x0c\x12\x12\n\nbackground\x18\x03 \x01(\x0c\x12\x13\n\x0btook_kwargs\x18\x04 \x01(\x08\x12\x14\n\x0ctook_adapter\x18\x05 \x01(\x08\x12 \n\x05pages\x18\x06 \x03(\x0b\x32\x11.triptych.v1.Page\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nframe_list\x18\x08 \x01(\x08\x12\x19\n\x11tower_fingerprint\x18\t \x01(\t\x12\x1b\n\x13\x61\x64\x61pter_fingerprint\x18\n \x01(\t\x12\x16\n\x0evoice_loudness\x18\x0b \x01(\x0c\"<\n\x04Page\x12\x0e\n\x06number\x18\x01 \x01(\r\x12$\n\x04size\x18\x02 \x01(\x0b\x32\x16.triptych.v1.MediaSize\"N\n\x08RowChunk\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12$\n\x07tensors\x18\x03 \x03(\x0b\x32\x13.triptych.v1.Tensor\"Y\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\xb2\x01\n\tRangeDone\x12\x12\n\ntotal_rows\x18\x01 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x08\x12\x15\n\rpreprocess_ms\x18\x03 \x01(\x01\x12\x11\n\tencode_ms\x18\x04 \x01(\x01\x12\r\n\x05tiles\x18\x05 \x01(\r\x12\x14\n\x0creused_tiles\x18\x06 \x01(\r\x12$\n\x04size\x18\x07 \x01(\x0b\x32\x16.triptych.v1.MediaSize\x12\x0c\n\x04page\x18\x08 \x01(\r\"\x1b\n\x19\x45ncoderServiceInfoRequest\"\xa4\x03\n\x1a\x45ncoderServiceInfoResponse\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.triptych.v1.ModelIdentity\x12)\n\nmodalities\x18\x02 \x03(\x0e\x32\x15.triptych.v1.Modality\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12$\n\x05\x64type\x18\x04 \x01(\x0e\x32\x15.triptych.v1.DataType\x12\x17\n\x0fmax_media_bytes\x18\x05 \x01(\x04\x12\x18\n\x10max_image_pixels\x18\x06 \x01(\x04\x12\x10\n\x08gpu_uuid\x18\x07 \x01(\t\x12\x18\n\x10gpu_memory_bytes\x18\x08 \x01(\x04\x12\x0f\n\x07version\x18\t \x01(\t\x12 \n\x03\x63pu\x18\n \x01(\x0b\x32\x13.triptych.v1.CpuUse\x12\x19\n\x11seconds_per_token\x18\x0b \x01(\x01\x12\x19\n\x11tower_fingerprint\x18\x0c \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\r \x03(\x0b\x32\x1b.triptych.v1.EncoderAdapter\"3\n\x0e\x45ncoderAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"m\n\x06\x43puUse\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x10\n\x08\x63ore_ids\x18\x02 \x03(\r\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x13\n\x0bquota_cores\x18\x04 \x01(\r\x12\x17\n\x0fquota_cgroup_id\x18\x05 \x01(\x04\"\x1e\n\x1c\x45ncoderServiceMetricsRequest\"-\n\x1d\x45ncoderServiceMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*k\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x32\x92\x02\n\x0e\x45ncoderService\x12\x45\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse(\x01\x30\x01\x12W\n\x04Info\x12&.triptych.v1.EncoderServiceInfoRequest\x1a\'.triptych.v1.EncoderServiceInfoResponse\x12`\n\x07Metrics\x12).triptych.v1.EncoderServiceMetricsRequest\x1a*.triptych.v1.EncoderServiceMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.encoder_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=2508
-  _globals['_DATATYPE']._serialized_end=2615
+  _globals['_DATATYPE']._serialized_start=2532
+  _globals['_DATATYPE']._serialized_end=2639
   _globals['_ENCODEREQUEST']._serialized_start=69
   _globals['_ENCODEREQUEST']._serialized_end=260
   _globals['_OPENMEDIA']._serialized_start=263
@@ -51,27 +51,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEDIAHEADER']._serialized_start=1069
   _globals['_MEDIAHEADER']._serialized_end=1126
   _globals['_MEDIADESCRIPTION']._serialized_start=1129
-  _globals['_MEDIADESCRIPTION']._serialized_end=1397
-  _globals['_PAGE']._serialized_start=1399
-  _globals['_PAGE']._serialized_end=1459
-  _globals['_ROWCHUNK']._serialized_start=1461
-  _globals['_ROWCHUNK']._serialized_end=1539
-  _globals['_TENSOR']._serialized_start=1541
-  _globals['_TENSOR']._serialized_end=1630
-  _globals['_RANGEDONE']._serialized_start=1633
-  _globals['_RANGEDONE']._serialized_end=1811
-  _globals['_ENCODERSERVICEINFOREQUEST']._serialized_start=1813
-  _globals['_ENCODERSERVICEINFOREQUEST']._serialized_end=1840
-  _globals['_ENCODERSERVICEINFORESPONSE']._serialized_start=1843
-  _globals['_ENCODERSERVICEINFORESPONSE']._serialized_end=2263
-  _globals['_ENCODERADAPTER']._serialized_start=2265
-  _globals['_ENCODERADAPTER']._serialized_end=2316
-  _globals['_CPUUSE']._serialized_start=2318
-  _globals['_CPUUSE']._serialized_end=2427
-  _globals['_ENCODERSERVICEMETRICSREQUEST']._serialized_start=2429
-  _globals['_ENCODERSERVICEMETRICSREQUEST']._serialized_end=2459
-  _globals['_ENCODERSERVICEMETRICSRESPONSE']._serialized_start=2461
-  _globals['_ENCODERSERVICEMETRICSRESPONSE']._serialized_end=2506
-  _globals['_ENCODERSERVICE']._serialized_start=2618
-  _globals['_ENCODERSERVICE']._serialized_end=2892
+  _globals['_MEDIADESCRIPTION']._serialized_end=1421
+  _globals['_PAGE']._serialized_start=1423
+  _globals['_PAGE']._serialized_end=1483
+  _globals['_ROWCHUNK']._serialized_start=1485
+  _globals['_ROWCHUNK']._serialized_end=1563
+  _globals['_TENSOR']._serialized_start=1565
+  _globals['_TENSOR']._serialized_end=1654
+  _globals['_RANGEDONE']._serialized_start=1657
+  _globals['_RANGEDONE']._serialized_end=1835
+  _globals['_ENCODERSERVICEINFOREQUEST']._serialized_start=1837
+  _globals['_ENCODERSERVICEINFOREQUEST']._serialized_end=1864
+  _globals['_ENCODERSERVICEINFORESPONSE']._serialized_start=1867
+  _globals['_ENCODERSERVICEINFORESPONSE']._serialized_end=2287
+  _globals['_ENCODERADAPTER']._serialized_start=2289
+  _globals['_ENCODERADAPTER']._serialized_end=2340
+  _globals['_CPUUSE']._serialized_start=2342
+  _globals['_CPUUSE']._serialized_end=2451
+  _globals['_ENCODERSERVICEMETRICSREQUEST']._serialized_start=2453
+  _globals['_ENCODERSERVICEMETRICSREQUEST']._serialized_end=2483
+  _globals['_ENCODERSERVICEMETRICSRESPONSE']._serialized_start=2485
+  _globals['_ENCODERSERVICEMETRICSRESPONSE']._serialized_end=2530
+  _globals['_ENCODERSERVICE']._serialized_start=2642
+  _globals['_ENCODERSERVICE']._serialized_end=2916
 # @@protoc_insertion_point(module_scope)

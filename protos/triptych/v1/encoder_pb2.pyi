@@ -344,6 +344,7 @@ class MediaDescription(google.protobuf.message.Message):
     FRAME_LIST_FIELD_NUMBER: builtins.int
     TOWER_FINGERPRINT_FIELD_NUMBER: builtins.int
     ADAPTER_FINGERPRINT_FIELD_NUMBER: builtins.int
+    VOICE_LOUDNESS_FIELD_NUMBER: builtins.int
     loudness: builtins.bytes
     """Of audio: for each started tenth of a second, one byte with the decibels by which its RMS,
     about its mean, is below full scale.
@@ -368,6 +369,8 @@ class MediaDescription(google.protobuf.message.Message):
     """The same as EncoderServiceInfoResponse.tower_fingerprint."""
     adapter_fingerprint: builtins.str
     """The EncoderAdapter.fingerprint of the stream's adapter. Empty if its embeddings are the base's."""
+    voice_loudness: builtins.bytes
+    """Of audio: the same as `loudness`, of only its frequencies from 250 to 4,000 Hz."""
     @property
     def size(self) -> triptych.v1.common_pb2.MediaSize:
         """The item's own size. Of a document, that of the first of `pages`."""
@@ -389,9 +392,10 @@ class MediaDescription(google.protobuf.message.Message):
         frame_list: builtins.bool = ...,
         tower_fingerprint: builtins.str = ...,
         adapter_fingerprint: builtins.str = ...,
+        voice_loudness: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_fingerprint", b"adapter_fingerprint", "background", b"background", "frame_list", b"frame_list", "loudness", b"loudness", "pages", b"pages", "size", b"size", "took_adapter", b"took_adapter", "took_kwargs", b"took_kwargs", "total_pages", b"total_pages", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_fingerprint", b"adapter_fingerprint", "background", b"background", "frame_list", b"frame_list", "loudness", b"loudness", "pages", b"pages", "size", b"size", "took_adapter", b"took_adapter", "took_kwargs", b"took_kwargs", "total_pages", b"total_pages", "tower_fingerprint", b"tower_fingerprint", "voice_loudness", b"voice_loudness"]) -> None: ...
 
 global___MediaDescription = MediaDescription
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import AsyncGenerator
 
+from triptych_common.errors import Unsupported
 from triptych_common.media import SAMPLE_RATE, Modality, Size
 from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.encoder.session import MediaSession
@@ -23,6 +24,7 @@ from triptych_llm.serving.speech.languages import read_language
 from triptych_llm.serving.speech.timeline import Timeline, check_budget
 from triptych_llm.serving.speech.window_length import LEAST_WINDOW_S, WindowCost, most_text_tokens
 from triptych_llm.serving.speech.window_reader import WindowReader
+from triptych_llm.serving.speech.words import estimated_words
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport, Usage
 from triptych_llm.worker.sampler import SamplerConfig
@@ -55,7 +57,10 @@ class ChatTranscriber:
 
     async def transcribe(self, request: SpeechRequest, stats: RequestStats) -> AsyncGenerator[SpeechEvent, None]:
         """The request's events. Each window is heard alone, and has its own language unless one is given."""
-        request = dataclasses.replace(request, language=read_language(request.language, self._format.languages))
+        if request.word_times == "aligned":
+            raise Unsupported("Only Whisper gives the times of words.", "timestamp_granularities")
+        language = request.language or (request.usual_language if request.said else "")
+        request = dataclasses.replace(request, language=read_language(language, self._format.languages))
         frame = await asyncio.to_thread(self._frame, request)
         frame_tokens = sum(map(len, frame))
         most_samples = self._longest_window_s(request, frame_tokens) * SAMPLE_RATE
@@ -78,6 +83,8 @@ class ChatTranscriber:
                 if not (sound := timeline.sound_in(window)):
                     continue
                 reader = WindowReader(self._lead_end_id, expects_lead=not request.language)
+                if request.said and not text:
+                    reader.begin_with(request.said, self._tokenizer.encode(self._tokenizer.escape_data(request.said)))
                 start = len(text)
                 async with contextlib.aclosing(self._hear(request, frame, window, reader, media, stats)) as pieces:
                     async for piece in pieces:
@@ -90,17 +97,24 @@ class ChatTranscriber:
                 is_truncated |= reader.is_truncated
                 if reader.text:
                     spoken[language] += len(reader.token_ids)
-                    seconds = sound.start / SAMPLE_RATE, sound.stop / SAMPLE_RATE
-                    scores = reader.scores(request.sampling.temperature)
+                    speech = timeline.trim_to_speech(sound)
                     yield Segment(
-                        *seconds, text[start:], reader.token_ids, window.start / SAMPLE_RATE, scores, stats.usage
+                        speech.start / SAMPLE_RATE,
+                        speech.stop / SAMPLE_RATE,
+                        text[start:],
+                        reader.token_ids,
+                        window.start / SAMPLE_RATE,
+                        reader.scores(request.sampling.temperature),
+                        stats.usage,
+                        language,
+                        estimated_words(text[start:], speech, timeline) if request.word_times else (),
                     )
         language = max(filter(None, spoken), key=spoken.__getitem__, default=request.language)
         timings = stats.close("length" if is_truncated else "stop")
         yield Transcript(text.strip(), language, stats.usage, timings, is_truncated)
 
     def _frame(self, request: SpeechRequest) -> _Frame:
-        if self._tokenizer.surely_exceeds(request.prompt, most := self._limits.max_model_len):
+        if self._tokenizer.surely_exceeds(request.hotwords + request.prompt, most := self._limits.max_model_len):
             raise self._limits.too_long(f"more than {most} tokens", "prompt")
         return self._format.prompt(request)
 
@@ -126,7 +140,9 @@ class ChatTranscriber:
         stats: RequestStats,
     ) -> AsyncGenerator[str, None]:
         """The pieces of one window's text. It counts every token that is generated, as Generate does."""
-        sequence = self._sequence(request, self._prompt(frame, window), media)
+        num_said = len(reader.token_ids)
+        prompt = self._prompt((frame[0], frame[1] + reader.token_ids), window)
+        sequence = self._sequence(request, prompt, max(1, most_text_tokens(len(window)) - num_said), media)
         before = stats.usage
 
         def count(num_tokens: int) -> None:
@@ -141,7 +157,7 @@ class ChatTranscriber:
                     if piece:
                         yield piece
         finally:
-            count(sequence.num_output_tokens)
+            count(num_said + sequence.num_output_tokens)
 
     def _prompt(self, frame: _Frame, window: range) -> Prompt:
         before, after = frame
@@ -151,7 +167,7 @@ class ChatTranscriber:
         placed = PlacedMedia(size, range(len(before), len(before) + count), report)
         return Prompt([*before, *[self._placeholder_id] * count, *after], [placed])
 
-    def _sequence(self, request: SpeechRequest, prompt: Prompt, media: MediaSession) -> SequenceState:
+    def _sequence(self, request: SpeechRequest, prompt: Prompt, max_tokens: int, media: MediaSession) -> SequenceState:
         items = media.place(prompt.media)
         seeded = self._seeds.seeded(request.sampling, prompt.token_ids, items, request.tenant)
         return SequenceState(
@@ -160,7 +176,7 @@ class ChatTranscriber:
             prompt.layout,
             SamplerConfig(seeded, top_logprobs=0),
             Detokenizer(self._tokenizer, ()),
-            StopChecker(Stopping(), self._eos_token_ids, most_text_tokens(prompt.media[0].size.samples)),
+            StopChecker(Stopping(), self._eos_token_ids, max_tokens),
             request.cache_salt,
             request.lora.number,
             request.tenant,

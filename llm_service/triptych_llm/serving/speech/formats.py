@@ -42,7 +42,7 @@ def format_class(name: str) -> type[TranscriptionFormat]:
 
 
 class Qwen3AsrFormat(TranscriptionFormat):
-    """The caller's prompt is the system message. The answer starts `language German<asr_text>`, if not given."""
+    """Hotwords and the prompt are the system message. The answer starts `language German<asr_text>`, if not given."""
 
     max_window_s = 1200
     languages = (
@@ -54,7 +54,7 @@ class Qwen3AsrFormat(TranscriptionFormat):
     def prompt(self, request: SpeechRequest) -> tuple[list[int], list[int]]:
         if request.translate:
             raise Unsupported("Qwen3-ASR does not translate: it writes the language that is spoken.", "model")
-        context = self._tokenizer.escape_data(request.prompt)
+        context = self._tokenizer.escape_data("\n".join(filter(None, (request.hotwords, request.prompt))))
         before = f"<|im_start|>system\n{context}<|im_end|>\n<|im_start|>user\n<|audio_start|>"
         after = "<|audio_end|><|im_end|>\n<|im_start|>assistant\n"
         if code := request.language:
@@ -73,8 +73,9 @@ class VoxtralFormat(TranscriptionFormat):
     languages = tuple(code for code in LANGUAGES if len(code) == 2 and code != "jw")  # It takes any of ISO 639-1.
 
     def prompt(self, request: SpeechRequest) -> tuple[list[int], list[int]]:
-        if request.prompt.strip():
-            raise Unsupported("Voxtral transcribes without a `prompt`; leave it out, or ask in chat.", "prompt")
+        for name, text in (("prompt", request.prompt), ("hotwords", request.hotwords)):
+            if text.strip():
+                raise Unsupported(f"Voxtral transcribes without `{name}`; leave it out, or ask in chat.", name)
         if request.translate:
             speech = f"{language_name(request.language).title()} speech".lstrip()
             after = f"Translate this {speech} into English. Write only the translation.[/INST]"

@@ -29,7 +29,6 @@ class Window(NamedTuple):
     is_noise: bool = False
     is_passed_over: bool = False  # The model has heard all of them before, and found no words there.
     unsaid_before: int = 0  # If it ends its passage: a text that stops before this sample has left speech out.
-    said: Sequence[int] = ()  # The tokens with which its text is known to begin.
 
 
 class Passage:
@@ -37,13 +36,15 @@ class Passage:
 
     def __init__(self, timeline: Timeline, samples: range) -> None:
         self.samples = samples
-        self.is_first = not timeline.sound_in(range(samples.start))
         self._timeline = timeline
         self._sound_end = timeline.sound_in(samples).stop
         self.window = self._window_from(samples.start)
 
-    def settle(self, tokens: Sequence[int], first_timestamp: int) -> list[Span]:
-        """The segments that stand. What the window's end may have cut, or the model left out, is in the next window."""
+    def settle(self, tokens: Sequence[int], first_timestamp: int, is_only_try: bool = False) -> list[Span]:
+        """The segments that stand. What the window's end may have cut, or the model left out, is in the next window.
+
+        With `is_only_try`, no window follows the one that reaches the passage's end.
+        """
         window = self.window
         assert window
         heard = window.samples
@@ -51,11 +52,11 @@ class Passage:
         least = heard.start + _LEAST_ADVANCE
         if not any(token < first_timestamp for token in tokens):
             overlap = heard.stop - _OVERLAP_SAMPLES
-            goes_on = not is_last or least <= overlap < window.unsaid_before
+            goes_on = not is_last or (least <= overlap < window.unsaid_before and not is_only_try)
             self.window = self._window_from(overlap, is_passed_over=is_last) if goes_on else None
             return []
         spans, unfinished = split_spans(heard, tokens, first_timestamp)
-        if is_last and self._says_all(spans[-1], unfinished, window):
+        if is_last and (is_only_try or self._says_all(spans[-1], unfinished, window)):
             self.window = None
             return spans
         finished = spans[:-1] if unfinished else spans
@@ -64,6 +65,12 @@ class Passage:
         join = max(self._into_pause(last.end, heard), least)
         self.window = self._window_from(join, is_passed_over=is_last and not unfinished)
         return [*earlier, last._replace(end=max(last.start, min(last.end, join)))]
+
+    def split(self, position: int) -> tuple["Passage", "Passage"]:
+        """What is still to be heard, as one passage before a sample of its window and one from there on."""
+        assert self.window
+        parts = range(self.window.samples.start, position), range(position, self.samples.stop)
+        return Passage(self._timeline, parts[0]), Passage(self._timeline, parts[1])
 
     def _says_all(self, last: Span, is_unfinished: bool, window: Window) -> bool:
         """With an unfinished segment the model says that there is more, which counts wherever there is room for it."""

@@ -1,12 +1,16 @@
 """What a recording's loudness says about it: where it has sound, a voice, or a pause."""
 
+import bisect
+import functools
 import itertools
 
 import numpy as np
+from numpy.typing import NDArray
 
 from triptych_common.audio.silence import is_steady_noise
 from triptych_common.errors import MediaBudgetExceeded
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
+from triptych_llm.serving.speech.activity import find_speech
 from triptych_llm.serving.speech.pauses import SILENT_DB, find_pauses
 
 _LEAST_WINDOW_SAMPLES = SAMPLE_RATE
@@ -18,6 +22,7 @@ _BELOW_PEAK_DB = 30
 _ABOVE_FLOOR_DB = 6
 _BELOW_VOICE_DB = 20
 _WORD_FRAMES = 3
+_SLIVER_SAMPLES = 3 * LOUDNESS_SAMPLES
 
 
 class Timeline:
@@ -27,6 +32,7 @@ class Timeline:
         """Silence is absolute, or near the recording's floor and far below its peak, or a muted microphone's hiss."""
         self.num_samples = recording.size.samples
         self._loudness = recording.loudness
+        self._voice_loudness = recording.voice_loudness or recording.loudness
         self._levels = levels = -np.frombuffer(recording.loudness, np.uint8).astype(np.int32)
         quiet = min(np.percentile(levels, 10) + _ABOVE_FLOOR_DB, levels.max() - _BELOW_PEAK_DB)
         if levels.max() <= _MUTED_DB and is_steady_noise(recording.loudness, _MUTED_DB):
@@ -35,14 +41,38 @@ class Timeline:
 
     def cut_at_pauses(self, most_samples: int) -> list[range]:
         """Windows that cover the recording exactly once. Each ends where the last part of its longest is quietest."""
-        quietness = np.convolve(np.frombuffer(self._loudness, np.uint8), _CUT_WEIGHTS, "same")
         cuts = [0]
         while self.num_samples - cuts[-1] > most_samples:
             latest = min(cuts[-1] + most_samples, self.num_samples - _LEAST_WINDOW_SAMPLES)
             earliest = latest - min(most_samples // 2, _CUT_SEARCH_SAMPLES)
-            frames = range(latest // LOUDNESS_SAMPLES - 1, earliest // LOUDNESS_SAMPLES, -1)
-            cuts.append(max(frames, key=quietness.__getitem__) * LOUDNESS_SAMPLES + LOUDNESS_SAMPLES // 2)
+            cuts.append(self._quietest_in(range(earliest, latest)))
         return list(itertools.starmap(range, itertools.pairwise([*cuts, self.num_samples])))
+
+    def phrases_in(self, window: range, most_samples: int) -> list[range]:
+        """The window in parts. It is cut where it is quietest, and so is each part, until none is too long."""
+        if len(window) <= most_samples:
+            return [window]
+        cut = self._quietest_in(window[_LEAST_WINDOW_SAMPLES:-_LEAST_WINDOW_SAMPLES])
+        halves = range(window.start, cut), range(cut, window.stop)
+        return [phrase for half in halves for phrase in self.phrases_in(half, most_samples)]
+
+    def speech_in(self, window: range) -> list[range]:
+        """The stretches of it that stand out from the noise around them."""
+        first = bisect.bisect_right(self._speech, window.start, key=lambda each: each.stop)
+        end = bisect.bisect_left(self._speech, window.stop, key=lambda each: each.start)
+        return [range(max(each.start, window.start), min(each.stop, window.stop)) for each in self._speech[first:end]]
+
+    def speech_seconds(self, window: range) -> float:
+        return sum(map(len, self.speech_in(window))) / SAMPLE_RATE
+
+    def trim_to_speech(self, span: range) -> range:
+        """Without the pauses at its ends, or slivers of its neighbours' speech beyond those. With no speech, whole."""
+        speech = self.speech_in(span)
+        slivers = [each for each in speech if each.start == span.start or each.stop == span.stop]
+        for sliver in sorted(slivers, key=len):
+            if len(speech) > 1 and len(sliver) <= _SLIVER_SAMPLES and self._is_mostly_outside(sliver):
+                speech.remove(sliver)
+        return range(speech[0].start, speech[-1].stop) if speech else span
 
     def sound_in(self, window: range) -> range:
         """The window without the silence at its ends. It is empty if there is nothing else."""
@@ -70,6 +100,25 @@ class Timeline:
     def is_noise(self, window: range) -> bool:
         """Whether the window's loudness shows no sign of a voice. One may still be buried in the noise."""
         return is_steady_noise(self._loudness[_frames(window)], _NOISE_DB)
+
+    @functools.cached_property
+    def _speech(self) -> list[range]:
+        frames = find_speech(-np.frombuffer(self._voice_loudness, np.uint8).astype(np.int32))
+        return [range(each.start * LOUDNESS_SAMPLES, each.stop * LOUDNESS_SAMPLES) for each in frames]
+
+    @functools.cached_property
+    def _quietness(self) -> NDArray[np.int64]:
+        return np.convolve(np.frombuffer(self._loudness, np.uint8), _CUT_WEIGHTS, "same")
+
+    def _is_mostly_outside(self, part: range) -> bool:
+        """Whether this is the lesser part of its stretch of speech."""
+        whole = self._speech[bisect.bisect_right(self._speech, part.start, key=lambda each: each.stop)]
+        return 2 * len(part) < len(whole)
+
+    def _quietest_in(self, window: range) -> int:
+        """The middle of a frame. Of equally quiet ones, the last."""
+        frames = range(window.stop // LOUDNESS_SAMPLES - 1, window.start // LOUDNESS_SAMPLES, -1)
+        return max(frames, key=self._quietness.__getitem__) * LOUDNESS_SAMPLES + LOUDNESS_SAMPLES // 2
 
 
 def check_budget(audio_tokens: int, max_mm_tokens: int | None) -> None:

@@ -25,6 +25,12 @@ class WindowReader:
         self._held = ""
         self._logprobs: list[float] = []
 
+    def begin_with(self, text: str, token_ids: Iterable[int]) -> None:
+        """Takes the start of the answer, with which the prompt ends."""
+        self._held = text
+        self.token_ids += token_ids
+        self._is_in_lead = False
+
     def add(self, tokens: Iterable[TokenOutput]) -> str:
         """Returns the new text."""
         for token in tokens:

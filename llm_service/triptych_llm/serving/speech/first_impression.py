@@ -1,0 +1,57 @@
+"""What Whisper makes of a sound before it writes anything: whether anybody speaks, and in which language."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from triptych_llm.serving.speech.timestamps import TICK_SAMPLES
+from triptych_llm.serving.speech.window_run import GREEDY, Job, WindowRun
+from triptych_llm.worker.sampler import LogitsProcessor, SamplerConfig
+
+
+class Impression(NamedTuple):
+    """What the logits after the start token say. No prompt comes before it, which would sway them."""
+
+    samples: range
+    speech_s: float  # By their loudness.
+    no_speech_prob: float
+    language_probs: Mapping[str, float]  # By code. Empty from an English-only model.
+
+    @property
+    def top_language_prob(self) -> float:
+        return max(self.language_probs.values(), default=0.0)
+
+
+class _ImpressionReader(LogitsProcessor):
+    """Reads a sequence's first logits, and ends it."""
+
+    impression: Impression
+
+    def __init__(self, job: Job, samples: range) -> None:
+        self._vocabulary = job.vocabulary
+        self._samples = samples
+        self._speech_s = job.timeline.speech_seconds(samples)
+
+    @classmethod
+    def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
+        """It rules nothing out."""
+
+    def accept(self, token_id: int, logits: Tensor) -> bool:
+        languages = self._vocabulary.languages
+        probs = dict(zip(languages, logits[list(languages.values())].softmax(0).tolist(), strict=True))
+        no_speech_prob = logits.softmax(0)[self._vocabulary.no_speech].item()
+        self.impression = Impression(self._samples, self._speech_s, no_speech_prob, probs)
+        return True
+
+
+async def impressions(job: Job, window: range, parts: Sequence[range] = ()) -> list[Impression]:
+    """That of the whole window, and then one for each part, for which the model sees only that part's embeddings."""
+    readers = [_ImpressionReader(job, samples) for samples in (window, *parts)]
+    run = WindowRun(job, window, [job.vocabulary.start], readers[:1])
+    for reader, part in zip(readers[1:], parts, strict=True):
+        run.sequence.add_fork(SamplerConfig(GREEDY, logits_processors=[reader]))
+        first, end = ((edge - window.start) // TICK_SAMPLES for edge in (part.start, part.stop))
+        run.sequence.forks[-1].layout = job.layout(range(first, end))
+    await run.finish()
+    return [reader.impression for reader in readers]

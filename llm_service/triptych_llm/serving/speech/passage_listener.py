@@ -1,0 +1,102 @@
+"""Hears one passage of a recording with Whisper, window by window."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from triptych_common.media import SAMPLE_RATE
+from triptych_llm.serving.speech.events import Segment, Word
+from triptych_llm.serving.speech.first_impression import impressions
+from triptych_llm.serving.speech.language_tracking import (
+    LanguageHistory,
+    choose_language,
+    first_change,
+    phrases_to_compare,
+)
+from triptych_llm.serving.speech.passages import Passage, Window
+from triptych_llm.serving.speech.timestamps import Span
+from triptych_llm.serving.speech.window_decoder import Attempt, WindowDecoder
+from triptych_llm.serving.speech.window_run import Job
+from triptych_llm.serving.speech.word_alignment import align_words
+from triptych_llm.usage import Usage
+
+_FASTEST_CHARS_PER_S = 30
+
+
+class Heard(NamedTuple):
+    """A segment that stands, and the decoding that gave it."""
+
+    start_s: float
+    end_s: float
+    text: str
+    tokens: Sequence[int]
+    words: Sequence[Word]
+    language: str
+    window: range
+    attempt: Attempt
+
+    def segment(self, usage: Usage) -> Segment:
+        start_s, end_s, text, tokens, words, language, window, attempt = self
+        return Segment(start_s, end_s, text, tokens, window.start / SAMPLE_RATE, attempt, usage, language, words)
+
+
+class PassageListener:
+    """Make one for each passage in the recording's order. They may then listen in any order."""
+
+    def __init__(self, job: Job, history: LanguageHistory, hint: Sequence[int], said: Sequence[int]) -> None:
+        """`said` are the tokens with which the passage's text is known to begin."""
+        self._job = job
+        self._hint = hint
+        self._said = said
+        self._language_before, self._end_in = history.add_passage()
+        self._language = ""  # Of the last words that it has heard.
+
+    async def listen(self, passage: Passage) -> AsyncIterator[Heard]:
+        async for heard in self._listen(passage):
+            yield heard
+        self._end_in(self._language)
+
+    async def _listen(self, passage: Passage) -> AsyncIterator[Heard]:
+        """Where the language changes, the passage is split, since Whisper would translate the rest of a window."""
+        job = self._job
+        while window := passage.window:
+            parts = [] if job.request.language else phrases_to_compare(job.timeline, window.samples)
+            whole, *phrases = await impressions(job, window.samples, parts)
+            if position := first_change(phrases):
+                before, passage = passage.split(position)
+                async for heard in self._listen(before):
+                    yield heard
+                continue
+            language = job.request.language or await choose_language(whole, self._last_language)
+            attempt = await WindowDecoder(job, window, whole, language, self._hint, self._said).decode()
+            self._said = ()
+            for heard in await self._settle(passage, window, attempt, language):
+                self._language = heard.language
+                yield heard
+
+    async def _last_language(self) -> str:
+        return self._language or await self._language_before()
+
+    async def _settle(self, passage: Passage, window: Window, attempt: Attempt, language: str) -> list[Heard]:
+        """The segments that stand. Each begins and ends with its words, if they are timed, or else with its speech."""
+        job = self._job
+        decode = job.model.tokenizer.decode
+        tokens = () if attempt.is_silence(window) else attempt.tokens
+        settled = passage.settle(tokens, job.vocabulary.first_timestamp, is_only_try=job.request.is_unfinished)
+        spans = [span for span in settled if decode(span.tokens).strip()]
+        words: Sequence[Sequence[Word]] = [()] * len(spans)
+        if spans and job.request.word_times:
+            latest = min(passage.window.samples.start, window.samples.stop) if passage.window else window.samples.stop
+            words = await align_words(job, window.samples, language, spans, latest)
+        heard = []
+        for span, own in zip(spans, words, strict=True):
+            text = decode(span.tokens)
+            seconds = (own[0].start_s, own[-1].end_s) if own else self._speech_seconds(span, text)
+            heard.append(Heard(*seconds, text, span.tokens, own, language, window.samples, attempt))
+        return heard
+
+    def _speech_seconds(self, span: Span, text: str) -> tuple[float, float]:
+        """The model's own times stand if so little speech is found that noise must hide the rest."""
+        spoken = self._job.timeline.trim_to_speech(range(span.start, span.end))
+        if len(text) * SAMPLE_RATE > _FASTEST_CHARS_PER_S * len(spoken):
+            spoken = range(span.start, span.end)
+        return spoken.start / SAMPLE_RATE, spoken.stop / SAMPLE_RATE
