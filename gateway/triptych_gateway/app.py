@@ -30,7 +30,7 @@ from triptych_gateway.routes import audio, capacity, generation, models, realtim
 from triptych_gateway.routes.backends import backends_of, connected
 
 _ROUTERS = [
-    each.router for each in (playground, generation, tokens, audio, realtime, models, capacity, status, reference)
+    each.router for each in (playground, generation, tokens, audio, models, capacity, status, reference, realtime)
 ]
 _KNOWN_PATHS = KnownPaths(route for router in _ROUTERS for route in router.routes)
 

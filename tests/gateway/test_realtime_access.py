@@ -6,13 +6,17 @@ import json
 import logging
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from support.calls import eventually
 from support.processes import free_ports
 from support.realtime import BY_HAND, LETTER_BYTES, scripted_llm, session_with, spoken
 from support.rest import error_of, running_gateway, scrape
-from triptych_gateway import connection, websocket
+from triptych_common.telemetry import tracing
+from triptych_gateway import connection, server, websocket
 from triptych_gateway.routes import realtime_session
 from triptych_gateway.upstream.live import outbox
 
@@ -76,13 +80,32 @@ async def test_a_refused_handshake_gets_the_usual_error_and_a_usage_line(http, u
         (404, "model_not_found"),
         *[(400, "unsupported")] * 3,
     ]
-    lines = [(line["call"], line["outcome"], line["tenant"]) for line in usage_log()]
+    lines = [(line["call"], line["outcome"], line["tenant"]) for line in usage_log() if line["outcome"] != "abort"]
     assert lines == [("Transcribe", code, "" if status in (401, 403) else "key-2") for status, code in refusals]
 
 
 async def test_without_a_replica_the_handshake_is_refused():
     async with running_gateway(f"127.0.0.1:{free_ports(1)[0]}") as http:
         assert await refusal(http) == (503, "unavailable")
+
+
+async def test_a_gateway_that_drains_takes_no_new_session(llm, monkeypatch):
+    apps, create_app = [], server.create_app
+    monkeypatch.setattr(server, "create_app", lambda *arguments: apps.append(create_app(*arguments)) or apps[0])
+    async with running_gateway(llm.address) as http:
+        apps[0].state.draining = True
+        assert await refusal(http) == (503, "unavailable")
+
+
+async def test_a_session_that_reaches_no_replica_has_a_usage_line(http, usage_log):
+    async with session_with(http, additional_headers=KEY | {"X-Request-Id": "lost"}) as client:
+        await client.update({"user": "ann"}, transcription={"model": "unknown"})
+
+    def lines():
+        return [(line["outcome"], line["user"]) for line in usage_log() if line["request_id"] == "lost"]
+
+    await eventually(lines)
+    assert lines() == [("model_not_found", "ann")]
 
 
 async def test_own_and_allowed_pages_connect_with_or_without_the_root_path(http):
@@ -97,6 +120,19 @@ async def test_own_and_allowed_pages_connect_with_or_without_the_root_path(http)
         return not total("realtime_sessions_open") and total("http_requests_total", route="/v1/realtime", status="101")
 
     await eventually(all_are_counted)
+
+
+async def test_a_session_is_one_span_of_its_callers_trace(llm, monkeypatch):
+    provider, spans = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    monkeypatch.setattr(
+        tracing, "exporting", lambda *_: contextlib.nullcontext(tracing.Tracer(provider.get_tracer("")))
+    )
+    parent = {"traceparent": f"00-{7:032x}-{1:016x}-01"}
+    async with running_gateway(llm.address) as http, session_with(http, additional_headers=parent):
+        pass
+    (span,) = spans.get_finished_spans()
+    assert (span.name, span.context.trace_id) == ("GET /v1/realtime", 7)
 
 
 async def test_other_requests_are_not_upgraded(http):

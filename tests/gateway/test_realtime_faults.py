@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 
 import pytest
-from websockets.exceptions import InvalidStatus
 
 from support.calls import eventually
 from support.realtime import BY_HAND, LETTER_BYTES, scripted_llm, session_with
 from support.rest import running_gateway
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.errors import QueueFull
+from triptych_common.errors import QueueFull, Stalled
 from triptych_common.rpc import channels
 from triptych_gateway.routes import realtime_session
 from triptych_gateway.upstream.live import outbox
@@ -125,6 +124,12 @@ async def test_with_no_replica_left_the_items_fail_and_the_session_ends(pair, us
     assert billed(usage_log()) == [(first.calls[0].usage_ids[0], "queue_full", 1500, 0.5)]
 
 
+async def test_a_replica_that_ends_the_session_is_believed_and_not_replaced(pair):
+    client, first, second = pair
+    first.end_calls(Stalled("Too quiet."))
+    assert await client.ending() == ("stalled", 1008) and not second.calls
+
+
 async def test_a_session_ends_if_audio_that_it_needs_was_not_kept(pair, monkeypatch):
     monkeypatch.setattr(outbox, "_MAX_KEPT_BYTES", 2 * LETTER_BYTES)
     client, first, second = pair
@@ -133,6 +138,18 @@ async def test_a_session_ends_if_audio_that_it_needs_was_not_kept(pair, monkeypa
     first.lose_calls()
     await client.until("failed")
     assert await client.ending() == ("unavailable", 1013) and not second.calls
+
+
+async def test_a_session_starts_on_a_replica_with_room_or_is_told(pair):
+    client, first, second = pair
+    first.refusal = QueueFull("Busy.")
+    for _ in range(8):  # Each chooses its first replica at random.
+        async with session_with(client.http) as other:
+            assert (await other.update())["type"] == "session.updated"
+    second.refusal = first.refusal
+    async with session_with(client.http) as other:
+        await other.say("a")
+        assert await other.ending() == ("queue_full", 1013) and len(second.calls) == 8
 
 
 async def test_an_item_that_finds_its_replica_full_moves(pair):
@@ -175,17 +192,13 @@ async def test_a_client_that_leaves_ends_its_call(pair):
 
 
 @pytest.mark.slow
-async def test_a_stopping_gateway_lets_the_speaker_finish_and_takes_no_new_session():
+async def test_a_stopping_gateway_lets_the_speaker_finish_and_ends_idle_sessions():
     async with scripted_llm() as llm, contextlib.AsyncExitStack() as gateway:
-        http = await gateway.enter_async_context(running_gateway(llm.address, drain_delay=1, drain_timeout=600))
+        http = await gateway.enter_async_context(running_gateway(llm.address, drain_timeout=600))
         async with session_with(http) as speaking, session_with(http) as idle:
             await speaking.say("Fin")
             await speaking.until("delta")
             stopping = asyncio.create_task(gateway.aclose())
-            with pytest.raises((InvalidStatus, ConnectionError), match=r"503|Connect"):
-                while True:
-                    async with session_with(http):
-                        pass
             assert await idle.ending() == ("unavailable", 1012)
             await speaking.say("ish ")
             assert await speaking.transcript() == "Finish" and await speaking.ending() == ("unavailable", 1012)

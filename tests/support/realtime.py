@@ -80,6 +80,12 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
         for call in self.calls:
             call.events.put_nowait(grpc.StatusCode.UNAVAILABLE)
 
+    def end_calls(self, error):
+        """Ends them as a handler does. Their status stands for one that a write has hidden."""
+        for call in self.calls:
+            call.events.put_nowait(_Response(ended=pb.LiveError(code=error.code, message=error.message)))
+            call.events.put_nowait(grpc.StatusCode.INTERNAL)
+
     async def Info(self, request, context):
         context.set_trailing_metadata((("triptych-trusted", "true"),))
         model = common_pb2.ModelIdentity(name=self.name, fingerprint=self.name)

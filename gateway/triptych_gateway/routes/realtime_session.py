@@ -7,7 +7,7 @@ import logging
 import time
 
 from starlette import status
-from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidApiKey, InvalidRequest, RequestError, Stalled, Unavailable, Unsupported
@@ -24,20 +24,18 @@ from triptych_gateway.upstream.live.session import LiveSession
 logger = logging.getLogger(__name__)
 
 _CHECK_S = 0.25  # How often a quiet session looks for a reason to end.
-_CLIENT_LEFT = (WebSocketDisconnect, WebSocketDisconnected)
+_CLOSE_CODES = {  # By the HTTP status that a request would have had.
+    **dict.fromkeys((401, 408), status.WS_1008_POLICY_VIOLATION),
+    **dict.fromkeys((429, 503), status.WS_1013_TRY_AGAIN_LATER),
+}
 
 
 class _Ending(Exception):
     """The session is over, for the reason that the client is to be given."""
 
-    def __init__(self, reason: RequestError, close_code: int) -> None:
+    def __init__(self, reason: RequestError, close_code: int | None = None) -> None:
         self.reason = reason
-        self.close_code = close_code
-
-    @classmethod
-    def of_failure(cls, error: RequestError) -> "_Ending":
-        is_passing = isinstance(error, RETRIABLE)
-        return cls(error, status.WS_1013_TRY_AGAIN_LATER if is_passing else status.WS_1011_INTERNAL_ERROR)
+        self.close_code = close_code or _CLOSE_CODES.get(reason.http_status, status.WS_1011_INTERNAL_ERROR)
 
 
 class RealtimeSession:
@@ -69,13 +67,13 @@ class RealtimeSession:
                     self._live.finish()
         except* _Ending as endings:
             ending = next(each for each in endings.exceptions if isinstance(each, _Ending))
-        except* _CLIENT_LEFT:
+        except* WebSocketDisconnect:
             ending = None
         except* Exception:
             logger.exception("a session failed")
-            ending = _Ending.of_failure(RequestError("Internal error; the gateway's log has the cause."))
+            ending = _Ending(RequestError("Internal error; the gateway's log has the cause."))
         if ending:
-            with contextlib.suppress(*_CLIENT_LEFT):
+            with contextlib.suppress(WebSocketDisconnect):
                 await self._send(error_event(ending.reason))
                 await self._websocket.close(ending.close_code, ending.reason.code)
 
@@ -96,11 +94,10 @@ class RealtimeSession:
     def _reason_to_end(self) -> _Ending | None:
         state, settings, now = self._websocket.state, self._backends.settings, time.monotonic()
         if not state.has_key():
-            return _Ending(InvalidApiKey("The session's API key has been revoked."), status.WS_1008_POLICY_VIOLATION)
+            return _Ending(InvalidApiKey("The session's API key has been revoked."))
         is_waiting = self._live and self._live.owes_transcript
         if not is_waiting and now - max(self._active_at, state.pinged_at) > settings.client_timeout:
-            message = f"No event or ping came for {settings.client_timeout:g} s (--client-timeout)."
-            return _Ending(Stalled(message), status.WS_1008_POLICY_VIOLATION)
+            return _Ending(Stalled(f"No event or ping came for {settings.client_timeout:g} s (--client-timeout)."))
         if state.must_end:
             self._turn_deadline = self._turn_deadline or now + settings.drain_timeout / 2
             if not (self._live and self._live.is_in_turn and now < self._turn_deadline):
@@ -131,6 +128,7 @@ class RealtimeSession:
                     raise event.unsupported()
         except RequestError as error:
             await self._send(error_event(error, event.event_id))
+            await asyncio.sleep(0)  # One read may hold thousands of such events, and none of them waits for anything.
 
     async def _commit(self, event: ClientEvent) -> None:
         live = await self._connected()
@@ -164,7 +162,7 @@ class RealtimeSession:
                 live = self._backends.llm.transcribe_live(options, cleanup, self._websocket.state.hold_bytes)
                 await live.connect()
             except RETRIABLE as error:
-                raise _Ending.of_failure(error) from None
+                raise _Ending(error) from None
             if self._relaying:
                 self._relaying.cancel()
             self._live_cleanup.close()
@@ -177,7 +175,7 @@ class RealtimeSession:
         try:
             await live.run(self._send_item_event)
         except RequestError as error:
-            raise _Ending.of_failure(error) from None
+            raise _Ending(error) from None
 
     async def _send_item_event(self, response: pb.TranscribeLiveResponse) -> None:
         self._active_at = time.monotonic()
@@ -185,4 +183,6 @@ class RealtimeSession:
             await self._send(event)
 
     async def _send(self, event: Json) -> None:
+        if self._websocket.application_state is WebSocketState.DISCONNECTED:  # The other task has just found that.
+            raise WebSocketDisconnect
         await self._websocket.send_text(json.dumps(event, separators=(",", ":")))

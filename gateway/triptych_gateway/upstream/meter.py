@@ -34,7 +34,8 @@ class Meter:
 
     def of_item(self, usage_id: str, user: str) -> "Meter":
         """A new one, for an item of the live call that this one is for."""
-        return Meter(dataclasses.replace(self.attempt, usage_id=usage_id, user=user), self._model, self._adapter)
+        attempt = dataclasses.replace(self.attempt, usage_id=usage_id, number=1, user=user)
+        return Meter(attempt, self._model, self._adapter)
 
     def count_input(self, usage: pb.Usage, audio_seconds: float) -> None:
         self._prompt = usage.prompt_tokens_details

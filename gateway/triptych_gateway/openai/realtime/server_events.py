@@ -28,12 +28,17 @@ class ServerEvents:
         """Those that stand for one of TranscribeLive's events about an item."""
         item_id = f"item_{self._name}_{response.item}"
         part = {"item_id": item_id, "content_index": 0}
+        finds_turns = settings.audio.input.turn_detection is not None
         match response.WhichOneof("event"):
-            case "started" if settings.audio.input.turn_detection:
+            case "started" if finds_turns:
                 start_ms = round(response.started.start_s * 1000)
                 return [_event("input_audio_buffer.speech_started", item_id=item_id, audio_start_ms=start_ms)]
+            case "committed" if finds_turns and response.committed.detected:
+                end_ms = round(response.committed.end_s * 1000)
+                stopped = _event("input_audio_buffer.speech_stopped", item_id=item_id, audio_end_ms=end_ms)
+                return [stopped, *self._committed(item_id)]
             case "committed":
-                return self._committed(item_id, response.committed)
+                return self._committed(item_id)
             case "partial" if response.partial.text:
                 return [_event(f"{_TRANSCRIPTION}.delta", **part, delta=response.partial.text)]
             case "completed":
@@ -45,13 +50,11 @@ class ServerEvents:
                 return [_event(f"{_TRANSCRIPTION}.failed", **part, **error)]
         return []
 
-    def _committed(self, item_id: str, commit: pb.ItemCommit) -> list[Json]:
+    def _committed(self, item_id: str) -> list[Json]:
         previous, self._last_item_id = self._last_item_id, item_id
         item = {"id": item_id, "object": "realtime.item", "type": "message", "status": "completed", "role": "user"}
         content = {"content": [{"type": "input_audio", "transcript": None}]}
-        stopped = _event("input_audio_buffer.speech_stopped", item_id=item_id, audio_end_ms=round(commit.end_s * 1000))
         return [
-            *([stopped] if commit.detected else []),
             _event("input_audio_buffer.committed", item_id=item_id, previous_item_id=previous),
             _event("conversation.item.added", item=item | content, previous_item_id=previous),
             _event("conversation.item.done", item=item | content, previous_item_id=previous),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from typing import cast
 
 import grpc
 
@@ -21,7 +22,11 @@ class LiveCall:
     async def read(self) -> pb.TranscribeLiveResponse | None:
         """The next event, or None after the last. Failures are RequestErrors."""
         response = await self.replica.reply(self._call.read())
-        return None if response is grpc.aio.EOF else response
+        if response is grpc.aio.EOF:
+            return None
+        if response.HasField("ended"):  # The status says the same, but is lost if it comes during a write.
+            raise error_of(response.ended)
+        return cast(pb.TranscribeLiveResponse, response)
 
     def sending(self) -> contextlib.suppress:
         """The block for writes, which ends quietly if the call has ended. Only `read` says why it did."""

@@ -65,7 +65,7 @@ class LiveSession:
             self._leaving.close()
             call = self._call = LiveCall(self._account.try_on(replica), self._leaving)
             try:
-                with call.sending():  # Only the options, since a write that is under way would hide their refusal.
+                with call.sending():
                     await call.write(Request(options=options))
                 if not (response := await call.read()):
                     raise _ended_early()
