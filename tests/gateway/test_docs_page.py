@@ -91,7 +91,10 @@ async def test_a_chosen_file_replaces_the_sample(browser, speech):
             await expect(section.get_by_placeholder("model")).to_have_value("team/speech")
             await section.locator("[type=file]").set_input_files(own)
             await section.locator('[data-property-name="response_format"] select').select_option("verbose_json")
-            assert (await (await execute(section)).json())["duration"] == 1
+            granularities = section.locator('[data-property-name="timestamp_granularities"] select')
+            await granularities.select_option(["word", "segment"])
+            reply = await (await execute(section)).json()
+            assert reply["duration"] == 1 and "words" in reply
             await section.get_by_role("button", name="Reset").click()
             await expect(section.locator("[type=file]")).to_have_value(SAMPLE_NAME)
             assert (await execute(section)).status == 200

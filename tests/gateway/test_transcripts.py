@@ -96,9 +96,10 @@ async def test_the_openai_sdk(http):
         stream = await client.audio.transcriptions.create(**options, stream=True, language="en")
         assert words([event async for event in stream][-1].text) == LINE
         detailed = await client.audio.transcriptions.create(
-            **options, response_format="verbose_json", timestamp_granularities=["segment"], prompt="Kennedy said:"
+            **options, response_format="verbose_json", timestamp_granularities=["word"], prompt="Kennedy said:"
         )
         assert words(detailed.text) == LINE and 10 < detailed.segments[-1].end <= 11
+        assert words(" ".join(each.word for each in detailed.words)) == LINE
         assert "your country" in (await client.audio.translations.create(**options)).text
 
 

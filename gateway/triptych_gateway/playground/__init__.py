@@ -19,7 +19,7 @@ _PAGE = (_FILES / "index.html").read_text(encoding="utf-8").replace("/* style.cs
 _SCRIPTS = {path: file.read_bytes() for path, file in PLAYGROUND_SCRIPTS.items()}
 _POLICY = (
     "default-src 'none'",
-    "script-src 'nonce-{nonce}'",  # The page's one script, and the modules that it imports.
+    "script-src 'nonce-{nonce}' 'self'",  # The page's one script and its modules. An AudioWorklet can have no nonce.
     f"style-src 'sha256-{_STYLE_DIGEST}'",
     "connect-src 'self'",
     "img-src blob: data:",

@@ -41,11 +41,17 @@ def _entry(path: str, operation: Operation) -> Json:
     entry: Json = {"tags": [operation.tag], "responses": _responses(operation)}
     if operation.body:
         entry["requestBody"] = {"required": True, "content": {JSON: {"schema": _schema(operation.body)}}}
-    if operation.form:  # Its schema is written in place, since each server gives its fields their examples.
-        entry["requestBody"] = {"required": True, "content": {FORM: {"schema": operation.form.model_json_schema()}}}
+    if operation.form:
+        entry["requestBody"] = {"required": True, "content": {FORM: _form(operation.form.model_json_schema())}}
     if path not in OPEN_PATHS:
         entry["security"] = [{_KEY_SCHEME: []}]
     return entry
+
+
+def _form(schema: Json) -> Json:
+    """A form's schema is written in place, since each server gives its fields their examples."""
+    lists = [name for name, field in schema["properties"].items() if field.get("type") == "array"]
+    return {"schema": schema, "encoding": {name: {"explode": True} for name in lists}}  # Repeated, and not with commas.
 
 
 def _responses(operation: Operation) -> Json:

@@ -2,9 +2,9 @@
 
 import { $ } from "./dom.js";
 
-const ROOT = new URL("..", import.meta.url);
+export const ROOT = new URL("..", import.meta.url);
 
-const failure = ({ message, param, code }) => Object.assign(new Error(message), { param, code });
+export const failure = ({ message, param, code }) => Object.assign(new Error(message), { param, code });
 
 export const apiKey = () => $("key").value.trim();
 

@@ -3,7 +3,8 @@
 import { chat } from "./chat.js";
 import { connect, connectOrAskForKey } from "./connection.js";
 import { addTurn, history, removeTurn } from "./conversation.js";
-import { $, button, changed, onChange } from "./dom.js";
+import { Dictation } from "./dictation.js";
+import { $, button, changed, isSecondClick, onChange } from "./dom.js";
 import { draft, isDraftEmpty, setDraft } from "./draft.js";
 import { explanation } from "./errors.js";
 import { chosenModel, shortName } from "./models.js";
@@ -18,22 +19,26 @@ const REQUEST = Symbol("the draft with the settings");
 const FULL_DRAFT = Symbol("a draft in the way");
 
 let running = null; // The AbortController of the question that is being asked.
+let dictation = null; // If that question is being spoken.
 
 export const isRunning = () => Boolean(running);
 
-export const stop = () => running?.abort();
+export const abort = () => running?.abort();
+
+/** Stops the microphone if it is on, and then its last words are still awaited. Otherwise it aborts. */
+export const stop = () => (dictation?.isListening ? dictation.stopListening() : abort());
 
 /** Send stays where it is, so that the second of two clicks lands on it and not on Stop. */
 function setRunning(controller) {
   if ([$("send"), $("stop")].includes(document.activeElement)) $("prompt").focus();
   running = controller;
-  $("send").disabled = Boolean(controller);
+  $("send").disabled = $("record").disabled = Boolean(controller);
   $("stop").hidden = !controller;
   for (const again of $("turns").querySelectorAll(".again")) again.disabled = Boolean(controller);
 }
 
-/** The model that can be asked the question now. If there is none, the page has said why. */
-async function readyModel({ attachments }) {
+/** The model that can be asked now. If there is none, the page has said why. */
+async function readyModel() {
   const invalid = invalidSetting();
   if (invalid) {
     revealSetting(invalid);
@@ -42,34 +47,64 @@ async function readyModel({ attachments }) {
   if (!chosenModel() && (await connectOrAskForKey())) return;
   const model = chosenModel();
   if (!model) return showNotice({ text: "The chosen model is not being served. Choose another.", cause: REQUEST });
-  if (model.transcribes && attachments.length !== 1) {
-    return showNotice({ text: "This model transcribes: attach exactly one recording.", cause: REQUEST });
-  }
   return model;
 }
 
-/** Asks what `question()` gives, unless something is being asked already. `take` removes it from where it was. */
-async function ask(question, take) {
+/** Runs `task` with the model and the signal that aborts it, unless something is being asked already. */
+async function withModel(task) {
   if (running) return;
   setRunning(new AbortController());
   try {
-    const model = await readyModel(question());
-    if (!model || running.signal.aborted) return;
-    const { text, attachments } = question();
-    take();
-    clearNotice();
-    await answer(
-      new Turn({ text: text.trim(), attachments, modelName: shortName(model.id), transcribes: model.transcribes }),
-      model,
-    );
+    const model = await readyModel();
+    if (model && !running.signal.aborted) await task(model, running.signal);
   } finally {
     setRunning(null);
   }
 }
 
-async function answer(turn, model) {
+const newTurn = (model, text, attachments) =>
+  new Turn({ text: text.trim(), attachments, modelName: shortName(model.id), transcribes: model.transcribes });
+
+/** Asks what `question()` gives. `take` removes it from where it was. */
+function ask(question, take) {
+  withModel(async (model, signal) => {
+    const { text, attachments } = question();
+    if (model.transcribes && attachments.length !== 1) {
+      return showNotice({ text: "This model transcribes: attach exactly one recording.", cause: REQUEST });
+    }
+    take();
+    const turn = newTurn(model, text, attachments);
+    await answer(turn, model.transcribes ? transcribe(model, turn, signal) : chat(model, [...history(), turn], signal));
+  });
+}
+
+/** Transcribes the microphone, with the draft's text as the spellings to expect. */
+async function dictate(model, signal) {
+  const turn = newTurn(model, draft().text, []);
+  for (const player of document.querySelectorAll("audio, video")) player.pause(); // Or it would be heard.
+  try {
+    dictation = await Dictation.start(model, turn.text, signal);
+  } catch (error) {
+    if (signal.aborted) return;
+    showNotice({ ...explanation(error), cause: REQUEST });
+    return reconnectAfter(error);
+  }
+  const showListening = (isListening) => {
+    Object.assign($("record"), { ariaPressed: String(isListening), disabled: !isListening && isRunning() });
+    turn.showActivity(isListening ? "Listening…" : "Transcribing the last words…");
+  };
+  if (draft().text.trim() === turn.text) setDraft({ ...draft(), text: "" });
+  showListening(true);
+  await answer(
+    turn,
+    dictation.transcribe(turn, () => showListening(false)),
+  );
+  dictation = null;
+}
+
+async function answer(turn, stream) {
   const { signal } = running;
-  const stream = model.transcribes ? transcribe(model, turn, signal) : chat(model, [...history(), turn], signal);
+  clearNotice();
   turn.start();
   addTurn(turn);
   follow();
@@ -122,6 +157,10 @@ function recover(turn, error) {
     setDraft(turn);
     showNotice({ ...explanation(error), cause: error.attachment ?? REQUEST });
   }
+  reconnectAfter(error);
+}
+
+function reconnectAfter(error) {
   if (error.code === "invalid_api_key") connectOrAskForKey();
   if (error.code === "model_not_found") connect();
 }
@@ -133,7 +172,13 @@ $("composer").onsubmit = (event) => {
   event.preventDefault();
   if (!isDraftEmpty()) ask(draft, () => setDraft({ text: "", attachments: [] }));
 };
-$("stop").onclick = stop;
+$("stop").onclick = (click) => isSecondClick(click) || stop();
+$("record").onclick = (click) => {
+  if (isSecondClick(click)) return;
+  $("prompt").focus(); // The button is about to be disabled.
+  if (dictation) stop();
+  else withModel(dictate);
+};
 
 onChange(["settings", "conversation"], () => clearNotice(blamedFile() ?? REQUEST));
 onChange(["attachments"], () => draft().attachments.includes(blamedFile()) || clearNotice(blamedFile() ?? REQUEST));

@@ -1,6 +1,6 @@
 // The playground's start, and the controls that act on the whole page.
 
-import { stop } from "./asking.js";
+import { abort, stop } from "./asking.js";
 import { connectOrAskForKey } from "./connection.js";
 import { clearConversation } from "./conversation.js";
 import "./cost.js";
@@ -11,7 +11,7 @@ $("clear").onclick = () => $("confirm-clear").showModal();
 $("really-clear").onclick = (event) => {
   event.preventDefault();
   $("confirm-clear").close();
-  stop();
+  abort();
   clearConversation();
   $("prompt").focus();
 };

@@ -47,7 +47,7 @@ function wordsFor(model) {
   if (model.transcribes) {
     return {
       takes: "Transcribes one recording at a time.",
-      invitation: `Drop or paste a recording anywhere on this page, and ${name} writes down what is said.`,
+      invitation: `Drop or paste a recording anywhere on this page, or use the microphone, and ${name} writes down what is said.`,
       placeholder: "Optional: spellings to expect",
     };
   }
@@ -68,6 +68,7 @@ function showModel() {
   $("takes").textContent = words.takes;
   $("invitation").textContent = words.invitation;
   $("prompt").placeholder = words.placeholder;
+  $("record").hidden = !model?.transcribes;
   if (!model) return;
   $("task").hidden = !model.hasTasks;
   $("attach").hidden = !model.modalities.length;

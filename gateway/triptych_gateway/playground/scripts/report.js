@@ -53,9 +53,10 @@ function timingsChart(timings) {
 
 /** The report, folded to one line on a small screen. An answer that was broken off has only `tokens`. */
 export function report({ tokens, timings, media = [] }, modelName) {
+  const isWhole = Boolean(timings || media.length);
   const totals = dotted(
     `${count(tokens.input_tokens)} in`,
-    `${timings ? "" : "at least "}${count(tokens.output_tokens)} out`,
+    `${isWhole ? "" : "at least "}${count(tokens.output_tokens)} out`,
     timings && duration(timings.total_ms),
   );
   const summary = el("summary", {}, el("b", {}, totals), " ", el("span", {}, modelName));
@@ -63,9 +64,9 @@ export function report({ tokens, timings, media = [] }, modelName) {
   const body = el(
     "div",
     {},
-    tokensChart(tokens, Boolean(timings)),
+    tokensChart(tokens, isWhole),
     timings && timingsChart(timings),
     media.length && el("ul", { className: "media", ariaLabel: "Media" }, ...media.map(mediaLine)),
   );
-  return el("details", { className: "report", open: HAS_ROOM.matches && Boolean(timings) }, summary, body);
+  return el("details", { className: "report", open: HAS_ROOM.matches && isWhole }, summary, body);
 }

@@ -42,8 +42,8 @@ function snapshot(kept) {
   };
   const question = ({ text, attachments }) => ({ text, attachments: attachments.map(file) });
   const turn = (each) => {
-    const { modelName, transcribes, reasoning, answer, cost, ending = "stopped", error } = each;
-    return { ...question(each), modelName, transcribes, reasoning, answer, cost, ending, error };
+    const { modelName, transcribes, reasoning, answer, spans, cost, ending = "stopped", error } = each;
+    return { ...question(each), modelName, transcribes, reasoning, answer, spans, cost, ending, error };
   };
   return JSON.stringify({ settings: savedSettings(), draft: question(draft()), turns: allTurns().map(turn) });
 }

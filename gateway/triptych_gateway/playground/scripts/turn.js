@@ -3,6 +3,7 @@
 import { el } from "./dom.js";
 import { counted } from "./format.js";
 import { report } from "./report.js";
+import { linkToRecording } from "./transcript.js";
 
 const TICK_MS = 250;
 
@@ -19,13 +20,15 @@ export class Turn {
   #status = el("div", { className: "status" });
   #figures;
   #clock;
+  #activity;
 
   /**
    * `ending` is undefined while the answer comes, and then "done", "cut", "stopped" or "failed".
    * `cost` gains the server's `tokens`, `timings` and `media` as they arrive.
+   * `spans` are the words or longer parts of a transcript, with their times.
    */
-  constructor({ text, attachments, modelName, transcribes, reasoning = "", answer = "", cost = {} }) {
-    Object.assign(this, { text, attachments, modelName, transcribes, reasoning, answer, cost });
+  constructor({ text, attachments, modelName, transcribes, reasoning = "", answer = "", spans = [], cost = {} }) {
+    Object.assign(this, { text, attachments, modelName, transcribes, reasoning, answer, spans, cost });
     this.#figures = el("div", { className: "files" });
     this.showFiles();
     this.#answerText.data = answer.trimStart();
@@ -85,21 +88,27 @@ export class Turn {
     const tick = () => (elapsed.textContent = `${Math.floor((performance.now() - startedMs) / 1000)} s`);
     tick();
     this.#clock = setInterval(tick, TICK_MS);
-    this.#progress.textContent = this.transcribes ? "Transcribing…" : "Waiting for the model…";
+    this.#progress.textContent = this.#activity ?? (this.transcribes ? "Transcribing…" : "Waiting for the model…");
     this.#status.replaceChildren(el("small", { className: "progress" }, this.#progress, " ", elapsed));
     this.element.ariaBusy = "true";
   }
 
+  /** Says what is going on, in place of the count of tokens so far. */
+  showActivity(text) {
+    this.#progress.textContent = this.#activity = text;
+  }
+
   /** Takes in one event of the answer's stream. */
-  update({ reasoning = "", text = "", tokens = this.cost.tokens, timings, media }) {
+  update({ reasoning = "", text = "", spans = this.spans, tokens = this.cost.tokens, timings, media }) {
     if (reasoning && !this.reasoning) this.#answerText.parentNode.before(this.#thinking);
     this.reasoning += reasoning;
     this.#reasoningText.appendData(reasoning);
     this.answer += text;
     this.#answerText.appendData(this.#answerText.length ? text : text.trimStart());
+    this.spans = spans;
     this.cost = { tokens, timings, media };
     this.showFiles();
-    if (!tokens) return;
+    if (!tokens || this.#activity) return;
     const activity = this.transcribes ? "Transcribing" : this.answer ? "Writing" : this.reasoning && "Thinking";
     this.#progress.textContent = activity
       ? `${activity}, ${counted(tokens.output_tokens, "token")} so far…`
@@ -118,6 +127,8 @@ export class Turn {
         actions.length && el("div", { className: "buttons" }, ...actions),
       ].filter(Boolean),
     );
+    if (this.spans.length && this.attachments.some((file) => !file.isLeftOut))
+      linkToRecording(this.#answerText.parentNode, this.spans, this.#figures);
     if (this.cost.tokens) this.element.append(report(this.cost, this.modelName));
   }
 }
