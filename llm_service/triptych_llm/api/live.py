@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from triptych.v1 import llm_pb2 as pb
-from triptych_common.audio.importing import import_librosa
 from triptych_common.errors import InvalidRequest, RequestError, Stalled, Unavailable
 from triptych_common.rpc import status
 from triptych_common.rpc.tenants import current_caller
@@ -17,9 +17,10 @@ from triptych_common.telemetry.usage_log import UsageLog
 from triptych_llm.api import translate
 from triptych_llm.api.admission import AdmissionController, HoldBytes
 from triptych_llm.api.names import ServedNames, Target
+from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.serving.live.host import Host
-from triptych_llm.serving.live.meter import Meter
+from triptych_llm.serving.live.meter import ItemLimits, Meter
 from triptych_llm.serving.live.options import LiveOptions
 from triptych_llm.serving.live.session import LiveSession
 from triptych_llm.serving.served_model import ServedModel
@@ -42,6 +43,7 @@ class LiveService:
     format_name: str | None  # The family's `transcription`.
     transcriber: Callable[[Target], Transcriber | ChatTranscriber]  # It raises Unsupported.
     engine: AsyncEngine
+    encoders: EncoderClient
     admission: AdmissionController
     usage_log: UsageLog
     stopping: asyncio.Event
@@ -49,6 +51,11 @@ class LiveService:
     def is_loaded(self) -> bool:
         load = self.engine.load()
         return bool(load.num_waiting) or load.num_running >= _LOADED_SHARE * self.engine.config.num_places
+
+    def item_limits(self) -> ItemLimits:
+        """No encoder sees a long item whole, so this service holds it to the encoders' limit."""
+        durations_s = (each.info.max_media_duration_s for each in self.encoders.replicas.all if each.info)
+        return ItemLimits(self.settings.max_request_size, min(filter(None, durations_s), default=math.inf))
 
 
 class LiveCall:
@@ -85,7 +92,6 @@ class LiveCall:
                 target = service.names.find(asked.model)
                 host = self._host(attempt, target, hold_bytes)
                 options = await self._read_options(first.options, target, host)
-            await asyncio.to_thread(import_librosa)
             with _first_error():
                 async with asyncio.TaskGroup() as tasks:
                     session = LiveSession(host, tasks, *options)
@@ -118,9 +124,9 @@ class LiveCall:
         if (name := message.transcription.model) and service.names.find(name) != target:
             raise InvalidRequest(f"A session keeps its model, which is {target.name}.", "model")
         options = translate.read_live_options(message, target.lora, current_caller.get().tenant)
+        await asyncio.to_thread(options.format.load)
         model = service.models[target.lora.number]
-        max_bytes = service.settings.max_request_size
-        return options, await Meter.of(model, service.format_name, options, host.transcribe, max_bytes)
+        return options, await Meter.of(model, service.format_name, options, host.transcribe, service.item_limits)
 
     async def _listen(self, session: LiveSession, target: Target, host: Host) -> RequestError | None:
         """Feeds the session until its input ends, and closes it. Gives the error that ended the input, if any."""

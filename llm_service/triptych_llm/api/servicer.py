@@ -82,7 +82,7 @@ class LlmServicer:
         self._services = [services[id(each.task)] for each in self._models]
         self._live = LiveService(
             settings, self._names, self._models, transcription, self._transcriber,
-            engine, self._admission, self._usage_log, stopping,
+            engine, encoders, self._admission, self._usage_log, stopping,
         )  # fmt: skip
 
     async def Generate(self, message: pb.GenerateRequest, context: status.Context) -> None:

@@ -568,6 +568,7 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
     SECONDS_PER_TOKEN_FIELD_NUMBER: builtins.int
     TOWER_FINGERPRINT_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    MAX_MEDIA_DURATION_S_FIELD_NUMBER: builtins.int
     hidden_size: builtins.int
     """The width of a row of "embeddings"."""
     dtype: global___DataType.ValueType
@@ -588,6 +589,8 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
     """Like ModelIdentity.fingerprint, of the configuration and of the weights of the vision or audio
     encoder and its projector alone.
     """
+    max_media_duration_s: builtins.float
+    """The longest recording or video that it decodes. Zero if it does not say."""
     @property
     def model(self) -> triptych.v1.common_pb2.ModelIdentity:
         """The checkpoint. Its fingerprint is empty if the encoder has neither the decoder's files nor
@@ -622,9 +625,10 @@ class EncoderServiceInfoResponse(google.protobuf.message.Message):
         seconds_per_token: builtins.float = ...,
         tower_fingerprint: builtins.str = ...,
         adapters: collections.abc.Iterable[global___EncoderAdapter] | None = ...,
+        max_media_duration_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cpu", b"cpu", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "cpu", b"cpu", "dtype", b"dtype", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_uuid", b"gpu_uuid", "hidden_size", b"hidden_size", "max_image_pixels", b"max_image_pixels", "max_media_bytes", b"max_media_bytes", "modalities", b"modalities", "model", b"model", "seconds_per_token", b"seconds_per_token", "tower_fingerprint", b"tower_fingerprint", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "cpu", b"cpu", "dtype", b"dtype", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_uuid", b"gpu_uuid", "hidden_size", b"hidden_size", "max_image_pixels", b"max_image_pixels", "max_media_bytes", b"max_media_bytes", "max_media_duration_s", b"max_media_duration_s", "modalities", b"modalities", "model", b"model", "seconds_per_token", b"seconds_per_token", "tower_fingerprint", b"tower_fingerprint", "version", b"version"]) -> None: ...
 
 global___EncoderServiceInfoResponse = EncoderServiceInfoResponse
 

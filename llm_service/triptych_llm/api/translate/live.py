@@ -60,4 +60,4 @@ def write_live_event(item: int, event: events.LiveEvent, request_id: str, model:
 
 
 def write_live_error(error: RequestError) -> pb.LiveError:
-    return pb.LiveError(code=error.code, message=error.message, param=error.param)
+    return pb.LiveError(code=error.code, message=error.message, param=error.param or "")

@@ -1,14 +1,11 @@
 """The text of audio that grows: which of it will not change."""
 
-import os
+import itertools
+import operator
 
-import regex
+from triptych_llm.serving.speech.words import split_words
 
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
-# A word has the space before it and the punctuation after it. Without spaces, it is one character with its marks.
-_WORD = regex.compile(rf"\s*(?:(?={_UNSPACED})\X\p{{P}}*|(?:(?!{_UNSPACED})\S)+)")
-_JOINS_DIRECTLY = regex.compile(rf"{_UNSPACED}\p{{M}}*\p{{P}}*$")
-_SPELLING = regex.compile(r"[\s\p{P}]")
+_LAST_WORD_CHARS = 32
 
 
 class StableText:
@@ -29,28 +26,32 @@ class StableText:
 
     def agree(self, heard: str) -> None:
         """Takes the text of a pass whose audio may end within a word. Case and punctuation need not agree."""
-        words = _WORD.findall(self._after_said(heard))
-        num_agreed = len(os.path.commonprefix([_bare(words[:-1]), _bare(self._unsettled)]))
+        words = _words(heard[len(self.said) :])
+        agreements = map(operator.eq, map(_bare, words[:-1]), map(_bare, self._unsettled))
+        num_agreed = sum(itertools.takewhile(bool, agreements))
         self._add("".join(words[:num_agreed]))
         self._unsettled = words[num_agreed:]
 
     def settle(self, heard: str) -> None:
         """Takes a text of the window that stands."""
-        self._add(self._after_said(heard).rstrip())
+        self._add(heard[len(self.said) :])
         self._unsettled = []
 
-    def trim(self, num_characters: int) -> None:
+    def trim(self, num_chars: int) -> None:
         """The window has lost the audio of so much of `said`."""
-        self._window_start = min(len(self.text) - len(self.said) + num_characters, len(self.text))
-
-    def _after_said(self, heard: str) -> str:
-        return heard.lstrip()[len(self.said) :]
+        self._window_start = len(self.text) - len(self.said[num_chars:])
 
     def _add(self, text: str) -> None:
-        if text and not self.said and self.text and not _JOINS_DIRECTLY.search(self.text[-8:]):
-            text = " " + text
+        """A window's first word comes with no space. It gets one if it would otherwise run into the last."""
+        if text and self.text and not self.said:
+            last = _words(self.text[-_LAST_WORD_CHARS:])[-1]
+            text = " " + text if len(_words(last + _words(text)[0])) == 1 else text
         self.text += text
 
 
-def _bare(words: list[str]) -> list[str]:
-    return [_SPELLING.sub("", word).casefold() for word in words]
+def _words(text: str) -> list[str]:
+    return [text[each.start : each.stop] for each in split_words(text) if each]
+
+
+def _bare(word: str) -> str:
+    return "".join(filter(str.isalnum, word.casefold()))

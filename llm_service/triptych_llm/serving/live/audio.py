@@ -45,10 +45,14 @@ class AudioFormat:
     def duration_s(self, size_bytes: int) -> float:
         return size_bytes // self.sample_bytes / self.rate
 
+    def load(self) -> None:
+        """Imports all that `levels` and `as_wav` need. It may take a second or two, so no event loop calls it."""
+        self.levels(bytes(self.frame_bytes))
+
     def levels(self, audio: bytes | bytearray) -> NDArray[np.float32]:
         """The loudness of each whole frame in the frequencies of a voice, in decibels."""
         samples = self._decode(audio[: len(audio) - len(audio) % self.frame_bytes])
-        return voice_levels(samples / _FULL_SCALE, self.frame_bytes // self.sample_bytes, self.rate)
+        return voice_levels(samples.astype(np.float32) / _FULL_SCALE, self.frame_bytes // self.sample_bytes, self.rate)
 
     def as_wav(self, audio: bytes | bytearray) -> bytes:
         buffer = io.BytesIO()

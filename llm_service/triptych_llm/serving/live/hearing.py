@@ -14,6 +14,7 @@ from triptych_llm.request import WordTimes
 from triptych_llm.serving.live.agreement import StableText
 from triptych_llm.serving.live.audio import FRAME_S
 from triptych_llm.serving.live.changes import Changes
+from triptych_llm.serving.live.events import ItemText
 from triptych_llm.serving.live.host import Host
 from triptych_llm.serving.live.item import Item
 from triptych_llm.serving.speech.events import Segment, Transcript, Word, compression_ratio
@@ -38,17 +39,18 @@ class Heard(NamedTuple):
 class Hearing:
     """An item needs a pass for each full window, and one at its end. Others only bring its text sooner."""
 
-    def __init__(self, item: Item, language: str, host: Host, changes: Changes, on_text: Callable[[str], None]) -> None:
-        """`language` is that of the session so far. `on_text` is given the item's text whenever that has grown."""
+    def __init__(
+        self, item: Item, language: str, host: Host, changes: Changes, emit: Callable[[ItemText], None]
+    ) -> None:
+        """`language` is that of the session so far."""
         self._item = item
         self._language = language
         self._host = host
         self._changes = changes
-        self._on_text = on_text
+        self._emit = emit
         self._format = item.options.format
         self._window_s = min(_WINDOW_S, item.meter.prompt_s or _WINDOW_S)
         self._stable = StableText()
-        self._num_told = 0  # Characters.
         self._words: list[Word] = []  # Of the audio that has been dropped.
         self._is_truncated = False
         self._tried_bytes = 0  # The item's size at the last pass that could be done without.
@@ -141,8 +143,8 @@ class Hearing:
         self._tell(heard.transcript)
         transcript = dataclasses.replace(
             heard.transcript,
-            text=self._stable.text,
-            language=self._language if self._stable.text else heard.transcript.language,
+            text=item.text,
+            language=self._language if item.text else heard.transcript.language,
             usage=item.usage,
             truncated=self._is_truncated or heard.transcript.truncated,
         )
@@ -163,10 +165,12 @@ class Hearing:
 
     def _tell(self, transcript: Transcript) -> None:
         """Passes on any text that this pass has settled. Only such a pass decides the language."""
-        if len(text := self._stable.text) > self._num_told and not self._item.error:
-            self._num_told = len(text)
+        item = self._item
+        if (new := self._stable.text[len(item.text) :]) and not item.error:
             self._language = transcript.language
-            self._on_text(text)
+            item.text += new
+            item.usage = item.meter.usage(item.size_bytes, item.text)
+            self._emit(ItemText(new, item.usage))
 
     def _quietest(self, window: bytearray) -> int:
         loudness = np.convolve(self._format.levels(window), _CUT_WEIGHTS, "same")

@@ -26,6 +26,7 @@ class Item:
         self.voiced_bytes = 0  # Its size when a voice was last heard.
         self.is_paused = False  # Whether it will be committed as it is, unless the voice comes back.
         self.committed_at = 0.0  # By time.perf_counter. Zero means not yet.
+        self.text = ""  # What the caller has been sent.
         self.usage = Usage()  # The last that the caller was told, which is billed however the item ends.
         self.error: RequestError | None = None
         self._hold_bytes = hold_bytes
@@ -55,5 +56,5 @@ class Item:
         """It keeps no audio from now on. Like a file that is refused, it costs nothing if it has given no text."""
         self.error = error.anew()
         self.drop(len(self.audio))
-        if not self.usage.completion_tokens:
+        if not self.text:
             self.usage = Usage()

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from triptych_common.errors import TooLarge
 from triptych_common.media import SAMPLE_RATE, Modality, Size
@@ -20,6 +22,13 @@ _TRIAL_S = 0.1
 _SHORT_SEGMENT_S = 30
 
 
+class ItemLimits(NamedTuple):
+    """The most audio in one item."""
+
+    size_bytes: int
+    duration_s: float
+
+
 @dataclass(frozen=True)
 class Meter:
     """The usage of the items that have one set of options. It needs only their lengths, since their audio goes."""
@@ -28,11 +37,16 @@ class Meter:
     format: AudioFormat
     text_tokens: int  # Of one prompt.
     prompt_s: int | None  # The most audio in one prompt of a model that also chats. Whisper's prompt counts once.
-    max_bytes: int
+    limits: Callable[[], ItemLimits]
 
     @classmethod
     async def of(
-        cls, model: ServedModel, format_name: str | None, options: LiveOptions, transcribe: Transcribe, max_bytes: int
+        cls,
+        model: ServedModel,
+        format_name: str | None,
+        options: LiveOptions,
+        transcribe: Transcribe,
+        limits: Callable[[], ItemLimits],
     ) -> "Meter":
         """Has a moment of silence counted, so it raises what any file with these options would get.
 
@@ -47,7 +61,7 @@ class Meter:
         if format_name:
             most_s = _SHORT_SEGMENT_S if options.request.short_segments else format_class(format_name).max_window_s
             prompt_s = WindowCost(model.processor, text_tokens).longest_s(most_s, model.limits.max_model_len)
-        return cls(model, options.format, text_tokens, prompt_s, max_bytes)
+        return cls(model, options.format, text_tokens, prompt_s, limits)
 
     def usage(self, size_bytes: int, text: str = "") -> Usage:
         """That of so much audio, with this transcript."""
@@ -65,7 +79,10 @@ class Meter:
 
     def check(self, size_bytes: int) -> None:
         """Raises the RequestError that a file with so much audio would get."""
-        if size_bytes > self.max_bytes:
-            raise TooLarge(f"The item's audio is over {self.max_bytes:,} bytes (--max-request-size).", "file")
+        most = self.limits()
+        if size_bytes > most.size_bytes:
+            raise TooLarge(f"The item's audio is over {most.size_bytes:,} bytes (--max-request-size).", "file")
+        if self.format.duration_s(size_bytes) > most.duration_s:
+            raise TooLarge(f"The item lasts over {most.duration_s:g} s (--max-media-duration).", "file")
         if (max_mm_tokens := self.model.limits.max_mm_tokens) is not None:
             check_budget(self.usage(size_bytes).encoder_tokens, max_mm_tokens)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import itertools
 import time
 from collections import deque
@@ -163,9 +164,9 @@ class LiveSession:
         item.committed_at = time.perf_counter()
         self._open = None
         self._detector.restart(self._buffer.start)
-        usage = item.meter.usage(item.size_bytes)
         if not item.error:
-            item.usage = usage.with_more(item.usage.completion_tokens)
+            item.usage = item.meter.usage(item.size_bytes, item.text)
+        usage = dataclasses.replace(item.usage, completion_tokens=0)
         self._emit(item.number, events.ItemCommitted(self._buffer.place.duration_s, is_detected, usage))
 
     def _discard(self, position: int) -> None:
@@ -186,17 +187,10 @@ class LiveSession:
         self._forget(item)
 
     async def _hear(self, item: Item, stats: RequestStats) -> events.ItemCompleted:
-        told = ""
-
-        def tell(text: str) -> None:
-            nonlocal told
-            item.usage = item.meter.usage(item.size_bytes, text)
-            self._emit(item.number, events.ItemText(text[len(told) :], item.usage))
-            told = text
-
+        emit = functools.partial(self._emit, item.number)
         try:
             await self._changes.until(lambda: self._is_first(item))
-            transcript, words = await Hearing(item, self._language, self._host, self._changes, tell).run()
+            transcript, words = await Hearing(item, self._language, self._host, self._changes, emit).run()
         except RequestError as error:
             item.fail(error)
             raise

@@ -23,9 +23,9 @@ _TAIL_FRAMES = 15  # Of its last pause, which a turn keeps for the faint end of 
 _KEPT_FRAMES = 2 * _RISE_FRAMES + round(MOST_MS / 1000 / FRAME_S)
 _SILENT_DB = -100
 # At the thresholds 0 and 1:
-_ONSET_RISE_DB = (4, 14)
-_LEAST_FLOOR_DB = (-90, -60)
-_HOLD_SHARE = 0.65  # A turn goes on while the sound rises by this share of what starts one.
+_ONSET_RISE_DB = (3, 12)
+_LEAST_FLOOR_DB = (-100, -65)
+_HOLD_SHARE = 0.55  # A turn goes on while the sound rises by this share of what starts one.
 _BELOW_PEAK_DB = 38  # The floor is never further below the last loud sound, so that a breath or an echo is no voice.
 
 
@@ -91,14 +91,20 @@ class TurnDetector:
         num_frames = min(_RISE_FRAMES + _STEP_FRAMES, (self._position - self._earliest) // self._format.frame_bytes)
         if num_frames < _ONSET_FRAMES:
             return None
-        is_loud = self._rises(future_db)[-num_frames:] > 1
-        runs = np.flatnonzero(np.convolve(is_loud, np.ones(_ONSET_FRAMES), "valid") == _ONSET_FRAMES)
-        return self._position - self._bytes(num_frames - runs[0]) - self._padding_bytes() if len(runs) else None
+        rises = self._rises(future_db)[-num_frames:]
+        runs = np.flatnonzero(np.convolve(rises > 1, np.ones(_ONSET_FRAMES), "valid") == _ONSET_FRAMES)
+        if not len(runs):
+            return None
+        first = runs[0]
+        for frame in np.flatnonzero(rises[:first] > _HOLD_SHARE)[::-1]:  # Fainter words may lead up to it.
+            if first - frame <= self._silence_frames():
+                first = frame
+        return self._position - self._bytes(num_frames - first) - self._padding_bytes()
 
     def _turn(self, start: int) -> Turn:
         is_voice = self._rises(future_db=_SILENT_DB)[_RISE_FRAMES:] > _HOLD_SHARE
         pause_frames = int(is_voice[::-1].argmax()) if is_voice.any() else len(is_voice)
-        silence_frames = max(_ONSET_FRAMES, round(self.options.silence_duration_ms / 1000 / FRAME_S))
+        silence_frames = self._silence_frames()
         beyond_frames = pause_frames - min(_TAIL_FRAMES, silence_frames)
         end = self._position - self._bytes(max(0, beyond_frames))
         return Turn(start, end, is_paused=beyond_frames >= 0, is_over=pause_frames >= silence_frames)
@@ -116,6 +122,9 @@ class TurnDetector:
 
     def _at_threshold(self, ends: tuple[int, int]) -> float:
         return ends[0] + self.options.threshold * (ends[1] - ends[0])
+
+    def _silence_frames(self) -> int:
+        return max(_STEP_FRAMES, round(self.options.silence_duration_ms / 1000 / FRAME_S))
 
     def _padding_bytes(self) -> int:
         return self._format.size_bytes(self.options.prefix_padding_ms / 1000)
