@@ -47,7 +47,7 @@ function wordsFor(model) {
   if (model.transcribes) {
     return {
       takes: "Transcribes one recording at a time.",
-      invitation: `Drop or paste a recording anywhere on this page, or use the microphone, and ${name} writes down what is said.`,
+      invitation: `Drop or paste a recording here, or use the microphone, and ${name} writes down what is said.`,
       placeholder: "Optional: spellings to expect",
     };
   }

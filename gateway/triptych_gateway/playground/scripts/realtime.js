@@ -13,7 +13,7 @@ export class RealtimeSocket {
   /** Starts to connect. `signal` closes it. */
   constructor(signal) {
     const key = apiKey();
-    if (!PROTOCOL_NAME.test(key)) throw new Error("The API key has a character that a browser's WebSocket cannot send.");
+    if (!PROTOCOL_NAME.test(key)) throw new Error("The API key has a character that a WebSocket cannot send.");
     const url = new URL("v1/realtime?intent=transcription", ROOT).href.replace(/^http/, "ws");
     this.#socket = new WebSocket(url, key ? ["realtime", KEY_PROTOCOL + key] : ["realtime"]);
     this.#socket.onopen = () => (this.#wasOpen = true);
