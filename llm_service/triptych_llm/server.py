@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from triptych.v1 import llm_pb2, llm_pb2_grpc
 from triptych_common.cpus import CpuUse
 from triptych_common.models.checkpoint import Checkpoint
-from triptych_common.models.families import media_processor
+from triptych_common.models.families import family_of, media_processor
 from triptych_common.network import host_port
 from triptych_common.rpc.server import Server
 from triptych_common.settings import LlmSettings
@@ -29,7 +29,8 @@ from triptych_llm.loading import load_model
 from triptych_llm.ranks.machine import start_ranks
 from triptych_llm.ranks.placement import own_ranks
 from triptych_llm.ranks.rank import Rank
-from triptych_llm.serving.served_model import ServedModel
+from triptych_llm.serving.served_model import ChatConfig, ServedModel
+from triptych_llm.serving.speech.word_alignment import warm_up
 from triptych_llm.worker.draft_costs import measure_draft_costs
 from triptych_llm.worker.profiling import profile
 
@@ -87,6 +88,8 @@ async def running(
             checkpoint.name, port, kernels.name, f" on {settings.tensor_parallel_size} ranks" if rank else "",
             model.limits.max_model_len, _cache_in_words(model.limits.cache, settings.kv_cache_dtype),
         )  # fmt: skip
+        if family_of(checkpoint).transcription or not isinstance(model.task, ChatConfig):
+            asyncio.get_running_loop().run_in_executor(None, warm_up)  # Only now, so that "ready" does not wait for it.
         yield port
 
 

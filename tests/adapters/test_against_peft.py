@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from collections import defaultdict
 
 import pytest
 import torch
@@ -15,9 +14,9 @@ from support.quantized import quantize
 from support.recordings import sound, wav
 from support.rest import CHAT, body, running_gateway
 from support.stack import Lockstep, record_logits_by_tag, running_llm
+from support.whisper import record_windows
 from triptych_llm.scheduler.scheduler import Scheduler
 from triptych_llm.serving.speech import window_decoder
-from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 
 TEXT = ["Tell me, at some length and with care, how the cat came to sit on the mat by the door."]
 
@@ -156,14 +155,7 @@ async def test_transcription(tiny, tmp_path, usage_log, monkeypatch):
     base = tiny("whisper")
     folders = of_each_part(base, tmp_path)
     samples = sound(0, 0.9)
-    windows = defaultdict(list)  # Each one's logits, by its processor.
-    real_restrict = WhisperLogitsProcessor.restrict_own
-
-    def restrict(rules, row):
-        windows[rules].append(row.clone())
-        real_restrict(rules, row)
-
-    monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
+    windows = record_windows(monkeypatch)
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
     names = ["tiny", *folders]
     async with running_with_encoder(base, folders) as llm, running_gateway(llm.address) as http:
@@ -177,5 +169,5 @@ async def test_transcription(tiny, tmp_path, usage_log, monkeypatch):
         language = config.lang_to_id[f"<|{rules.language}|>"]
         tokens = [config.decoder_start_token_id, language, config.task_to_id["transcribe"], *rules.tokens]
         with oracle_with(base, folders.get(name)):
-            expected = oracle.whisper_logits(base, samples, tokens)
+            expected = oracle.whisper_logits(base, samples, tokens)[2:]
         torch.testing.assert_close(torch.stack(logits), expected[: len(logits)], atol=1e-3, rtol=0)

@@ -153,7 +153,9 @@ def test_loudness_runs_from_full_scale_to_silence():
 
 @pytest.mark.parametrize("rate", [16000, 44100])
 def test_a_constant_offset_is_not_loud(rate):
-    assert min(measure_audio(wav(np.full(rate, 0.3), rate), 60, lambda: True).loudness) > 80
+    assert (
+        min(measure_audio(wav(np.full(rate, 0.3), rate), 60, lambda: True).loudness[1:-1]) > 80
+    )  # Its ends are steps.
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 44100, 47999, 192000])
@@ -161,7 +163,23 @@ def test_resampling_keeps_length_and_phase(rate):
     def tone(rate):
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(2 * rate) / rate)
 
-    np.testing.assert_allclose(decode(wav(tone(rate), rate))[50:-50], tone(SAMPLE_RATE)[50:-50], atol=1e-3)
+    samples = decode(wav(tone(rate), rate))
+    np.testing.assert_allclose(samples[50 : 2 * SAMPLE_RATE - 50], tone(SAMPLE_RATE)[50:-50], atol=1e-3)
+    assert len(samples) - 2 * SAMPLE_RATE in (0, 1)
+
+
+@pytest.mark.parametrize(("rate", "channels", "count"), [(44100, 2, 300_001), (48000, 1, 70_000), (8000, 1, 5)])
+def test_resampling_gives_the_samples_of_librosas_load(rate, channels, count):
+    data = wav(np.random.default_rng(0).uniform(-1, 1, (channels, count)), rate)
+    expected, _ = import_librosa().load(io.BytesIO(data), sr=SAMPLE_RATE)
+    np.testing.assert_allclose(decode(data), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("hertz", "least_drop_db", "most_drop_db"), [(50, 40, 250), (1000, 0, 1), (7000, 40, 250)])
+def test_the_voices_loudness_leaves_out_hum_and_hiss(hertz, least_drop_db, most_drop_db):
+    recording = measure_audio(wav(0.3 * np.sin(2 * np.pi * hertz * np.arange(80_800) / SAMPLE_RATE)), 60, lambda: True)
+    drops = [voice - whole for whole, voice in zip(recording.loudness, recording.voice_loudness, strict=True)]
+    assert len(drops) == 51 and all(least_drop_db <= drop <= most_drop_db for drop in drops[:-1])
 
 
 @pytest.mark.parametrize("count", [2, 3, 6, 8, 11, 70])
@@ -369,7 +387,7 @@ def test_wild_floats_are_tamed(rate):
     wild[:, :6] = [[np.nan, np.inf, -np.inf, 3e38, 3e38, 0], [0, -np.inf, np.nan, 3e38, -3e38, 0]]
     wild[:, 1000:2000] *= 32768
     samples = decode(wav(wild, rate))
-    assert np.abs(samples).max() == 1
+    assert 1 <= np.abs(samples).max() < 2  # A resampler overshoots.
     np.testing.assert_array_equal(samples[3000:], decode(wav(SOUND, rate))[3000:])
 
 
@@ -559,7 +577,7 @@ def test_a_damaged_file_decodes_or_is_refused_quietly(capfd):
         for _ in range(4):
             broken[rng.randrange(min(len(broken), rng.choice((100, 10**6))))] = rng.randrange(256)
         try:
-            assert np.abs(decode(bytes(broken))).max() <= 1
+            assert np.abs(decode(bytes(broken))).max() < 2
             outcomes.add(200)
         except RequestError as error:
             outcomes.add(error.http_status)

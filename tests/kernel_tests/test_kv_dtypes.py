@@ -94,6 +94,15 @@ def hard_values(kernels):
     return torch.cat([x, -x])
 
 
+def test_stored_keys_are_read_back_in_the_order_of_their_pages(kernels):
+    heads = Heads(2, 2, 24)
+    scales = (0.5, 2.0) if kernels.kv_dtype.itemsize == 1 else (1.0, 1.0)
+    cache = poisoned_cache(kernels, 3, heads, scales=scales)
+    kv = torch.randint(-7, 8, (2 * PAGE, 4 * 24), generator=torch.Generator().manual_seed(0)).float()
+    kernels.store(kernels.place(kv), np.r_[2 * PAGE : 3 * PAGE, :PAGE].astype(np.int32), cache)
+    assert kernels.stored_keys(cache, torch.tensor([2, 0], device=kernels.device), 1).cpu().equal(kv[:, 24:48])
+
+
 @pytest.mark.parametrize("rotating", [False, True])
 def test_a_store_rounds_to_nearest_even_and_saturates(kernels, rotating):
     if kernels.kv_dtype == kernels.dtype:

@@ -70,6 +70,12 @@ def check_window(folder, inputs, segment, logits):
     del logits[: len(tokens)]
 
 
+def talk(seed, seconds):
+    """A sound that dips twice a second, as speech does. An even one would become the noise floor."""
+    samples = sound(seed, seconds)
+    return np.where(np.arange(len(samples)) * 10 // SAMPLE_RATE % 5 == 2, samples / 20, samples)
+
+
 def silence(seconds):
     return np.zeros(round(seconds * SAMPLE_RATE), np.float32)
 
@@ -97,7 +103,7 @@ async def test_a_recording_is_heard_whole_with_the_makers_prompt(tiny, family, b
 @pytest.mark.slow
 async def test_what_the_context_cannot_hold_is_cut_at_pauses(tiny, family, context, brief, monkeypatch):
     folder, scale = tiny(family), 1 if family == "qwen3-asr" else 2.5
-    speech = [sound(seed, seconds * scale) for seed, seconds in enumerate((8, 9, 6))]
+    speech = [talk(seed, seconds * scale) for seed, seconds in enumerate((8, 9, 6))]
     samples = np.concatenate([speech[0], silence(0.6), speech[1], silence(0.6), speech[2]])
     async with running_llm(folder, max_model_len=context) as llm:
         logits = record_logits(monkeypatch)
@@ -110,6 +116,21 @@ async def test_what_the_context_cannot_hold_is_cut_at_pauses(tiny, family, conte
         prompt_tokens += inputs["input_ids"].numel()
         assert segment.end_s - segment.start_s == pytest.approx(len(own) / SAMPLE_RATE, abs=0.11)
     assert reply.accepted.usage.prompt_tokens == reply.finished.usage.prompt_tokens == prompt_tokens
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_hotwords_are_context_and_word_times_are_only_estimated(tiny, family, brief):
+    clip = wav(np.pad(sound(0, 2), SAMPLE_RATE))
+    async with running_llm(tiny(family)) as llm:
+        assert (await refusal(llm.transcribe(clip, word_times="WORD_TIMES_ALIGNED"))).param == "timestamp_granularities"
+        (segment,) = (await llm.transcribe(clip, word_times="WORD_TIMES_ALIGNED_OR_ESTIMATED")).segments
+        if family == "voxtral":
+            assert (await refusal(llm.transcribe(clip, hotwords="cat"))).param == "hotwords"
+        else:
+            hinted = await llm.transcribe(clip, hotwords="cat", prompt="mat")
+            assert hinted.segments == (await llm.transcribe(clip, prompt="cat\nmat", cache_salt="fresh")).segments
+    assert "".join(word.text for word in segment.words) == segment.text
+    assert 1 == segment.start_s <= segment.words[0].start_s < segment.words[-1].end_s <= segment.end_s == 3
 
 
 async def test_every_format_and_path_has_the_text_without_its_lead(tiny, monkeypatch, usage_log):
@@ -154,7 +175,7 @@ async def test_every_format_and_path_has_the_text_without_its_lead(tiny, monkeyp
     ids=range(5),
 )
 async def test_windows_are_joined_and_silent_ones_are_not_heard(tiny, monkeypatch, answers, text, language):
-    folder, samples = tiny("qwen3-asr"), np.concatenate([sound(0, 20), silence(70), sound(1, 2)])
+    folder, samples = tiny("qwen3-asr"), np.concatenate([talk(0, 20), silence(70), sound(1, 2)])
     async with running_llm(folder) as llm, rest.running_gateway(llm.address) as http:
         say(monkeypatch, folder, *answers)
         reply = await llm.transcribe(wav(samples), short_segments=True)

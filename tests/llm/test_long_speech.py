@@ -12,12 +12,13 @@ from support.decoders import cache_spec
 from support.pictures import ROOT
 from support.recordings import sound, wav
 from support.stack import Lockstep, TowerGate, refusal, running_llm
+from support.whisper import script_segment
 from triptych_common import errors
 from triptych_common.media import SAMPLE_RATE
 from triptych_common.models.hub import open_checkpoint
 from triptych_encoder.decoding.audio import AudioReader
 from triptych_encoder.towers.whisper import WhisperTower
-from triptych_llm.serving.speech import transcriber, window_decoder
+from triptych_llm.serving.speech import passage_listener, transcriber, window_decoder
 from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 
@@ -29,42 +30,25 @@ def recording(num_passages):
 
 @pytest.fixture
 def brief(monkeypatch):
-    """Each window is one segment, of four tokens that the model chooses. Gives each attempt's language and task."""
-    attempts, real_restrict = [], WhisperLogitsProcessor.restrict_own
-
-    def restrict(rules, row):
-        vocabulary = rules._vocabulary
-        if rules.no_speech_prob is None:
-            attempts.append((rules.language, rules._task == vocabulary.translate))
-        real_restrict(rules, row)
-
-    def restrict_transcript(rules, logits):
-        vocabulary = rules._vocabulary
-        forced = {0: vocabulary.first_timestamp, 5: vocabulary.first_timestamp + 1000, 6: vocabulary.end}
-        logits[vocabulary.end :] = -np.inf
-        if token := forced.get(len(rules.tokens)):
-            logits[token] = 1000
-
-    monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
-    monkeypatch.setattr(WhisperLogitsProcessor, "_restrict_transcript", restrict_transcript)
+    """Each window is one segment, of four tokens that the model chooses."""
+    script_segment(monkeypatch, [None] * 4, end_s=20)
+    monkeypatch.setattr(window_decoder, "_GUESSED_WORD_LOGPROB", -np.inf)
+    monkeypatch.setattr(passage_listener, "_SLOWEST_TOKEN_S", np.inf)
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0, 1.0))
     monkeypatch.setattr(window_decoder, "_UNLIKELY_LOGPROB", 0.0)
-    return attempts
 
 
 async def test_windows_that_are_heard_together_give_what_they_give_one_by_one(tiny, brief, monkeypatch):
-    options = {"translate": True, "prompt": "the cat sat"}
+    options = {"language": "de", "translate": True, "prompt": "the cat sat"}
     async with running_llm(tiny("whisper")) as llm:
         lockstep = Lockstep(monkeypatch, 1)
         together = await llm.transcribe(recording(4), **options)
         assert lockstep.widest == 3 and await llm.is_idle()
-        language = together.finished.language
-        assert brief == [("", True)] * 2 + [(language, True)] * 6  # Two attempts each.
         monkeypatch.setattr(transcriber, "_MOST_AT_ONCE", 1)
         lockstep.widest = 0
         alone = await llm.transcribe(recording(4), cache_salt="fresh", **options)
     assert lockstep.widest == 1 and together.segments == alone.segments
-    assert [segment.start_s for segment in together.segments] == [0, 20.7, 41.7, 62.7]
+    assert [segment.window_start_s for segment in together.segments] == [0, 20.7, 41.7, 62.7]
     assert len({segment.avg_logprob for segment in together.segments}) == 4
     usage, timings = together.finished.usage, together.finished.timings
     assert usage == alone.finished.usage
@@ -112,14 +96,14 @@ async def none_waits(llm):
 async def test_a_window_that_fails_ends_the_request_after_the_text_before_it(tiny, brief, monkeypatch):
     real_decode = window_decoder.WindowDecoder.decode
 
-    async def decode(decoder, job, window):
-        if 40 * SAMPLE_RATE < window.samples.start < 50 * SAMPLE_RATE:
+    async def decode(decoder):
+        if 40 * SAMPLE_RATE < decoder.window.samples.start < 50 * SAMPLE_RATE:
             raise errors.Unavailable("It broke.")
-        return await real_decode(decoder, job, window)
+        return await real_decode(decoder)
 
     async def read(call):
         async for event in call:
-            starts.extend([event.segment.start_s] if event.HasField("segment") else [])
+            starts.extend([event.segment.window_start_s] if event.HasField("segment") else [])
 
     starts = []
     monkeypatch.setattr(window_decoder.WindowDecoder, "decode", decode)
@@ -135,7 +119,7 @@ async def test_a_window_that_fails_ends_the_request_after_the_text_before_it(tin
 )
 def test_a_segment_that_has_begun_before_speech_must_have_words(stamps, bracket, may_end):
     vocabulary = SpeechVocabulary(3, 4, 5, 6, 7, 9, {}, suppressed=(0, 9), latest_start=None)
-    rules = WhisperLogitsProcessor(vocabulary, "en", False, unsaid_tick=8)
+    rules = WhisperLogitsProcessor(vocabulary, unsaid_tick=8)
     rules.tokens = [vocabulary.first_timestamp + each for each in stamps]
     logits = torch.tensor([[bracket, 1, 0, 5, *[0.0] * 20]])
     WhisperLogitsProcessor.restrict([rules], logits)

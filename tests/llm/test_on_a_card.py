@@ -87,8 +87,10 @@ async def test_a_transcript_is_the_cpus(tiny, monkeypatch):
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
     recording = wav(sound(0, 0.9))
     async with running_llm(tiny("whisper")) as on_cpu, on_card(tiny("whisper"), "float32") as llm:
-        expected, actual = [(await each.transcribe(recording)).segments for each in (on_cpu, llm)]
+        replies = [await each.transcribe(recording, word_times="WORD_TIMES_ALIGNED") for each in (on_cpu, llm)]
+    expected, actual = [[word for segment in reply.segments for word in segment.words] for reply in replies]
     assert expected and [each.text for each in actual] == [each.text for each in expected]
+    assert [each.end_s for each in actual] == pytest.approx([each.end_s for each in expected], abs=0.1)
 
 
 async def test_an_adapter_on_a_quantized_base_answers_as_on_the_cpu(tiny_llama, tmp_path):

@@ -5,18 +5,13 @@ import random
 
 import pytest
 
+from support.whisper import timeline
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
 from triptych_llm.serving.speech.passages import cut_passages
 from triptych_llm.serving.speech.timeline import Timeline
 from triptych_llm.serving.speech.timestamps import TICK_SAMPLES
 
 T = 100_000  # The first timestamp. Every token below it is a word.
-
-
-def timeline(*stretches):
-    """Of (seconds, decibels below full scale)."""
-    loudness = b"".join(bytes([level]) * round(seconds * 10) for seconds, level in stretches)
-    return Timeline(Description(Size(samples=len(loudness) * LOUDNESS_SAMPLES), loudness))
 
 
 def talk(seconds):
@@ -105,6 +100,28 @@ def test_steady_noise_is_told_from_a_voice():
 
     assert is_noise((5, 40)) and is_noise((5, 250), (5, 30), (5, 35)) and is_noise((1, 70), (0.1, 20), (1, 70))
     assert not is_noise((20, 40), (0.4, 25), (9, 40)) and not is_noise((30, 12))  # One word, and loud music.
+
+
+def test_speech_is_found_against_a_floor_that_changes():
+    def speech(*stretches):
+        line = timeline(*stretches)
+        return [(each.start / SAMPLE_RATE, each.stop / SAMPLE_RATE) for each in line.speech_in(range(line.num_samples))]
+
+    words = [(0.3, 20), (0.2, 38)] * 2
+    assert speech((5, 70), *words, (5, 70), (9, 38), *words, (5, 38)) == [(5, 6), (20, 20.8)]  # A fan starts.
+    assert speech((5, 250), (9, 30), (5, 250)) == speech(*[(0.2, 40), (0.2, 42)] * 20) == []
+    assert speech((1, 60), (0.1, 10), (1, 60), (0.5, 20)) == [(2.1, 2.6)]  # A click, and speech to the very end.
+
+
+def test_a_span_loses_its_pauses_and_a_sliver_of_its_neighbour():
+    line = timeline((1, 20), (1, 60), (0.2, 20), (0.5, 60), (1, 20), (1, 60), (1, 20))
+
+    def trimmed(start_s, end_s):
+        found = line.trim_to_speech(range(round(start_s * SAMPLE_RATE), round(end_s * SAMPLE_RATE)))
+        return found.start / SAMPLE_RATE, found.stop / SAMPLE_RATE
+
+    assert trimmed(0.8, 4.9) == trimmed(1.5, 4.5) == trimmed(2, 3.7) == (2, 3.7)
+    assert trimmed(0.5, 4.5) == (0.5, 3.7) and trimmed(1.2, 1.8) == (1.2, 1.8)
 
 
 def made_up_speech(rng, floor, pause_frames):

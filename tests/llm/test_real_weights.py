@@ -12,9 +12,9 @@ from support import media, oracle, recordings
 from support.calls import File, request
 from support.pictures import CAT, COFFEE, ROOT, saved
 from support.stack import record_logits, running_llm
+from support.whisper import record_windows
 from triptych_common.models.hub import open_checkpoint
 from triptych_common.settings import DEFAULT_MODEL
-from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 
 pytestmark = pytest.mark.real_weights
 
@@ -93,17 +93,13 @@ async def test_whisper_large_v3_turbo(monkeypatch):
     folder, clip = open_checkpoint("openai/whisper-large-v3-turbo").folder, ROOT / "examples" / "jfk.flac"
     with av.open(clip) as file:
         samples = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)]).astype(np.float32) / 32768
-    logits, real_restrict = [], WhisperLogitsProcessor.restrict_own
-    monkeypatch.setattr(
-        WhisperLogitsProcessor,
-        "restrict_own",
-        lambda rules, row: logits.append(row.clone()) or real_restrict(rules, row),
-    )
+    windows = record_windows(monkeypatch)
     async with running_llm(folder, kv_cache_memory=256 << 20) as llm:
         transcript = await llm.transcribe(clip.read_bytes())
+    (logits,) = windows.values()
     assert transcript.finished.language == "en" and "ask not what your country" in transcript.finished.text
     assert 10 < transcript.segments[-1].end_s <= 11
     opening = oracle.tokenizer(folder).convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
     tokens = [token for segment in transcript.segments for token in segment.token_ids]
-    expected = oracle.whisper_logits(folder, samples, [*opening, *tokens])
+    expected = oracle.whisper_logits(folder, samples, [*opening, *tokens])[len(opening) - 1 :]
     torch.testing.assert_close(torch.stack(logits[: len(expected)]), expected, atol=1e-3, rtol=0)

@@ -1,7 +1,6 @@
 """Transcription over real gRPC, on a tiny random Whisper."""
 
 import asyncio
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -13,12 +12,12 @@ from support.calls import eventually, request, speech_messages
 from support.decoders import cache_spec
 from support.recordings import sound, wav
 from support.stack import Lockstep, TowerGate, refusal, running_llm
+from support.whisper import record_windows
 from triptych.v1 import llm_pb2
 from triptych_common import errors
 from triptych_common.media import SAMPLE_RATE
 from triptych_encoder.towers.whisper import WhisperTower
 from triptych_llm.serving.speech import window_decoder
-from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
 
 
@@ -30,22 +29,15 @@ def folder(tiny):
 @pytest.fixture
 def windows(monkeypatch):
     """Each window's logits, by its processor. Random weights are never likely, so only the greedy attempt is made."""
-    logits, real_restrict = defaultdict(list), WhisperLogitsProcessor.restrict_own
-
-    def restrict(rules, row):
-        logits[rules].append(row.clone())
-        real_restrict(rules, row)
-
-    monkeypatch.setattr(WhisperLogitsProcessor, "restrict_own", restrict)
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
-    return logits
+    return record_windows(monkeypatch)
 
 
 def check_window(folder, samples, rules, logits, hint=(), task="transcribe"):
     settings = oracle.model(folder).generation_config
     language = settings.lang_to_id[f"<|{rules.language}|>"]
     opening = [*hint, settings.decoder_start_token_id, language, settings.task_to_id[task]]
-    expected = oracle.whisper_logits(folder, samples, [*opening, *rules.tokens])[len(hint) :]
+    expected = oracle.whisper_logits(folder, samples, [*opening, *rules.tokens])[len(opening) - 1 :]
     torch.testing.assert_close(torch.stack(logits), expected[: len(logits)], atol=1e-3, rtol=0)
     prompted = {"prompt_ids": torch.tensor(hint)} if hint else {}
     greedy = oracle.whisper_tokens(folder, samples, language=rules.language, task=task, max_new_tokens=60, **prompted)
@@ -59,7 +51,7 @@ async def test_a_window_matches_transformers_and_hits_the_prefix_cache(folder, w
         first = await llm.transcribe(wav(samples))
         monkeypatch.setattr("triptych_llm.encoder.session.MediaSession.fetch", None)  # It needs no embeddings.
         second = await llm.transcribe(wav(samples), language="German", translate=True, prompt=prompt)
-    plain, _ = windows.items()
+    plain, *_ = windows.items()
     assert check_window(folder, samples, *plain) == oracle.whisper_language(folder, samples)
     as_controls = oracle.processor(folder).tokenizer.encode(" " + prompt.strip(), add_special_tokens=False)
     usage = second.finished.usage.prompt_tokens_details
@@ -76,7 +68,8 @@ async def test_a_prompt_and_the_task_reach_the_decoder(folder, windows):
     samples, hint = sound(0, 0.9), oracle.processor(folder).get_prompt_ids("the cat sat on the mat").tolist()
     async with running_llm(folder, max_num_batched_tokens=301) as llm:
         reply = await llm.transcribe(wav(samples), language="es-MX", translate=True, prompt="the cat sat on the mat")
-    check_window(folder, samples, *next(iter(windows.items())), hint, "translate")
+    assert len(next(iter(windows)).tokens) == 10  # The opening, without the prompt.
+    check_window(folder, samples, *list(windows.items())[1], hint, "translate")
     assert reply.finished.usage.prompt_tokens == 1500 + len(hint) - 1
 
 

@@ -116,11 +116,14 @@ async def test_whisper(tiny, tmp_path):
     recordings = [wav(sound(seed, 0.9)) for seed in (0, 1)]
     async with one_and_several(tiny("whisper"), tmp_path, kv_tokens=4096) as services:
         expected, transcripts = [
-            await asyncio.gather(*(llm.transcribe(each, temperature=1, seed=4) for each in recordings))
+            await asyncio.gather(
+                *(llm.transcribe(each, temperature=1, seed=4, word_times="WORD_TIMES_ALIGNED") for each in recordings)
+            )
             for llm in services
         ]
     for got, wanted in zip(transcripts, expected, strict=True):
         assert got.segments and [each.text for each in got.segments] == [each.text for each in wanted.segments]
+        assert got.segments[0].words and [each.words for each in got.segments] == [e.words for e in wanted.segments]
         assert [each.avg_logprob for each in got.segments] == pytest.approx(
             [each.avg_logprob for each in wanted.segments], abs=1e-3
         )

@@ -11,12 +11,14 @@ _RISE_SHARE = 0.25  # Speech rises this share of the way from the floor to the p
 _RISE_DB = (3, 12)  # within these bounds.
 _LEAST_PAUSE_FRAMES = 3
 _LEAST_SPEECH_FRAMES = 2
+_SYLLABLES_FRAMES = 11
+_SYLLABLES_SWING_DB = 20
 
 
 def find_speech(levels: NDArray[np.int32]) -> list[range]:
     """The frames of each stretch of speech, given the decibels of each tenth of a second. Music counts as speech."""
     levels = levels.clip(min=SILENT_DB)
-    floor = ndimage.grey_opening(levels, _FLOOR_FRAMES, mode="mirror")
+    floor = ndimage.grey_opening(levels, _FLOOR_FRAMES, mode="constant", cval=levels.min())
     peak = ndimage.maximum_filter1d(levels, 2 * _FLOOR_FRAMES + 1)
     is_loud = levels > floor + (_RISE_SHARE * (peak - floor)).clip(*_RISE_DB)
     stretches: list[range] = []
@@ -24,3 +26,10 @@ def find_speech(levels: NDArray[np.int32]) -> list[range]:
         goes_on = stretches and first - stretches[-1].stop < _LEAST_PAUSE_FRAMES
         stretches.append(range(stretches.pop().start if goes_on else first, end))
     return [each for each in stretches if len(each) >= _LEAST_SPEECH_FRAMES]
+
+
+def has_syllables(levels: NDArray[np.int32]) -> bool:
+    """Whether most of the speech rises and falls as far as a clear voice does. Music, or a voice in noise, does not."""
+    swings = ndimage.morphological_gradient(levels.clip(min=SILENT_DB), _SYLLABLES_FRAMES)
+    frames = [frame for stretch in find_speech(levels) for frame in stretch]
+    return bool(frames and np.median(swings[frames]) >= _SYLLABLES_SWING_DB)

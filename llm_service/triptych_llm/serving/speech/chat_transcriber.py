@@ -24,7 +24,7 @@ from triptych_llm.serving.speech.languages import read_language
 from triptych_llm.serving.speech.timeline import Timeline, check_budget
 from triptych_llm.serving.speech.window_length import LEAST_WINDOW_S, WindowCost, most_text_tokens
 from triptych_llm.serving.speech.window_reader import WindowReader
-from triptych_llm.serving.speech.words import estimated_words
+from triptych_llm.serving.speech.words import estimated_words, speech_of
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport, Usage
 from triptych_llm.worker.sampler import SamplerConfig
@@ -97,10 +97,10 @@ class ChatTranscriber:
                 is_truncated |= reader.is_truncated
                 if reader.text:
                     spoken[language] += len(reader.token_ids)
-                    speech = timeline.trim_to_speech(sound)
+                    speech = speech_of(text[start:], sound, timeline)
                     yield Segment(
-                        speech.start / SAMPLE_RATE,
-                        speech.stop / SAMPLE_RATE,
+                        speech[0].start / SAMPLE_RATE,
+                        speech[-1].stop / SAMPLE_RATE,
                         text[start:],
                         reader.token_ids,
                         window.start / SAMPLE_RATE,

@@ -19,7 +19,12 @@ class Impression(NamedTuple):
     language_probs: Mapping[str, float]  # By code. Empty from an English-only model.
 
     @property
-    def top_language_prob(self) -> float:
+    def language(self) -> str:
+        """The likeliest."""
+        return max(self.language_probs, key=self.language_probs.__getitem__)
+
+    @property
+    def language_prob(self) -> float:
         return max(self.language_probs.values(), default=0.0)
 
 

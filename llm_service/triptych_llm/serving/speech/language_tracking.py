@@ -1,15 +1,16 @@
 """Follows the language of a recording. It changes only on several seconds of speech that are surely in another."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 
-import numpy as np
-
 from triptych_common.media import SAMPLE_RATE
-from triptych_llm.serving.speech.first_impression import Impression
+from triptych_llm.serving.speech.first_impression import Impression, impressions
 from triptych_llm.serving.speech.timeline import Timeline
+from triptych_llm.serving.speech.window_run import Job
 
 _LEAST_SPEECH_S = 2.5
+_LEAST_RUN_S = 2.0  # For a suspicion. Each side is then heard alone, and judged as any window is.
 _LEAST_PROB = 0.5
 _LEAST_ODDS = 10  # Of a new language against the one before.
 _PHRASE_SAMPLES = 4 * SAMPLE_RATE
@@ -39,8 +40,8 @@ class LanguageHistory:
 async def choose_language(heard: Impression, language_before: Callable[[], Awaitable[str]]) -> str:
     """A window's language. It waits for the one before only if that could make a difference."""
     probs = heard.language_probs
-    likeliest = max(probs, key=probs.__getitem__)
-    is_clear = heard.speech_s >= _LEAST_SPEECH_S and probs[likeliest] >= _LEAST_PROB
+    likeliest = heard.language
+    is_clear = heard.speech_s >= _LEAST_SPEECH_S and heard.language_prob >= _LEAST_PROB
     rivals = [code for code in probs if code != likeliest and _LEAST_ODDS * probs[code] > probs[likeliest]]
     if is_clear and not rivals:
         return likeliest
@@ -50,23 +51,31 @@ async def choose_language(heard: Impression, language_before: Callable[[], Await
 
 def phrases_to_compare(timeline: Timeline, window: range) -> list[range]:
     """The parts of a window between which the language may change. None if it has too little speech for two."""
-    has_enough = timeline.speech_seconds(window) >= 2 * _LEAST_SPEECH_S
+    has_enough = timeline.speech_seconds(window) >= 2 * _LEAST_RUN_S
     return timeline.phrases_in(window, _PHRASE_SAMPLES) if has_enough else []
 
 
-def first_change(phrases: Sequence[Impression]) -> int | None:
-    """The sample at which another language first takes over, on the likeliest path by Viterbi's method.
-
-    A phrase counts by its speech and the square of the model's probability, so that a guess counts for little.
-    """
-    if not phrases:
-        return None
-    gains = np.array([each.speech_s * np.square(list(each.language_probs.values())) for each in phrases])
-    totals = [gains[-1]]  # For each phrase and language: the most that a path gains from there on.
-    for own in gains[-2::-1]:
-        totals.insert(0, own + np.maximum(totals[0], totals[0].max() - _LEAST_SPEECH_S))
-    language = totals[0].argmax()
-    for phrase, best in zip(phrases[1:], totals[1:], strict=True):
-        if best[language] < best.max() - _LEAST_SPEECH_S:
-            return phrase.samples.start
+async def find_change(job: Job, phrases: Sequence[Impression]) -> int | None:
+    """The sample at which another language first seems to take over, given the phrases of a window."""
+    sure = [index for index, each in enumerate(phrases) if each.language_prob >= _LEAST_PROB]
+    runs = [list(run) for _, run in itertools.groupby(sure, lambda index: phrases[index].language)]
+    ends = [run[-1] for run in runs if sum(phrases[index].speech_s for index in run) >= _LEAST_RUN_S]
+    for before, after in itertools.pairwise(ends):
+        if phrases[before].language != phrases[after].language:
+            return await _place_change(job, phrases, before, phrases[after].language)
     return None
+
+
+async def _place_change(job: Job, phrases: Sequence[Impression], last_sure: int, new_language: str) -> int:
+    """A phrase's embeddings have some of its neighbours' language. So those near the change are encoded alone."""
+
+    async def is_new(index: int) -> bool:
+        (alone,) = await impressions(job, phrases[index].samples)
+        return alone.language_probs[new_language] > alone.language_probs[phrases[last_sure].language]
+
+    first_new = last_sure + 1
+    while first_new < len(phrases) - 1 and not await is_new(first_new):
+        first_new += 1
+    while 1 < first_new <= last_sure + 1 and await is_new(first_new - 1):
+        first_new -= 1
+    return phrases[first_new].samples.start

@@ -9,7 +9,7 @@ from triptych_llm.serving.speech.first_impression import impressions
 from triptych_llm.serving.speech.language_tracking import (
     LanguageHistory,
     choose_language,
-    first_change,
+    find_change,
     phrases_to_compare,
 )
 from triptych_llm.serving.speech.passages import Passage, Window
@@ -17,9 +17,10 @@ from triptych_llm.serving.speech.timestamps import Span
 from triptych_llm.serving.speech.window_decoder import Attempt, WindowDecoder
 from triptych_llm.serving.speech.window_run import Job
 from triptych_llm.serving.speech.word_alignment import align_words
+from triptych_llm.serving.speech.words import speech_of
 from triptych_llm.usage import Usage
 
-_FASTEST_CHARS_PER_S = 30
+_SLOWEST_TOKEN_S = 0.5
 
 
 class Heard(NamedTuple):
@@ -61,7 +62,7 @@ class PassageListener:
         while window := passage.window:
             parts = [] if job.request.language else phrases_to_compare(job.timeline, window.samples)
             whole, *phrases = await impressions(job, window.samples, parts)
-            if position := first_change(phrases):
+            if position := await find_change(job, phrases):
                 before, passage = passage.split(position)
                 async for heard in self._listen(before):
                     yield heard
@@ -84,19 +85,20 @@ class PassageListener:
         settled = passage.settle(tokens, job.vocabulary.first_timestamp, is_only_try=job.request.is_unfinished)
         spans = [span for span in settled if decode(span.tokens).strip()]
         words: Sequence[Sequence[Word]] = [()] * len(spans)
-        if spans and job.request.word_times:
+        if any(job.request.word_times or self._has_other_sound(span) for span in spans):
             latest = min(passage.window.samples.start, window.samples.stop) if passage.window else window.samples.stop
             words = await align_words(job, window.samples, language, spans, latest)
         heard = []
         for span, own in zip(spans, words, strict=True):
             text = decode(span.tokens)
-            seconds = (own[0].start_s, own[-1].end_s) if own else self._speech_seconds(span, text)
-            heard.append(Heard(*seconds, text, span.tokens, own, language, window.samples, attempt))
+            speech = speech_of(text, range(span.start, span.end), job.timeline)
+            seconds = speech[0].start / SAMPLE_RATE, speech[-1].stop / SAMPLE_RATE
+            if own:
+                seconds = own[0].start_s, own[-1].end_s
+            listed = own if job.request.word_times else ()
+            heard.append(Heard(*seconds, text, span.tokens, listed, language, window.samples, attempt))
         return heard
 
-    def _speech_seconds(self, span: Span, text: str) -> tuple[float, float]:
-        """The model's own times stand if so little speech is found that noise must hide the rest."""
-        spoken = self._job.timeline.trim_to_speech(range(span.start, span.end))
-        if len(text) * SAMPLE_RATE > _FASTEST_CHARS_PER_S * len(spoken):
-            spoken = range(span.start, span.end)
-        return spoken.start / SAMPLE_RATE, spoken.stop / SAMPLE_RATE
+    def _has_other_sound(self, span: Span) -> bool:
+        """Whether it has far more sound than its words need, as with music. Only their times can then tell its own."""
+        return self._job.timeline.speech_seconds(range(span.start, span.end)) > _SLOWEST_TOKEN_S * len(span.tokens)

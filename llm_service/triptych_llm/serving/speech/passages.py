@@ -29,6 +29,7 @@ class Window(NamedTuple):
     is_noise: bool = False
     is_passed_over: bool = False  # The model has heard all of them before, and found no words there.
     unsaid_before: int = 0  # If it ends its passage: a text that stops before this sample has left speech out.
+    has_syllables: bool = False
 
 
 class Passage:
@@ -85,7 +86,9 @@ class Passage:
         samples = rest[:WINDOW_SAMPLES]
         is_last = self._sound_end <= samples.stop
         unsaid_before = timeline.last_word_in(samples) - _STAMP_ERROR_SAMPLES if is_last else 0
-        return Window(samples, timeline.is_noise(samples), is_passed_over, unsaid_before)
+        return Window(
+            samples, timeline.is_noise(samples), is_passed_over, unsaid_before, timeline.has_syllables(samples)
+        )
 
     def _into_pause(self, position: int, heard: range) -> int:
         """A segment's end that just misses a pause means that pause, and would cut or repeat the word between."""

@@ -7,10 +7,10 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from triptych_common.audio.silence import is_steady_noise
+from triptych_common.audio.silence import as_levels, is_steady_noise
 from triptych_common.errors import MediaBudgetExceeded
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description
-from triptych_llm.serving.speech.activity import find_speech
+from triptych_llm.serving.speech.activity import find_speech, has_syllables
 from triptych_llm.serving.speech.pauses import SILENT_DB, find_pauses
 
 _LEAST_WINDOW_SAMPLES = SAMPLE_RATE
@@ -32,8 +32,8 @@ class Timeline:
         """Silence is absolute, or near the recording's floor and far below its peak, or a muted microphone's hiss."""
         self.num_samples = recording.size.samples
         self._loudness = recording.loudness
-        self._voice_loudness = recording.voice_loudness or recording.loudness
-        self._levels = levels = -np.frombuffer(recording.loudness, np.uint8).astype(np.int32)
+        self._voice_levels = as_levels(recording.voice_loudness or recording.loudness)
+        self._levels = levels = as_levels(recording.loudness)
         quiet = min(np.percentile(levels, 10) + _ABOVE_FLOOR_DB, levels.max() - _BELOW_PEAK_DB)
         if levels.max() <= _MUTED_DB and is_steady_noise(recording.loudness, _MUTED_DB):
             quiet = _MUTED_DB
@@ -49,10 +49,13 @@ class Timeline:
         return list(itertools.starmap(range, itertools.pairwise([*cuts, self.num_samples])))
 
     def phrases_in(self, window: range, most_samples: int) -> list[range]:
-        """The window in parts. It is cut where it is quietest, and so is each part, until none is too long."""
+        """The window, cut in its longest pause or else where it is quietest, and so on until no part is too long."""
         if len(window) <= most_samples:
             return [window]
-        cut = self._quietest_in(window[_LEAST_WINDOW_SAMPLES:-_LEAST_WINDOW_SAMPLES])
+        middle = window[_LEAST_WINDOW_SAMPLES:-_LEAST_WINDOW_SAMPLES]
+        pauses = (range(before.stop, after.start) for before, after in itertools.pairwise(self.speech_in(window)))
+        longest = max((pause for pause in pauses if pause.stop in middle), key=len, default=None)
+        cut = longest[-min(len(longest) // 2, _SLIVER_SAMPLES)] if longest else self._quietest_in(middle)
         halves = range(window.start, cut), range(cut, window.stop)
         return [phrase for half in halves for phrase in self.phrases_in(half, most_samples)]
 
@@ -101,9 +104,12 @@ class Timeline:
         """Whether the window's loudness shows no sign of a voice. One may still be buried in the noise."""
         return is_steady_noise(self._loudness[_frames(window)], _NOISE_DB)
 
+    def has_syllables(self, window: range) -> bool:
+        return has_syllables(self._voice_levels[_frames(window)])
+
     @functools.cached_property
     def _speech(self) -> list[range]:
-        frames = find_speech(-np.frombuffer(self._voice_loudness, np.uint8).astype(np.int32))
+        frames = find_speech(self._voice_levels)
         return [range(each.start * LOUDNESS_SAMPLES, each.stop * LOUDNESS_SAMPLES) for each in frames]
 
     @functools.cached_property

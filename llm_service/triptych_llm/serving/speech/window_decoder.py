@@ -27,6 +27,7 @@ _SURE_LOGPROB = -0.7
 _DOUBT_OF_SPEECH_PROB = 0.1
 _SURE_LANGUAGE_PROB = 0.9
 _GUESSED_WORD_LOGPROB = -1.8
+_LEAST_TOKENS_PER_S = 2
 _OPENING_TOKENS = 10
 
 
@@ -38,19 +39,26 @@ class Attempt(Scores):
     tokens: Sequence[int]
     pace: float  # Of its fastest segment, in tokens a second.
     first_word_logprob: float
-    language_prob: float  # Of the likeliest one.
+    impression: Impression
 
     def is_silence(self, window: Window) -> bool:
         """Whether nobody speaks. In steady noise the model invents likely words, so there they prove nothing."""
         says_so = self.no_speech_prob > _NO_SPEECH_PROB
+        if self._is_invented(window):
+            return True
         if window.is_passed_over:  # It is more often music or applause than speech.
-            return says_so or self.avg_logprob < _SURE_LOGPROB or self.is_invented
-        return self.is_invented or (says_so and (window.is_noise or self.avg_logprob < _UNLIKELY_LOGPROB))
+            return says_so or self.avg_logprob < _SURE_LOGPROB
+        return says_so and (window.is_noise or self.avg_logprob < _UNLIKELY_LOGPROB)
 
-    @property
-    def is_invented(self) -> bool:
-        doubts_speech = self.no_speech_prob > _DOUBT_OF_SPEECH_PROB and self.language_prob < _SURE_LANGUAGE_PROB
-        return doubts_speech and self.first_word_logprob < _GUESSED_WORD_LOGPROB
+    def _is_invented(self, window: Window) -> bool:
+        """Whether the text is made up for music or the like.
+
+        The model guesses at speech that it knows badly too, but that has many words, and sounds like a voice.
+        """
+        if self.first_word_logprob >= _GUESSED_WORD_LOGPROB or self.impression.language_prob >= _SURE_LANGUAGE_PROB:
+            return False
+        is_sparse = len(self.tokens) < _LEAST_TOKENS_PER_S * self.impression.speech_s
+        return is_sparse or (self.no_speech_prob > _DOUBT_OF_SPEECH_PROB and not window.has_syllables)
 
     @property
     def is_loop(self) -> bool:
@@ -111,7 +119,7 @@ class WindowDecoder:
             no_speech_prob=0.0 if self.said else self.impression.no_speech_prob,
             pace=fastest_pace(rules.tokens, vocabulary.first_timestamp),
             first_word_logprob=rules.first_word_logprob,
-            language_prob=self.impression.top_language_prob,
+            impression=self.impression,
         )
 
     def _prompt(self, written: Sequence[int]) -> list[int]:

@@ -50,6 +50,11 @@ def first_ticks(scores: NDArray[np.float32]) -> NDArray[np.int64]:
     return ticks[np.diff(tokens, prepend=-1) > 0]
 
 
+def warm_up() -> None:
+    """Imports librosa and compiles its time warping, which take a second each."""
+    first_ticks(np.zeros((2, 3), np.float32))
+
+
 def _pieces(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     """The text that each token adds."""
     detokenizer = Detokenizer(tokenizer, ())

@@ -18,6 +18,7 @@ _NEVER_LAST = regex.compile(r"[\p{Logical_Order_Exception}\p{Indic_Syllabic_Cate
 _OPENS = regex.compile(r"\s*[\p{Ps}¿¡]|\s+[\p{Pi}\"']")
 _LONGEST_WORD_S = 0.6  # Beyond this, and so much for each letter, a word's time has the gap before it.
 _LONGEST_LETTER_S = 0.1
+_FASTEST_CHARS_PER_S = 35
 
 
 def split_words(pieces: Sequence[str]) -> list[range]:
@@ -62,13 +63,20 @@ def timed_words(pieces: Sequence[str], times: Sequence[int], timeline: Timeline)
     return words
 
 
-def estimated_words(text: str, spoken: range, timeline: Timeline) -> list[Word]:
-    """For a model that gives no times: every character takes as much of the speech in `spoken` as any other."""
-    speech = timeline.speech_in(spoken) or [spoken]
+def speech_of(text: str, span: range, timeline: Timeline) -> list[range]:
+    """The stretches in which a text is spoken. Where noise seems to hide much of the speech, all of `span`."""
+    speech = timeline.speech_in(timeline.trim_to_speech(span))
+    is_enough = len(text) * SAMPLE_RATE < _FASTEST_CHARS_PER_S * sum(map(len, speech))
+    return speech if is_enough else [span]
+
+
+def estimated_words(text: str, speech: Sequence[range], timeline: Timeline) -> list[Word]:
+    """For a model that gives no times: every letter takes as much of the speech as any other."""
     elapsed = np.cumsum([0, *map(len, speech)])
     edges = [edge for each in speech for edge in (each.start, each.stop)]
-    times = np.interp(np.linspace(0, elapsed[-1], len(text) + 1), elapsed.repeat(2)[1:-1], edges)
-    return timed_words(text, times.astype(int).tolist(), timeline)
+    letters = np.cumsum([0, *map(_is_spoken, text)]) if _is_spoken(text) else np.arange(len(text) + 1)
+    times = np.interp(letters * elapsed[-1] / letters[-1], elapsed.repeat(2)[1:-1], edges)
+    return timed_words(text, times.round().astype(int).tolist(), timeline)
 
 
 def _is_spoken(text: str) -> bool:
