@@ -134,8 +134,20 @@ async def test_text_comes_while_the_speaker_talks_and_the_pass_at_the_pause_is_t
     assert early.startswith(text_of(range(5))) and caller.texts == [text_of(range(12)), "w20 w21"]
     assert [each.is_unfinished for each in passes] == [True] * (len(passes) - 1) + [False]
     later = caller.transcriber.requests[len(passes) :]
-    assert later and all((each.said, each.usual_language) == ("", "en") for each in later)
+    assert (later[-1].said, later[-1].usual_language) == ("", "en") and not any("w0" in each.said for each in later)
     assert [usage.completion_tokens for usage in caller.billed] == [12, 2]
+
+
+async def test_early_text_does_not_hold_a_turn_to_the_language_before(caller):
+    def german(request, seconds):
+        return request.usual_language if request.usual_language and (request.said or seconds < 3) else "de"
+
+    async with caller.session() as session:
+        await speak(session, pcm(tones(range(3)), silence(1)))
+        caller.transcriber.language_of = german
+        await speak(session, pcm(tones(range(3, 20))))
+        assert len(caller.of_kind(events.ItemText)) > 1
+    assert [each.transcript.language for each in caller.of_kind(events.ItemCompleted)] == ["en", "de"]
 
 
 async def test_a_pause_that_does_not_end_the_turn_loses_no_words(caller):
@@ -190,6 +202,16 @@ async def test_a_long_item_has_each_word_once_and_holds_one_window(caller, is_lo
     assert [word.start_s for word in completed.words] == pytest.approx(starts_s)
     assert "".join(word.text for word in completed.words).lstrip() == caller.texts[0]
     assert completed.transcript.usage.audio_seconds == 82
+
+
+@pytest.mark.parametrize("is_loaded", [False, True], ids=["with partial passes", "without"])
+async def test_a_long_item_is_heard_afresh_after_a_pause_so_its_language_may_change(caller, is_loaded):
+    caller.is_loaded = is_loaded
+    async with caller.session(finds_turns=False) as session:
+        await speak(session, pcm(tones(range(3)), silence(1), tones(range(3, 40)), silence(1), tones(range(40, 80))))
+    forced = [each.said.split() for each in caller.transcriber.requests]
+    assert caller.texts == [text_of(range(80))] and not any("w39" in said for said in forced)
+    assert is_loaded or any({"w2", "w3"} <= set(said) for said in forced)
 
 
 async def test_silence_is_settled_as_it_comes_and_is_no_item(caller):

@@ -41,6 +41,7 @@ class ToneTranscriber:
     def __init__(self):
         self.requests = []  # Those with sound.
         self.may_answer = lambda request: True
+        self.language_of = lambda request, seconds: "en"
         self.num_cancelled = 0
 
     async def transcribe(self, request, stats=None):
@@ -59,8 +60,9 @@ class ToneTranscriber:
         except asyncio.CancelledError:
             self.num_cancelled += 1
             raise
-        yield Segment(0, 0, text, (), 0, Scores(0, 0, 0, 0), usage, "en", words if request.word_times else ())
-        yield Transcript(text.strip(), "en", usage, Timings())
+        language = self.language_of(request, len(samples) / RATE)
+        yield Segment(0, 0, text, (), 0, Scores(0, 0, 0, 0), usage, language, words if request.word_times else ())
+        yield Transcript(text.strip(), language, usage, Timings())
 
 
 def _words_in(samples):

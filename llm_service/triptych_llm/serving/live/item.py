@@ -24,6 +24,7 @@ class Item:
         self.audio = bytearray()  # The end of it.
         self.size_bytes = 0  # Of all of it.
         self.voiced_bytes = 0  # Its size when a voice was last heard.
+        self.turn_ends: list[int] = []  # Its size at the end of each turn within `audio`, where turns end no item.
         self.is_paused = False  # Whether it will be committed as it is, unless the voice comes back.
         self.committed_at = 0.0  # By time.perf_counter. Zero means not yet.
         self.text = ""  # What the caller has been sent.
@@ -32,8 +33,8 @@ class Item:
         self._hold_bytes = hold_bytes
 
     @property
-    def audio_start_s(self) -> float:
-        return self.start.duration_s + self.options.format.duration_s(self.size_bytes - len(self.audio))
+    def dropped_bytes(self) -> int:
+        return self.size_bytes - len(self.audio)
 
     def extend(self, audio: bytearray) -> None:
         """Takes over audio that the session holds. Over a limit, the item fails."""
@@ -51,6 +52,7 @@ class Item:
         """Lets go of the start of `audio`."""
         self._hold_bytes(-min(size_bytes, len(self.audio)))
         del self.audio[:size_bytes]
+        self.turn_ends = [end for end in self.turn_ends if end > self.dropped_bytes]
 
     def fail(self, error: RequestError) -> None:
         """It keeps no audio from now on. Like a file that is refused, it costs nothing if it has given no text."""

@@ -120,7 +120,7 @@ class LiveSession:
         self._changes.notify()
 
     def _begin_audio(self, origin: Progress) -> None:
-        """Turns are also found where they end no item, since passes without a voice would be wasted."""
+        """Turns are also found where they end no item, since they say when a pass is worth making."""
         options = self._options
         self._buffer = InputBuffer(options.format, origin)
         self._detector = TurnDetector(options.format, origin.size_bytes, options.turn_detection or TurnDetection())
@@ -139,6 +139,8 @@ class LiveSession:
                 item.is_paused = False
                 if turn and not turn.is_paused:
                     item.voiced_bytes = item.size_bytes
+                elif turn and turn.is_over:
+                    item.turn_ends.append(turn.end - item.start.size_bytes)
         elif turn:
             item = self._open or self._start_item(turn.start)
             item.extend(buffer.take(turn.end))
