@@ -144,12 +144,13 @@ async def test_g711_has_a_byte_for_each_sample_at_8_khz(llm, transcriber):
 
 async def test_items_that_are_cleared_or_cut_off_get_their_lines(llm, transcriber, usage_log):
     transcriber.may_answer = lambda _: False
-    call = await opened(llm, options(False), audio(WORDS), CLEAR, audio(WORDS), COMMIT)
-    started = of_kind(await read_until(call, "committed"), "started")
+    call = await opened(llm, options(False), audio(WORDS), CLEAR, audio(WORDS), COMMIT, audio(WORDS))
+    started = [(await read_until(call, "started"))[-1].started for _ in range(3)]
     call.cancel()
     await eventually(lambda: holds_nothing(llm))
-    lines = [(line["id"], line["outcome"], line["usage"]["prompt_tokens"]) for line in usage_log()]
-    assert lines == [(started[0].usage_id, "abort", 0), (started[1].usage_id, "abort", 1500)]
+    billed = {line["id"]: line["usage"]["prompt_tokens"] for line in usage_log()}
+    assert [billed[each.usage_id] for each in started] == [0, 1500, 0]
+    assert [line["outcome"] for line in usage_log()] == ["abort"] * 3
 
 
 async def test_only_open_items_take_places_in_the_queue(llm, transcriber, usage_log):

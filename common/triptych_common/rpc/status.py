@@ -83,7 +83,8 @@ async def _abort(context: Context, error: RequestError) -> None:
     detail = any_pb2.Any()
     detail.Pack(error_details_pb2.ErrorInfo(reason=error.code.upper(), domain="triptych", metadata=metadata))
     status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
-    await context.abort(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
+    with contextlib.suppress(grpc.aio.InternalError):  # The caller has left while the status was on its way.
+        await context.abort(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def received_error(failure: grpc.aio.AioRpcError, peer: str) -> RequestError:

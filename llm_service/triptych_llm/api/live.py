@@ -138,11 +138,11 @@ class LiveCall:
                         await self._take(message, session, target, host)
                         await session.until_room()
                     draining.cancel()
-            session.end_audio()
         except RequestError as error:
-            return error
-        finally:
             session.close()
+            return error
+        session.end_audio()
+        session.close()
         return None
 
     async def _take(self, message: pb.TranscribeLiveRequest, session: LiveSession, target: Target, host: Host) -> None:
