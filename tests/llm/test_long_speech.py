@@ -88,6 +88,22 @@ async def test_a_long_recording_leaves_half_of_the_cache_to_others(tiny, brief, 
         assert (await clip).segments and len((await long).segments) == 6
 
 
+async def test_a_window_queues_only_once(tiny, brief, monkeypatch):
+    """Its text is written by a second sequence, which must not wait behind all the windows that came meanwhile."""
+    folder = tiny("whisper")
+    memory = (1504 + 448) * cache_spec(folder).token_bytes(4)
+    async with running_llm(folder, kv_cache_memory=memory) as llm:
+        gate = TowerGate(monkeypatch, tower=WhisperTower)
+        calls = []
+        for seed in range(4):
+            calls.append(asyncio.create_task(llm.transcribe(wav(sound(seed, 0.9)), temperature=0.1)))
+            await eventually(lambda: llm.has_requests(len(calls)))
+        gate.let(2)  # The second takes the cache in the moment between the first one's sequences.
+        assert (await calls[0]).segments
+        gate.let()
+        await asyncio.gather(*calls)
+
+
 async def none_waits(llm):
     return not (await llm.info()).waiting_requests
 

@@ -16,7 +16,7 @@ from triptych_llm.scheduler.step_builder import StepBuilder
 from triptych_llm.scheduler.turns import TenantTurns
 from triptych_llm.worker.protocol import SchedulerOutput, SequenceChunk
 
-_ARRIVAL = attrgetter("id")
+_ARRIVAL = attrgetter("arrival")
 _RANK = attrgetter("rank")
 _PASSING_SHARE = 16  # Those that pass a sequence which waits for blocks may hold the pool divided by this.
 
@@ -132,7 +132,7 @@ class Scheduler:
 
     def _dispensability(self, sequence: Sequence) -> tuple[int, ...]:
         """The first to be preempted is stalled, or else of the best served tenant, high in rank, or young."""
-        return not sequence.num_ready_tokens, *self._turns.standing(sequence.tenant), sequence.rank, sequence.id
+        return not sequence.num_ready_tokens, *self._turns.standing(sequence.tenant), sequence.rank, sequence.arrival
 
     def _ready_prefills(self, step: StepBuilder) -> list[Sequence]:
         ready = (each for each in self.running if not each.is_decoding and each.num_ready_tokens)
@@ -235,7 +235,7 @@ class Scheduler:
         total = self.config.cache.total_blocks
         first = blocked.sequence
         held = self.cache.blocks_held(
-            each for each in self.running if each.id > first.id or each.tenant != first.tenant
+            each for each in self.running if each.arrival > first.arrival or each.tenant != first.tenant
         )
         return min(total // _PASSING_SHARE, total - self.cache.blocks_for(first)) - held
 

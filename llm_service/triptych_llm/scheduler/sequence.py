@@ -35,7 +35,8 @@ class Sequence:
         adapter: int = 0,
         tenant: abc.Hashable = "",
     ) -> None:
-        self.id = next(_ids)  # It grows with the time of arrival.
+        self.id = next(_ids)
+        self.arrival = self.id  # Its place in the queue. One that goes on with another's work may take that one's.
         self.adapter = adapter  # Numbered from 1. Zero is the base.
         self.request_key: abc.Hashable = self.id  # Equal for the sequences of one request, such as its choices.
         self.tenant = tenant  # Sequences with different ones take turns.
@@ -70,7 +71,7 @@ class Sequence:
         """Another sequence with the same prompt, which it does not score. Call it before this one is scheduled."""
         self.shares_blocks = True
         other = copy.copy(self)
-        other.id = next(_ids)
+        other.id = other.arrival = next(_ids)
         other.token_ids = self.token_ids.copy()
         other.block_tables = []
         other.unscored = []

@@ -38,6 +38,7 @@ class Job:
     timeline: Timeline
     stats: RequestStats
     own_salt: str = field(default_factory=lambda: uuid.uuid4().hex)
+    arrivals: dict[range, int] = field(default_factory=dict)  # Of each window's first sequence.
 
     def layout(self, seen: range = range(WINDOW_POSITIONS)) -> Layout:
         """That of a sequence whose tokens see these of its window's embeddings."""
@@ -47,8 +48,8 @@ class Job:
 class WindowRun:
     """A `sequence` that continues some tokens while it hears a window.
 
-    A window has several in turn. Each finds the audio's keys and values in the prefix cache, and so needs no encoder.
-    Where that cache is off, they still share it among themselves.
+    A window has several in turn, which share one place in the queue. The later ones find the audio's keys and values
+    in the prefix cache, and so need no encoder. Where that cache is off, they still share it among themselves.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class WindowRun:
             request.lora.number,
             request.tenant,
         )
+        self.sequence.arrival = job.arrivals.setdefault(window, self.sequence.arrival)
         self.sequence.shares_blocks = True
         self.sequence.request_key = job.media  # So other requests come before this one's further windows.
 
