@@ -28,7 +28,7 @@ from triptych_encoder.towers.base import Tower  # noqa: E402
 from triptych_kernels import PAGE  # noqa: E402
 from triptych_llm.loading import load_model  # noqa: E402
 from triptych_llm.models import Decoder  # noqa: E402
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary  # noqa: E402
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary  # noqa: E402
 from triptych_llm.worker.layout import CrossView, Layout  # noqa: E402
 from triptych_llm.worker.loader import build_decoder  # noqa: E402
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner  # noqa: E402

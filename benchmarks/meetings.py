@@ -4,9 +4,9 @@
     ct2-transformers-converter --model openai/whisper-base --output_dir ct2 --copy_files tokenizer.json
     python benchmarks/meetings.py ct2 [--url http://127.0.0.1:8000]
 
-It needs `faster-whisper`, `httpx` and `jiwer`, but not Triptych, so it can have an environment of its own. The speech is five
-readings from Debian's pocketsphinx-testdata and examples/jfk.flac: each alone, and all six in a row, five times over.
-Both are greedy, are told the language, and are not shown earlier text. Fresh, inaudible noise keeps caches out.
+It needs `faster-whisper`, `httpx` and `jiwer`, but not Triptych, so it can have an environment of its own. The speech
+is five readings from Debian's pocketsphinx-testdata and examples/jfk.flac: each alone, and all six in a row, five times
+over. Both are greedy, are told the language, and are not shown earlier text. Fresh, inaudible noise keeps caches out.
 """
 
 import argparse

@@ -117,6 +117,7 @@ def _tower_info(
         dtype=DATA_TYPES[kernels.dtype],
         max_media_bytes=settings.max_request_size,
         max_image_pixels=settings.max_image_pixels,
+        max_media_duration_s=settings.max_media_duration,
         version=VERSION,
         seconds_per_token=seconds_per_token,
     )

@@ -30,7 +30,7 @@ from triptych_llm.ranks.machine import start_ranks
 from triptych_llm.ranks.placement import own_ranks
 from triptych_llm.ranks.rank import Rank
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
-from triptych_llm.serving.speech.word_alignment import warm_up
+from triptych_llm.serving.speech.whisper.word_alignment import warm_up
 from triptych_llm.worker.draft_costs import measure_draft_costs
 from triptych_llm.worker.profiling import profile
 

@@ -20,7 +20,7 @@ from triptych_llm.inputs.template import ChatTemplate, TemplateSource, find_temp
 from triptych_llm.inputs.template_files import default_template, saved_template
 from triptych_llm.reasoning.formats import find_reasoning_format
 from triptych_llm.reasoning.parser import Markers
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 from triptych_llm.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

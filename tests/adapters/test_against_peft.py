@@ -16,7 +16,7 @@ from support.rest import CHAT, body, running_gateway
 from support.stack import Lockstep, record_logits_by_tag, running_llm
 from support.whisper import record_windows
 from triptych_llm.scheduler.scheduler import Scheduler
-from triptych_llm.serving.speech import window_decoder
+from triptych_llm.serving.speech.whisper import window_decoder
 
 TEXT = ["Tell me, at some length and with care, how the cat came to sit on the mat by the door."]
 

@@ -76,6 +76,7 @@ async def test_a_committed_item_of_g711_has_the_usage_of_a_file_and_one_line(htt
         (line,) = usage_log()
         file = await sdk.audio.transcriptions.create(model="tiny", file=CLIP, language="en")
     assert is_the_line(item.transcript) and item.usage.input_tokens == file.usage.input_tokens
+    assert item.usage.output_tokens == pytest.approx(file.usage.output_tokens, abs=6)  # Its segments may differ.
     assert (line["usage"]["total_tokens"], line["audio_seconds"]) == (item.usage.total_tokens, pytest.approx(11, 0.01))
 
 

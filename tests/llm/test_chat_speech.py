@@ -23,7 +23,7 @@ from triptych_encoder.towers.general import GeneralTower
 from triptych_gateway.upstream.meter import Meter
 from triptych_llm.inputs.conversation import Conversation, Turn
 from triptych_llm.request import MediaPart
-from triptych_llm.serving.speech import window_length
+from triptych_llm.serving.speech.chat import window_length
 from triptych_llm.serving.speech.timeline import Timeline
 from triptych_llm.worker import worker
 

@@ -4,7 +4,7 @@ import pytest
 
 from support import oracle
 from triptych_llm.request import SpeechRequest
-from triptych_llm.serving.speech.hints import hint_tokens, skips_hinted_words
+from triptych_llm.serving.speech.whisper.hints import hint_tokens, skips_hinted_words
 from triptych_llm.tokenizer import Tokenizer
 
 OPENING = " And so my fellow Americans, ask not"

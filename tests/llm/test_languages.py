@@ -11,9 +11,9 @@ from support.recordings import sound, wav
 from support.stack import running_llm
 from support.whisper import script_segment
 from triptych_common.media import SAMPLE_RATE
-from triptych_llm.serving.speech import first_impression, language_tracking, passage_listener, window_decoder
-from triptych_llm.serving.speech.first_impression import Impression
-from triptych_llm.serving.speech.language_tracking import LanguageHistory, choose_language
+from triptych_llm.serving.speech.whisper import first_impression, language_tracking, passage_listener, window_decoder
+from triptych_llm.serving.speech.whisper.first_impression import Impression
+from triptych_llm.serving.speech.whisper.language_tracking import LanguageHistory, choose_language
 
 
 @pytest.mark.parametrize(

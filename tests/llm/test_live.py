@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 import pytest
 
+from support import oracle
 from support.adapters import lora_modules, write_adapter
 from support.calls import eventually
 from support.live import (
@@ -30,14 +31,16 @@ from support.live import (
 )
 from support.pictures import ROOT
 from support.stack import refusal, running_llm
+from support.whisper import script_segment
 from triptych.v1 import llm_pb2 as pb
 from triptych.v1 import llm_pb2_grpc
 from triptych_common import errors
 from triptych_common.models.hub import open_checkpoint
 from triptych_common.rpc import channels
 from triptych_llm.serving.live.audio import AudioFormat
-from triptych_llm.serving.speech import window_length
-from triptych_llm.serving.speech.transcriber import Transcriber
+from triptych_llm.serving.speech.chat import window_length
+from triptych_llm.serving.speech.whisper import word_alignment
+from triptych_llm.serving.speech.whisper.transcriber import Transcriber
 
 WORDS = pcm(tones(range(3)))
 
@@ -122,6 +125,26 @@ async def test_bad_options_fail_the_call_at_first_and_are_refused_later(llm, fir
         assert [line["outcome"] for line in usage_log()] == [kind.code]
         _, refused, accepted = await hear(llm, options(), first, options())
         assert (refused.refused.code, refused.refused.param) == (kind.code, param) and accepted.HasField("accepted")
+
+
+@pytest.mark.slow
+async def test_an_item_is_held_to_the_encoders_duration_though_none_sees_it_whole(tiny, transcriber):
+    async with running_llm(tiny("whisper"), {"max_media_duration": 40}) as llm:
+        events = await hear(llm, options(False), audio(pcm(silence(41))), COMMIT, audio(WORDS))
+    assert "--max-media-duration" in of_kind(events, "failed")[0].message and len(of_kind(events, "completed")) == 1
+
+
+@pytest.mark.slow
+async def test_a_model_that_writes_to_the_end_of_its_context_still_completes_a_long_item(tiny, monkeypatch):
+    """Bytes that are no text come back as three tokens each, so they could not all be forced on the next pass."""
+    lone_byte = oracle.tokenizer(tiny("whisper")).encode("é", add_special_tokens=False)[0]
+    space_and_letter = oracle.tokenizer(tiny("whisper")).encode(" x", add_special_tokens=False)
+    script_segment(monkeypatch, [*space_and_letter, *[lone_byte] * 300], end_s=28)
+    real_first_ticks = word_alignment.first_ticks
+    monkeypatch.setattr(word_alignment, "first_ticks", lambda scores: real_first_ticks(scores) * 0 + 1150)
+    async with running_llm(tiny("whisper")) as llm:
+        events = await hear(llm, options(False, temperature=0.1), audio(pcm(tones([1] * 75))))
+    assert of_kind(events, "completed")[0].transcript.text.count("x") == 2
 
 
 async def test_a_caller_that_never_stops_writing_learns_the_cause(llm):

@@ -24,7 +24,7 @@ SECOND = 2 * RATE  # In bytes.
 MODEL = SimpleNamespace(
     processor=SimpleNamespace(num_tokens=lambda size: size.samples),
     tokenizer=SimpleNamespace(encode=str.split, escape=str),
-    limits=SimpleNamespace(max_mm_tokens=None),
+    limits=SimpleNamespace(max_mm_tokens=None, max_model_len=448),
 )
 
 

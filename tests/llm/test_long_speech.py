@@ -18,9 +18,9 @@ from triptych_common.media import SAMPLE_RATE
 from triptych_common.models.hub import open_checkpoint
 from triptych_encoder.decoding.audio import AudioReader
 from triptych_encoder.towers.whisper import WhisperTower
-from triptych_llm.serving.speech import passage_listener, transcriber, window_decoder
-from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper import passage_listener, transcriber, window_decoder
+from triptych_llm.serving.speech.whisper.logits_processor import WhisperLogitsProcessor
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 
 
 def recording(num_passages):

@@ -17,7 +17,7 @@ from support.quantized import quantize
 from support.recordings import sound, wav
 from support.stack import record_logits_by_tag, running_encoder, running_llm
 from triptych_kernels import selection
-from triptych_llm.serving.speech import window_decoder
+from triptych_llm.serving.speech.whisper import window_decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder
 
 pytestmark = pytest.mark.gpu

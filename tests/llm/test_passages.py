@@ -7,9 +7,9 @@ import pytest
 
 from support.whisper import timeline
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE, Description, Size
-from triptych_llm.serving.speech.passages import cut_passages
 from triptych_llm.serving.speech.timeline import Timeline
-from triptych_llm.serving.speech.timestamps import TICK_SAMPLES
+from triptych_llm.serving.speech.whisper.passages import cut_passages
+from triptych_llm.serving.speech.whisper.timestamps import TICK_SAMPLES
 
 T = 100_000  # The first timestamp. Every token below it is a word.
 

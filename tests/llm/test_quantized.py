@@ -48,7 +48,7 @@ async def test_every_family_with_a_float_or_a_quantized_encoder(tiny, tmp_path, 
 
 
 async def test_whisper_with_a_quantized_encoder_and_decoder(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("triptych_llm.serving.speech.window_decoder._FALLBACK_TEMPERATURES", (0.0,))
+    monkeypatch.setattr("triptych_llm.serving.speech.whisper.window_decoder._FALLBACK_TEMPERATURES", (0.0,))
     folder, twin = quantize(tiny("whisper"), tmp_path, "w4a16", EVERY_LINEAR)
     samples = sound(0, 0.9)
     async with running_llm(folder) as llm:

@@ -17,8 +17,8 @@ from triptych.v1 import llm_pb2
 from triptych_common import errors
 from triptych_common.media import SAMPLE_RATE
 from triptych_encoder.towers.whisper import WhisperTower
-from triptych_llm.serving.speech import window_decoder
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper import window_decoder
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from support.stack import running_llm
 from support.whisper import script_segment, timeline
 from triptych_common.media import SAMPLE_RATE
 from triptych_llm.layers.alignment import alignment_scores
-from triptych_llm.serving.speech import window_decoder, word_alignment
+from triptych_llm.serving.speech.whisper import window_decoder, word_alignment
 from triptych_llm.serving.speech.words import estimated_words, speech_of, split_words, timed_words
 
 

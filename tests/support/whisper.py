@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from triptych_common.media import LOUDNESS_SAMPLES, Description, Size
-from triptych_llm.serving.speech import window_decoder
-from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
 from triptych_llm.serving.speech.timeline import Timeline
+from triptych_llm.serving.speech.whisper import window_decoder
+from triptych_llm.serving.speech.whisper.logits_processor import WhisperLogitsProcessor
 
 
 def timeline(*stretches):

@@ -24,8 +24,8 @@ from triptych_llm.serving.live.meter import ItemLimits, Meter
 from triptych_llm.serving.live.options import LiveOptions
 from triptych_llm.serving.live.session import LiveSession
 from triptych_llm.serving.served_model import ServedModel
-from triptych_llm.serving.speech.chat_transcriber import ChatTranscriber
-from triptych_llm.serving.speech.transcriber import Transcriber
+from triptych_llm.serving.speech.chat.transcriber import ChatTranscriber
+from triptych_llm.serving.speech.whisper.transcriber import Transcriber
 from triptych_llm.telemetry.request_stats import RequestStats
 
 _LOADED_SHARE = 1 / 16  # Of the engine's places. Beyond it, an early pass would slow answers that are waited for.
@@ -40,7 +40,6 @@ class LiveService:
     settings: LlmSettings
     names: ServedNames
     models: Sequence[ServedModel]  # By adapter number.
-    format_name: str | None  # The family's `transcription`.
     transcriber: Callable[[Target], Transcriber | ChatTranscriber]  # It raises Unsupported.
     engine: AsyncEngine
     encoders: EncoderClient
@@ -126,7 +125,7 @@ class LiveCall:
         options = translate.read_live_options(message, target.lora, current_caller.get().tenant)
         await asyncio.to_thread(options.format.load)
         model = service.models[target.lora.number]
-        return options, await Meter.of(model, service.format_name, options, host.transcribe, service.item_limits)
+        return options, await Meter.of(model, options, host.transcribe, service.item_limits)
 
     async def _listen(self, session: LiveSession, target: Target, host: Host) -> RequestError | None:
         """Feeds the session until its input ends, and closes it. Gives the error that ended the input, if any."""

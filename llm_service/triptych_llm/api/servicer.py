@@ -31,9 +31,9 @@ from triptych_llm.serving.capacity.experts import ExpertChoice
 from triptych_llm.serving.capacity.forecast import Forecaster
 from triptych_llm.serving.chat import ChatService, Finished
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
-from triptych_llm.serving.speech.chat_transcriber import ChatTranscriber
+from triptych_llm.serving.speech.chat.transcriber import ChatTranscriber
 from triptych_llm.serving.speech.events import Transcript
-from triptych_llm.serving.speech.transcriber import Transcriber
+from triptych_llm.serving.speech.whisper.transcriber import Transcriber
 from triptych_llm.telemetry.metrics import LlmMetrics
 
 _METRICS_TIMEOUT_S = 1.0
@@ -81,7 +81,7 @@ class LlmServicer:
         services = {task: _services_for(each, transcription, engine, encoders) for task, each in by_task.items()}
         self._services = [services[id(each.task)] for each in self._models]
         self._live = LiveService(
-            settings, self._names, self._models, transcription, self._transcriber,
+            settings, self._names, self._models, self._transcriber,
             engine, encoders, self._admission, self._usage_log, stopping,
         )  # fmt: skip
 

@@ -10,7 +10,7 @@ from triptych_llm.inputs.builder import PromptBuilder
 from triptych_llm.inputs.prompt import PromptLimits
 from triptych_llm.reasoning.parser import Markers
 from triptych_llm.request import SamplingParams
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 from triptych_llm.structured_output.calls import CallFormat
 from triptych_llm.tokenizer import Tokenizer
 

@@ -11,7 +11,7 @@ from triptych_common.models.families.audio import WINDOW_SAMPLES
 from triptych_llm.inputs.budget import Cost, fit, total
 from triptych_llm.inputs.prompt import PromptLimits
 from triptych_llm.request import require
-from triptych_llm.serving.speech.window_length import LEAST_WINDOW_S, WindowCost
+from triptych_llm.serving.speech.chat.window_length import LEAST_WINDOW_S, WindowCost
 
 _MOST_TOKENS = 1 << 30
 _MOST_IMAGES = 4096
@@ -71,7 +71,9 @@ def _fit_transcription(
     workload: Workload, processor: MediaProcessor, format_name: str, limits: PromptLimits, max_seqs: int
 ) -> Fit:
     """A chat model holds one window at a time, with that window's share of the text."""
-    from triptych_llm.serving.speech.formats import format_class  # It imports transformers' tokenizers, which is slow.
+    from triptych_llm.serving.speech.chat.formats import (
+        format_class,  # It imports transformers' tokenizers, which is slow.
+    )
 
     require(workload.audio_seconds > 0, "audio_seconds", "above 0 in a transcription")
     cost = WindowCost(processor, workload.prompt_tokens)

@@ -56,6 +56,7 @@ class Hearing:
         self._words: list[Word] = []  # Of the audio that has been dropped.
         self._spoken = Counter[str]()  # Characters, by language.
         self._is_truncated = False
+        self._num_tokens = 0  # Of the dropped audio's text, counted as a file's is, with any timestamps.
         self._tried_bytes = 0  # The item's size at the last pass that could be done without.
         self._num_doubts = 0
         self._rests_until = 0.0
@@ -125,9 +126,16 @@ class Hearing:
             self._at_pause = size_bytes, heard
         if self._doubts_language() and (is_final or transcript.language != self._language):
             self._num_doubts += not is_final
-        elif not transcript.truncated and compression_ratio(transcript.text) < _LOOP_RATIO:
+        elif not self._may_be_loop(transcript):
             self._stable.agree(transcript.text)
             self._tell(transcript)
+
+    def _may_be_loop(self, transcript: Transcript) -> bool:
+        is_repetitive = compression_ratio(transcript.text) >= _LOOP_RATIO
+        return transcript.truncated or is_repetitive or not self._fits(transcript.text)
+
+    def _fits(self, said: str) -> bool:
+        return self._item.meter.fits_in_prompt(said, self._window_s)
 
     def _doubts_language(self) -> bool:
         """Whether the window may be in another language, and too short to show that surely.
@@ -151,7 +159,7 @@ class Hearing:
         self._stable.settle(heard.transcript.text)
         self._stable.trim(len(self._stable.said))
         self._num_doubts = 0
-        self._drop(size_bytes, heard)
+        self._drop(size_bytes, heard, heard.transcript.usage.completion_tokens)
 
     async def _move_within_turn(self) -> None:
         """Settles most of a full window's text, and drops the audio before its quietest late moment."""
@@ -164,9 +172,12 @@ class Hearing:
         dropped = _before(words, cut_s)
         self._stable.settle(_text_of(_before(words, _SETTLED_SHARE * self._window_s)))
         self._stable.trim(len(_text_of(dropped) if len(dropped) < len(words) else self._stable.said))
-        self._drop(cut_bytes, Heard(transcript, dropped if word_times else ()))
+        if not self._fits(self._stable.said):
+            self._stable.trim(len(self._stable.said))
+        num_tokens = transcript.usage.completion_tokens * len(dropped) // max(1, len(words))
+        self._drop(cut_bytes, Heard(transcript, dropped if word_times else ()), num_tokens)
 
-    def _drop(self, size_bytes: int, heard: Heard) -> None:
+    def _drop(self, size_bytes: int, heard: Heard, num_tokens: int) -> None:
         """The start of the window, whose text is settled, goes. `heard` has its words."""
         item = self._item
         start_s = item.start.duration_s + self._format.duration_s(item.dropped_bytes)
@@ -175,6 +186,7 @@ class Hearing:
             Word(each.text, start_s + each.start_s, min(start_s + each.end_s, end_s)) for each in heard.words
         )
         self._is_truncated |= heard.transcript.truncated
+        self._num_tokens += num_tokens
         item.drop(size_bytes)
         self._tell(heard.transcript)
         self._changes.notify()
@@ -185,7 +197,8 @@ class Hearing:
         if not (heard and size_bytes == item.size_bytes):
             heard = await self._hear(self._request(item.audio, item.options.request.word_times))
         self._stable.settle(heard.transcript.text)
-        self._drop(len(item.audio), heard)
+        self._drop(len(item.audio), heard, heard.transcript.usage.completion_tokens)
+        item.usage = item.usage.with_more(max(0, self._num_tokens - item.usage.completion_tokens))
         transcript = dataclasses.replace(
             heard.transcript,
             text=item.text,

@@ -12,14 +12,13 @@ from triptych_llm.serving.live.audio import AudioFormat
 from triptych_llm.serving.live.host import Transcribe
 from triptych_llm.serving.live.options import LiveOptions
 from triptych_llm.serving.served_model import ServedModel
+from triptych_llm.serving.speech.chat.window_length import most_text_tokens
 from triptych_llm.serving.speech.events import Started
-from triptych_llm.serving.speech.formats import format_class
 from triptych_llm.serving.speech.timeline import check_budget
-from triptych_llm.serving.speech.window_length import WindowCost
 from triptych_llm.usage import Usage
 
 _TRIAL_S = 0.1
-_SHORT_SEGMENT_S = 30
+_SPARE_TOKENS = 16
 
 
 class ItemLimits(NamedTuple):
@@ -36,32 +35,28 @@ class Meter:
     model: ServedModel
     format: AudioFormat
     text_tokens: int  # Of one prompt.
-    prompt_s: int | None  # The most audio in one prompt of a model that also chats. Whisper's prompt counts once.
+    prompt_s: int | None  # As in Started.
     limits: Callable[[], ItemLimits]
 
     @classmethod
     async def of(
-        cls,
-        model: ServedModel,
-        format_name: str | None,
-        options: LiveOptions,
-        transcribe: Transcribe,
-        limits: Callable[[], ItemLimits],
+        cls, model: ServedModel, options: LiveOptions, transcribe: Transcribe, limits: Callable[[], ItemLimits]
     ) -> "Meter":
-        """Has a moment of silence counted, so it raises what any file with these options would get.
-
-        `format_name` is the family's `transcription`.
-        """
+        """Has a moment of silence counted, so it raises what any file with these options would get."""
         silence = bytes(options.format.size_bytes(_TRIAL_S))
         async with contextlib.aclosing(transcribe(options.request_for(silence))) as events:
             started = await anext(events)
-        assert isinstance(started, Started) and model.processor
-        text_tokens = started.usage.text_tokens
-        prompt_s = None
-        if format_name:
-            most_s = _SHORT_SEGMENT_S if options.request.short_segments else format_class(format_name).max_window_s
-            prompt_s = WindowCost(model.processor, text_tokens).longest_s(most_s, model.limits.max_model_len)
-        return cls(model, options.format, text_tokens, prompt_s, limits)
+        assert isinstance(started, Started)
+        return cls(model, options.format, started.usage.text_tokens, started.prompt_s, limits)
+
+    def num_tokens(self, text: str) -> int:
+        tokenizer = self.model.tokenizer
+        return len(tokenizer.encode(tokenizer.escape(text))) if text else 0
+
+    def fits_in_prompt(self, said: str, window_s: int) -> bool:
+        """Whether a pass can be made to begin with this. Only a model that loops writes more."""
+        most = min(most_text_tokens(window_s * SAMPLE_RATE), self.model.limits.max_model_len - _SPARE_TOKENS)
+        return self.num_tokens(said) < most
 
     def usage(self, size_bytes: int, text: str = "") -> Usage:
         """That of so much audio, with this transcript."""
@@ -69,11 +64,10 @@ class Meter:
         samples = math.ceil(size_bytes // self.format.sample_bytes * (SAMPLE_RATE / self.format.rate))
         most = self.prompt_s * SAMPLE_RATE if self.prompt_s else samples
         prompts = [Size(samples=min(most, samples - start)) for start in range(0, samples, most)]
-        tokenizer = self.model.tokenizer
         return Usage(
             len(prompts) * self.text_tokens,
             {Modality.AUDIO: sum(map(self.model.processor.num_tokens, prompts))},
-            completion_tokens=len(tokenizer.encode(tokenizer.escape(text))) if text else 0,
+            completion_tokens=self.num_tokens(text),
             audio_seconds=samples / SAMPLE_RATE,
         )
 

@@ -1,1 +1,1 @@
-"""Transcription, by Whisper or by a chat model: a recording is heard in windows, each a sequence in the engine."""
+"""Transcription of a recording. What Whisper and chat models share is here: its speech, its words and the events."""

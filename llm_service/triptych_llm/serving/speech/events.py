@@ -13,6 +13,7 @@ class Started:
 
     usage: Usage
     duration_s: float
+    prompt_s: int | None = None  # The most audio in one prompt of a model that also chats. Whisper's counts only once.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from triptych_common.media import LOUDNESS_SAMPLES, SAMPLE_RATE
 from triptych_common.models.families.audio import WINDOW_SAMPLES
 from triptych_llm.serving.speech.timeline import Timeline
-from triptych_llm.serving.speech.timestamps import Span, split_spans
+from triptych_llm.serving.speech.whisper.timestamps import Span, split_spans
 
 _EDGE_SAMPLES = SAMPLE_RATE  # A segment that ends this near a join may have a word cut in two.
 _STAMP_ERROR_SAMPLES = SAMPLE_RATE // 2  # The model often rounds its times to whole seconds.

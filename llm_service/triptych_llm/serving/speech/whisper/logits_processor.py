@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 from triptych_llm.worker.sampler import LogitsProcessor
 
 

@@ -16,7 +16,7 @@ from triptych_llm.request import SamplingParams, SpeechRequest, Stopping
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ServedModel
 from triptych_llm.serving.speech.timeline import Timeline
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport
 from triptych_llm.worker.layout import CrossView, Layout

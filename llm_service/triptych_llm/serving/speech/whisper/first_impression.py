@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from triptych_llm.serving.speech.timestamps import TICK_SAMPLES
-from triptych_llm.serving.speech.window_run import GREEDY, Job, WindowRun
+from triptych_llm.serving.speech.whisper.timestamps import TICK_SAMPLES
+from triptych_llm.serving.speech.whisper.window_run import GREEDY, Job, WindowRun
 from triptych_llm.worker.sampler import LogitsProcessor, SamplerConfig
 
 

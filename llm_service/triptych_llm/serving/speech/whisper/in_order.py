@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Generic, TypeVar
 
 from triptych_common.media import REREAD_SAMPLES
-from triptych_llm.serving.speech.passages import Passage
+from triptych_llm.serving.speech.whisper.passages import Passage
 
 Heard = TypeVar("Heard")
 

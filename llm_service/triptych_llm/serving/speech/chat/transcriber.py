@@ -18,12 +18,12 @@ from triptych_llm.inputs.prompt import PlacedMedia, Prompt
 from triptych_llm.request import SpeechRequest, Stopping
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
+from triptych_llm.serving.speech.chat.formats import format_class
+from triptych_llm.serving.speech.chat.window_length import LEAST_WINDOW_S, WindowCost, most_text_tokens
+from triptych_llm.serving.speech.chat.window_reader import WindowReader
 from triptych_llm.serving.speech.events import PartialText, Segment, SpeechEvent, Started, Transcript
-from triptych_llm.serving.speech.formats import format_class
 from triptych_llm.serving.speech.languages import read_language
 from triptych_llm.serving.speech.timeline import Timeline, check_budget
-from triptych_llm.serving.speech.window_length import LEAST_WINDOW_S, WindowCost, most_text_tokens
-from triptych_llm.serving.speech.window_reader import WindowReader
 from triptych_llm.serving.speech.words import estimated_words, speech_of
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import MediaReport, Usage
@@ -63,7 +63,7 @@ class ChatTranscriber:
         request = dataclasses.replace(request, language=read_language(language, self._format.languages))
         frame = await asyncio.to_thread(self._frame, request)
         frame_tokens = sum(map(len, frame))
-        most_samples = self._longest_window_s(request, frame_tokens) * SAMPLE_RATE
+        most_s = self._longest_window_s(request, frame_tokens)
         text = ""
         spoken = Counter[str]()  # Tokens, by language.
         is_truncated = False
@@ -73,12 +73,12 @@ class ChatTranscriber:
         ) as media:
             (recording,) = await media.describe()
             timeline = Timeline(recording)
-            windows = timeline.cut_at_pauses(most_samples)
+            windows = timeline.cut_at_pauses(most_s * SAMPLE_RATE)
             audio_tokens = sum(self._audio_tokens(len(window)) for window in windows)
             check_budget(audio_tokens, self._limits.max_mm_tokens)
             duration_s = recording.size.samples / SAMPLE_RATE
             stats.accept(Usage(len(windows) * frame_tokens, {Modality.AUDIO: audio_tokens}, audio_seconds=duration_s))
-            yield Started(stats.usage, duration_s)
+            yield Started(stats.usage, duration_s, most_s)
             for window in windows:
                 if not (sound := timeline.sound_in(window)):
                     continue

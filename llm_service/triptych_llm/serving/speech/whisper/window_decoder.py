@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from triptych_llm.request import SamplingParams
 from triptych_llm.serving.speech.events import Scores, compression_ratio
-from triptych_llm.serving.speech.first_impression import Impression
-from triptych_llm.serving.speech.hints import skips_hinted_words
-from triptych_llm.serving.speech.logits_processor import WhisperLogitsProcessor
-from triptych_llm.serving.speech.passages import Window
-from triptych_llm.serving.speech.timestamps import TICK_SAMPLES, fastest_pace
-from triptych_llm.serving.speech.window_run import GREEDY, Job, WindowRun
+from triptych_llm.serving.speech.whisper.first_impression import Impression
+from triptych_llm.serving.speech.whisper.hints import skips_hinted_words
+from triptych_llm.serving.speech.whisper.logits_processor import WhisperLogitsProcessor
+from triptych_llm.serving.speech.whisper.passages import Window
+from triptych_llm.serving.speech.whisper.timestamps import TICK_SAMPLES, fastest_pace
+from triptych_llm.serving.speech.whisper.window_run import GREEDY, Job, WindowRun
 
 # The thresholds of Whisper's paper.
 _FALLBACK_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)

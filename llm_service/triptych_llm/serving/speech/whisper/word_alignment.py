@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from triptych_common.audio.importing import import_librosa
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.serving.speech.events import Word
-from triptych_llm.serving.speech.timestamps import TICK_SAMPLES, Span
-from triptych_llm.serving.speech.window_run import Job, WindowRun
+from triptych_llm.serving.speech.whisper.timestamps import TICK_SAMPLES, Span
+from triptych_llm.serving.speech.whisper.window_run import Job, WindowRun
 from triptych_llm.serving.speech.words import timed_words
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.protocol import Alignment

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from triptych_common.media import SAMPLE_RATE
 from triptych_llm.serving.speech.events import Segment, Word
-from triptych_llm.serving.speech.first_impression import impressions
-from triptych_llm.serving.speech.language_tracking import (
+from triptych_llm.serving.speech.whisper.first_impression import impressions
+from triptych_llm.serving.speech.whisper.language_tracking import (
     LanguageHistory,
     choose_language,
     find_change,
     phrases_to_compare,
 )
-from triptych_llm.serving.speech.passages import Passage, Window
-from triptych_llm.serving.speech.timestamps import Span
-from triptych_llm.serving.speech.window_decoder import Attempt, WindowDecoder
-from triptych_llm.serving.speech.window_run import Job
-from triptych_llm.serving.speech.word_alignment import align_words
+from triptych_llm.serving.speech.whisper.passages import Passage, Window
+from triptych_llm.serving.speech.whisper.timestamps import Span
+from triptych_llm.serving.speech.whisper.window_decoder import Attempt, WindowDecoder
+from triptych_llm.serving.speech.whisper.window_run import Job
+from triptych_llm.serving.speech.whisper.word_alignment import align_words
 from triptych_llm.serving.speech.words import speech_of
 from triptych_llm.usage import Usage
 

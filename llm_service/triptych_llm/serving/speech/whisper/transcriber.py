@@ -15,14 +15,14 @@ from triptych_llm.request import SpeechRequest
 from triptych_llm.serving.seeds import SeedSource
 from triptych_llm.serving.served_model import ServedModel
 from triptych_llm.serving.speech.events import SpeechEvent, Started, Transcript
-from triptych_llm.serving.speech.hints import hint_tokens, text_tokens
-from triptych_llm.serving.speech.in_order import hear_in_order
-from triptych_llm.serving.speech.language_tracking import LanguageHistory
-from triptych_llm.serving.speech.passage_listener import Heard, PassageListener
-from triptych_llm.serving.speech.passages import Passage, cut_passages
 from triptych_llm.serving.speech.timeline import Timeline, check_budget
-from triptych_llm.serving.speech.vocabulary import SpeechVocabulary
-from triptych_llm.serving.speech.window_run import Job
+from triptych_llm.serving.speech.whisper.hints import hint_tokens, text_tokens
+from triptych_llm.serving.speech.whisper.in_order import hear_in_order
+from triptych_llm.serving.speech.whisper.language_tracking import LanguageHistory
+from triptych_llm.serving.speech.whisper.passage_listener import Heard, PassageListener
+from triptych_llm.serving.speech.whisper.passages import Passage, cut_passages
+from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
+from triptych_llm.serving.speech.whisper.window_run import Job
 from triptych_llm.telemetry.request_stats import RequestStats
 from triptych_llm.usage import Usage
 

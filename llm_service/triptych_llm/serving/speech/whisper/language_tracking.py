@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence
 
 from triptych_common.media import SAMPLE_RATE
-from triptych_llm.serving.speech.first_impression import Impression, impressions
 from triptych_llm.serving.speech.timeline import Timeline
-from triptych_llm.serving.speech.window_run import Job
+from triptych_llm.serving.speech.whisper.first_impression import Impression, impressions
+from triptych_llm.serving.speech.whisper.window_run import Job
 
 _LEAST_SPEECH_S = 2.5
 _LEAST_RUN_S = 2.0  # For a suspicion. Each side is then heard alone, and judged as any window is.
