@@ -40,6 +40,7 @@ SERVICE_NAME = llm_pb2.DESCRIPTOR.services_by_name["LlmService"].full_name
 
 _ENCODER_WAIT_S = 120.0
 _PROBE_THREADS = 2
+_WARM_UP_DELAY_S = 1.0  # An import holds the GIL, and would delay the first health checks.
 
 
 @contextlib.asynccontextmanager
@@ -89,7 +90,8 @@ async def running(
             model.limits.max_model_len, _cache_in_words(model.limits.cache, settings.kv_cache_dtype),
         )  # fmt: skip
         if family_of(checkpoint).transcription or not isinstance(model.task, ChatConfig):
-            asyncio.get_running_loop().run_in_executor(None, warm_up)  # Only now, so that "ready" does not wait for it.
+            loop = asyncio.get_running_loop()
+            stack.callback(loop.call_later(_WARM_UP_DELAY_S, loop.run_in_executor, None, warm_up).cancel)
         yield port
 
 

@@ -62,20 +62,22 @@ def speak(monkeypatch):
         probs = {code: own.count(code) / len(own) for code in ("en", "de")}
         return Impression(samples, job.timeline.speech_seconds(samples), 0.0, probs)
 
-    async def impressions(job, window, parts=()):
-        def within(samples, languages):
-            return [code for index, code in enumerate(languages) if (2 * index + 1) * SAMPLE_RATE in samples]
+    def within(samples, languages):
+        return [code for index, code in enumerate(languages) if (2 * index + 1) * SAMPLE_RATE in samples]
 
-        seeming = languages[1:] + languages[-1:]
-        whole = impression(window, within(window, languages), job)
-        return [whole, *(impression(part, within(part, seeming), job) for part in parts)]
+    async def of_window(job, window):
+        return impression(window, within(window, languages), job)
+
+    async def of_parts(job, window, parts):
+        return [impression(part, within(part, languages[1:] + languages[-1:]), job) for part in parts]
 
     def recording(spoken):
         languages[:] = spoken.split()
         return wav(np.concatenate([np.pad(sound(0, 1.5), (0, SAMPLE_RATE // 2))] * len(languages)))
 
     for module in (language_tracking, passage_listener):
-        monkeypatch.setattr(module, "impressions", impressions)
+        monkeypatch.setattr(module, "first_impression", of_window)
+    monkeypatch.setattr(language_tracking, "impressions_of_parts", of_parts)
     monkeypatch.setattr(language_tracking, "_PHRASE_SAMPLES", 3 * SAMPLE_RATE)
     script_segment(monkeypatch, [100] * 4, end_s=30)
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
@@ -97,12 +99,12 @@ async def test_a_window_is_split_where_the_language_changes(tiny, speak):
 async def test_a_phrases_impression_is_of_its_own_embeddings(tiny, monkeypatch):
     folder, samples, seen = tiny("whisper"), sound(0, 3), []
 
-    async def impressions(job, window, parts):
+    async def find_change(job, window):
+        seen.append(await first_impression.first_impression(job, window))
         parts = [window[:SAMPLE_RATE], window[SAMPLE_RATE:]]
-        seen.extend(await first_impression.impressions(job, window, parts))
-        return seen[:1]
+        seen.extend(await first_impression.impressions_of_parts(job, window, parts))
 
-    monkeypatch.setattr(passage_listener, "impressions", impressions)
+    monkeypatch.setattr(passage_listener, "find_change", find_change)
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
     script_segment(monkeypatch, [100] * 9, end_s=3)
     async with running_llm(folder) as llm:

@@ -36,7 +36,7 @@ class Sequence:
         tenant: abc.Hashable = "",
     ) -> None:
         self.id = next(_ids)
-        self.arrival = self.id  # Its place in the queue. One that goes on with another's work may take that one's.
+        self.arrival = self.id  # Its place in the queue. A sequel has that of the sequence whose work it continues.
         self.adapter = adapter  # Numbered from 1. Zero is the base.
         self.request_key: abc.Hashable = self.id  # Equal for the sequences of one request, such as its choices.
         self.tenant = tenant  # Sequences with different ones take turns.
@@ -95,6 +95,10 @@ class Sequence:
         self.token_ids.append(token_id)
         if self.encoder_inputs.has_any:
             self.encoder_inputs.reset()
+
+    @property
+    def is_sequel(self) -> bool:
+        return self.arrival != self.id
 
     @property
     def num_output_tokens(self) -> int:

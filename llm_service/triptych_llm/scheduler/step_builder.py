@@ -106,7 +106,7 @@ class StepBuilder:
         return not sequence.is_decoding and sequence.num_uncached_tokens > _LONG_PROMPT_STEPS * self._max_tokens
 
     def _is_short_and_new(self, sequence: Sequence) -> bool:
-        is_new = sequence.num_output_tokens < _QUICK_TOKENS
+        is_new = sequence.num_output_tokens < _QUICK_TOKENS and not sequence.is_sequel
         return is_new and not sequence.has_siblings and sequence.num_uncached_tokens <= self._max_tokens
 
     def _cut_to(self, share: float, sequences: list[Sequence]) -> None:

@@ -50,13 +50,20 @@ class _ImpressionReader(LogitsProcessor):
         return True
 
 
-async def impressions(job: Job, window: range, parts: Sequence[range] = ()) -> list[Impression]:
-    """That of the whole window, and then one for each part, for which the model sees only that part's embeddings."""
-    readers = [_ImpressionReader(job, samples) for samples in (window, *parts)]
+async def first_impression(job: Job, window: range) -> Impression:
+    reader = _ImpressionReader(job, window)
+    await WindowRun(job, window, [job.vocabulary.start], [reader]).finish()
+    return reader.impression
+
+
+async def impressions_of_parts(job: Job, window: range, parts: Sequence[range]) -> list[Impression]:
+    """For each part, the model sees only that part's embeddings."""
+    readers = [_ImpressionReader(job, part) for part in parts]
     run = WindowRun(job, window, [job.vocabulary.start], readers[:1])
-    for reader, part in zip(readers[1:], parts, strict=True):
+    for reader in readers[1:]:
         run.sequence.add_fork(SamplerConfig(GREEDY, logits_processors=[reader]))
+    for sequence, part in zip(run.sequence.with_forks, parts, strict=True):
         first, end = ((edge - window.start) // TICK_SAMPLES for edge in (part.start, part.stop))
-        run.sequence.forks[-1].layout = job.layout(range(first, end))
+        sequence.layout = job.layout(range(first, end))
     await run.finish()
     return [reader.impression for reader in readers]

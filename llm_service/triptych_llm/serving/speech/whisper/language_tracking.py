@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence
 
 from triptych_common.media import SAMPLE_RATE
-from triptych_llm.serving.speech.timeline import Timeline
-from triptych_llm.serving.speech.whisper.first_impression import Impression, impressions
+from triptych_llm.serving.speech.whisper.first_impression import Impression, first_impression, impressions_of_parts
 from triptych_llm.serving.speech.whisper.window_run import Job
 
 _LEAST_SPEECH_S = 2.5
@@ -49,14 +48,12 @@ async def choose_language(heard: Impression, language_before: Callable[[], Await
     return before if before in (rivals if is_clear else probs) else likeliest
 
 
-def phrases_to_compare(timeline: Timeline, window: range) -> list[range]:
-    """The parts of a window between which the language may change. None if it has too little speech for two."""
-    has_enough = timeline.speech_seconds(window) >= 2 * _LEAST_RUN_S
-    return timeline.phrases_in(window, _PHRASE_SAMPLES) if has_enough else []
-
-
-async def find_change(job: Job, phrases: Sequence[Impression]) -> int | None:
-    """The sample at which another language first seems to take over, given the phrases of a window."""
+async def find_change(job: Job, window: range) -> int | None:
+    """The sample at which another language first seems to take over, if one does."""
+    parts = job.timeline.phrases_in(window, _PHRASE_SAMPLES)
+    if len(parts) < 2 or job.timeline.speech_seconds(window) < 2 * _LEAST_RUN_S:
+        return None
+    phrases = await impressions_of_parts(job, window, parts)
     sure = [index for index, each in enumerate(phrases) if each.language_prob >= _LEAST_PROB]
     runs = [list(run) for _, run in itertools.groupby(sure, lambda index: phrases[index].language)]
     ends = [run[-1] for run in runs if sum(phrases[index].speech_s for index in run) >= _LEAST_RUN_S]
@@ -70,7 +67,7 @@ async def _place_change(job: Job, phrases: Sequence[Impression], last_sure: int,
     """A phrase's embeddings have some of its neighbours' language. So those near the change are encoded alone."""
 
     async def is_new(index: int) -> bool:
-        (alone,) = await impressions(job, phrases[index].samples)
+        alone = await first_impression(job, phrases[index].samples)
         return alone.language_probs[new_language] > alone.language_probs[phrases[last_sure].language]
 
     first_new = last_sure + 1

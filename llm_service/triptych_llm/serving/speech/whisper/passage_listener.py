@@ -1,16 +1,16 @@
 """Hears one passage of a recording with Whisper, window by window."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from triptych_common.media import SAMPLE_RATE
 from triptych_llm.serving.speech.events import Segment, Word
-from triptych_llm.serving.speech.whisper.first_impression import impressions
+from triptych_llm.serving.speech.whisper.first_impression import first_impression
 from triptych_llm.serving.speech.whisper.language_tracking import (
     LanguageHistory,
     choose_language,
     find_change,
-    phrases_to_compare,
 )
 from triptych_llm.serving.speech.whisper.passages import Passage, Window
 from triptych_llm.serving.speech.whisper.timestamps import Span
@@ -31,13 +31,13 @@ class Heard(NamedTuple):
     text: str
     tokens: Sequence[int]
     words: Sequence[Word]
-    language: str
     window: range
     attempt: Attempt
 
     def segment(self, usage: Usage) -> Segment:
-        start_s, end_s, text, tokens, words, language, window, attempt = self
-        return Segment(start_s, end_s, text, tokens, window.start / SAMPLE_RATE, attempt, usage, language, words)
+        start_s, end_s, text, tokens, words, window, attempt = self
+        window_start_s = window.start / SAMPLE_RATE
+        return Segment(start_s, end_s, text, tokens, window_start_s, attempt, usage, attempt.language, words)
 
 
 class PassageListener:
@@ -58,26 +58,36 @@ class PassageListener:
 
     async def _listen(self, passage: Passage) -> AsyncIterator[Heard]:
         """Where the language changes, the passage is split, since Whisper would translate the rest of a window."""
-        job = self._job
         while window := passage.window:
-            parts = [] if job.request.language else phrases_to_compare(job.timeline, window.samples)
-            whole, *phrases = await impressions(job, window.samples, parts)
-            if position := await find_change(job, phrases):
-                before, passage = passage.split(position)
+            outcome = await self._decode_or_find_change(window)
+            if isinstance(outcome, int):
+                before, passage = passage.split(outcome)
                 async for heard in self._listen(before):
                     yield heard
                 continue
-            language = job.request.language or await choose_language(whole, self._last_language)
-            attempt = await WindowDecoder(job, window, whole, language, self._hint, self._said).decode()
             self._said = ()
-            for heard in await self._settle(passage, window, attempt, language):
-                self._language = heard.language
+            for heard in await self._settle(passage, window, outcome):
+                self._language = heard.attempt.language
                 yield heard
+
+    async def _decode_or_find_change(self, window: Window) -> Attempt | int:
+        """The window's text, or the sample at which its language changes. Both are begun, so that they share steps."""
+        job = self._job
+        impression = await first_impression(job, window.samples)
+        language = job.request.language or await choose_language(impression, self._last_language)
+        decoder = WindowDecoder(job, window, impression, language, self._hint, self._said)
+        decoding = asyncio.create_task(decoder.decode())
+        try:
+            position = None if job.request.language else await find_change(job, window.samples)
+            return position or await decoding
+        finally:
+            decoding.cancel()
+            await asyncio.gather(decoding, return_exceptions=True)
 
     async def _last_language(self) -> str:
         return self._language or await self._language_before()
 
-    async def _settle(self, passage: Passage, window: Window, attempt: Attempt, language: str) -> list[Heard]:
+    async def _settle(self, passage: Passage, window: Window, attempt: Attempt) -> list[Heard]:
         """The segments that stand. Each begins and ends with its words, if they are timed, or else with its speech."""
         job = self._job
         decode = job.model.tokenizer.decode
@@ -87,7 +97,7 @@ class PassageListener:
         words: Sequence[Sequence[Word]] = [()] * len(spans)
         if any(job.request.word_times or self._has_other_sound(span) for span in spans):
             latest = min(passage.window.samples.start, window.samples.stop) if passage.window else window.samples.stop
-            words = await align_words(job, window.samples, language, spans, latest)
+            words = await align_words(job, window.samples, attempt.language, spans, latest)
         heard = []
         for span, own in zip(spans, words, strict=True):
             text = decode(span.tokens)
@@ -96,7 +106,7 @@ class PassageListener:
             if own:
                 seconds = own[0].start_s, own[-1].end_s
             listed = own if job.request.word_times else ()
-            heard.append(Heard(*seconds, text, span.tokens, listed, language, window.samples, attempt))
+            heard.append(Heard(*seconds, text, span.tokens, listed, window.samples, attempt))
         return heard
 
     def _has_other_sound(self, span: Span) -> bool:

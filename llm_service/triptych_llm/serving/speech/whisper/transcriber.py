@@ -67,7 +67,7 @@ class Transcriber:
             async with contextlib.aclosing(self._hear_recording(job, hint)) as segments:
                 async for heard in segments:
                     texts.append(heard.text)
-                    spoken[heard.language] += len(heard.tokens)
+                    spoken[heard.attempt.language] += len(heard.tokens)
                     stats.update(stats.usage.with_more(len(heard.tokens)))
                     yield heard.segment(stats.usage)
         language = max(spoken, key=spoken.__getitem__, default=language)

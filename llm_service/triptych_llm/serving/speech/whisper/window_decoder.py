@@ -35,6 +35,7 @@ _OPENING_TOKENS = 10
 class Attempt(Scores):
     """One decoding of a window, with the measures by which it is judged."""
 
+    language: str
     text: str
     tokens: Sequence[int]
     pace: float  # Of its fastest segment, in tokens a second.
@@ -111,6 +112,7 @@ class WindowDecoder:
         )
         text = await WindowRun(self.job, samples, self._prompt(rules.tokens), [rules], sampling, max_tokens).finish()
         return Attempt(
+            language=self.language,
             text=text,
             tokens=rules.tokens,
             temperature=sampling.temperature,
