@@ -8,7 +8,8 @@
 The speech is the LibriVox reading in Debian's pocketsphinx-testdata. `delay` speaks it in real time, and times each
 turn's text from the moment at which its last loud sample was sent. `memory` sends it as fast as it is taken. Every
 pass is new audio, so memory grows until the caches are full: to see past that soon, serve with --kv-cache-memory 256MiB
---embedding-cache-memory 32MiB. All audio has fresh, faint noise, so that no cache helps.
+--embedding-cache-memory 32MiB. All audio has fresh, faint noise, so that no cache helps. `errors` adds
+examples/jfk.flac, so that its speech is that of meetings.py, which has faster-whisper's figures.
 """
 
 import argparse
@@ -31,12 +32,15 @@ from triptych.v1.llm_pb2_grpc import LlmServiceStub
 from triptych_common.media import SAMPLE_RATE
 from triptych_common.rpc.channels import open_channel
 from triptych_common.settings import MIB
+from triptych_encoder.decoding.audio import AudioReader
 from triptych_llm.serving.live.audio import AudioFormat
 
 PIECE_SAMPLES = SAMPLE_RATE // 10
 PAUSE_S = 1.0
 BELOW_PEAK_DB = 25  # A clip's speech ends with its last frame that is no quieter than this.
 SPELLINGS = {"mr": "mister"}
+JFK = Path(__file__).parent.parent / "examples" / "jfk.flac"
+JFK_TEXT = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 
 Samples = NDArray[np.int16]
 
@@ -171,7 +175,8 @@ async def errors(stub: LlmServiceStub, clips: list[Clip], arguments: argparse.Na
         events = session(stub, audio, in_real_time, finds_turns)
         return " ".join([event.completed.transcript.text async for _, event in events])
 
-    said = clips * arguments.rounds
+    jfk = AudioReader(JFK.read_bytes()).read(0, 11 * SAMPLE_RATE)
+    said = [*clips, Clip((jfk * 32767).astype(np.int16), JFK_TEXT)] * arguments.rounds
     reference = words(" ".join(clip.text for clip in said))
     ways = {
         "a file for each clip": lambda: as_files(spoken(said, 0)),

@@ -40,6 +40,15 @@ def test_a_short_request_takes_as_many_steps_beside_long_prompts_as_alone(length
     finish(harness)
 
 
+def test_a_sequel_is_no_new_request_and_leaves_a_long_prompt_its_steps():
+    harness = Harness(1000, max_tokens=64)
+    long = harness.add(prompt(2000), 1)
+    harness.step()
+    sequel = harness.add(HI, 5)
+    sequel.sequence.arrival = long.sequence.arrival
+    assert [step[long.sequence.id] for step in steps_until_ended(harness, sequel)] == [61] + [63] * 4
+
+
 def test_a_long_prompt_gets_little_of_a_new_answers_steps_and_then_the_rest():
     harness = Harness(1000, max_tokens=64)
     long = harness.add(prompt(2000), 1)
