@@ -6,10 +6,9 @@
     python benchmarks/live.py errors
 
 The speech is the LibriVox reading in Debian's pocketsphinx-testdata. `delay` speaks it in real time, and times each
-turn's text from the moment at which its last loud sample was sent. `memory` sends it as fast as it is taken. Every
-pass is new audio, so memory grows until the caches are full: to see past that soon, serve with --kv-cache-memory 256MiB
---embedding-cache-memory 32MiB. All audio has fresh, faint noise, so that no cache helps. `errors` adds
-examples/jfk.flac, so that its speech is that of meetings.py, which has faster-whisper's figures.
+turn's text from the moment at which its last loud sample was sent. `memory` sends it as fast as it is taken.
+`errors` adds examples/jfk.flac, so that its speech is that of meetings.py, which has faster-whisper's figures. All
+audio has fresh, faint noise, so that no cache helps.
 """
 
 import argparse

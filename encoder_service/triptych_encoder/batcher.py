@@ -40,6 +40,7 @@ class _Job:
     key: TileKey
     tenant: Hashable  # That of the order which brought it.
     tile: Tile | None  # None once the tower has taken it, or nobody waits for it.
+    is_transient: bool  # Whether its result stays out of the cache.
     waiters: int = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
     result: Tensor | RequestError | None = None  # Still None when done, if the tower failed.
@@ -50,8 +51,9 @@ class _Job:
 class Order:
     """One caller's claim on some tiles. While it lasts, they are neither dropped nor lost to eviction."""
 
-    def __init__(self, tenant: Hashable) -> None:
+    def __init__(self, tenant: Hashable, is_transient: bool) -> None:
         self.tenant = tenant
+        self.is_transient = is_transient
         self.cached: dict[TileKey, Tensor] = {}
         self.jobs: dict[TileKey, _Job] = {}
         self.num_queued = 0  # Of the jobs, those that it brought itself.
@@ -95,9 +97,9 @@ class TileBatcher:
         metrics.gauge("encoder_cache_bytes", "The embedding cache's content.", lambda: self.cache.currsize)
 
     @contextlib.contextmanager
-    def order(self, tenant: Hashable = "") -> Iterator[Order]:
+    def order(self, tenant: Hashable = "", is_transient: bool = False) -> Iterator[Order]:
         """Opens an empty order. Leaving the block drops the tiles that no other order waits for."""
-        order = Order(tenant)
+        order = Order(tenant, is_transient)
         try:
             yield order
         finally:
@@ -128,7 +130,7 @@ class TileBatcher:
         queue: deque[_Job] = deque()
         for key, tile in tiles:
             if not self.join(order, key):
-                job = _Job(key, order.tenant, tile, waiters=1)
+                job = _Job(key, order.tenant, tile, order.is_transient, waiters=1)
                 order.jobs[key] = self._jobs[key] = job
                 self._queued_bytes[order.tenant] += tile.nbytes
                 queue.append(job)
@@ -182,7 +184,7 @@ class TileBatcher:
             for job, result in zip(batch, results, strict=True):
                 job.result = result
                 job.tower_s = batch_s / len(batch)
-                if isinstance(result, Tensor) and result.nbytes <= self.cache.maxsize:
+                if isinstance(result, Tensor) and result.nbytes <= self.cache.maxsize and not job.is_transient:
                     self.cache[job.key] = result
             self._stages["tower"].observe(batch_s)
         except Abandoned:

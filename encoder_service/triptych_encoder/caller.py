@@ -32,6 +32,7 @@ class Caller:
         self.salt = cache_salt(opening)
         self.tenant: Hashable = (current_caller.get().tenant, opening.group)
         self.key = hashlib.sha256(opening.sha256 + self.salt).digest()
+        self.is_transient = opening.transient
         self._sha256 = opening.sha256
         self._context = context
         self._hold_bytes = hold_bytes

@@ -66,7 +66,7 @@ class Encoder:
         started = time.perf_counter()
         spans = self._tiles_in_range(size, start, end)
         for numbers in _in_groups(spans):
-            with self._batcher.order(item.opening.file.tenant) as order:
+            with self._batcher.order(item.opening.file.tenant, item.opening.file.is_transient) as order:
                 keys = self._join_known(item, size, numbers, order)
                 if missing := [number for number in numbers if number not in keys]:
                     keys |= await self._cut_and_queue(item, size, missing, order, cost)

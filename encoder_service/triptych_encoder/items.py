@@ -17,6 +17,7 @@ class MediaFile(Protocol):
     salt: bytes  # Callers share nothing in any cache unless theirs are equal.
     tenant: Hashable  # Callers with different ones take turns.
     key: bytes  # It is equal only for equal content under equal salts.
+    is_transient: bool  # Whether it will not come again.
 
     async def read(self) -> bytes:
         """Returns the content. The first call fetches it from the caller, and checks it against the hash."""

@@ -238,8 +238,8 @@ def orders(monkeypatch):
     opened, real_order = [], TileBatcher.order
 
     @contextlib.contextmanager
-    def order(batcher, tenant):
-        with real_order(batcher, tenant) as each:
+    def order(batcher, *arguments):
+        with real_order(batcher, *arguments) as each:
             opened.append(each)
             yield each
 

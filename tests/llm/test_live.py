@@ -147,6 +147,19 @@ async def test_a_model_that_writes_to_the_end_of_its_context_still_completes_a_l
     assert of_kind(events, "completed")[0].transcript.text.count("x") == 2
 
 
+@pytest.mark.parametrize("family", ["whisper", pytest.param("qwen3-asr", marks=pytest.mark.slow)])
+async def test_live_audio_fills_no_cache(tiny, family, monkeypatch):
+    """So a file with the same samples is encoded again, though only once."""
+    monkeypatch.setattr(window_length, "_TEXT_TOKENS_PER_S", 1)
+    script_segment(monkeypatch, [100] * 4, end_s=1)
+    data = pcm(tones(range(8)))
+    async with running_llm(tiny(family)) as llm:
+        await hear(llm, options(False, temperature=0.1), audio(data))
+        file = AudioFormat("pcm_s16le", RATE).as_wav(data)
+        replies = [await llm.transcribe(file, temperature=0.1) for _ in range(2)]
+    assert [reply.finished.timings.encode_ms > 0 for reply in replies] == [True, False]
+
+
 async def test_a_caller_that_never_stops_writing_learns_the_cause(llm):
     async def write():
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):

@@ -70,6 +70,7 @@ class EncoderClient:
             request_id=request_id,
             cache_salt=cache_salt,
             group=current_caller.get().tenant,
+            transient=part.is_transient,
         )
         if background and part.modality == Modality.IMAGE and not part.is_document:  # The rest reach it as a size.
             opening.media_io_kwargs = json.dumps({"image": {"rgba_background_color": list(background)}})

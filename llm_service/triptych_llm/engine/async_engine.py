@@ -87,6 +87,10 @@ class AsyncEngine:
                 task.cancel()
             await asyncio.gather(*request.fetches, return_exceptions=True)
 
+    def forget(self, sequence: SequenceState) -> None:
+        """Takes a sequence that has ended out of the prefix cache, so that its memory is the next to be used."""
+        self._commands.put(lambda: self._core.scheduler.cache.withdraw(sequence, len(sequence.token_ids)))
+
     def load(self) -> EngineLoad:
         """It reads only lengths, which is safe while the engine's thread runs."""
         scheduler = self._core.scheduler

@@ -107,7 +107,7 @@ class EngineCore:
             self._release(sequence)
         elif errors:
             if errors[0].code == RequestError.code:  # After an overflow, even earlier tokens' keys may be NaN.
-                self.scheduler.cache.withdraw(sequence)
+                self.scheduler.cache.withdraw(sequence, sequence.num_computed_tokens)
             self._release(sequence)
             return [*outputs, *errors]
         return outputs

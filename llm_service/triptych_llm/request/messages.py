@@ -24,6 +24,7 @@ class MediaPart:
     uuid: str = ""
     pages: str | None = None  # Only of a document: those to take, as "1-3,7", or empty for all.
     encoded_at: Size | None = None  # Of embeddings, once they have been read. No other size is possible then.
+    is_transient: bool = False  # Whether it will not come again, like live audio, so that no cache need keep it.
 
     def __post_init__(self) -> None:
         if self.pages:

@@ -131,9 +131,9 @@ class CacheManager:
         if chunk.num_draft_tokens:
             self._take_back(sequence)
 
-    def withdraw(self, sequence: Sequence) -> None:
-        """Takes all its prefixes out of the prefix cache, even what it holds no more, since they may be wrong."""
-        points = sequence.hashed_points(0, sequence.slots_for(sequence.num_computed_tokens), self._size.block_size)
+    def withdraw(self, sequence: Sequence, num_tokens: int) -> None:
+        """Takes the prefixes of its first tokens out of the prefix cache, even those that it holds no more."""
+        points = sequence.hashed_points(0, sequence.slots_for(num_tokens), self._size.block_size)
         for holder in self._holders:
             holder.pool.withdraw(holder.key(sequence, position) for position in points)
 

@@ -108,6 +108,7 @@ class OpenMedia(google.protobuf.message.Message):
     ADAPTER_FINGERPRINT_FIELD_NUMBER: builtins.int
     PAGES_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
+    TRANSIENT_FIELD_NUMBER: builtins.int
     modality: triptych.v1.common_pb2.Modality.ValueType
     """The item's kind. Its file format is recognised from the content."""
     sha256: builtins.bytes
@@ -149,6 +150,8 @@ class OpenMedia(google.protobuf.message.Message):
     """One tenant's streams with the same group share a turn at the encoder, however many they are. The
     LLM service gives each of its own tenants a group.
     """
+    transient: builtins.bool
+    """Says that the item will not be sent again, so its embeddings need not be cached."""
     def __init__(
         self,
         *,
@@ -166,8 +169,9 @@ class OpenMedia(google.protobuf.message.Message):
         adapter_fingerprint: builtins.str = ...,
         pages: builtins.str = ...,
         group: builtins.str = ...,
+        transient: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "cache_salt", b"cache_salt", "group", b"group", "header_first", b"header_first", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "pages", b"pages", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes", "tower_fingerprint", b"tower_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "adapter_fingerprint", b"adapter_fingerprint", "cache_salt", b"cache_salt", "group", b"group", "header_first", b"header_first", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "modality", b"modality", "model_fingerprint", b"model_fingerprint", "pages", b"pages", "request_id", b"request_id", "sha256", b"sha256", "size_bytes", b"size_bytes", "tower_fingerprint", b"tower_fingerprint", "transient", b"transient"]) -> None: ...
 
 global___OpenMedia = OpenMedia
 

@@ -34,4 +34,5 @@ class LiveOptions:
 
     def request_for(self, audio: bytes | bytearray) -> SpeechRequest:
         """The audio as a file at its own rate, so that the encoder resamples it as it would any other."""
-        return replace(self.request, audio=replace(self.request.audio, data=self.format.as_wav(audio)))
+        file = replace(self.request.audio, data=self.format.as_wav(audio), is_transient=True)
+        return replace(self.request, audio=file)

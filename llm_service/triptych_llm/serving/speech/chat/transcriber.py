@@ -158,6 +158,8 @@ class ChatTranscriber:
                         yield piece
         finally:
             count(num_said + sequence.num_output_tokens)
+            if request.audio.is_transient:
+                self._engine.forget(sequence)
 
     def _prompt(self, frame: _Frame, window: range) -> Prompt:
         before, after = frame

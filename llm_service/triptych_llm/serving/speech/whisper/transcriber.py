@@ -53,17 +53,19 @@ class Transcriber:
         hint = await asyncio.to_thread(hint_tokens, request, self._model.tokenizer, most_hint_tokens)
         texts = []
         spoken = Counter[str]()  # Tokens, by language.
-        salt = request.cache_salt
-        with MediaSession(
-            self._encoders, [request.audio], stats.request_id, salt, stats, request.lora.adapter
-        ) as media:
+        media = MediaSession(
+            self._encoders, [request.audio], stats.request_id, request.cache_salt, stats, request.lora.adapter
+        )
+        with media, contextlib.ExitStack() as cleanup:
             (recording,) = await media.describe()
             audio_tokens = self._audio_tokens(recording.size)
             duration_s = recording.size.samples / SAMPLE_RATE
             stats.accept(Usage(len(hint), {Modality.AUDIO: audio_tokens}, audio_seconds=duration_s))
             yield Started(stats.usage, duration_s)
             timeline = Timeline(recording)
-            job = Job(self._model, self._vocabulary, self._engine, self._seeds, request, media, timeline, stats)
+            job = Job(
+                self._model, self._vocabulary, self._engine, self._seeds, request, media, timeline, stats, cleanup
+            )
             async with contextlib.aclosing(self._hear_recording(job, hint)) as segments:
                 async for heard in segments:
                     texts.append(heard.text)

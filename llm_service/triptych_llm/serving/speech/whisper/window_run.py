@@ -1,5 +1,6 @@
 """One of Whisper's windows as a sequence in the engine."""
 
+import contextlib
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class Job:
     media: MediaSession  # With the recording described.
     timeline: Timeline
     stats: RequestStats
+    cleanup: contextlib.ExitStack  # It is closed once no window is in the engine.
     own_salt: str = field(default_factory=lambda: uuid.uuid4().hex)
     arrivals: dict[range, int] = field(default_factory=dict)  # Of each window's first sequence.
 
@@ -82,6 +84,8 @@ class WindowRun:
         self.sequence.arrival = job.arrivals.setdefault(window, self.sequence.arrival)
         self.sequence.shares_blocks = True
         self.sequence.request_key = job.media  # So other requests come before this one's further windows.
+        if request.audio.is_transient:
+            job.cleanup.callback(job.engine.forget, self.sequence)
 
     async def finish(self) -> str:
         """Runs the sequence, and gives its text."""
