@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,9 @@ from triptych_common.models.hub import open_checkpoint
 from triptych_encoder.decoding.audio import AudioReader
 from triptych_encoder.towers.whisper import WhisperTower
 from triptych_llm.serving.speech.whisper import passage_listener, transcriber, window_decoder
+from triptych_llm.serving.speech.whisper.first_impression import Impression
 from triptych_llm.serving.speech.whisper.logits_processor import WhisperLogitsProcessor
+from triptych_llm.serving.speech.whisper.passages import Window
 from triptych_llm.serving.speech.whisper.vocabulary import SpeechVocabulary
 
 
@@ -140,6 +143,28 @@ def test_a_segment_that_has_begun_before_speech_must_have_words(stamps, bracket,
     logits = torch.tensor([[bracket, 1, 0, 5, *[0.0] * 20]])
     WhisperLogitsProcessor.restrict([rules], logits)
     assert logits.argmax() == (vocabulary.end if may_end else 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_silence"),
+    [
+        ({}, True),
+        ({"first_word": -0.5}, False),
+        ({"language": 0.95}, False),
+        ({"average": -0.4}, False),  # An odd name after music, to a model that knows only English.
+        ({"average": -0.1, "ratio": 9, "tokens": 400}, True),
+        ({"tokens": 80}, True),
+        ({"tokens": 80, "has_syllables": True}, False),  # A language that the model knows badly.
+        ({"tokens": 80, "no_speech": 0.02}, False),
+    ],
+)
+def test_text_that_is_guessed_at_for_music_is_no_speech(changes, is_silence):
+    music = {"first_word": -3, "language": 0.4, "average": -1.2, "ratio": 1, "tokens": 5, "no_speech": 0.3}
+    case = SimpleNamespace(**music | {"has_syllables": False} | changes)
+    impression = Impression(range(0), 20, case.no_speech, {"en": case.language})
+    scores = 0, case.average, case.ratio, case.no_speech
+    attempt = window_decoder.Attempt(*scores, "en", "", [1] * case.tokens, 1, case.first_word, impression)
+    assert attempt.is_silence(Window(range(0), has_syllables=case.has_syllables)) == is_silence
 
 
 @pytest.mark.slow

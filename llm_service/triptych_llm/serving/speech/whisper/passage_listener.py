@@ -7,11 +7,7 @@ from typing import NamedTuple
 from triptych_common.media import SAMPLE_RATE
 from triptych_llm.serving.speech.events import Segment, Word
 from triptych_llm.serving.speech.whisper.first_impression import first_impression
-from triptych_llm.serving.speech.whisper.language_tracking import (
-    LanguageHistory,
-    choose_language,
-    find_change,
-)
+from triptych_llm.serving.speech.whisper.language_tracking import LanguageHistory, choose_language, find_change
 from triptych_llm.serving.speech.whisper.passages import Passage, Window
 from triptych_llm.serving.speech.whisper.timestamps import Span
 from triptych_llm.serving.speech.whisper.window_decoder import Attempt, WindowDecoder

@@ -27,6 +27,7 @@ _SURE_LOGPROB = -0.7
 _DOUBT_OF_SPEECH_PROB = 0.1
 _SURE_LANGUAGE_PROB = 0.9
 _GUESSED_WORD_LOGPROB = -1.8
+_FLUENT_LOGPROB = -0.5
 _LEAST_TOKENS_PER_S = 2
 _OPENING_TOKENS = 10
 
@@ -56,7 +57,9 @@ class Attempt(Scores):
 
         The model guesses at speech that it knows badly too, but that has many words, and sounds like a voice.
         """
-        if self.first_word_logprob >= _GUESSED_WORD_LOGPROB or self.impression.language_prob >= _SURE_LANGUAGE_PROB:
+        is_fluent = self.avg_logprob >= _FLUENT_LOGPROB and not self.is_loop
+        knows_language = self.impression.language_prob >= _SURE_LANGUAGE_PROB
+        if is_fluent or knows_language or self.first_word_logprob >= _GUESSED_WORD_LOGPROB:
             return False
         is_sparse = len(self.tokens) < _LEAST_TOKENS_PER_S * self.impression.speech_s
         return is_sparse or (self.no_speech_prob > _DOUBT_OF_SPEECH_PROB and not window.has_syllables)
@@ -83,12 +86,13 @@ class WindowDecoder:
             return await self._best_attempt()
         unhinted = dataclasses.replace(self, hint=())
         opening = await unhinted._attempt(GREEDY, _OPENING_TOKENS)
-        if not opening.is_silence(self.window):
-            attempt = await self._best_attempt()
-            hint = self.job.model.tokenizer.decode(self.hint)
-            if not skips_hinted_words(hint, opening.text, "" if attempt.is_silence(self.window) else attempt.text):
-                return attempt
-        return await unhinted._best_attempt()
+        if opening.is_silence(self.window) and (whole := await unhinted._best_attempt()).is_silence(self.window):
+            return whole
+        attempt = await self._best_attempt()
+        hint = self.job.model.tokenizer.decode(self.hint)
+        if skips_hinted_words(hint, opening.text, "" if attempt.is_silence(self.window) else attempt.text):
+            return await unhinted._best_attempt()
+        return attempt
 
     async def _best_attempt(self) -> Attempt:
         """The first good one, or else the best."""
@@ -107,9 +111,8 @@ class WindowDecoder:
     async def _attempt(self, sampling: SamplingParams, max_tokens: int | None = None) -> Attempt:
         vocabulary = self.job.vocabulary
         samples = self.window.samples
-        rules = WhisperLogitsProcessor(
-            vocabulary, (self.window.unsaid_before - samples.start) // TICK_SAMPLES, self.said
-        )
+        unsaid_tick = (self.window.unsaid_before - samples.start) // TICK_SAMPLES
+        rules = WhisperLogitsProcessor(vocabulary, unsaid_tick, self.said)
         text = await WindowRun(self.job, samples, self._prompt(rules.tokens), [rules], sampling, max_tokens).finish()
         return Attempt(
             language=self.language,
