@@ -1,5 +1,6 @@
 """The plain types that describe an image, a recording or a video, shared by all services."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -80,6 +81,11 @@ class Description:
     voice_loudness: bytes = b""  # The same, of only the frequencies of a voice. An older encoder gives none.
     pages: tuple[Page, ...] = ()  # Of a document: those that were chosen.
     total_pages: int = 0  # Of a PDF or a TIFF, even as an image.
+
+
+def resampled_length(num_samples: int, rate: int) -> int:
+    """How many samples they are at SAMPLE_RATE. It rounds up, exactly as librosa does."""
+    return math.ceil(num_samples * (SAMPLE_RATE / rate))
 
 
 def is_frame_list(video: bytes) -> bool:

@@ -12,6 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from triptych.v1 import llm_pb2, llm_pb2_grpc
+from triptych_common.audio.importing import import_librosa
 from triptych_common.cpus import CpuUse
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import family_of, media_processor
@@ -89,9 +90,11 @@ async def running(
             checkpoint.name, port, kernels.name, f" on {settings.tensor_parallel_size} ranks" if rank else "",
             model.limits.max_model_len, _cache_in_words(model.limits.cache, settings.kv_cache_dtype),
         )  # fmt: skip
-        if family_of(checkpoint).transcription or not isinstance(model.task, ChatConfig):
+        is_whisper = not isinstance(model.task, ChatConfig)
+        if is_whisper or family_of(checkpoint).transcription:
+            prepare = warm_up if is_whisper else import_librosa  # Any other model aligns no words.
             loop = asyncio.get_running_loop()
-            stack.callback(loop.call_later(_WARM_UP_DELAY_S, loop.run_in_executor, None, warm_up).cancel)
+            stack.callback(loop.call_later(_WARM_UP_DELAY_S, loop.run_in_executor, None, prepare).cancel)
         yield port
 
 

@@ -1,11 +1,10 @@
 """Resamples sound as it is decoded, to the samples that `librosa.load` gives for the whole of it."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from triptych_common.media import SAMPLE_RATE
+from triptych_common.media import SAMPLE_RATE, resampled_length
 from triptych_encoder.decoding.channels import Samples
 
 
@@ -24,5 +23,5 @@ def resample(blocks: Iterable[Samples], rate: int) -> Iterator[Samples]:
         num_given += len(resampled)
         yield resampled
     rest = stream.resample_chunk(np.empty(0, np.float32), last=True)
-    num_left = math.ceil(num_taken * (SAMPLE_RATE / rate)) - num_given  # soxr rounds the length, and librosa rounds up.
+    num_left = resampled_length(num_taken, rate) - num_given  # soxr may give one fewer.
     yield np.pad(rest, (0, num_left - len(rest)))

@@ -124,3 +124,8 @@ class SpeechRequest:
 
     def __post_init__(self) -> None:
         require(self.sampling.temperature <= 2, "temperature", "from 0 to 2")
+
+    @property
+    def known_language(self) -> str:
+        """Empty if it is to be detected. Text that has been `said` holds the rest to its language."""
+        return self.language or (self.usual_language if self.said else "")

@@ -3,7 +3,7 @@
 import itertools
 import operator
 
-from triptych_llm.serving.speech.words import split_words
+from triptych_llm.serving.speech.words import bare, split_words
 
 _LAST_WORD_CHARS = 32
 
@@ -27,7 +27,7 @@ class StableText:
     def agree(self, heard: str) -> None:
         """Takes the text of a pass whose audio may end within a word. Case and punctuation need not agree."""
         words = _words(heard[len(self.said) :])
-        agreements = map(operator.eq, map(_bare, words[:-1]), map(_bare, self._unsettled))
+        agreements = map(operator.eq, map(bare, words[:-1]), map(bare, self._unsettled))
         num_agreed = sum(itertools.takewhile(bool, agreements))
         self._add("".join(words[:num_agreed]))
         self._unsettled = words[num_agreed:]
@@ -51,7 +51,3 @@ class StableText:
 
 def _words(text: str) -> list[str]:
     return [text[each.start : each.stop] for each in split_words(text) if each]
-
-
-def _bare(word: str) -> str:
-    return "".join(filter(str.isalnum, word.casefold()))

@@ -1,13 +1,12 @@
 """Counts a live item as a file of its length, and holds it to a file's limits."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from triptych_common.errors import TooLarge
-from triptych_common.media import SAMPLE_RATE, Modality, Size
+from triptych_common.media import SAMPLE_RATE, Modality, Size, resampled_length
 from triptych_llm.serving.live.audio import AudioFormat
 from triptych_llm.serving.live.host import Transcribe
 from triptych_llm.serving.live.options import LiveOptions
@@ -61,7 +60,7 @@ class Meter:
     def usage(self, size_bytes: int, text: str = "") -> Usage:
         """That of so much audio, with this transcript."""
         assert self.model.processor
-        samples = math.ceil(size_bytes // self.format.sample_bytes * (SAMPLE_RATE / self.format.rate))
+        samples = resampled_length(size_bytes // self.format.sample_bytes, self.format.rate)
         most = self.prompt_s * SAMPLE_RATE if self.prompt_s else samples
         prompts = [Size(samples=min(most, samples - start)) for start in range(0, samples, most)]
         return Usage(

@@ -9,8 +9,8 @@ has fallen again, and ends only on a pause that no later audio could turn into a
 from typing import NamedTuple
 
 import numpy as np
-import scipy  # It loads `ndimage` when that is first used.
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from triptych_llm.serving.live.audio import FRAME_S, AudioFormat
 from triptych_llm.serving.live.options import MOST_MS, TurnDetection
@@ -111,7 +111,6 @@ class TurnDetector:
 
     def _rises(self, future_db: float) -> NDArray[np.float64]:
         """How far each frame is above the floor if all later audio is that loud. At 1 it can start a turn."""
-        ndimage = scipy.ndimage
         levels = ndimage.median_filter(self._levels.clip(min=_SILENT_DB), 2 * _CLICK_FRAMES + 1, mode="mirror")
         with_future = np.concatenate([levels, np.full(_RISE_FRAMES, future_db)])
         floor = ndimage.grey_opening(with_future, _RISE_FRAMES)[: len(levels)]

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from triptych_llm.serving.speech.pauses import SILENT_DB
+from triptych_llm.serving.speech.pauses import SILENT_DB, true_runs
 
 _FLOOR_FRAMES = 31  # A level that holds for this long is the floor. A voice falls back to the floor more often.
 _RISE_SHARE = 0.25  # Speech rises this share of the way from the floor to the peak,
@@ -22,9 +22,9 @@ def find_speech(levels: NDArray[np.int32]) -> list[range]:
     peak = ndimage.maximum_filter1d(levels, 2 * _FLOOR_FRAMES + 1)
     is_loud = levels > floor + (_RISE_SHARE * (peak - floor)).clip(*_RISE_DB)
     stretches: list[range] = []
-    for first, end in np.flatnonzero(np.diff(is_loud, prepend=False, append=False)).reshape(-1, 2).tolist():
-        goes_on = stretches and first - stretches[-1].stop < _LEAST_PAUSE_FRAMES
-        stretches.append(range(stretches.pop().start if goes_on else first, end))
+    for run in true_runs(is_loud):
+        goes_on = stretches and run.start - stretches[-1].stop < _LEAST_PAUSE_FRAMES
+        stretches.append(range(stretches.pop().start, run.stop) if goes_on else run)
     return [each for each in stretches if len(each) >= _LEAST_SPEECH_FRAMES]
 
 

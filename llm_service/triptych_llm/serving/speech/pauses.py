@@ -22,8 +22,12 @@ def find_pauses(levels: NDArray[np.int32]) -> list[range]:
     margin = (_MARGIN_SHARE * (around.max(1) - floor)).clip(*_MARGIN_DB)
     voice = np.sort(levels)[-_VOICE_FRAMES:][0]
     is_quiet = (levels <= floor + margin) & (floor <= max(voice - _LEAST_RISE_DB, SILENT_DB))
-    runs = np.flatnonzero(np.diff(is_quiet, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return [range(first, end) for first, end in runs if _is_pause(levels, first, end)]
+    return [run for run in true_runs(is_quiet) if _is_pause(levels, run.start, run.stop)]
+
+
+def true_runs(frames: NDArray[np.bool_]) -> list[range]:
+    edges = np.flatnonzero(np.diff(frames, prepend=False, append=False))
+    return [range(first, end) for first, end in edges.reshape(-1, 2).tolist()]
 
 
 def _is_pause(levels: NDArray[np.int32], first: int, end: int) -> bool:

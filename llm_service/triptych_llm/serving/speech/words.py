@@ -79,6 +79,11 @@ def estimated_words(text: str, speech: Sequence[range], timeline: Timeline) -> l
     return timed_words(text, times.round().astype(int).tolist(), timeline)
 
 
+def bare(text: str) -> str:
+    """Without case, spaces or punctuation, in which two hearings of the same words may differ."""
+    return "".join(filter(str.isalnum, text.casefold()))
+
+
 def _is_spoken(text: str) -> bool:
     return any(unicodedata.category(character)[0] in "LNM" for character in text)
 

@@ -59,8 +59,7 @@ class ChatTranscriber:
         """The request's events. Each window is heard alone, and has its own language unless one is given."""
         if request.word_times == "aligned":
             raise Unsupported("Only Whisper gives the times of words.", "timestamp_granularities")
-        language = request.language or (request.usual_language if request.said else "")
-        request = dataclasses.replace(request, language=read_language(language, self._format.languages))
+        request = dataclasses.replace(request, language=read_language(request.known_language, self._format.languages))
         frame = await asyncio.to_thread(self._frame, request)
         frame_tokens = sum(map(len, frame))
         most_s = self._longest_window_s(request, frame_tokens)

@@ -3,6 +3,7 @@
 from difflib import SequenceMatcher
 
 from triptych_llm.request import SpeechRequest
+from triptych_llm.serving.speech.words import bare
 from triptych_llm.tokenizer import Tokenizer
 
 _LEAST_MATCH_CHARS = 6
@@ -28,7 +29,7 @@ def skips_hinted_words(hint: str, opening: str, text: str) -> bool:
 
     `text` is what it wrote with the hint, and `opening` how it begins without.
     """
-    hint, opening, text = ("".join(filter(str.isalnum, each.casefold())) for each in (hint, opening, text))
+    hint, opening, text = map(bare, (hint, opening, text))
     start, text_start, size = SequenceMatcher(None, opening, text[: len(opening)], autojunk=False).find_longest_match()
     if size < min(_LEAST_MATCH_CHARS, len(opening), len(text) or 1):
         start, text_start = len(opening), 0

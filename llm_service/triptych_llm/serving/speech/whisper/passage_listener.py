@@ -97,10 +97,11 @@ class PassageListener:
         heard = []
         for span, own in zip(spans, words, strict=True):
             text = decode(span.tokens)
-            speech = speech_of(text, range(span.start, span.end), job.timeline)
-            seconds = speech[0].start / SAMPLE_RATE, speech[-1].stop / SAMPLE_RATE
             if own:
                 seconds = own[0].start_s, own[-1].end_s
+            else:
+                speech = speech_of(text, range(span.start, span.end), job.timeline)
+                seconds = speech[0].start / SAMPLE_RATE, speech[-1].stop / SAMPLE_RATE
             listed = own if job.request.word_times else ()
             heard.append(Heard(*seconds, text, span.tokens, listed, window.samples, attempt))
         return heard

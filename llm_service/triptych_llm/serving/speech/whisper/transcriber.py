@@ -47,7 +47,7 @@ class Transcriber:
 
     async def transcribe(self, request: SpeechRequest, stats: RequestStats) -> AsyncGenerator[SpeechEvent, None]:
         """The request's events. Closing the generator, or cancelling its reader, stops the work in both services."""
-        language = self._vocabulary.language_code(request.language or (request.usual_language if request.said else ""))
+        language = self._vocabulary.language_code(request.known_language)
         request = dataclasses.replace(request, language=language)
         most_hint_tokens = self._limits.max_model_len // 2 - 1
         hint = await asyncio.to_thread(hint_tokens, request, self._model.tokenizer, most_hint_tokens)
