@@ -22,6 +22,7 @@ from triptych_common.settings.parsers import names
 _FOR_SEPARATE_SERVICES = (
     *("encoder", "llm", "health_port", "peer_api_key", "trusted_peer_key", "resolve_interval"),
     *("grpc_tls_cert", "grpc_tls_key", "grpc_tls_ca", "grpc_mutual_tls", "gpu_memory_reserved", "kv_cache_share"),
+    "idle_if_text_only",
 )
 _FOR_ONE_MODEL = ("revision", "hf_overrides", "lora_modules", "llm_port", "encoder_port")
 _FOR_CHAT_MODELS = (

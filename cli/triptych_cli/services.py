@@ -18,6 +18,7 @@ from triptych_cli import flags, preflight
 from triptych_cli.process import DRAINING, configure_process, die_on_signals, unwind_on_signals
 from triptych_common import network
 from triptych_common.models.checkpoint import Checkpoint
+from triptych_common.models.families import family_of
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings, ModelSettings, ServerSettings
 from triptych_common.telemetry import streams
 from triptych_llm.ranks.placement import check_placement
@@ -38,7 +39,10 @@ _called_services_up = threading.Event()
 def encoder(arguments: argparse.Namespace) -> None:
     settings = _prepare("encoder", EncoderSettings, arguments)
     settings, checkpoint = _open_model(settings, settings.port, tower_only=True)
-    from triptych_encoder.server import running
+    if settings.idle_if_text_only and not family_of(checkpoint).processor:
+        from triptych_encoder.idle import running
+    else:
+        from triptych_encoder.server import running
 
     _run(running(settings, checkpoint), settings)
 
@@ -105,7 +109,8 @@ def _open_model(settings: OfModel, port: int, tower_only: bool = False) -> tuple
     settings, checkpoint = resolve_model(settings)
     if isinstance(settings, LlmSettings):
         preflight.check([Deployment(settings, checkpoint)])
-    download_weights(settings, checkpoint, tower_only)
+    if family_of(checkpoint).processor or not tower_only:
+        download_weights(settings, checkpoint, tower_only)
     return settings, checkpoint
 
 

@@ -154,6 +154,9 @@ class EncoderSettings(ModelSettings):
     encoder_batch_memory: int | None = setting(
         None, byte_size, "SIZE", "Activation memory of one batch of tiles. Default: 48MiB on a CPU, 1GiB on a GPU."
     )
+    idle_if_text_only: bool = setting(
+        False, bool, "", "With a model that takes only text, load nothing and pass health checks. Default: refuse it."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
