@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from triptych_kernels import nucleus
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.low_rank import AdapterBank, AdapterPlan
 from triptych_kernels.paged_batch import Integers, PagedBatch
@@ -185,6 +186,10 @@ class Kernels(ABC):
     def fuse(self, layers: Sequence[Layer], hidden_size: int) -> LayerSequence:
         """The same layers, of which a backend may join some into faster calls. The result does not change."""
         return LayerSequence(layers)
+
+    def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor, most_kept: int) -> Tensor:
+        """The smallest of each row's sampling weights that top-k and top-p keep, as in `nucleus.least_kept`."""
+        return nucleus.least_kept(weights, top_k, top_p, most_kept)
 
     @abstractmethod
     def linear(

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from triptych_kernels.cuda import elementwise, expert_bank
+from triptych_kernels.cuda import elementwise, expert_bank, nucleus
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.expert_stack import StackBuilder
 from triptych_kernels.cuda.launch import card_of, power_of_two
@@ -74,6 +74,9 @@ class TritonKernels(ReferenceKernels):
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         return expert_bank.route(logits, top_k, normalize)
+
+    def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor, most_kept: int) -> Tensor:
+        return nucleus.least_kept(weights, top_k, top_p, most_kept)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return TritonBank(self, num_adapters, max_resident)
