@@ -4,9 +4,10 @@ import logging
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from triptych_common.errors import StartupError
+from triptych_llm.ranks.placement import CPU, card_number
 from triptych_llm.serving.capacity.planning.deployment import Deployment
 
 logger = logging.getLogger(__name__)
@@ -15,11 +16,25 @@ _REFUSED = 3  # The child's exit status. Its standard output then has the reason
 
 
 def check(deployments: Sequence[Deployment]) -> None:
-    """Raises StartupError. It imports torch and starts the CUDA driver."""
+    """Raises StartupError. It imports torch and, unless all is for the CPU, starts the CUDA driver."""
     from triptych_llm.serving.capacity.planning.machine import this_machine
-    from triptych_llm.serving.capacity.planning.preflight import check_deployments
+    from triptych_llm.serving.capacity.planning.preflight import check_deployments, devices_of
 
-    check_deployments(deployments, this_machine())
+    devices = {device for deployment in deployments for device in devices_of(deployment)}
+    check_devices(devices)
+    check_deployments(deployments, this_machine(with_cards=devices != {CPU}))
+
+
+def check_devices(devices: Iterable[str]) -> None:
+    """Raises StartupError for a card that is there but cannot be used, which "auto" would quietly pass over."""
+    from triptych_kernels import CannotLoad
+    from triptych_kernels.selection import check_cards
+
+    try:
+        if numbers := sorted({card_number(device) for device in devices if device != CPU}):
+            check_cards(numbers)
+    except CannotLoad as error:
+        raise StartupError(str(error)) from None
 
 
 def check_apart(deployments: Sequence[Deployment]) -> None:

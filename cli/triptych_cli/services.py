@@ -101,7 +101,7 @@ def _exit_at_once(status: int) -> NoReturn:
 
 
 def _open_model(settings: OfModel, port: int, tower_only: bool = False) -> tuple[OfModel, Checkpoint]:
-    """Opens the checkpoint. A taken port, and a decoder that cannot fit, are found before a long download."""
+    """Opens the checkpoint. A taken port, an unusable card and too large a decoder are found before the download."""
     from triptych_common.models.adapters import resolve_model
     from triptych_common.models.hub import download_weights
 
@@ -109,6 +109,8 @@ def _open_model(settings: OfModel, port: int, tower_only: bool = False) -> tuple
     settings, checkpoint = resolve_model(settings)
     if isinstance(settings, LlmSettings):
         preflight.check([Deployment(settings, checkpoint)])
+    else:
+        preflight.check_devices([settings.device])
     if family_of(checkpoint).processor or not tower_only:
         download_weights(settings, checkpoint, tower_only)
     return settings, checkpoint

@@ -94,33 +94,44 @@ def _names(entry: str, index: int, card: Card) -> bool:
 
 
 def why_unusable(numbers: Sequence[int] = (0,)) -> str | None:
-    """The verdict on this torch for the cards `cuda:N`: what is wrong and what to do, in a few lines.
+    """The verdict on this torch for the cards `cuda:N`: one line on what is wrong and what to do.
 
     None if it can use them, or if there are no such cards. It starts CUDA, but makes no context.
     """
-    with warnings.catch_warnings(record=True) as complaints:  # Torch gives its reason only as a warning.
-        warnings.simplefilter("always")
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        started = [_cuda_card(number) for number in numbers if number < count]
     build = installed_build()
-    if count and all(build.has_code_for(card.capability) for card in started):
+    seen, complaints = _cuda_cards()
+    cards = [seen[number] for number in numbers if number < len(seen)]
+    if seen and _has_code(build, cards):
         return None
     try:
         driver = read_driver()
     except DriverMismatch as error:
-        return f"{error}.\n{_USE_THE_CPU}"
-    if started:
-        return _wrong_build(build, started, driver, driver_works=True)
+        return f"{error}. {_USE_THE_CPU}"
+    if seen:  # CUDA runs, even if only by forward compatibility. Its order of the cards may not be NVML's.
+        return _wrong_build(build, cards, driver, driver_works=True)
     if not driver or not driver.cards:
         return None
     cards = [driver.cards[number] for number in numbers if number < len(driver.cards)] or driver.cards
-    if build.runs_on_driver(driver.cuda) and all(build.has_code_for(card.capability) for card in cards):
-        return _cuda_does_not_start(build, cards[0], driver, [str(each.message) for each in complaints])
-    return _wrong_build(build, cards, driver, driver_works=build.runs_on_driver(driver.cuda))
+    driver_works = build.runs_on_driver(driver.cuda)
+    if driver_works and _has_code(build, cards):
+        return _cuda_does_not_start(build, cards[0], driver, complaints)
+    return _wrong_build(build, cards, driver, driver_works)
 
 
-def _cuda_card(number: int) -> Card:
-    return Card(torch.cuda.get_device_name(number), torch.cuda.get_device_capability(number))
+def _cuda_cards() -> tuple[list[Card], list[str]]:
+    """The cards that torch sees, and its complaints, most of which it gives only as warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            numbers = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+            cards = [Card(torch.cuda.get_device_name(n), torch.cuda.get_device_capability(n)) for n in numbers]
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            return [], [str(error)]
+    return cards, [str(each.message) for each in caught]
+
+
+def _has_code(build: TorchBuild, cards: Sequence[Card]) -> bool:
+    return all(build.has_code_for(card.capability) for card in cards)
 
 
 def _in_words(card: Card, driver: Driver | None) -> str:
@@ -134,33 +145,33 @@ def _wrong_build(build: TorchBuild, cards: Sequence[Card], driver: Driver | None
     if not driver_works:
         faults.append(f"needs {build.needed_driver}" if build.cuda else "has no CUDA")
     problem = f"cannot use {_in_words((lacking or cards)[0], driver)}: {build} {' and '.join(faults)}."
-    return "\n".join([problem, _remedy(build, cards, driver), _USE_THE_CPU])
+    return f"{problem} {_remedy(build, cards, driver)} {_USE_THE_CPU}"
 
 
 def _remedy(installed: TorchBuild, cards: Sequence[Card], driver: Driver | None) -> str:
-    published = published_builds(installed.release)
-    fitting = [build for build in published if all(build.has_code_for(card.capability) for card in cards)]
+    """Another build where one would do, since not everyone may change the driver."""
+    fitting = [build for build in published_builds(installed.release) if _has_code(build, cards)]
     if not fitting and len({card.capability for card in cards}) > 1:
         return "No build of torch has code for all of these cards; choose among them with CUDA_VISIBLE_DEVICES."
     if not fitting:
         return f"No published build of torch {installed.release} has code for it."
-    running = [build for build in fitting if not driver or build.runs_on_driver(driver.cuda)]
-    build = (running or fitting)[0]
-    if not running and installed.cuda and all(installed.has_code_for(card.capability) for card in cards):
+    if running := [build for build in fitting if not driver or build.runs_on_driver(driver.cuda)]:
+        return f"Install {_with_commands(running[0])}."
+    if installed.cuda and _has_code(installed, cards):
         return f"Install {installed.needed_driver}."
-    first = "Install" if running else f"Install {build.needed_driver}, and"
-    return f"{first} {build}, with `make run TORCH={build.tag}` or:\n    {build.install_command}"
+    return f"Install {fitting[0].needed_driver}, and {_with_commands(fitting[0])}."
+
+
+def _with_commands(build: TorchBuild) -> str:
+    return f"{build}, with `{build.install_command}` or `make run TORCH={build.tag}`"
 
 
 def _cuda_does_not_start(build: TorchBuild, card: Card, driver: Driver, complaints: Sequence[str]) -> str:
-    """Torch's warnings end with where in its source they arose."""
-    lines = [f"cannot use {_in_words(card, driver)}: {build} suits both, but CUDA does not start."]
-    lines += [complaint.partition(" (Triggered internally")[0] for complaint in complaints]
+    problem = f"cannot use {_in_words(card, driver)}: {build} suits both, but CUDA does not start"
+    if complaints:  # Torch ends one with where in its source it arose.
+        problem += f" ({complaints[0].splitlines()[0].partition(' (Triggered internally')[0]})"
     if card.uses_mig:
-        lines.append("The card is in MIG mode: create an instance, and name it in CUDA_VISIBLE_DEVICES.")
+        hint = "The card is in MIG mode: create an instance, and name it in CUDA_VISIBLE_DEVICES."
     else:
-        lines.append(
-            "CUDA needs libcuda.so.1 and /dev/nvidia-uvm, which a container gets with "
-            "NVIDIA_DRIVER_CAPABILITIES=compute,utility."
-        )
-    return "\n".join([*lines, _USE_THE_CPU])
+        hint = "It needs libcuda.so.1 and /dev/nvidia-uvm; in a container, NVIDIA_DRIVER_CAPABILITIES=compute,utility."
+    return f"{problem}. {hint} {_USE_THE_CPU}"

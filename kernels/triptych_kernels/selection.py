@@ -2,9 +2,11 @@
 
 import importlib.util
 import logging
+from collections.abc import Sequence
 
 import torch
 
+from triptych_kernels.driver import why_unusable
 from triptych_kernels.interface import CannotLoad, Kernels
 from triptych_kernels.reference import ReferenceKernels
 from triptych_kernels.rounding import Rounding
@@ -46,6 +48,22 @@ def check_kv_dtype(kv_dtype_name: str, card: str, capability: tuple[int, int]) -
         raise CannotLoad(f"Triton has no FP8 on an Ampere card, which {card} is; leave out --kv-cache-dtype fp8")
 
 
+def uses_triton(capability: tuple[int, int]) -> bool:
+    """Whether a card runs the Triton kernels. Any other runs their twins."""
+    return capability >= AMPERE and importlib.util.find_spec("triton") is not None
+
+
+def check_cards(numbers: Sequence[int]) -> None:
+    """Raises CannotLoad if the cards `cuda:N` are there, but this torch or its Triton could not use them."""
+    if reason := why_unusable(numbers):
+        raise CannotLoad(reason)
+    count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+    if any(uses_triton(torch.cuda.get_device_capability(number)) for number in numbers if number < count):
+        from triptych_kernels.cuda.toolchain import check_toolchain
+
+        check_toolchain()
+
+
 def select_kernels(
     device: str,
     dtype_name: str,
@@ -78,10 +96,9 @@ def select_kernels(
     torch.cuda.set_device(gpu)
     torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each size of image.
     card, capability = torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)
-    modern = capability >= AMPERE
-    dtype = card_dtype(dtype_name, checkpoint_dtype, card, modern, overflows_float16)
+    dtype = card_dtype(dtype_name, checkpoint_dtype, card, capability >= AMPERE, overflows_float16)
     check_kv_dtype(kv_dtype_name, card, capability)
-    if not modern or importlib.util.find_spec("triton") is None:
+    if not uses_triton(capability):
         return ReferenceKernels(gpu, dtype, int8, kv_dtype)
 
     from triptych_kernels.cuda.backend import TritonKernels

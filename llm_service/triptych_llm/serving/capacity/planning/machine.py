@@ -22,8 +22,8 @@ class Machine(NamedTuple):
     cpu_bytes: float
 
 
-def this_machine() -> Machine:
-    """It starts the CUDA driver in this process, but makes no context on any card."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+def this_machine(with_cards: bool = True) -> Machine:
+    """`with_cards` starts the CUDA driver in this process, but makes no context on any card."""
+    count = torch.cuda.device_count() if with_cards and torch.cuda.is_available() else 0
     cards = map(torch.cuda.get_device_properties, range(count))
     return Machine([Gpu(card.name, card.total_memory, (card.major, card.minor)) for card in cards], most_memory_bytes())

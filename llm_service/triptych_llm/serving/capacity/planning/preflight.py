@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from triptych_common.errors import StartupError
+from triptych_common.models.families import family_of
 from triptych_common.settings import LlmSettings
 from triptych_llm.ranks.placement import CPU, card_number, exact_device, own_ranks, rank_devices
 from triptych_llm.serving.capacity.planning.advice import amount, either, remedy_on_cards, smaller_weights
@@ -38,6 +39,17 @@ def check_deployments(deployments: Iterable[Deployment], machine: Machine) -> No
             logger.debug("%s", error)
 
 
+def devices_of(deployment: Deployment) -> list[str]:
+    """What its services ask for on this machine. "auto" asks for a card."""
+    encoder_device = _encoder_device(deployment)
+    return rank_devices(deployment.settings) + ([exact_device(encoder_device)] if encoder_device else [])
+
+
+def _encoder_device(deployment: Deployment) -> str | None:
+    has_encoder = family_of(deployment.checkpoint).tower and not deployment.settings.node_rank
+    return deployment.encoder_device if has_encoder else None
+
+
 class _Check:
     """One model on one machine."""
 
@@ -46,8 +58,8 @@ class _Check:
         self._model = ModelOutline(deployment.checkpoint)
         self._settings = dataclasses.replace(deployment.settings, device=self._found(deployment.settings.device))
         self._devices = rank_devices(self._settings)
-        has_encoder = deployment.encoder_device and self._model.family.tower and not self._settings.node_rank
-        self._encoder_device = self._found(deployment.encoder_device or "") if has_encoder else None
+        encoder_device = _encoder_device(deployment)
+        self._encoder_device = self._found(encoder_device) if encoder_device else None
 
     def check_flags(self) -> None:
         settings = self._settings
