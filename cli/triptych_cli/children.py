@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -12,7 +13,9 @@ from typing import NoReturn
 
 from triptych_cli import flags, lineup, services
 from triptych_cli.process import DRAINING, MODEL_LABEL, STOP_SIGNALS
+from triptych_common.cpus import most_memory_bytes
 from triptych_common.errors import StartupError
+from triptych_common.settings import GIB
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +73,16 @@ class _Child:
         )
 
 
+def _lack_of_memory() -> str:
+    """The likely cause of a SIGKILL. Linux grants memory that it does not have, and so a service sees no error."""
+    if (limit_bytes := most_memory_bytes()) == math.inf:
+        return ""
+    return (
+        f", which is what Linux does when memory runs out: there is {limit_bytes / GIB:.4g} GiB here; try a higher "
+        "limit for a container, a quantized checkpoint, --quantization int8 or, on a CPU, a lower --kv-cache-memory"
+    )
+
+
 class Children:
     """The supervised services."""
 
@@ -93,6 +106,8 @@ class Children:
             for child in self._children:
                 if child.process.poll() == 1:
                     sys.exit(1)  # The child has printed the cause.
+                if child.process.poll() == -signal.SIGKILL:
+                    raise StartupError(f"{child.death()} as it started{_lack_of_memory()}")
                 if death := child.death():
                     raise StartupError(death)
             time.sleep(_POLL_S)

@@ -35,11 +35,35 @@ from triptych_encoder.profiling import measure_seconds_per_token
 from triptych_encoder.servicer import DATA_TYPES, EncoderServicer
 from triptych_encoder.towers import Tower, load_tower
 from triptych_kernels import CannotLoad, Kernels, select_kernels
+from triptych_kernels.out_of_memory import LoadingStage
 from triptych_kernels.weights import Weights
 
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"].full_name
+
+_ELSEWHERE = "another device (--encoder-device under `serve`, or else --device)"
+_SMALLER_BATCHES = "a lower --encoder-batch-memory, smaller images by --mm-processor-kwargs"
+_WEIGHTS = LoadingStage(
+    "loading the encoder's weights and adapters",
+    card_advice=f"--quantization int8, a smaller KV cache in an LLM service on this card, or {_ELSEWHERE}",
+    host_advice="--quantization int8 or fewer --lora-modules",
+)
+_WARM_UP = LoadingStage(
+    "warming up the encoder",
+    card_advice=f"{_SMALLER_BATCHES}, a smaller KV cache in an LLM service on this card, or {_ELSEWHERE}",
+    host_advice=f"{_SMALLER_BATCHES}, or --quantization int8",
+)
+
+
+@contextlib.contextmanager
+def _stage(stage: LoadingStage) -> Iterator[None]:
+    """Raises StartupError if the block runs out of memory, or finds that the tower cannot be served."""
+    try:
+        with stage.explaining():
+            yield
+    except CannotLoad as error:
+        raise StartupError(str(error)) from None
 
 
 def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:
@@ -69,7 +93,7 @@ def prepare_tower(
     """
     family = family_of(checkpoint)
     config = checkpoint.parsed_config(AutoConfig.for_model)
-    try:
+    with _stage(_WEIGHTS):
         kernels = select_kernels(
             settings.device,
             settings.dtype,
@@ -82,16 +106,19 @@ def prepare_tower(
         with _importing_audio_libraries(processor):
             weights = Weights(checkpoint.weight_files(family.is_tower_tensor), quantization_of(checkpoint))
             tower = load_tower(family, config, processor, weights, kernels, adapters)
+    with _stage(_WARM_UP):
         tower.warm_up()
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
-    if kernels.device.type != "cpu":
-        tile = tower.blank_tile(largest=True)
-        largest_batch = [tile] * max(1, _batch_bytes(settings, kernels) // tower.activation_bytes(tile))
-        for fingerprint in tower.adapters.fingerprints:
-            with tower.adapters.applied(fingerprint):
-                tower.run(largest_batch, lambda: True)
+        if kernels.device.type != "cpu":
+            _run_largest_batch(tower, _batch_bytes(settings, kernels))
     return tower, kernels
+
+
+def _run_largest_batch(tower: Tower, batch_bytes: int) -> None:
+    tile = tower.blank_tile(largest=True)
+    batch = [tile] * max(1, batch_bytes // tower.activation_bytes(tile))
+    for fingerprint in tower.adapters.fingerprints:
+        with tower.adapters.applied(fingerprint):
+            tower.run(batch, lambda: True)
 
 
 def _identity(checkpoint: Checkpoint) -> common_pb2.ModelIdentity:
@@ -148,7 +175,8 @@ async def running(settings: EncoderSettings, checkpoint: Checkpoint) -> AsyncIte
         on_cpu = kernels.device.type == "cpu"
         # Other services often load on the same cores meanwhile.
         clock = functools.partial(uncontended_clock, kernels.threads) if on_cpu else time.perf_counter
-        seconds_per_token = await asyncio.wrap_future(thread.submit(measure_seconds_per_token, tower, on_cpu, clock))
+        measure = _stage(_WARM_UP)(measure_seconds_per_token)
+        seconds_per_token = await asyncio.wrap_future(thread.submit(measure, tower, on_cpu, clock))
         info.MergeFrom(_tower_info(settings, processor, tower, kernels, seconds_per_token))
 
         metrics = EncoderMetrics(settings.served_names[0])

@@ -1,8 +1,9 @@
 """Builds everything that serves one checkpoint."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from triptych_common.errors import StartupError
@@ -21,8 +22,11 @@ from triptych_llm.models import Decoder
 from triptych_llm.scheduler.scheduler import Scheduler, SchedulerConfig
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.text_formats import TextFormat, read_text_formats
+from triptych_llm.worker import stages
+from triptych_llm.worker.draft_costs import measure_draft_costs
 from triptych_llm.worker.loader import EncoderGpuBytes, load_runner
 from triptych_llm.worker.model_runner import ModelRunner
+from triptych_llm.worker.profiling import profile
 from triptych_llm.worker.sizing import CPU_PLAIN_CONTEXT, context_length, step_limits
 from triptych_llm.worker.trials import run_smallest_step
 from triptych_llm.worker.worker import Worker
@@ -45,10 +49,8 @@ def load_model(
     formats = read_text_formats(settings, checkpoint, processor, adapters)
 
     load = load_lead_runner or partial(load_runner, settings, checkpoint)
-    try:
+    with _as_startup_error():
         core = _build_engine(settings, checkpoint, load(adapters, encoder_gpu_bytes))
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
     decoder = core.worker.runner.decoder
     base = formats[0]
     limits = _prompt_limits(settings, decoder, core.scheduler.config, transcribes=base.speech is not None)
@@ -59,6 +61,22 @@ def load_model(
             sizes = f"{text.tokenizer.size} tokens in its tokenizer, where the base has {most}"
             raise StartupError(f"the adapter {adapter.name} has a resized vocabulary ({sizes})")
     return dataclasses.replace(models[base], adapted={each: models[text] for each, text in adapted.items()}), core
+
+
+def measure_model(model: ServedModel, core: EngineCore) -> None:
+    """Records the graphs, and times steps and drafts. Call it on the engine's thread, before any request."""
+    limits = core.scheduler.config.max_seqs, core.scheduler.config.max_batched_tokens
+    with _as_startup_error(), stages.WARM_UP.explaining():
+        profile(core.worker, *limits, model.limits.max_model_len)
+        core.scheduler.drafts.costs = measure_draft_costs(core.worker.runner, *limits)
+
+
+@contextlib.contextmanager
+def _as_startup_error() -> Iterator[None]:
+    try:
+        yield
+    except CannotLoad as error:
+        raise StartupError(str(error)) from None
 
 
 def _served_model(
@@ -91,7 +109,8 @@ def _build_engine(settings: LlmSettings, checkpoint: Checkpoint, runner: ModelRu
         vocab_size=runner.decoder.vocab_size,
         max_lookahead=settings.encoder_lookahead_memory // EmbeddingShape.of(checkpoint).most_bytes,
     )
-    run_smallest_step(runner)  # It compiles the kernels.
+    with stages.WARM_UP.explaining():
+        run_smallest_step(runner)  # It compiles the kernels.
     return EngineCore(Scheduler(scheduling), Worker(runner, scheduling.cache.tables))
 
 

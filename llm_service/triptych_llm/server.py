@@ -26,14 +26,12 @@ from triptych_llm.encoder.client import EncoderClient
 from triptych_llm.engine.async_engine import AsyncEngine
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.layers.cache_size import CacheSize
-from triptych_llm.loading import load_model
+from triptych_llm.loading import load_model, measure_model
 from triptych_llm.ranks.machine import start_ranks
 from triptych_llm.ranks.placement import own_ranks
 from triptych_llm.ranks.rank import Rank
 from triptych_llm.serving.served_model import ChatConfig, ServedModel
 from triptych_llm.serving.speech.whisper.word_alignment import warm_up
-from triptych_llm.worker.draft_costs import measure_draft_costs
-from triptych_llm.worker.profiling import profile
 
 logger = logging.getLogger(__name__)
 
@@ -71,10 +69,7 @@ async def running(
         if starts_with_encoder:
             await encoders.until_loaded(_ENCODER_WAIT_S)
         engine = AsyncEngine(core, encoders.competes_for_cores, encoders.shares_cores, kernels.device.type != "cpu")
-        step_limits = engine.config.max_seqs, engine.config.max_batched_tokens
-        await asyncio.wrap_future(thread.submit(profile, core.worker, *step_limits, model.limits.max_model_len))
-        measuring = thread.submit(measure_draft_costs, core.worker.runner, *step_limits)
-        core.scheduler.drafts.costs = await asyncio.wrap_future(measuring)
+        await asyncio.wrap_future(thread.submit(measure_model, model, core))
         if rank:
             rank.watch.begin_serving()
         exit_if_fails(thread.submit(engine.run), "the engine")

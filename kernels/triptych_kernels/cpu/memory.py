@@ -12,8 +12,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych_kernels.interface import CannotLoad
-
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
 _RECYCLED_BYTES = range(256 << 10, 64 << 20)
@@ -46,7 +44,7 @@ class Arena:
             try:
                 self._free = torch.from_numpy(_huge_pages(max(size, _SLAB_BYTES)))
             except OSError:
-                raise CannotLoad("this machine has too little memory for the weights and the KV cache") from None
+                raise MemoryError(f"cannot allocate {size} bytes") from None
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken.view(dtype).view(shape)
 

@@ -17,6 +17,7 @@ from triptych_llm.layers.kv_scales import warn_of_biased_keys
 from triptych_llm.layers.parallel import ONE_RANK, TensorParallel
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import Decoder, load_decoder
+from triptych_llm.worker import stages
 from triptych_llm.worker.model_runner import ModelRunner
 from triptych_llm.worker.sizing import count_kv_bytes, size_cache
 
@@ -24,6 +25,7 @@ EncoderGpuBytes = Callable[[], Mapping[str, int]]
 """Gives the memory that encoders hold on each card, by its UUID. It may wait for them to load."""
 
 
+@stages.WEIGHTS.explaining()
 def build_decoder(
     settings: LlmSettings, checkpoint: Checkpoint, adapters: Sequence[Adapter], parallel: TensorParallel = ONE_RANK
 ) -> Decoder:
@@ -54,7 +56,11 @@ def load_runner(
     """The whole decoder on one device."""
     decoder = build_decoder(settings, checkpoint, adapters)
     kernels = decoder.kernels
-    kv_bytes = count_kv_bytes(settings, decoder, encoder_gpu_bytes)
+    with stages.LARGEST_STEP.explaining():
+        kv_bytes = count_kv_bytes(settings, decoder, encoder_gpu_bytes)
     size = size_cache(settings, decoder.cache_spec, kernels.kv_dtype.itemsize, kv_bytes, kernels.device.type == "cpu")
     graphs = not settings.enforce_eager
-    return ModelRunner(decoder, size.total_blocks, size.block_size, graphs, None, size.total_states, frees_windows=True)
+    with stages.KV_CACHE.explaining():
+        return ModelRunner(
+            decoder, size.total_blocks, size.block_size, graphs, None, size.total_states, frees_windows=True
+        )
