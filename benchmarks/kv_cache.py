@@ -93,7 +93,7 @@ def greedy_answers(runner: ModelRunner, inputs: list[ChunkInput], eos_token_ids:
     answers: list[list[int]] = [[] for _ in inputs]
     for _ in range(ANSWER_TOKENS):
         following = []
-        for (chunk, layout, _), token_id in zip(inputs, runner.execute(inputs).argmax(1).tolist(), strict=True):
+        for (chunk, layout, *_), token_id in zip(inputs, runner.execute(inputs).argmax(1).tolist(), strict=True):
             if token_id not in eos_token_ids:
                 answers[chunk.sequence_id].append(token_id)
                 following.append(ChunkInput(chunk._replace(start=chunk.end, token_ids=[token_id]), layout))

@@ -1,6 +1,5 @@
 """Copies between the host and a device, with as little waiting for a card as there can be."""
 
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,13 +26,6 @@ def upload_array(values: NDArray[Any], device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-def upload_joined(arrays: "Sequence[array[int]]", device: torch.device) -> Tensor:
-    """Arrays of 32-bit integers end to end, each copied only once on the host."""
-    joined = torch.empty(sum(map(len, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda")
-    np.concatenate(arrays, out=joined.numpy())
-    return joined.to(device, non_blocking=True)
-
-
 def upload_bits(packed: NDArray[np.uint8], count: int, device: torch.device) -> Tensor:
     """Boolean [rows, count], from bytes whose lowest bit comes first. A card gets the bytes, and unpacks them."""
     if device.type == "cpu":
@@ -43,10 +35,18 @@ def upload_bits(packed: NDArray[np.uint8], count: int, device: torch.device) -> 
     return bits.view(torch.bool).flatten(1)[:, :count]
 
 
-def to_lists(tensors: Sequence[Any]) -> list[Any]:
-    """The values of tensors on one device, for which it waits once. On a CPU, all but the first may be arrays."""
-    if tensors[0].is_cuda:
-        stream = torch.cuda.current_stream(tensors[0].device)
-        tensors = [each.to("cpu", non_blocking=True) for each in tensors]
-        stream.synchronize()
-    return [each.tolist() for each in tensors]
+class Download:
+    """Tensors of one device on their way to the host. To wait for them is not to wait for work that is queued later."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        """On a CPU, all but the first may be arrays."""
+        self._tensors = tensors
+        self._arrived: torch.cuda.Event | None = None
+        if tensors[0].is_cuda:
+            self._tensors = [each.to("cpu", non_blocking=True) for each in tensors]
+            self._arrived = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def lists(self) -> list[Any]:
+        if self._arrived:
+            self._arrived.synchronize()
+        return [each.tolist() for each in self._tensors]

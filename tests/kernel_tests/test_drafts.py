@@ -1,6 +1,7 @@
 """Drafts on each backend: the sampler's side, and whole tiny models in the engine. No gRPC, so these run on a card."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.backends import assert_close, backends, make_kernels
 from support.checksum_engine import NoText
 from support.decoders import TOKENS, load_decoder
 from support.guessers import BoldGuesser
+from support.sampling import sample
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
@@ -20,7 +22,7 @@ from triptych_llm.worker import verification
 from triptych_llm.worker.draft_costs import measure_draft_costs
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import Sampler, SamplerConfig, SamplerState
 from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
 from triptych_llm.worker.worker import Worker
 
@@ -49,6 +51,7 @@ def test_verifying_gives_the_tokens_of_sampling_one_by_one(device):
     expected = list(zip(*(sample(each.clone(), states) for each in logits.unbind(1)), strict=True))
 
     states = list(map(SamplerState, configs))
+    sampler = Sampler()
     got = [[] for _ in configs]
     for _ in range(10):
         right = [wanted[len(own) :][: rng.randrange(7)] for wanted, own in zip(expected, got, strict=True)]
@@ -56,7 +59,7 @@ def test_verifying_gives_the_tokens_of_sampling_one_by_one(device):
         rows = [
             all_rows[len(own) :][: 1 + len(draft)] for all_rows, own, draft in zip(logits, got, drafts, strict=True)
         ]
-        results = verification.verify(torch.cat(rows), states, drafts)
+        results = verification.verify(sampler, torch.cat(rows), states, drafts)
         for own, draft, tokens in zip(got, drafts, results, strict=True):
             *accepted, last = (token.token_id for token in tokens)
             assert accepted == draft[: len(accepted)] and [last] != draft[len(accepted) :][:1]
@@ -65,14 +68,12 @@ def test_verifying_gives_the_tokens_of_sampling_one_by_one(device):
 
 
 @DEVICES
-def test_plain_drafts_are_verified_at_once(device, monkeypatch):
-    calls = []
-    for name in ("sample", "choose"):
-        real = getattr(verification, name)
-        monkeypatch.setattr(verification, name, lambda *arguments, real=real: calls.append(real) or real(*arguments))
+def test_plain_drafts_are_verified_at_once(device):
+    sampler = Sampler()
+    sampler.choose = Mock(wraps=sampler.choose)
     logits = 100 * torch.eye(20, device=device).repeat(len(PLAIN), 1)
-    results = verification.verify(logits, list(map(SamplerState, PLAIN)), [list(range(19))] * len(PLAIN))
-    assert list(map(len, results)) == [20] * len(PLAIN) and len(calls) == 2
+    results = verification.verify(sampler, logits, list(map(SamplerState, PLAIN)), [list(range(19))] * len(PLAIN))
+    assert list(map(len, results)) == [20] * len(PLAIN) and sampler.choose.call_count == 2
 
 
 def generate(runner, prompts, answers=None):

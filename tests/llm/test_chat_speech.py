@@ -14,7 +14,7 @@ from support.calls import eventually, request, speech_messages
 from support.decoders import with_tensors
 from support.mock_hub import hub_in_use
 from support.recordings import sound, wav
-from support.stack import TowerGate, record_logits, refusal, running_llm
+from support.stack import TowerGate, before_sampling, record_logits, refusal, running_llm
 from triptych.v1 import llm_pb2
 from triptych_common import errors
 from triptych_common.media import SAMPLE_RATE, Description, Detail, Modality, Size
@@ -25,7 +25,6 @@ from triptych_llm.inputs.conversation import Conversation, Turn
 from triptych_llm.request import MediaPart
 from triptych_llm.serving.speech.chat import window_length
 from triptych_llm.serving.speech.timeline import Timeline
-from triptych_llm.worker import worker
 
 ROUTE = "/v1/audio/transcriptions"
 FAMILIES = ["qwen3-asr", pytest.param("voxtral", marks=pytest.mark.slow)]
@@ -43,15 +42,13 @@ def say(monkeypatch, folder, *answers):
     tokenizer = oracle.tokenizer(folder)
     end = oracle.model(folder).generation_config.eos_token_id
     scripts = itertools.cycle([*tokenizer.encode(each, add_special_tokens=False), np.max(end)] for each in answers)
-    left, real_sample = {}, worker.sample
+    left = {}
 
-    def sample(logits, states):
-        for row, state in zip(logits, states, strict=True):
-            left[state] = left.get(state) or iter(next(scripts))
-            row[next(left[state])] += 100
-        return real_sample(logits, states)
+    def prefer(row, state):
+        left[state] = left.get(state) or iter(next(scripts))
+        row[next(left[state])] += 100
 
-    monkeypatch.setattr(worker, "sample", sample)
+    before_sampling(monkeypatch, prefer)
 
 
 def makers_inputs(family, folder, samples, language=None, prompt=None):

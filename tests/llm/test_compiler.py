@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support.checkpoints import byte_tokenizer
+from support.sampling import sample
 from support.scripts import TOOL_TAGS
 from triptych_common.errors import InvalidRequest
 from triptych_llm.request import Message, Request, ResponseFormat, SamplingParams, Tool, Tools
@@ -18,7 +19,7 @@ from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.structured_output.lane import Lane
 from triptych_llm.structured_output.masks import Budget, Position
 from triptych_llm.tokenizer import Tokenizer
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 
 
 async def test_a_tool_that_would_overflow_the_stack_is_refused_where_the_grammar_names_tokens():

@@ -158,7 +158,7 @@ class Failing(LogitsProcessor):
             processors[0].where = None
             raise MemoryError
 
-    def accept(self, token_id, logits):
+    def accept(self, token_id, logit):
         if not self.num_left and self.where == "accept":
             raise InvalidRequest("It cannot go on.")
         self.num_left -= 1

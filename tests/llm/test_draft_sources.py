@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-import torch
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -238,7 +237,7 @@ def constrained(spelling, kind, form, answer, budget=None, **options):
         vocabulary.threads.fill([processor.position, plain.position])
         assert processor.position.mask == plain.position.mask
         for each in (processor, plain):
-            each.accept(token_id, torch.empty(0))
+            each.accept(token_id, 0.0)
 
     source = GrammarSource(processor, spelling, budget or drafting_budget())
     token_ids = spelling.tokenizer.encode(answer)

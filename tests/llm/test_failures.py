@@ -13,11 +13,12 @@ from support.calls import request
 from support.checksum_engine import VOCAB, Harness
 from support.pictures import noise
 from support.processes import run
+from support.sampling import sample
 from support.stack import Lockstep, TowerGate, refusal, running_llm
 from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker import sampler
-from triptych_llm.worker.sampler import LogitsProcessor, SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import LogitsProcessor, SamplerConfig, SamplerState
 
 
 def three_requests(harness):
@@ -63,7 +64,7 @@ class Faulty(LogitsProcessor):
     def restrict(cls, processors, logits):
         assert all(each.stage != "restrict" for each in processors)
 
-    def accept(self, token_id, logits):
+    def accept(self, token_id, logit):
         assert self.stage != "accept"
         return False
 

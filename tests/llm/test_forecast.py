@@ -46,7 +46,7 @@ def clock(monkeypatch):
     def execute(runner, inputs):
         clock.steps += 1
         clock.now += 0.02
-        for chunk, _, _ in inputs:
+        for chunk, *_ in inputs:
             clock.now += sum(3e-3 + 1e-6 * (index + 1) for index in range(chunk.start, chunk.end))
             clock.now += 1e-3 * chunk.needs_logits
         return real_execute(runner, inputs)

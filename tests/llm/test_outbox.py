@@ -24,7 +24,7 @@ def test_only_later_tokens_wait_and_only_until_the_next_launch(holds):
         outbox.flush()
         after_launch.append(len(client.got))
 
-    harness.engine.worker.on_launch = on_launch
+    harness.engine.on_launch = on_launch
     for _ in range(4):
         harness.engine.step(outbox.put)
     assert before_launch == ([0, 1, 1, 2] if holds else [0, 1, 2, 3])
@@ -36,7 +36,7 @@ def test_many_sequences_send_several_tokens_at_a_time_but_an_end_does_not_wait(m
     monkeypatch.setattr("triptych_llm.engine.outbox.time", Mock(monotonic=clock))
     harness = Harness(60)
     outbox = Outbox(harness._route, holds=True)
-    harness.engine.worker.on_launch = outbox.note_launch
+    harness.engine.on_launch = outbox.note_launch
     short, long = harness.add([[3, 4]], 4), harness.add([[5, 6]], 50)
     for _ in range(6):
         harness.engine.step(outbox.put)

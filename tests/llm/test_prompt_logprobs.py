@@ -176,7 +176,8 @@ def test_steps_of_single_tokens_are_scored_from_a_cuda_graph(tiny_llama, monkeyp
             SequenceChunk(number, start, [ids[start]], [number], not number, [PromptToken(start + 1, ids[start + 1])])
             for number, ids in enumerate(prompts.tolist())
         ]
-        output = worker.execute(SchedulerOutput(chunks))
+        worker.launch(SchedulerOutput(chunks))
+        output = worker.sample()
         got = torch.tensor([output.scored[number][0].logprobs[0] for number in range(3)])
         wanted = [rows[start, prompt[start + 1]] for rows, prompt in zip(expected, prompts, strict=True)]
         assert_close(got, torch.stack(wanted), kernels.dtype, slack=5)

@@ -111,7 +111,7 @@ class Guided:
             processor.restrict([processor], logits := torch.zeros(1, self.tokenizer.size))
             if logits[0, token_id] < 0:
                 return False
-            if processor.accept(token_id, logits[0]):
+            if processor.accept(token_id, 0.0):
                 break
         return True
 

@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 
+from support.sampling import sample
+from triptych_kernels.nucleus import least_kept
 from triptych_kernels.transfers import upload_bits
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.drawing import draw_by_blocks, draw_in_order, weights
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
 
 
@@ -41,7 +43,7 @@ def test_filters_match_transformers_in_a_mixed_batch(seed):
         )
         for _ in logits
     ]
-    result = weights(logits, settings)
+    result = weights(logits, settings, least_kept)
     expected = torch.stack([transformers_probabilities(*pair) for pair in zip(logits, settings, strict=True)])
     torch.testing.assert_close(result / result.sum(1, keepdim=True), expected, atol=1e-6, rtol=1e-4)
 
@@ -70,7 +72,7 @@ def test_penalties():
     state = state_of(config, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
     logits = torch.tensor([4.0, -4, 4, 4, 4, 4])
     for token_id in (2, 2, 3):
-        state.accept(token_id, logits[None], 0)
+        state.accept(token_id)
     batch = logits.repeat(3, 1)
     sample(batch, [state_of(), state, state_of({"prompt_token_ids": [3, 6]}, repetition_penalty=4, logit_bias={0: 1})])
     assert batch.tolist() == [logits.tolist(), [2, -8, 1, 1.25, 4, -torch.inf], [5, -4, 4, 1, 4, 4]]

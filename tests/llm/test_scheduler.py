@@ -35,22 +35,23 @@ def fail_some_batches(harness, rng):
     harness.runner.execute = failing
 
 
-def add_drafters(client, rng):
+def add_drafters(client, rng, share):
     """They are right, wrong or partly right."""
     for each in client.family:
-        if rng.random() < 0.8:
+        if rng.random() < share:
             each.draft_with(
                 rng.choice((Guesser, BoldGuesser)), accuracy=rng.choice((0, 0.6, 0.9, 1)), seed=rng.random()
             )
 
 
 def random_run(seed, is_plain, drafts=False):
+    """Of four seeds in turn, two overlap their steps."""
     rng = random.Random(seed)
     blocks, *limits = rng.randint(19, 40), rng.randint(1, 6), rng.randint(6, 30), rng.random() < 0.75
     caches = {} if is_plain else random_caches(rng)
     blocks += Harness(1, *limits, **caches).scheduler.config.cache.blocks_for(76, max(11, limits[1])) - 19
     config = {"plain_context": 20, "max_adapters": rng.randint(1, 3), "max_lookahead": (0, 12, 25, 99, 99)[seed % 5]}
-    harness = Harness(blocks, *limits, **caches, **config)
+    harness = Harness(blocks, *limits, **caches, **config, async_scheduling=seed % 4 in (1, 2))
     if not is_plain:
         fail_some_batches(harness, rng)
     harness.scheduler.drafts.costs = DraftCosts([1 + rows / 1000 for rows in range(40)])
@@ -66,11 +67,11 @@ def random_run(seed, is_plain, drafts=False):
             cross = rng.choices(parts[4:], k=rng.randint(0, 2)) if crosses else ()
             own = rng.choices(texts if crosses else parts, k=rng.randint(1, 3))
             options = {"forks": rng.choice((0, 0, 0, 2)), "adapter": rng.choice(adapters)}
-            if drafts:
+            if drafts or seed % 8 in (1, 6):
                 options["stop_token"] = rng.randrange(VOCAB)
             client = harness.add(own, rng.randint(1, 30), rng.choice(("", "", "salt")), cross, **options)
             if drafts:
-                add_drafters(client, rng)
+                add_drafters(client, rng, 0.3 if seed % 4 == 2 else 0.8)  # With few, some steps defer and others draft.
         if harness.clients and rng.random() < 0.05:
             family = rng.choice(list(harness.clients.values())).family
             harness.engine.abort(family[0].sequence)
@@ -221,14 +222,14 @@ def test_a_request_stuck_on_its_encoder_holds_no_adapter_slot():
 def test_a_worker_may_be_in_another_process(monkeypatch):
     harness = Harness(30, max_tokens=7)
     clients = [harness.add([[3] * 9, (0, 6)], 14).draft_with(), harness.add([[4]], 9)]
-    real_execute = harness.engine.worker.execute
+    worker = harness.engine.worker
+    launch, sample = worker.launch, worker.sample
 
     def through_pickle(message):
         return pickle.loads(pickle.dumps(message))
 
-    monkeypatch.setattr(
-        harness.engine.worker, "execute", lambda step: through_pickle(real_execute(through_pickle(step)))
-    )
+    monkeypatch.setattr(worker, "launch", lambda step: launch(through_pickle(step)))
+    monkeypatch.setattr(worker, "sample", lambda: through_pickle(sample()))
     harness.run_until_idle()
     assert clients[0].drafter.num_accepted and all(client.got == client.solo and client.ended for client in clients)
     assert harness.pool.num_free == 30

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from support.checkpoints import CONTROLS, byte_tokenizer
+from support.sampling import sample
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
 from triptych_llm.engine.stop_checker import StopChecker
@@ -18,7 +19,7 @@ from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.protocol import SampledToken
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 
 EOS = CONTROLS.index("<end_of_utterance>")
 MIXED = "the cat, naïve café 猫が座った 🐈‍⬛ ✓ done"
@@ -100,7 +101,7 @@ async def test_a_grammar_reads_tokens_as_the_detokenizer_does(make):
     done = False
     while not done:
         grammar.restrict([grammar], logits := torch.zeros(1, tokenizer.size))
-        done = grammar.accept(token := int(logits.argmax()), logits[0])
+        done = grammar.accept(token := int(logits.argmax()), 0.0)
         text += detokenizer.add(token)
     assert json.loads(text) == [MIXED]
 

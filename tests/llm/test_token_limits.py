@@ -9,11 +9,12 @@ from transformers import AutoTokenizer, NoBadWordsLogitsProcessor
 
 from support import oracle
 from support.calls import request
+from support.sampling import sample
 from support.stack import refusal, running_llm
 from triptych.v1 import llm_pb2 as pb
 from triptych_common.errors import InvalidRequest
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 from triptych_llm.worker.token_limits import (
     AllowedTokensLogitsProcessor,
     BadWords,

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support.backends import TWIN
 from support.guessers import Guesser
 from triptych_common.errors import RequestError
 from triptych_llm.engine.core import EngineCore
@@ -75,7 +76,7 @@ class PagedChecksum:
         self.num_copies = 0
         self.core_sharing = []
         self.share_cores = self.core_sharing.append
-        self.decoder = SimpleNamespace(cache_spec=SimpleNamespace(cross_layers=()), vocab_size=VOCAB)
+        self.decoder = SimpleNamespace(cache_spec=SimpleNamespace(cross_layers=()), vocab_size=VOCAB, kernels=TWIN)
         self.block_layout = SimpleNamespace(tables=size.tables)
         self.logits = lambda hidden, adapters: hidden.clone()
         self.clear_blocks = lambda blocks, state_slots: None
@@ -117,8 +118,11 @@ class PagedChecksum:
         if self.total_states and chunk.state_slots.write != NO_STATE:
             assert self.states[chunk.state_slots.read] is prefix if chunk.start else chunk.state_slots.read == NO_STATE
         media = {i: v for indices, values in each.media for i, v in zip(indices, values.tolist(), strict=True)}
+        token_ids = (
+            [*chunk.token_ids[:-1], int(each.pending.drawn[each.pending.row])] if each.pending else chunk.token_ids
+        )
         prefixes = []
-        for index, token_id in enumerate(chunk.token_ids, chunk.start):
+        for index, token_id in enumerate(token_ids, chunk.start):
             prefix += media.get(index, token_id)
             prefixes.append(prefix)
             for table in range(len(self.block_layout.tables)):
@@ -245,7 +249,7 @@ class CheckedScheduler(Scheduler):
         assert len(scheduled.chunks) <= self.config.max_seqs
         overrun = max((each.longest_whole_run - 1 for each in self.running if each.whole_runs), default=0)
         assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= self.config.max_batched_tokens + overrun
-        tokens = {each.id: each.token_ids for each in self.running}
+        tokens = {each.id: each.token_ids[: each.num_prompt_tokens] for each in self.running}
         for chunk in scheduled.chunks if self.config.cache.two_way_media else ():
             for cut in (chunk.start, chunk.without_draft().end):
                 assert not cut or tokens[chunk.sequence_id][cut - 1 : cut + 1] != [PLACEHOLDER] * 2

@@ -18,8 +18,8 @@ from triptych_encoder.towers.idefics3 import Idefics3Tower
 from triptych_llm import server as llm_server
 from triptych_llm.scheduler.drafts import TYPICAL_COSTS
 from triptych_llm.scheduler.scheduler import Scheduler
-from triptych_llm.worker import verification, worker
 from triptych_llm.worker.protocol import SchedulerOutput
+from triptych_llm.worker.sampler import Sampler
 
 llm_server.measure_draft_costs = lambda *_: TYPICAL_COSTS  # So that no test's drafts depend on the machine's load.
 
@@ -114,16 +114,15 @@ class TowerGate:
 
 def before_sampling(monkeypatch, see_row):
     """Calls `see_row(logits, state)` for each row that a token is sampled from. Drafts then go row by row."""
-    real_sample = worker.sample
+    real_launch = Sampler.launch
 
-    def sample(logits, states):
+    def launch(sampler, logits, states):
         for row, state in zip(logits, states, strict=True):
             state.ignores_history = False
             see_row(row, state)
-        return real_sample(logits, states)
+        return real_launch(sampler, logits, states)
 
-    for module in (worker, verification):
-        monkeypatch.setattr(module, "sample", sample)
+    monkeypatch.setattr(Sampler, "launch", launch)
 
 
 def record_logits(monkeypatch):

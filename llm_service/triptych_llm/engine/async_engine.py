@@ -60,7 +60,7 @@ class AsyncEngine:
         self._sharing = CoreSharing(core, encoder_competes, shares_cores)
         loop = asyncio.get_running_loop()
         self._outbox = Outbox(lambda outputs: loop.call_soon_threadsafe(self._route, outputs), holds=on_gpu)
-        core.worker.on_launch = self._outbox.note_launch
+        core.on_launch = self._outbox.note_launch
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None stops the engine.
         self._requests: dict[SequenceState, _OpenRequest] = {}
 

@@ -93,6 +93,11 @@ class SequenceState(Sequence):
     def num_reasoning_tokens(self) -> int:
         return self.reasoning.num_tokens if self.reasoning else 0
 
+    @property
+    def ends_with_next_token(self) -> bool:
+        """Whether that is its last, whichever it is."""
+        return self.num_output_tokens + 1 >= self._stop_checker.max_tokens
+
     def add_prompt_scores(self, scores: abc.Sequence[ScoredToken]) -> None:
         """Takes those of the first tokens that are `unscored`."""
         self.prompt_scores.update(zip(self.unscored, scores, strict=False))

@@ -40,22 +40,22 @@ class LeadRunner(ModelRunner):
 
     def logits(self, hidden: Tensor, adapters: Sequence[int]) -> Tensor:
         with _together(self._group, self._watch):
-            self._tell("logits", hidden, adapters)
+            self._tell("logits", [hidden], adapters)
             return super().logits(hidden, adapters)
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         with _together(self._group, self._watch):
-            self._tell("copy_blocks", None, copies)
+            self._tell("copy_blocks", [], copies)
             super().copy_blocks(copies)
 
     def clear_blocks(self, blocks: Sequence[int], state_slots: Sequence[int]) -> None:
         with _together(self._group, self._watch):
-            self._tell("clear_blocks", None, blocks, state_slots)
+            self._tell("clear_blocks", [], blocks, state_slots)
             super().clear_blocks(blocks, state_slots)
 
     def share_cores(self, sharing: bool) -> None:
         with _together(self._group, self._watch):
-            self._tell("share_cores", None, sharing)
+            self._tell("share_cores", [], sharing)
             super().share_cores(sharing)
 
     @contextlib.contextmanager
@@ -63,16 +63,19 @@ class LeadRunner(ModelRunner):
         """A call that takes chunks. It gives them with their embeddings on the device, as the other ranks have them."""
         media = [piece for each in inputs for piece in each.own_media()]
         embeddings = self._upload_embeddings(media) if media else None
+        drawn = next((each.pending.drawn for each in inputs if each.pending), None)
         with _together(self._group, self._watch):
             step = self._writer.write(inputs)
-            self._tell(method, embeddings, step, *arguments)
+            self._tell(method, [embeddings, drawn], step, *arguments)
             yield with_embeddings(inputs, step, embeddings)
 
-    def _tell(self, method: str, rows: Tensor | None, *arguments: Any) -> None:
-        """`rows` are on the device, in the kernels' type, and go from card to card."""
-        self._group.send((method, None if rows is None else tuple(rows.shape), arguments))
-        if rows is not None:
-            self._group.broadcast(rows.contiguous())
+    def _tell(self, method: str, tensors: Sequence[Tensor | None], *arguments: Any) -> None:
+        """`tensors` go from card to card. Each has token ids, or rows of the kernels' type."""
+        kinds = [None if each is None else (tuple(each.shape), each.is_floating_point()) for each in tensors]
+        self._group.send((method, kinds, arguments))
+        for each in tensors:
+            if each is not None:
+                self._group.broadcast(each.contiguous())
 
 
 def follow(runner: ModelRunner, group: Group, watch: Watch) -> NoReturn:
@@ -80,21 +83,22 @@ def follow(runner: ModelRunner, group: Group, watch: Watch) -> NoReturn:
     reader = StepReader()
     kernels = runner.decoder.kernels
     calls: dict[str, Callable[..., object]] = {
-        "hidden_states": lambda rows, step: runner.hidden_states(reader.read(Step(*step), rows)),
-        "align": lambda rows, step, alignment: runner.align(reader.read(Step(*step), rows)[0], Alignment(*alignment)),
+        "hidden_states": lambda rows, drawn, step: runner.hidden_states(reader.read(Step(*step), rows, drawn)),
+        "align": lambda rows, _, step, wanted: runner.align(reader.read(Step(*step), rows)[0], Alignment(*wanted)),
         "logits": runner.logits,
-        "copy_blocks": lambda _, copies: runner.copy_blocks(copies),
-        "clear_blocks": lambda _, *what: runner.clear_blocks(*what),
-        "share_cores": lambda _, sharing: runner.share_cores(sharing),
+        "copy_blocks": runner.copy_blocks,
+        "clear_blocks": runner.clear_blocks,
+        "share_cores": runner.share_cores,
     }
 
-    def receive_rows(shape: Sequence[int]) -> Tensor:
-        return group.broadcast(torch.empty(shape, dtype=kernels.dtype, device=kernels.device))
+    def receive(shape: Sequence[int], is_float: bool) -> Tensor:
+        dtype = kernels.dtype if is_float else torch.int64
+        return group.broadcast(torch.empty(shape, dtype=dtype, device=kernels.device))
 
     while True:
-        method, shape, arguments = group.receive()
+        method, kinds, arguments = group.receive()
         with contextlib.suppress(Exception), _together(group, watch):  # Rank 0 has failed too, and deals with it.
-            calls[method](receive_rows(shape) if shape else None, *arguments)
+            calls[method](*(receive(*kind) if kind else None for kind in kinds), *arguments)
 
 
 @contextlib.contextmanager

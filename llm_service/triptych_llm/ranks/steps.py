@@ -13,16 +13,18 @@ from torch import Tensor
 
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings
+from triptych_llm.worker.pending_tokens import PendingToken
 from triptych_llm.worker.protocol import SequenceChunk
 
 
 class Step(NamedTuple):
-    """All of a step's inputs but its embeddings, which follow as the rows of one tensor."""
+    """All of a step's inputs but two tensors, which follow: its embeddings as rows, and the tokens drawn before it."""
 
     ended_layouts: Sequence[int]  # Their keys, which may be used again at once.
     new_layouts: Sequence[tuple[int, Any]]
     chunks: Sequence[tuple[Sequence[Any], int]]  # Each with its layout's key.
     media_indices: Sequence[Sequence[int]]  # For each chunk, where its embeddings stand in its sequence.
+    pending_rows: Sequence[int | None]  # For each chunk, which of the drawn tokens is its last.
 
 
 class StepWriter:
@@ -44,6 +46,7 @@ class StepWriter:
             [(key, _plain(layout)) for key, layout in new.items()],
             [(each.chunk, id(each.layout)) for each in inputs],
             [[index for piece in each.own_media() for index in piece.token_indices] for each in inputs],
+            [each.pending.row if each.pending else None for each in inputs],
         )
 
 
@@ -53,11 +56,15 @@ class StepReader:
     def __init__(self) -> None:
         self.layouts: dict[int, Layout] = {}
 
-    def read(self, step: Step, embeddings: Tensor | None) -> list[ChunkInput]:
+    def read(self, step: Step, embeddings: Tensor | None, drawn: Tensor | None = None) -> list[ChunkInput]:
         for key in step.ended_layouts:
             del self.layouts[key]
         self.layouts |= {key: _layout(*fields) for key, fields in step.new_layouts}
-        inputs = [ChunkInput(SequenceChunk(*fields), self.layouts[key]) for fields, key in step.chunks]
+        pending = (None if drawn is None or row is None else PendingToken(drawn, row) for row in step.pending_rows)
+        inputs = [
+            ChunkInput(SequenceChunk(*fields), self.layouts[key], pending=token)
+            for (fields, key), token in zip(step.chunks, pending, strict=True)
+        ]
         return with_embeddings(inputs, step, embeddings)
 
 

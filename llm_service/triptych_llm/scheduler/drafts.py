@@ -11,6 +11,8 @@ from triptych_llm.worker.protocol import DraftCosts
 TYPICAL_COSTS = DraftCosts([0.9 + 0.1 * rows for rows in range(65)])
 """Those of a small CPU. They hold until the device has been measured."""
 
+_LEAST_DRAFTING_SHARE = 0.25  # Of a step's sequences.
+
 
 class DraftPlanner:
     """Adds drafts to a step that is otherwise complete, so they get only the tokens and the cache that are left.
@@ -26,15 +28,24 @@ class DraftPlanner:
         self._vocab_size = vocab_size
         self._recomputes = bool(size.total_states)  # A rejection undoes the whole chunk.
 
+    def are_worth_waiting_for(self, num_tokens: abc.Mapping[Sequence, int]) -> bool:
+        """Whether drafts may gain more than overlapping steps would. A draft can only follow a known token."""
+        num_drafting = sum(each.speculation is not None for each in num_tokens)
+        return num_drafting >= _LEAST_DRAFTING_SHARE * len(num_tokens) and sum(num_tokens.values()) < self._most_rows
+
     def plan(self, num_tokens: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """The drafts for a step in which each sequence computes that many tokens. The cache has room for them."""
         num_rows = sum(num_tokens.values())
-        if (room := min(self._max_tokens, len(self.costs.by_rows) - 1) - num_rows) <= 0:
+        if (room := self._most_rows - num_rows) <= 0:
             return {}
         offers: list[tuple[float, Sequence]] = []
         proposals: dict[Sequence, list[int]] = {}
         for sequence in num_tokens:
-            if sequence.speculation and sequence.is_decoding and not sequence.num_undone_tokens:
+            if (
+                sequence.speculation
+                and sequence.is_decoding
+                and not (sequence.num_undone_tokens or sequence.has_pending_token)
+            ):
                 chances = sequence.speculation.propose(sequence.token_ids, self._vocab_size)
                 offers += ((chance, sequence) for chance in chances)
                 proposals[sequence] = sequence.speculation.proposal
@@ -44,6 +55,10 @@ class DraftPlanner:
         count = self._best_count([chance for chance, _ in offers[:room]], num_rows)
         lengths = Counter(sequence for _, sequence in offers[:count])
         return {each: proposals[each][: self._cache.lend(each, length)] for each, length in lengths.items()}
+
+    @property
+    def _most_rows(self) -> int:
+        return min(self._max_tokens, len(self.costs.by_rows) - 1)
 
     def _best_count(self, chances: abc.Sequence[float], num_rows: int) -> int:
         """How many of these tokens, the likeliest first, to add to a step that has `num_rows` without them."""

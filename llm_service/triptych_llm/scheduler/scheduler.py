@@ -30,6 +30,7 @@ class SchedulerConfig:
     max_adapters: float = math.inf  # Different ones in one step.
     max_lookahead: float = math.inf  # Embeddings that may be asked for by sequences in the queue.
     vocab_size: float = math.inf  # No token from this one on can be sampled, so none is drafted.
+    async_scheduling: bool = False  # Whether a step is scheduled while the one before still runs.
 
     @property
     def max_batched_tokens(self) -> int:
@@ -70,6 +71,9 @@ class Scheduler:
         self._encoder_requests: list[EncoderRequest] = []
         self._by_request: dict[Hashable, list[Sequence]] = {}  # Each in order of arrival, which is their rank.
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._by_request.get(sequence.request_key, ())
+
     def add(self, sequence: Sequence) -> None:
         if self.config.cache.two_way_media:
             sequence.keep_whole(sequence.encoder_inputs.runs())
@@ -105,10 +109,14 @@ class Scheduler:
         if self._turns.num_tenants > 1:
             self._share_among_tenants(step)
         self._prefill(step, self._ready_prefills(step))
-        return SchedulerOutput(step.build(self.drafts), self.cache.pool.take_copies())
+        num_tokens = step.finish()
+        defers = config.async_scheduling and not self.drafts.are_worth_waiting_for(num_tokens)
+        drafts = {} if defers else self.drafts.plan(num_tokens)
+        chunks = [sequence.chunk(count, drafts.get(sequence, [])) for sequence, count in num_tokens.items()]
+        return SchedulerOutput(chunks, self.cache.pool.take_copies(), defers)
 
     def update(self, sequence: Sequence, chunk: SequenceChunk) -> None:
-        """Records that the chunk was computed. The sequence must have its new tokens by now."""
+        """Records that the chunk was computed. The sequence must have its new tokens by now, or a pending one."""
         if sequence.speculation and chunk.needs_logits:
             sequence.speculation.learn(sequence.token_ids[chunk.end - chunk.num_draft_tokens :], chunk.num_draft_tokens)
         self.cache.advance(sequence, chunk)

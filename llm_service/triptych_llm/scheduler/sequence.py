@@ -11,7 +11,7 @@ from typing import Self
 
 from triptych_llm.scheduler.encoder_inputs import EncoderInput, EncoderInputTracker
 from triptych_llm.scheduler.speculation import Speculation
-from triptych_llm.worker.protocol import StateSlots
+from triptych_llm.worker.protocol import PromptToken, SequenceChunk, StateSlots
 
 _ids = itertools.count()
 _STOP = attrgetter("stop")
@@ -44,6 +44,8 @@ class Sequence:
         self.has_siblings = False  # Whether any other of them is.
         self.token_ids = [0] * cross_len + list(prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
+        self.num_output_tokens = 0
+        self.has_pending_token = False  # Then the last of `token_ids` stands for one that is still on the device.
         self.encoder_inputs = EncoderInputTracker(media, self.num_prompt_tokens)
         self.may_ask_ahead = bool(media)  # Until it has done so in full, or has started.
         self.first_message_end = 0  # The index of the token that ends it, if the prompt is a conversation.
@@ -91,18 +93,26 @@ class Sequence:
         self.longest_whole_run = max(map(len, runs), default=0)
 
     def append(self, token_id: int) -> None:
-        """Adds a generated token. The worker has now dropped the embeddings, since all of them are computed."""
-        self.token_ids.append(token_id)
+        """Adds a generated token, or gives the pending one its id."""
+        if not self.has_pending_token:
+            self.append_pending()
+        self.token_ids[-1] = token_id
+        self.has_pending_token = False
+        self.num_output_tokens += 1
+
+    def append_pending(self) -> None:
+        """Adds a token that is being sampled. The worker has now dropped the embeddings, since all are computed.
+
+        It can be scheduled, but must have its id before that step is recorded, so no hash ever covers it.
+        """
+        self.token_ids.append(0)
+        self.has_pending_token = True
         if self.encoder_inputs.has_any:
             self.encoder_inputs.reset()
 
     @property
     def is_sequel(self) -> bool:
         return self.arrival != self.id
-
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.num_prompt_tokens
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -139,6 +149,26 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.num_computed_tokens + self.num_undone_tokens == len(self.token_ids) - 1 >= self.num_prompt_tokens
+
+    def chunk(self, num_tokens: int, draft: list[int]) -> SequenceChunk:
+        """Its next so many tokens and a draft after them, as the worker takes them."""
+        start = self.num_computed_tokens
+        end = start + num_tokens
+        due = self.unscored[: bisect.bisect_right(self.unscored, end)]
+        needs_logits = end == len(self.token_ids)
+        return SequenceChunk(
+            self.id,
+            start,
+            self.token_ids[start:end] + draft,
+            self.block_tables[0].copy(),
+            needs_logits,
+            to_score=[PromptToken(index, self.token_ids[index]) for index in due],
+            adapter=self.adapter,
+            other_tables=[table.copy() for table in self.block_tables[1:]],
+            state_slots=self.state_slots,
+            num_draft_tokens=len(draft),
+            has_pending_token=needs_logits and self.has_pending_token,
+        )
 
     def slots_for(self, num_tokens: int) -> int:
         """How many slots of its blocks its first `num_tokens` fill."""

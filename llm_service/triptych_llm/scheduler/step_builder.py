@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from triptych_llm.scheduler.adapter_slots import AdapterSlots
-from triptych_llm.scheduler.drafts import DraftPlanner
 from triptych_llm.scheduler.sequence import Sequence
-from triptych_llm.worker.protocol import PromptToken, SequenceChunk
 
 _RANK = attrgetter("rank")
 _QUICK_TOKENS = 32  # A short request's steps are kept light until it has generated this many.
@@ -74,7 +72,8 @@ class StepBuilder:
         yield
         self.tokens_left += held
 
-    def build(self, drafts: DraftPlanner) -> list[SequenceChunk]:
+    def finish(self) -> dict[Sequence, int]:
+        """How many tokens each sequence computes."""
         for sequence, count in self._num_tokens.items():
             if count > 1:
                 self._cut_to(self._max_tokens, [sequence])
@@ -86,9 +85,7 @@ class StepBuilder:
             self._cut_to(share, long_prompts)
             self._cut_to(share, self._further_choices)
         self._keep_runs_whole()
-        num_tokens = {sequence: count for sequence, count in self._num_tokens.items() if count}
-        drafted = drafts.plan(num_tokens)
-        return [_chunk(sequence, count, drafted.get(sequence, [])) for sequence, count in num_tokens.items()]
+        return {sequence: count for sequence, count in self._num_tokens.items() if count}
 
     def _keep_runs_whole(self) -> None:
         """A chunk stops before the run. If that leaves nothing, the first such chunk takes all the run instead."""
@@ -115,22 +112,3 @@ class StepBuilder:
             cost = min(max(1, sequence.slots_for(sequence.num_computed_tokens) / self._plain_context), _MOST_TOKEN_COST)
             self._num_tokens[sequence] = min(self._num_tokens[sequence], max(0, math.ceil(share / cost)))
             share -= self._num_tokens[sequence] * cost
-
-
-def _chunk(sequence: Sequence, num_tokens: int, draft: list[int]) -> SequenceChunk:
-    start = sequence.num_computed_tokens
-    end = start + num_tokens
-    token_ids = sequence.token_ids
-    due = sequence.unscored[: bisect.bisect_right(sequence.unscored, end)]
-    return SequenceChunk(
-        sequence.id,
-        start,
-        token_ids[start:end] + draft,
-        sequence.block_tables[0].copy(),
-        needs_logits=end == len(token_ids),
-        to_score=[PromptToken(index, token_ids[index]) for index in due],
-        adapter=sequence.adapter,
-        other_tables=[table.copy() for table in sequence.block_tables[1:]],
-        state_slots=sequence.state_slots,
-        num_draft_tokens=len(draft),
-    )

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 from llguidance import LLTokenizer
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_common.errors import InvalidRequest
@@ -17,7 +18,9 @@ from triptych_llm.structured_output.masks import MaskThreads, Position
 from triptych_llm.worker.sampler import LogitsProcessor
 
 _QUOTED_CHARS = 40
-_HOST = torch.device("cpu")
+
+Masks = NDArray[np.uint8]
+"""[outputs, bytes]: a bit for each token, the lowest first, which is set if the token is allowed."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,16 @@ class Vocabulary:
     num_real_tokens: int  # No token from this one on is ever allowed.
     threads: MaskThreads
 
-    def allowed(self, positions: Sequence[Position], vocab_size: int, device: torch.device = _HOST) -> Tensor:
-        """Boolean [positions, vocab_size]. An output whose budget is spent may take any token, and then fails."""
+    def masks(self, positions: Sequence[Position], vocab_size: int) -> Masks:
+        """What each allows next. An output whose budget is spent may take any token, and then fails."""
         self.threads.fill(positions)
         size_bytes = -(-vocab_size // 8)
         masks = [(each.mask or b"\xff" * size_bytes)[:size_bytes] for each in positions]
-        bits = np.frombuffer(bytearray().join(masks), np.uint8).reshape(len(positions), -1)
-        allowed = upload_bits(bits, vocab_size, device)
-        allowed[:, self.num_real_tokens :].zero_()
-        return allowed
+        return np.frombuffer(bytearray().join(masks), np.uint8).reshape(len(positions), -1)
+
+    def apply(self, masks: Masks, logits: Tensor) -> None:
+        logits.masked_fill_(upload_bits(~masks, logits.shape[1], logits.device), -torch.inf)
+        logits[:, self.num_real_tokens :].fill_(-torch.inf)
 
 
 @dataclass(eq=False)
@@ -61,11 +65,10 @@ class GrammarLogitsProcessor(LogitsProcessor):
 
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
-        positions = [processor.position for processor in processors]
-        allowed = processors[0].vocabulary.allowed(positions, logits.shape[1], logits.device)
-        logits.masked_fill_(~allowed, -torch.inf)
+        vocabulary = processors[0].vocabulary
+        vocabulary.apply(vocabulary.masks([each.position for each in processors], logits.shape[1]), logits)
 
-    def accept(self, token_id: int, logits: Tensor) -> bool:
+    def accept(self, token_id: int, logit: float) -> bool:
         self.check()
         matching = [each for each in self.position.matchers if each.consume(token_id)]
         if not matching:

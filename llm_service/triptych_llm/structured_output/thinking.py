@@ -5,11 +5,12 @@ import functools
 from collections.abc import Collection, Container, Sequence
 from typing import Self
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_llm.reasoning.parser import MAX_GAP, Markers, Phase, ReasoningParser
-from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Vocabulary
+from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Masks, Vocabulary
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.sampler import LogitsProcessor
 
@@ -83,45 +84,60 @@ class ThinkingLogitsProcessor(LogitsProcessor):
 
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
-        positions = [(each._direct or each._answer).position for each in processors]
-        allowed = processors[0].vocabulary.allowed(positions, logits.shape[1])
-        for processor, own in zip(processors, allowed, strict=True):
-            processor._allow_thinking(own)
-        logits.masked_fill_(~allowed.to(logits.device), -torch.inf)
+        vocabulary = processors[0].vocabulary
+        masks = vocabulary.masks([(each._direct or each._answer).position for each in processors], logits.shape[1])
+        for processor, mask in zip(processors, masks, strict=True):
+            processor._allow_thinking(mask)
+        vocabulary.apply(masks, logits)
 
-    def accept(self, token_id: int, logits: Tensor) -> bool:
+    def accept(self, token_id: int, logit: float) -> bool:
         parser = self._parser
         if parser.phase is not Phase.ANSWER:
             parser.add(token_id, self._tokens.text(token_id, self._shown))
         if parser.phase is Phase.UNDECIDED:
-            return self._accept_undecided(token_id, logits)
+            return self._accept_undecided(token_id, logit)
         if parser.phase is not Phase.ANSWER:
             self._direct = self._answer
             return False
         if self._direct is None:
             raise self._answer.failure("cannot be continued")
-        return self._direct.accept(token_id, logits)
+        return self._direct.accept(token_id, logit)
 
-    def _accept_undecided(self, token_id: int, logits: Tensor) -> bool:
+    def _accept_undecided(self, token_id: int, logit: float) -> bool:
         if self._direct is None or not self._direct.position.allows(token_id):
             self._direct = None
             return False
         if self._direct is self._answer:
             self._direct = self._answer.copy()
-        return self._direct.accept(token_id, logits)
+        return self._direct.accept(token_id, logit)
 
-    def _allow_thinking(self, allowed: Tensor) -> None:
-        """`allowed` has what the grammars allow, for each token of the vocabulary."""
+    def _allow_thinking(self, mask: Masks) -> None:
+        """`mask` is the one row that has what the grammars allow."""
         parser = self._parser
         tokens = self._tokens
         if parser.phase is Phase.UNDECIDED:
             if self._direct is None:
-                allowed[:] = False
-            allowed[tokens.opening(parser.held)] = True
+                mask.fill(0)
+            _allow(mask, tokens.opening(parser.held))
         elif parser.phase is Phase.GAP:
-            allowed[tokens.beginning(parser.gap)] = True
+            _allow(mask, tokens.beginning(parser.gap))
         elif parser.phase.is_thinking:
-            may_end = allowed[tokens.eos_token_ids]
-            allowed[: self.vocabulary.num_real_tokens] = True
-            allowed[tokens.eos_token_ids] = may_end
-            allowed[tokens.overrunning(parser.held.lstrip("\n"))] = False
+            position = (self._direct or self._answer).position
+            mask.fill(0xFF)
+            _forbid(mask, [token_id for token_id in tokens.eos_token_ids if not position.allows(token_id)])
+            _forbid(mask, tokens.overrunning(parser.held.lstrip("\n")))
+
+
+def _allow(mask: Masks, token_ids: Sequence[int]) -> None:
+    np.bitwise_or.at(mask, *_bits(token_ids))
+
+
+def _forbid(mask: Masks, token_ids: Sequence[int]) -> None:
+    offsets, bits = _bits(token_ids)
+    np.bitwise_and.at(mask, offsets, ~bits)
+
+
+def _bits(token_ids: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """Each token's byte of a mask, and its bit of that."""
+    offsets, shifts = np.divmod(np.array(token_ids, np.int64), 8)
+    return offsets, (1 << shifts).astype(np.uint8)

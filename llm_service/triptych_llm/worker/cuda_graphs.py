@@ -16,6 +16,7 @@ from triptych_kernels.paged_batch import padded
 from triptych_llm.layers.batch import ForwardBatch
 from triptych_llm.layers.cache_spec import KvCacheSpec, LayerCache
 from triptych_llm.models import Decoder
+from triptych_llm.worker.pending_tokens import PendingTokens
 from triptych_llm.worker.plans import KindBatches, plan_kinds, replan_kinds
 
 logger = logging.getLogger(__name__)
@@ -90,12 +91,15 @@ class DecodeGraphs:
     def forward(
         self,
         ids_and_positions: NDArray[np.int64],
+        pending: PendingTokens | None,
         batches: KindBatches,
         adapters: RowAdapters | None,
         cross_tokens: Sequence[int] = (),
     ) -> Tensor:
         """Takes [4, tokens]: each one's id and its three positions. The result includes the padding."""
         step = self._padded_step(ids_and_positions, batches, adapters, cross_tokens)
+        if pending:
+            pending.fill_in(step.integers[0])
         widths = tuple(_table_width(batch) for batch in batches.values() if isinstance(batch, PagedBatch))
         shape = _Shape(step.integers.shape[1], widths, adapters is not None)
         if not (graph := self._graphs.get(shape)):

@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triptych_kernels import nucleus
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.rows import beside, put_rows, take_rows
 
 _GREEDY_BELOW = 1e-5
-_FIRST_CANDIDATES = 256  # The nucleus is nearly always among these, which spares sorting the vocabulary.
-_SORTED_AT_ONCE = 1 << 22  # Of further candidates, each of which takes some 40 bytes meanwhile.
 _BLOCK_TOKENS = 512
 
 
-def choose(logits: Tensor, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> Tensor:
+def choose(
+    logits: Tensor, params: Sequence[SamplingParams], quantiles: Sequence[float], least_kept: nucleus.LeastKept
+) -> Tensor:
     """For each row, the likeliest token where the temperature is zero, and otherwise a draw."""
     # numpy's argmax is vectorized, and torch's on a CPU is not.
     token_ids = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
     if drawn := [row for row, each in enumerate(params) if each.temperature >= _GREEDY_BELOW]:
-        kept = weights(take_rows(logits, drawn), [params[row] for row in drawn])
+        kept = weights(take_rows(logits, drawn), [params[row] for row in drawn], least_kept)
         own_quantiles = beside(logits, [quantiles[row] for row in drawn], np.float64)[:, None]
         draw = draw_in_order if logits.is_cpu else draw_by_blocks
         put_rows(token_ids, drawn, draw(kept, own_quantiles)[:, 0])
@@ -48,42 +49,20 @@ def draw_by_blocks(weights: Tensor, quantiles: Tensor) -> Tensor:
     return within.add_(block, alpha=_BLOCK_TOKENS).clamp_(max=vocab_size - 1)
 
 
-def weights(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+def weights(logits: Tensor, params: Sequence[SamplingParams], least_kept: nucleus.LeastKept) -> Tensor:
     """Probabilities up to a factor: 1 for each sequence's likeliest token, and 0 for those filtered out."""
     settings = [[min(each.temperature, 1e30) for each in params], [each.min_p for each in params]]
     temperatures, floors = beside(logits, settings, np.float32)[..., None]
     result = (logits - logits.amax(1, keepdim=True)).div_(temperatures).exp_()
     if cut := [row for row, each in enumerate(params) if each.top_k > 0 or each.top_p < 1]:
-        least = _least_kept(take_rows(result, cut), [params[row] for row in cut])
+        least = least_kept(take_rows(result, cut), *_cuts(result, [params[row] for row in cut]))
         put_rows(floors, cut, torch.maximum(take_rows(floors, cut), least))
     return result.masked_fill_(result < floors, 0)
 
 
-def _least_kept(weights: Tensor, params: Sequence[SamplingParams]) -> Tensor:
-    """The smallest weight that top-k and then top-p keep, [sequences, 1]."""
+def _cuts(weights: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor, int]:
+    """Each row's top-k and top-p, and the largest top-k."""
     vocab_size = weights.shape[1]
     limits = [each.top_k if 0 < each.top_k < vocab_size else vocab_size for each in params]
-    top_k = beside(weights, limits)[:, None]
-    top_p = beside(weights, [each.top_p for each in params], np.float64)[:, None]
-    return _least_among(weights, top_k, top_p, _FIRST_CANDIDATES, max(limits))
-
-
-def _least_among(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int, most_kept: int) -> Tensor:
-    """Sorts only so many candidates. If a row may keep more, it waits for the device to learn which rows do."""
-    candidates = min(candidates, most_kept)
-    best = weights.topk(candidates).values
-    sums = best.cumsum(1, dtype=torch.float64)
-    mass = sums.gather(1, top_k.clamp(max=candidates) - 1)
-    if candidates == most_kept:
-        return best.gather(1, torch.minimum(torch.searchsorted(sums, top_p * mass), top_k - 1))
-
-    is_limited = top_k <= candidates
-    mass = torch.where(is_limited, mass, weights.sum(1, keepdim=True, dtype=torch.float64))
-    last = torch.minimum(torch.searchsorted(sums, top_p * mass), top_k - 1)
-    least = best.gather(1, last.clamp(max=candidates - 1))
-    is_settled = is_limited | ((top_k == weights.shape[1]) & (last < candidates))
-    more = min(16 * candidates, most_kept)
-    if len(unsettled := (~is_settled[:, 0]).nonzero()[:, 0]):
-        for rows in unsettled.split(max(1, _SORTED_AT_ONCE // more)):
-            least[rows] = _least_among(weights[rows], top_k[rows], top_p[rows], more, most_kept)
-    return least
+    top_p = beside(weights, [each.top_p for each in params], np.float64)
+    return beside(weights, limits)[:, None], top_p[:, None], max(limits)

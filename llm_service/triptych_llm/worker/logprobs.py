@@ -27,6 +27,11 @@ class StepLogprobs:
             take_rows(logits, rows).log_softmax(1).clamp_(min=LEAST_LOGPROB) for rows in self._rows.values()
         ]
 
+    @property
+    def rows(self) -> list[list[int]]:
+        """Of each group."""
+        return list(self._rows.values())
+
     def listed(self, token_ids: Tensor) -> Iterator[Tensor]:
         """What the host needs, given the token of each row of the logits."""
         for (num_top, rows), logprobs in zip(self._rows.items(), self._logprobs, strict=True):
@@ -34,10 +39,11 @@ class StepLogprobs:
             yield listed
             yield logprobs.gather(1, listed)
 
-    def by_row(self, lists: Sequence[Any]) -> dict[int, Sequence[Logprob]]:
-        """From the values of `listed`."""
-        return {
-            row: list(map(Logprob, token_ids, logprobs))
-            for group in zip(self._rows.values(), lists[::2], lists[1::2], strict=True)
-            for row, token_ids, logprobs in zip(*group, strict=True)
-        }
+
+def logprobs_by_row(rows: Sequence[Sequence[int]], listed: Sequence[Any]) -> dict[int, Sequence[Logprob]]:
+    """From a StepLogprobs' `rows`, and the values of what it has `listed`."""
+    return {
+        row: list(map(Logprob, token_ids, logprobs))
+        for group in zip(rows, listed[::2], listed[1::2], strict=True)
+        for row, token_ids, logprobs in zip(*group, strict=True)
+    }

@@ -19,6 +19,7 @@ from triptych_llm.models import Decoder
 from triptych_llm.worker.cuda_graphs import CudaRecorder, DecodeGraphs, Work
 from triptych_llm.worker.kv_cache import KvCacheMemory
 from triptych_llm.worker.layout import Layout, positions_of
+from triptych_llm.worker.pending_tokens import PendingToken, PendingTokens
 from triptych_llm.worker.plans import KindBatches, plan_kinds
 from triptych_llm.worker.protocol import Alignment, SequenceChunk
 
@@ -36,6 +37,7 @@ class ChunkInput(NamedTuple):
     chunk: SequenceChunk
     layout: Layout = Layout()
     media: Sequence[MediaEmbeddings] = ()  # They may reach beyond the chunk.
+    pending: PendingToken | None = None  # It takes the place of the chunk's last token.
 
     @property
     def tokens(self) -> range:
@@ -112,7 +114,7 @@ class ModelRunner:
         if last := [row for each, end in pairs for row in range(end - each.chunk.num_logits, end)]:
             wanted = hidden if len(last) == len(hidden) else hidden.index_select(0, self._upload_indices(last))
             return self.logits(wanted, [each.chunk.adapter for each in inputs for _ in range(each.chunk.num_logits)])
-        return torch.empty(0, self.decoder.vocab_size)
+        return torch.empty(0, self.decoder.vocab_size, device=self._kernels.device)
 
     def scoring_rows(self, inputs: Sequence[ChunkInput], hidden: Tensor) -> Iterator[tuple[SequenceChunk, Tensor]]:
         """Each chunk that has tokens to score, with the `hidden_states` of the tokens before those."""
@@ -147,6 +149,7 @@ class ModelRunner:
         token_ids = [token_id for each in inputs for token_id in each.chunk.token_ids[-len(each.tokens) :]]
         positions = positions_of([(each.layout, each.tokens) for each in inputs])
         ids_and_positions = np.concatenate([[token_ids], positions], dtype=np.int64)
+        pending = self._pending_tokens(inputs)
         batches = self._self_attention(inputs) | self._recurrence(inputs)
         media = self._media_tokens(inputs)
         adapters = self._adapters.of_rows((each.chunk.adapter, len(each.tokens)) for each in inputs)
@@ -154,9 +157,11 @@ class ModelRunner:
         if cross := self._cross_attention(inputs):
             cross_tokens, batches[self.decoder.cache_spec.cross_layers[0].kind] = cross
         if self._graphs and not (media or run) and self._graphs.suit(batches):
-            return self._graphs.forward(ids_and_positions, batches, adapters, cross_tokens)
+            return self._graphs.forward(ids_and_positions, pending, batches, adapters, cross_tokens)
         cross_adapters = adapters[cross_tokens] if cross_tokens and adapters is not None else None
         uploaded = self._upload_indices(ids_and_positions)
+        if pending:
+            pending.fill_in(uploaded[0])
         batch = ForwardBatch(
             token_ids=uploaded[0],
             positions=uploaded[1:],
@@ -169,6 +174,15 @@ class ModelRunner:
             outputs=self._output_tokens(inputs, batches, adapters) if self.decoder.skips_unused_tokens else None,
         )
         return (run or self.decoder.forward)(batch)
+
+    def _pending_tokens(self, inputs: Sequence[ChunkInput]) -> PendingTokens | None:
+        """One step has drawn them all."""
+        if not (first := next((each.pending for each in inputs if each.pending), None)):
+            return None
+        ends = itertools.accumulate(len(each.tokens) for each in inputs)
+        places = [(end - 1, each.pending.row) for each, end in zip(inputs, ends, strict=True) if each.pending]
+        token_indices, rows = self._upload_indices(list(zip(*places, strict=True)))
+        return PendingTokens(token_indices, first.drawn.index_select(0, rows))
 
     def _self_attention(self, inputs: Sequence[ChunkInput]) -> KindBatches:
         batches: KindBatches = {}

@@ -42,6 +42,7 @@ class SequenceChunk(NamedTuple):
     other_tables: Sequence[Sequence[int]] = ()  # If the model's layers have several block tables.
     state_slots: StateSlots | None = None  # If some of them are recurrent.
     num_draft_tokens: int = 0  # So many of the last of them are a guess at what follows the sequence's last token.
+    has_pending_token: bool = False  # Whether the last of them stands for one that the step before has yet to return.
 
     @property
     def end(self) -> int:
@@ -71,6 +72,7 @@ class SchedulerOutput(NamedTuple):
 
     chunks: Sequence[SequenceChunk]
     block_copies: Sequence[tuple[int, int]] = ()  # Sources and targets. They are made at once, before the chunks.
+    defers: bool = False  # Whether the next step is to be launched before this one's results are waited for.
 
 
 class DraftCosts(NamedTuple):

@@ -1,6 +1,6 @@
 """Chooses each sequence's next token, in transformers' order: bias, penalties, logits processors, and then the draw.
 
-Each stage takes all of a step's rows at once, and a card is waited for only at the end.
+Each stage takes all of a step's rows at once, and a card is waited for only when the tokens are collected.
 """
 
 import functools
@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,11 +19,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_common.errors import RequestError, overflow
-from triptych_kernels.transfers import to_lists
+from triptych_kernels import nucleus
+from triptych_kernels.transfers import Download
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.drawing import choose
-from triptych_llm.worker.logprobs import StepLogprobs
-from triptych_llm.worker.penalties import Penalties, penalize
+from triptych_llm.worker.logprobs import StepLogprobs, logprobs_by_row
+from triptych_llm.worker.penalties import Penalizer, Penalties
 from triptych_llm.worker.protocol import Logprob, SampledToken, SampleResult
 from triptych_llm.worker.rows import beside, put_rows, take_rows
 
@@ -42,10 +43,10 @@ class LogitsProcessor(ABC):
         """
 
     @abstractmethod
-    def accept(self, token_id: int, logits: Tensor) -> bool:
-        """Takes note of the token that was sampled from `logits`, and says whether nothing may follow it.
+    def accept(self, token_id: int, logit: float) -> bool:
+        """Takes note of the token that was sampled, and says whether nothing may follow it.
 
-        An error from here ends only this sequence.
+        `logit` is the token's, after all processors. An error from here ends only this sequence.
         """
 
 
@@ -90,8 +91,8 @@ class SamplerState:
         bias = self.params.logit_bias
         return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
 
-    def accept(self, token_id: int, logits: Tensor, row: int, logprobs: Sequence[Logprob] = ()) -> SampleResult:
-        """Takes note of the token that was sampled from that row. It raises nothing, since it cannot be repeated."""
+    def accept(self, token_id: int, logit: float = 0.0, logprobs: Sequence[Logprob] = ()) -> SampleResult:
+        """Takes note of the token that was sampled. It raises nothing, since it cannot be repeated."""
         self._num_sampled += 1
         if self.penalties:
             self.penalties.count(token_id)
@@ -100,7 +101,7 @@ class SamplerState:
         is_final = False
         try:
             for processor in self.config.logits_processors:
-                is_final |= processor.accept(token_id, logits[row])
+                is_final |= processor.accept(token_id, logit)
             return SampledToken(token_id, logprobs, is_final)
         except RequestError as error:
             return error.anew()
@@ -109,31 +110,55 @@ class SamplerState:
             return RequestError("Sampling failed; the LLM service's log has the cause.")
 
 
-def sample(logits: Tensor, states: Sequence[SamplerState]) -> list[SampleResult]:
-    """One token for each state. `logits` is [states, vocabulary], and is overwritten.
+class Draw:
+    """A token for each of some states, which the device may not have computed yet."""
 
-    If it raises, no state has moved on.
-    """
-    peaks = row_peaks(logits)
-    adjusted = {row: state for row, state in enumerate(states) if not state.is_plain}
-    num_top = {row: top for row, state in adjusted.items() if (top := state.config.top_logprobs) is not None}
-    logprobs = StepLogprobs(logits, num_top) if num_top else None
-    if adjusted:
+    def __init__(
+        self, states: Sequence[SamplerState], token_ids: Tensor, checks: Sequence[Any], logprobs: StepLogprobs | None
+    ) -> None:
+        """`checks` are each row's largest logit as the model gave it, and its token's logit as it was drawn."""
+        self.token_ids = token_ids  # On the device.
+        self._states = states
+        self._download = Download([token_ids, *checks, *(logprobs.listed(token_ids) if logprobs else ())])
+        self._logprob_rows = logprobs.rows if logprobs else []
+
+    def collect(self) -> list[SampleResult]:
+        """Waits for the tokens, and moves the states on. Call it once, and before they are sampled again."""
+        token_ids, peaks, logits, *listed = self._download.lists()
+        logprobs = logprobs_by_row(self._logprob_rows, listed)
+        return [
+            state.accept(token_id, logit, logprobs.get(row, ()))
+            if math.isfinite(peak)
+            else overflow("decoder", "logits")
+            for row, (state, token_id, peak, logit) in enumerate(
+                zip(self._states, token_ids, peaks, logits, strict=True)
+            )
+        ]
+
+
+class Sampler:
+    """Samples the steps of one device."""
+
+    def __init__(self, least_kept: nucleus.LeastKept = nucleus.least_kept) -> None:
+        """`least_kept` is that of the device's kernels."""
+        self.choose = functools.partial(choose, least_kept=least_kept)
+        self._penalize = Penalizer()
+
+    def launch(self, logits: Tensor, states: Sequence[SamplerState]) -> Draw:
+        """Begins to draw a token for each state. `logits` is [states, vocabulary], and is overwritten.
+
+        No state moves on until the draw is collected, so a step that fails here can be tried again.
+        """
+        peaks = row_peaks(logits)
+        adjusted = {row: state for row, state in enumerate(states) if not state.is_plain}
+        num_top = {row: top for row, state in adjusted.items() if (top := state.config.top_logprobs) is not None}
+        logprobs = StepLogprobs(logits, num_top) if num_top else None
         _add_bias(logits, {row: state for row, state in adjusted.items() if state.params.logit_bias})
-        penalize(logits, {row: state.penalties for row, state in adjusted.items() if state.penalties})
-    _apply_processors(logits, states)
-    if adjusted:
+        self._penalize(logits, {row: state.penalties for row, state in adjusted.items() if state.penalties})
+        _apply_processors(logits, states)
         _postpone_ends(logits, {row: state.config for row, state in adjusted.items() if state.is_too_short})
-    chosen = choose(logits, [state.params for state in states], [state.quantile() for state in states])
-
-    token_ids, row_maxima, *listed = to_lists([chosen, peaks, *(logprobs.listed(chosen) if logprobs else ())])
-    by_row = logprobs.by_row(listed) if logprobs else {}
-    return [
-        state.accept(token_id, logits, row, by_row.get(row, ()))
-        if math.isfinite(peak)
-        else overflow("decoder", "logits")
-        for row, (state, token_id, peak) in enumerate(zip(states, token_ids, row_maxima, strict=True))
-    ]
+        token_ids = self.choose(logits, [state.params for state in states], [state.quantile() for state in states])
+        return Draw(states, token_ids, [peaks, logits.gather(1, token_ids[:, None])[:, 0]], logprobs)
 
 
 def row_peaks(logits: Tensor) -> Tensor | NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """The logits processors of `allowed_token_ids` and `bad_words`."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from triptych_common.errors import InvalidRequest
+from triptych_kernels.transfers import upload
+from triptych_llm.worker.rows import beside
 from triptych_llm.worker.sampler import LogitsProcessor
 
 
@@ -20,14 +23,15 @@ class AllowedTokensLogitsProcessor(LogitsProcessor):
 
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
-        for processor, own in zip(processors, logits, strict=True):
-            processor._token_ids = token_ids = processor._token_ids.to(logits.device)  # Uploaded only once.
-            allowed = own[token_ids]
-            own.fill_(-torch.inf)
-            own[token_ids] = allowed
+        for each in processors:
+            each._token_ids = upload(each._token_ids, logits.device)  # Only the first time.
+        token_ids = [each._token_ids for each in processors]
+        places = _places(logits, torch.cat(token_ids), list(map(len, token_ids)))
+        allowed = logits.take(places)
+        logits.fill_(-torch.inf).put_(places, allowed)
 
-    def accept(self, token_id: int, logits: Tensor) -> bool:
-        _check_any_was_left(logits[token_id], "allowed_token_ids")
+    def accept(self, token_id: int, logit: float) -> bool:
+        _check_any_was_left(logit, "allowed_token_ids")
         return False
 
 
@@ -69,20 +73,28 @@ class BadWordsLogitsProcessor(LogitsProcessor):
 
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
-        for processor, own in zip(processors, logits, strict=True):
-            last_tokens = processor.words.last_tokens
-            banned = [token_id for ending in processor.endings for token_id in last_tokens.get(ending, ())]
-            own[banned] = -torch.inf
+        banned = [
+            [token_id for ending in each.endings for token_id in each.words.last_tokens.get(ending, ())]
+            for each in processors
+        ]
+        places = _places(logits, beside(logits, list(itertools.chain(*banned))), list(map(len, banned)))
+        logits.put_(places, logits.new_full(places.shape, -torch.inf))
 
-    def accept(self, token_id: int, logits: Tensor) -> bool:
-        _check_any_was_left(logits[token_id], "bad_words")
+    def accept(self, token_id: int, logit: float) -> bool:
+        _check_any_was_left(logit, "bad_words")
         if spelling := self.words.spellings.of(token_id):
             longer = (ending + spelling for ending in self.endings)
             self.endings = [b"", *(ending for ending in longer if len(ending) <= self.words.longest_start)]
         return False
 
 
-def _check_any_was_left(chosen_logit: Tensor, param: str) -> None:
+def _places(logits: Tensor, token_ids: Tensor, counts: Sequence[int]) -> Tensor:
+    """Where tokens are in the flattened logits, given end to end with so many for each row."""
+    rows = torch.repeat_interleave(beside(logits, counts), output_size=len(token_ids))
+    return token_ids.add(rows, alpha=logits.shape[1])
+
+
+def _check_any_was_left(chosen_logit: float, param: str) -> None:
     """A token that is ruled out is chosen only if all are."""
     if chosen_logit == -torch.inf:
         message = "The answer cannot go on: no token is left by allowed_token_ids, bad_words and any format together."

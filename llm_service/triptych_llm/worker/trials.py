@@ -11,7 +11,7 @@ from triptych_llm.request import SamplingParams
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
 from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState, sample
+from triptych_llm.worker.sampler import Sampler, SamplerConfig, SamplerState
 
 _GREEDY = SamplerConfig(SamplingParams(temperature=0))
 
@@ -70,7 +70,7 @@ def run_trial(runner: ModelRunner, inputs: list[ChunkInput], sampler: SamplerCon
     """Runs one step with its sampling, and gives its seconds."""
     states = [SamplerState(sampler) for each in inputs for _ in range(each.chunk.num_logits)]
     started = time.perf_counter()
-    sample(runner.execute(inputs), states)
+    Sampler(runner.decoder.kernels.least_kept).launch(runner.execute(inputs), states).collect()
     return time.perf_counter() - started
 
 

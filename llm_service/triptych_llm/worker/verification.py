@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from triptych_llm.worker.drawing import choose
 from triptych_llm.worker.protocol import SampledToken, SampleResult
 from triptych_llm.worker.rows import take_rows
-from triptych_llm.worker.sampler import SamplerState, row_peaks, sample
+from triptych_llm.worker.sampler import Sampler, SamplerState, row_peaks
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,9 @@ class _Verification:
         return last.token_id == self.draft[len(self.results) - 1] and not last.is_final
 
 
-def verify(logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequence[int]]) -> list[list[SampleResult]]:
+def verify(
+    sampler: Sampler, logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequence[int]]
+) -> list[list[SampleResult]]:
     """Each state's new tokens. `logits` has a row for each state, which one for each token of its draft follows.
 
     If it raises, no state has moved on.
@@ -50,31 +51,30 @@ def verify(logits: Tensor, states: Sequence[SamplerState], drafts: Sequence[Sequ
         raise FloatingPointError("the logits of a step with drafts are not finite")
     first_rows = itertools.accumulate((1 + len(draft) for draft in drafts), initial=0)
     going = verifications = list(map(_Verification, states, drafts, first_rows))
-    _sample_next_rows(logits, going)
+    _sample_next_rows(sampler, logits, going)
     try:
-        _sample_all_rows(logits, [each for each in going if each.goes_on and each.state.ignores_history])
+        _sample_all_rows(sampler, logits, [each for each in going if each.goes_on and each.state.ignores_history])
         while going := [each for each in going if each.goes_on]:
-            _sample_next_rows(logits, going)
+            _sample_next_rows(sampler, logits, going)
     except Exception:
         logger.exception("verifying drafts failed, so the rest of them count as rejected")
     return [each.results for each in verifications]
 
 
-def _sample_next_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
-    results = sample(take_rows(logits, [each.rows_left[0] for each in going]), [each.state for each in going])
-    for each, result in zip(going, results, strict=True):
+def _sample_next_rows(sampler: Sampler, logits: Tensor, going: Sequence[_Verification]) -> None:
+    draw = sampler.launch(take_rows(logits, [each.rows_left[0] for each in going]), [each.state for each in going])
+    for each, result in zip(going, draw.collect(), strict=True):
         each.results.append(result)
 
 
-def _sample_all_rows(logits: Tensor, going: Sequence[_Verification]) -> None:
+def _sample_all_rows(sampler: Sampler, logits: Tensor, going: Sequence[_Verification]) -> None:
     """The same as row after row, but it waits for the device only once."""
     if not going:
         return
     rows = [row for each in going for row in each.rows_left]
     params = [each.state.params for each in going for _ in each.rows_left]
     quantiles = [each.state.quantile(ahead) for each in going for ahead in range(len(each.rows_left))]
-    token_ids = dict(zip(rows, choose(take_rows(logits, rows), params, quantiles).tolist(), strict=True))
+    token_ids = dict(zip(rows, sampler.choose(take_rows(logits, rows), params, quantiles).tolist(), strict=True))
     for each in going:
         while each.goes_on:
-            row = each.rows_left[0]
-            each.results.append(each.state.accept(token_ids[row], logits, row))
+            each.results.append(each.state.accept(token_ids[each.rows_left[0]]))

@@ -50,11 +50,11 @@ def disturb(owner, name, place):
 
 def install():
     from triptych_llm.models.llama import Llama, LlamaDecoderLayer
-    from triptych_llm.worker import worker
+    from triptych_llm.worker.sampler import Sampler
 
     disturb(Llama, "__init__", "load")
     disturb(LlamaDecoderLayer, "__call__", "forward")
-    disturb(worker, "sample", "sample")
+    disturb(Sampler, "launch", "sample")
     atexit.register(time.sleep, 1000)  # As NCCL's teardown may.
 
 

@@ -41,13 +41,17 @@ class _ImpressionReader(LogitsProcessor):
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
         """It rules nothing out."""
+        for reader, own in zip(processors, logits.cpu(), strict=True):
+            reader._read(own)
 
-    def accept(self, token_id: int, logits: Tensor) -> bool:
+    def accept(self, token_id: int, logit: float) -> bool:
+        return True
+
+    def _read(self, logits: Tensor) -> None:
         languages = self._vocabulary.languages
         probs = dict(zip(languages, logits[list(languages.values())].softmax(0).tolist(), strict=True))
         no_speech_prob = logits.softmax(0)[self._vocabulary.no_speech].item()
         self.impression = Impression(self._samples, self._speech_s, no_speech_prob, probs)
-        return True
 
 
 async def first_impression(job: Job, window: range) -> Impression:

@@ -24,6 +24,7 @@ class WhisperLogitsProcessor(LogitsProcessor):
         self._vocabulary = vocabulary
         self._unsaid_tick = unsaid_tick
         self._suppressed = np.array(vocabulary.suppressed)
+        self._log_total = 0.0  # Of the logits that were last restricted: what makes log probabilities of them.
         self._logprob_sum = 0.0
         self._scored = 0
 
@@ -36,10 +37,11 @@ class WhisperLogitsProcessor(LogitsProcessor):
         on_host = logits.cpu()  # The rules branch on values, and a card should be waited for only once.
         for processor, own in zip(processors, on_host.numpy(), strict=True):  # Its small operations cost far less.
             processor.restrict_own(own)
+            processor._log_total = _log_sum_exp(own)
         logits.copy_(on_host)
 
-    def accept(self, token: int, logits: Tensor) -> bool:
-        logprob = logits.log_softmax(0)[token].item()
+    def accept(self, token: int, logit: float) -> bool:
+        logprob = logit - self._log_total
         if len(self.tokens) == 1:
             self.first_word_logprob = logprob
         self._logprob_sum += logprob
@@ -68,6 +70,10 @@ class WhisperLogitsProcessor(LogitsProcessor):
                 words[vocabulary.end :] = -np.inf
         else:  # One has just ended.
             words[: vocabulary.end] = times[: stamps[-1]] = -np.inf
-        peak = times.max()  # A timestamp's probability is spread over its neighbours, so they count together.
-        if np.isfinite(peak) and peak + np.log(np.exp(times - peak).sum()) > words.max():
+        if _log_sum_exp(times) > words.max():  # A timestamp's probability is spread over its neighbours.
             words.fill(-np.inf)
+
+
+def _log_sum_exp(logits: NDArray[np.float32]) -> float:
+    peak = logits.max()
+    return float(peak + np.log(np.exp(logits - peak).sum()) if np.isfinite(peak) else peak)
