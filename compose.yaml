@@ -1,11 +1,14 @@
-# `docker compose up` serves SmolVLM on 127.0.0.1:8000. docs/deploy.md has the rest.
+# `docker compose up` serves SmolVLM on 127.0.0.1:8000. docs/containers.md has the rest.
 name: triptych
 
 x-service: &service
-  build: .
+  image: triptych:cpu
+  pull_policy: never # The encoder's entry builds it.
   init: true
   restart: unless-stopped
   stop_grace_period: 40s # Longer than the drain.
+  read_only: true
+  tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -19,31 +22,37 @@ x-model: &model
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - cache:/cache
+    - ${MODELS_DIR:-no-models}:/models:ro
 
 x-checks: &checks
-  interval: 5s
+  interval: 10s # Each check starts a process on the model's cores.
   timeout: 10s
   start_period: 30m # The first start downloads the model.
 
 services:
   encoder:
     <<: *model
-    command: [encoder]
+    build: # Only here, since builds of one name would race. The other services depend on this one.
+      context: .
+      target: cpu
+      args: [TORCH_INDEX_URL, PIP_NO_INDEX]
+    command: encoder --idle-if-text-only ${MODEL_ARGS:-} ${ENCODER_ARGS:-}
     healthcheck:
       <<: *checks
       test: [CMD, python, -m, triptych_cli.probe, "127.0.0.1:50051"]
 
   llm:
     <<: *model
-    command: [llm, --encoder, "encoder:50051"]
-    depends_on: [encoder] # So that it stops first.
+    command: llm --encoder encoder:50051 ${MODEL_ARGS:-} ${LLM_ARGS:-}
+    depends_on:
+      encoder: {condition: service_healthy} # It times its steps as it starts, and on a card takes what is left.
     healthcheck:
       <<: *checks
       test: [CMD, python, -m, triptych_cli.probe, "127.0.0.1:50052"]
 
   gateway:
     <<: *service
-    command: [gateway, --llm, "llm:50052"]
+    command: gateway --llm llm:50052 ${GATEWAY_ARGS:-}
     environment:
       TRIPTYCH_API_KEY: ${TRIPTYCH_API_KEY:-}
       TRIPTYCH_TRUSTED_PEER_KEY: ${TRIPTYCH_TRUSTED_PEER_KEY:-}
@@ -54,7 +63,7 @@ services:
       llm: {condition: service_healthy}
     healthcheck:
       <<: *checks
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      test: [CMD, python, -m, triptych_cli.probe, "http://127.0.0.1:8000/health"]
 
   prometheus:
     profiles: [monitoring]
@@ -82,3 +91,4 @@ services:
 volumes:
   cache:
   metrics:
+  no-models: # Stays empty. It stands in for MODELS_DIR.

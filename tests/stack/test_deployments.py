@@ -1,70 +1,30 @@
-"""The Compose and Kubernetes files agree with the services. Neither Docker nor a cluster runs here."""
+"""The Kubernetes and monitoring files agree with the services. No cluster runs here."""
 
-import contextlib
-import os
 import re
 import shutil
-import sys
 
-import httpx
 import pytest
 import yaml
 
 from support.pictures import ROOT, noise
-from support.processes import TRIPTYCH, free_ports, is_healthy, run, started, wait_for
+from support.processes import free_ports, run
 from support.rest import CHAT, body, running_gateway
 from support.stack import running_llm
-from triptych_cli import flags, main
+from triptych_cli import children, flags, lineup, main
 from triptych_common.settings import EncoderSettings, GatewaySettings, LlmSettings
 from triptych_llm.ranks.placement import check_placement, own_ranks
 
 ROLES = {"encoder": EncoderSettings, "llm": LlmSettings, "gateway": GatewaySettings}
-COMPOSE = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 BASE = ROOT / "deploy" / "kubernetes" / "base"
 GROUPS = BASE.with_name("leader-worker-set")
+SINGLE = BASE.with_name("single-gpu")
+
+needs_kubectl = pytest.mark.skipif(not shutil.which("kubectl"), reason="no kubectl")
 
 
-@pytest.mark.slow
-def test_the_compose_files_commands_and_health_checks(tiny_vlm):
-    """With `--scale encoder=2` and a key. Its names become loopback, and its ports free ones."""
-    containers = list(zip(("encoder", "encoder", "llm", "gateway"), free_ports(4), strict=True))
-    shell = {"TRIPTYCH_MODEL": str(tiny_vlm), "TRIPTYCH_API_KEY": "key"}
-
-    def localized(word, role, port):
-        word = word.replace(f"127.0.0.1:{ROLES[role].port}", f"127.0.0.1:{port}")
-        for name, kind in ROLES.items():
-            word = word.replace(f"{name}:{kind.port}", ",".join(f"127.0.0.1:{p}" for n, p in containers if n == name))
-        return sys.executable if word == "python" else word
-
-    def passes_its_check(container):
-        command = COMPOSE[container[0]]["healthcheck"]["test"][1:]
-        return run(localized(word, *container) for word in command).returncode == 0
-
-    assert not any(map(passes_its_check, containers))
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for role, port in containers:
-            given = COMPOSE[role]["environment"].items()
-            variables = {name: re.sub(r"\${(\w+):-}", lambda m: shell.get(m[1], ""), text) for name, text in given}
-            command = [*TRIPTYCH, *(localized(word, role, port) for word in COMPOSE[role]["command"])]
-            environment = os.environ | variables | {"TRIPTYCH_PORT": str(port)}
-            processes.append(stack.enter_context(started(command, env=environment)))
-        wait_for(lambda: is_healthy(port), *processes)
-        assert all(map(passes_its_check, containers))
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
-            reply = http.post(CHAT, json=body(noise(0)), headers={"Authorization": "Bearer key"})
-            assert reply.json()["usage"]["prompt_tokens_details"]["image_tokens"] == 112
-            assert len(http.get("/health").json()["encoder"]) == 2 and http.get("/v1/models").status_code == 401
-
-
-def test_compose_publishes_only_the_gateway_and_mounts_files_that_exist():
-    assert [name for name, service in COMPOSE.items() if "ports" in service and "profiles" not in service] == [
-        "gateway"
-    ]
-    assert all(port.startswith("127.0.0.1:") for service in COMPOSE.values() for port in service.get("ports", ()))
-    mounts = [volume.split(":")[0] for service in COMPOSE.values() for volume in service.get("volumes", ())]
-    files = [ROOT / mount for mount in mounts if mount.startswith("./")]
-    assert files and all(file.is_file() for file in files)
+def kustomized(variant):
+    built = run(["kubectl", "kustomize", variant], check=True).stdout
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -113,10 +73,9 @@ def test_a_leader_worker_sets_pods_are_the_machines_of_one_replica():
     assert list(policy["spec"]["podSelector"]["matchLabels"].values()) == [lws["metadata"]["name"]]
 
 
-@pytest.mark.skipif(not shutil.which("kubectl"), reason="no kubectl")
+@needs_kubectl
 def test_the_leader_worker_set_takes_the_place_of_the_llm_deployment():
-    built = run(["kubectl", "kustomize", GROUPS], check=True).stdout
-    objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
+    objects = kustomized(GROUPS)
     target = objects["HorizontalPodAutoscaler", "llm"]["spec"]["scaleTargetRef"]
     group = objects[target["kind"], target["name"]]["spec"]["leaderWorkerTemplate"]
     leader = group["leaderTemplate"]["metadata"]["labels"] | {"leaderworkerset.sigs.k8s.io/worker-index": "0"}
@@ -125,7 +84,32 @@ def test_the_leader_worker_set_takes_the_place_of_the_llm_deployment():
     assert objects["Service", "llm"]["spec"]["selector"] == leader
     for template in ("leaderTemplate", "workerTemplate"):
         assert ("ConfigMap", group[template]["spec"]["containers"][0]["envFrom"][0]["configMapRef"]["name"]) in objects
-    assert len(set(re.findall(r"image: (\S+)", built))) == 1
+    assert len(set(re.findall(r"image: (\S+)", yaml.safe_dump_all(objects.values())))) == 1
+
+
+def test_the_single_cards_pod_runs_the_whole_stack_and_has_time_to_stop():
+    (container,) = yaml.safe_load((SINGLE / "serve.yaml").read_text())["spec"]["template"]["spec"]["containers"]
+    arguments = main.parse(container["args"])
+    texts = flags.read_launch(arguments, lineup.faults).texts
+    gateway = flags.build(GatewaySettings, texts)
+    shared = yaml.safe_load((BASE / "pod.yaml").read_text())["spec"]["template"]["spec"]
+
+    assert arguments.command == "serve" and flags.build(LlmSettings, texts).device == "cuda"
+    assert shared["terminationGracePeriodSeconds"] > gateway.drain_delay + gateway.drain_timeout + children._EXIT_S
+
+
+@needs_kubectl
+def test_the_single_card_variant_never_needs_a_second_card():
+    objects = kustomized(SINGLE)
+    (deployment,) = (each["spec"] for (kind, _), each in objects.items() if kind == "Deployment")
+    (container,) = deployment["template"]["spec"]["containers"]
+    selectors = [each["spec"]["selector"] for (kind, _), each in objects.items() if kind == "Service"]
+
+    assert (deployment["replicas"], container["resources"]["limits"]) == (1, {"nvidia.com/gpu": 1})
+    assert deployment["strategy"] == {"type": "Recreate"}
+    assert "HorizontalPodAutoscaler" not in {kind for kind, _ in objects}
+    assert ("Service", "api") in objects
+    assert all(selector == deployment["template"]["metadata"]["labels"] for selector in selectors)
 
 
 async def test_the_dashboard_and_the_autoscalers_read_metrics_that_exist(tiny_vlm):

@@ -9,7 +9,7 @@ resources:
   - gateway.yaml
   - network-policy.yaml
 
-# Build the Dockerfile, push it, and name it here.
+# Build the Dockerfile, push it, and name it here: its target `cpu` for this variant, and `cuda` for the others.
 images:
   - {name: triptych, newName: triptych, newTag: "0.1.0"}
 

@@ -1,4 +1,4 @@
-# One card for each encoder and each LLM pod.
+# One card for each encoder and each LLM pod: four at the least, and a spare one to roll. ../single-gpu needs only one.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
