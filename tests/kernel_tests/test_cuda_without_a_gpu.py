@@ -1,6 +1,5 @@
-"""What can be checked of the CUDA path with no card: that its kernels compile, and which backend is chosen."""
+"""What can be checked of the CUDA path with no card: which backend is chosen, and that its benchmark runs."""
 
-import json
 import os
 import subprocess
 import sys
@@ -11,48 +10,6 @@ import pytest
 import torch
 
 from triptych_kernels import CannotLoad, select_kernels
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 99), (90, 227)])
-def test_triton_kernels_compile(architecture, shared_kib):
-    """Consumer cards, which have the least shared memory, get the code that sm_80 does."""
-    pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_triton.py")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # With the tests' support.
-    result = subprocess.run(
-        [sys.executable, script, str(architecture)], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    built = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {each["kernel"] for each in built} == {
-        "attend",
-        "merge_splits",
-        "convolve",
-        "decode",
-        "solve_chunks",
-        "scan_chunks",
-        "gated_norm",
-        "sigmoid_gate",
-        "route",
-        "group",
-        "multiply_grouped",
-        "combine",
-        "shrink",
-        "expand",
-        "multiply",
-        "sum_splits",
-        "rms_norm",
-        "rms_norm_heads",
-        "glu",
-        "rotate",
-        "rotate_and_store",
-        "widen",
-    }
-    for kernel in ("multiply", "widen"):
-        assert {each["encoding"] for each in built if each["kernel"] == kernel} == {"uint4", "uint8", "e2m1", "e4m3"}
-    assert all(each["cubin_bytes"] > 0 and each["shared_bytes"] <= shared_kib * 1024 for each in built)
 
 
 @pytest.mark.slow

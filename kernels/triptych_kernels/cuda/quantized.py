@@ -102,8 +102,9 @@ def widened_stripe(
     """
     SPAN: tl.constexpr = words.shape[1]
     ALIKE: tl.constexpr = _columns_alike(RUN, GROUP_RUNS)  # Stripes within so many columns share their loads.
-    firsts = STRIPE * SPAN // ALIKE * ALIKE + tl.arange(0, (SPAN + ALIKE - 1) // ALIKE) * ALIKE
-    runs = tl.minimum(block * (_BLOCK // RUN) + firsts // RUN, COLUMNS // RUN - 1)
+    # The tensor comes first in each sum, or Triton 3.7's interpreter takes the sum for a constant.
+    firsts = tl.arange(0, (SPAN + ALIKE - 1) // ALIKE) * ALIKE + STRIPE * SPAN // ALIKE * ALIKE
+    runs = tl.minimum(firsts // RUN + block * (_BLOCK // RUN), COLUMNS // RUN - 1)
     group = tl.load(groups + runs) if GROUP_RUNS is None else runs // GROUP_RUNS
     scale = _by_run(scales, group, outputs, OUTPUTS)
     if DIVIDED:
