@@ -10,7 +10,7 @@ from support.sampling import sample
 from triptych_kernels.nucleus import least_kept
 from triptych_kernels.transfers import upload_bits
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.drawing import draw_by_blocks, draw_in_order, weights
+from triptych_llm.worker.drawing import draw_by_blocks, draw_in_order, packed_settings, settings_of, weights
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
 
@@ -43,7 +43,7 @@ def test_filters_match_transformers_in_a_mixed_batch(seed):
         )
         for _ in logits
     ]
-    result = weights(logits, settings, least_kept)
+    result, _ = weights(logits, settings_of(list(map(packed_settings, settings)), [1.0] * 8), least_kept)
     expected = torch.stack([transformers_probabilities(*pair) for pair in zip(logits, settings, strict=True)])
     torch.testing.assert_close(result / result.sum(1, keepdim=True), expected, atol=1e-6, rtol=1e-4)
 

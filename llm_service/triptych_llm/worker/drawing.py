@@ -1,32 +1,56 @@
 """Draws a token from each row of logits, in transformers' order: temperature, top-k, top-p, min-p."""
 
+import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from triptych_kernels import nucleus
+from triptych_kernels.nucleus import LeastKept
 from triptych_llm.request import SamplingParams
 from triptych_llm.worker.rows import beside, put_rows, take_rows
 
 _GREEDY_BELOW = 1e-5
 _BLOCK_TOKENS = 512
 
+Settings = NDArray[np.float64]
+"""[5, rows]: temperature, min-p, top-k, top-p, and the random quantile that draws the token."""
 
-def choose(
-    logits: Tensor, params: Sequence[SamplingParams], quantiles: Sequence[float], least_kept: nucleus.LeastKept
-) -> Tensor:
+
+def packed_settings(params: SamplingParams) -> bytes:
+    """A sequence's part of `Settings`, made once. Greedy is a temperature of zero, and no top-k is infinity."""
+    temperature = min(params.temperature, 1e30) if params.temperature >= _GREEDY_BELOW else 0
+    return array(
+        "d", (temperature, params.min_p, params.top_k if params.top_k > 0 else math.inf, params.top_p)
+    ).tobytes()
+
+
+def settings_of(packed: Sequence[bytes], quantiles: Sequence[float]) -> Settings:
+    settings = np.empty((5, len(packed)))
+    settings[:4] = np.frombuffer(b"".join(packed)).reshape(-1, 4).T
+    settings[4] = quantiles
+    return settings
+
+
+def choose(logits: Tensor, settings: Settings, least_kept: LeastKept) -> Tensor:
     """For each row, the likeliest token where the temperature is zero, and otherwise a draw."""
+    drawn = settings[0].nonzero()[0].tolist()
+    if drawn and len(drawn) == len(logits):
+        return _draw(logits, settings, least_kept)
     # numpy's argmax is vectorized, and torch's on a CPU is not.
     token_ids = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
-    if drawn := [row for row, each in enumerate(params) if each.temperature >= _GREEDY_BELOW]:
-        kept = weights(take_rows(logits, drawn), [params[row] for row in drawn], least_kept)
-        own_quantiles = beside(logits, [quantiles[row] for row in drawn], np.float64)[:, None]
-        draw = draw_in_order if logits.is_cpu else draw_by_blocks
-        put_rows(token_ids, drawn, draw(kept, own_quantiles)[:, 0])
+    if drawn:
+        put_rows(token_ids, drawn, _draw(take_rows(logits, drawn), settings[:, drawn], least_kept))
     return token_ids
+
+
+def _draw(logits: Tensor, settings: Settings, least_kept: LeastKept) -> Tensor:
+    draw = draw_in_order if logits.is_cpu else draw_by_blocks
+    return draw(*weights(logits, settings, least_kept))[:, 0]
 
 
 def draw_in_order(weights: Tensor, quantiles: Tensor) -> Tensor:
@@ -38,7 +62,9 @@ def draw_in_order(weights: Tensor, quantiles: Tensor) -> Tensor:
 def draw_by_blocks(weights: Tensor, quantiles: Tensor) -> Tensor:
     """The same, by drawing a block and then a token of it. A card is slow at the running sum of a long row."""
     vocab_size = weights.shape[1]
-    blocks = functional.pad(weights, (0, -vocab_size % _BLOCK_TOKENS)).unflatten(1, (-1, _BLOCK_TOKENS))
+    if vocab_size % _BLOCK_TOKENS:
+        weights = functional.pad(weights, (0, -vocab_size % _BLOCK_TOKENS))
+    blocks = weights.unflatten(1, (-1, _BLOCK_TOKENS))
     totals = blocks.sum(2).double()
     sums = totals.cumsum(1)
     points = quantiles * sums[:, -1:]
@@ -49,20 +75,21 @@ def draw_by_blocks(weights: Tensor, quantiles: Tensor) -> Tensor:
     return within.add_(block, alpha=_BLOCK_TOKENS).clamp_(max=vocab_size - 1)
 
 
-def weights(logits: Tensor, params: Sequence[SamplingParams], least_kept: nucleus.LeastKept) -> Tensor:
-    """Probabilities up to a factor: 1 for each sequence's likeliest token, and 0 for those filtered out."""
-    settings = [[min(each.temperature, 1e30) for each in params], [each.min_p for each in params]]
-    temperatures, floors = beside(logits, settings, np.float32)[..., None]
-    result = (logits - logits.amax(1, keepdim=True)).div_(temperatures).exp_()
-    if cut := [row for row, each in enumerate(params) if each.top_k > 0 or each.top_p < 1]:
-        least = least_kept(take_rows(result, cut), *_cuts(result, [params[row] for row in cut]))
-        put_rows(floors, cut, torch.maximum(take_rows(floors, cut), least))
-    return result.masked_fill_(result < floors, 0)
+def weights(logits: Tensor, settings: Settings, least_kept: LeastKept) -> tuple[Tensor, Tensor]:
+    """Probabilities up to a factor: 1 for each row's likeliest token, and 0 for those filtered out.
 
-
-def _cuts(weights: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor, int]:
-    """Each row's top-k and top-p, and the largest top-k."""
-    vocab_size = weights.shape[1]
-    limits = [each.top_k if 0 < each.top_k < vocab_size else vocab_size for each in params]
-    top_p = beside(weights, [each.top_p for each in params], np.float64)
-    return beside(weights, limits)[:, None], top_p[:, None], max(limits)
+    The rows' quantiles come with them, since all settings go to the device at once.
+    """
+    vocab_size = logits.shape[1]
+    settings = settings.copy()
+    _, min_ps, top_ks, top_ps, _ = settings
+    np.minimum(top_ks, vocab_size, out=top_ks)
+    temperature, min_p, top_k, top_p, quantiles = beside(logits, settings[..., None], np.float64)
+    result = (logits - logits.amax(1, keepdim=True)).div_(temperature.float()).exp_()
+    if cut := np.flatnonzero((top_ks < vocab_size) | (top_ps < 1)).tolist():
+        own = take_rows(result, cut)
+        least = least_kept(own, take_rows(top_k, cut).long(), take_rows(top_p, cut), int(top_ks[cut].max()))
+        put_rows(result, cut, own.masked_fill_(own < least, 0))
+    if min_ps.any():
+        result.masked_fill_(result < min_p.float(), 0)
+    return result, quantiles

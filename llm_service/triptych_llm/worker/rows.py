@@ -17,6 +17,8 @@ def beside(logits: Tensor, values: Any, dtype: DTypeLike = np.int64) -> Tensor:
 
 def take_rows(logits: Tensor, rows: Sequence[int]) -> Tensor:
     """Those rows, which ascend. Neighbours need no copy."""
+    if len(rows) == len(logits):
+        return logits
     if rows[-1] - rows[0] < len(rows):
         return logits[rows[0] : rows[-1] + 1]
     return logits.index_select(0, beside(logits, rows))
@@ -24,6 +26,8 @@ def take_rows(logits: Tensor, rows: Sequence[int]) -> Tensor:
 
 def put_rows(logits: Tensor, rows: Sequence[int], values: Tensor) -> None:
     """The reverse of `take_rows`. Putting back a view that it gave costs nothing."""
+    if values is logits:
+        return
     if rows[-1] - rows[0] < len(rows):
         logits[rows[0] : rows[-1] + 1] = values
     else:

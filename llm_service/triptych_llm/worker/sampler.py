@@ -22,7 +22,7 @@ from triptych_common.errors import RequestError, overflow
 from triptych_kernels import nucleus
 from triptych_kernels.transfers import Download
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.drawing import choose
+from triptych_llm.worker.drawing import choose, packed_settings, settings_of
 from triptych_llm.worker.logprobs import StepLogprobs, logprobs_by_row
 from triptych_llm.worker.penalties import Penalizer, Penalties
 from triptych_llm.worker.protocol import Logprob, SampledToken, SampleResult
@@ -69,22 +69,20 @@ class SamplerState:
     def __init__(self, config: SamplerConfig) -> None:
         self.config = config
         self.params = params = config.params
+        self.settings = packed_settings(params)
         self._random = random.Random(None if params.seed is None else params.seed % 2**64)
-        self._quantiles: deque[float] = deque()  # Of the next tokens. A step that is tried again draws the same.
-        self._num_sampled = 0
+        self.quantiles = deque([1 - self._random.random()])  # Of the next tokens. A second try draws the same.
+        self.num_tokens_lacking = config.min_tokens  # Before it may stop.
         self.penalties = Penalties(params, config.prompt_token_ids) if Penalties.are_asked_by(params) else None
-        self.is_plain = not (self.penalties or params.logit_bias or config.min_tokens) and config.top_logprobs is None
-        self.ignores_history = self.is_plain and not config.logits_processors  # Its logits alone decide a token.
+        self.has_extras = bool(params.logit_bias or config.min_tokens or config.logits_processors)
+        self.has_extras |= config.top_logprobs is not None
+        self.ignores_history = not (self.penalties or self.has_extras)  # Its logits alone decide a token.
 
-    def quantile(self, ahead: int = 0) -> float:
-        """The random number that draws the next token, or a later one."""
-        while len(self._quantiles) <= ahead:
-            self._quantiles.append(1 - self._random.random())
-        return self._quantiles[ahead]
-
-    @property
-    def is_too_short(self) -> bool:
-        return self._num_sampled < self.config.min_tokens
+    def quantile(self, ahead: int) -> float:
+        """The random number that draws a token so far after the next."""
+        while len(self.quantiles) <= ahead:
+            self.quantiles.append(1 - self._random.random())
+        return self.quantiles[ahead]
 
     @functools.cached_property
     def bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
@@ -93,11 +91,11 @@ class SamplerState:
 
     def accept(self, token_id: int, logit: float = 0.0, logprobs: Sequence[Logprob] = ()) -> SampleResult:
         """Takes note of the token that was sampled. It raises nothing, since it cannot be repeated."""
-        self._num_sampled += 1
+        self.num_tokens_lacking -= 1
         if self.penalties:
             self.penalties.count(token_id)
-        self._quantiles.append(1 - self._random.random())
-        self._quantiles.popleft()
+        self.quantiles.append(1 - self._random.random())
+        self.quantiles.popleft()
         is_final = False
         try:
             for processor in self.config.logits_processors:
@@ -150,15 +148,17 @@ class Sampler:
         No state moves on until the draw is collected, so a step that fails here can be tried again.
         """
         peaks = row_peaks(logits)
-        adjusted = {row: state for row, state in enumerate(states) if not state.is_plain}
-        num_top = {row: top for row, state in adjusted.items() if (top := state.config.top_logprobs) is not None}
+        extras = {row: state for row, state in enumerate(states) if state.has_extras}
+        num_top = {row: top for row, state in extras.items() if (top := state.config.top_logprobs) is not None}
         logprobs = StepLogprobs(logits, num_top) if num_top else None
-        _add_bias(logits, {row: state for row, state in adjusted.items() if state.params.logit_bias})
-        self._penalize(logits, {row: state.penalties for row, state in adjusted.items() if state.penalties})
-        _apply_processors(logits, states)
-        _postpone_ends(logits, {row: state.config for row, state in adjusted.items() if state.is_too_short})
-        token_ids = self.choose(logits, [state.params for state in states], [state.quantile() for state in states])
-        return Draw(states, token_ids, [peaks, logits.gather(1, token_ids[:, None])[:, 0]], logprobs)
+        _add_bias(logits, {row: state for row, state in extras.items() if state.params.logit_bias})
+        self._penalize(logits, {row: state.penalties for row, state in enumerate(states) if state.penalties})
+        _apply_processors(logits, extras)
+        _postpone_ends(logits, {row: state.config for row, state in extras.items() if state.num_tokens_lacking > 0})
+        settings = settings_of([state.settings for state in states], [state.quantiles[0] for state in states])
+        token_ids = self.choose(logits, settings)
+        own_logits = logits.gather(1, token_ids[:, None])[:, 0] if extras else peaks  # Only processors read them.
+        return Draw(states, token_ids, [peaks, own_logits], logprobs)
 
 
 def row_peaks(logits: Tensor) -> Tensor | NDArray[np.float32]:
@@ -175,9 +175,9 @@ def _add_bias(logits: Tensor, by_row: Mapping[int, SamplerState]) -> None:
     logits[places] += beside(logits, np.concatenate(values), np.float32)
 
 
-def _apply_processors(logits: Tensor, states: Sequence[SamplerState]) -> None:
+def _apply_processors(logits: Tensor, by_row: Mapping[int, SamplerState]) -> None:
     by_class: dict[type[LogitsProcessor], dict[int, LogitsProcessor]] = defaultdict(dict)
-    for row, state in enumerate(states):
+    for row, state in by_row.items():
         for processor in state.config.logits_processors:
             by_class[type(processor)][row] = processor
     for kind, processors in by_class.items():

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from triptych_llm.worker.drawing import settings_of
 from triptych_llm.worker.protocol import SampledToken, SampleResult
 from triptych_llm.worker.rows import take_rows
 from triptych_llm.worker.sampler import Sampler, SamplerState, row_peaks
@@ -72,9 +73,11 @@ def _sample_all_rows(sampler: Sampler, logits: Tensor, going: Sequence[_Verifica
     if not going:
         return
     rows = [row for each in going for row in each.rows_left]
-    params = [each.state.params for each in going for _ in each.rows_left]
+    packed = [each.state.settings for each in going for _ in each.rows_left]
     quantiles = [each.state.quantile(ahead) for each in going for ahead in range(len(each.rows_left))]
-    token_ids = dict(zip(rows, sampler.choose(take_rows(logits, rows), params, quantiles).tolist(), strict=True))
+    token_ids = dict(
+        zip(rows, sampler.choose(take_rows(logits, rows), settings_of(packed, quantiles)).tolist(), strict=True)
+    )
     for each in going:
         while each.goes_on:
             each.results.append(each.state.accept(token_ids[each.rows_left[0]]))
