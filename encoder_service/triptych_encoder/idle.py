@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from triptych.v1 import common_pb2, encoder_pb2_grpc
 from triptych.v1 import encoder_pb2 as pb
 from triptych_common import VERSION
+from triptych_common.errors import ModelMismatch
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.rpc import status
 from triptych_common.rpc.server import Server
@@ -20,8 +21,8 @@ logger = logging.getLogger(__name__)
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["EncoderService"].full_name
 
 
-class _IdleServicer(encoder_pb2_grpc.EncoderServiceServicer):
-    """It only names its model, so that the LLM service of another model can say why it refuses this encoder."""
+class _IdleServicer:
+    """It names its model, so that the LLM service of another model can say why it refuses this encoder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = common_pb2.ModelIdentity(name=checkpoint.name, architecture=checkpoint.architecture)
@@ -30,6 +31,15 @@ class _IdleServicer(encoder_pb2_grpc.EncoderServiceServicer):
         self, request: pb.EncoderServiceInfoRequest, context: status.Context
     ) -> pb.EncoderServiceInfoResponse:
         return pb.EncoderServiceInfoResponse(model=self._model, version=VERSION)
+
+    async def Metrics(
+        self, request: pb.EncoderServiceMetricsRequest, context: status.Context
+    ) -> pb.EncoderServiceMetricsResponse:
+        return pb.EncoderServiceMetricsResponse()
+
+    async def Encode(self, requests: AsyncIterator[pb.EncodeRequest], context: status.Context) -> None:
+        async with status.reporting_errors(context):
+            raise ModelMismatch(f"This encoder is idle, since {self._model.name} takes only text.")
 
 
 @contextlib.asynccontextmanager

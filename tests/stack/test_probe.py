@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from support.processes import TRIPTYCH, free_ports, run, started, wait_for
 from support.rest import running_gateway
+from triptych.v1.encoder_pb2_grpc import EncoderServiceStub
 from triptych_cli import probe
 from triptych_common.models.families import media_processor
 from triptych_common.models.hub import open_checkpoint
@@ -64,6 +65,9 @@ async def test_the_llm_service_of_another_model_says_why_it_refuses_an_idle_enco
         client = EncoderClient(LlmSettings(encoder=(f"127.0.0.1:{port}",)), checkpoint, media_processor(checkpoint))
         (status,) = await client.statuses()
         await client.close()
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            with pytest.raises(grpc.aio.AioRpcError, match="takes only text"):
+                await EncoderServiceStub(channel).Encode().read()
     assert f"holds another checkpoint ({tiny_llama}" in status.problem
 
 
