@@ -14,8 +14,9 @@ from triptych_kernels.interface import Heads, KvCache, Run
 from triptych_kernels.paged_batch import PAGE, Integers, PagedBatch
 
 _MASK_SIZE = 1 << 24  # Tokens times keys, in one call for a prefill.
-_GATHERED_VALUES = 1 << 25  # Of the keys that one call for decodes copies, unless a single sequence has more.
+_GATHERED_VALUES = 1 << 25  # Of the keys that one call copies, unless a single head of one sequence has more.
 _SHORT_CONTEXT = 512  # Padding up to this many keys costs less than another call.
+_ROTATED_AT_ONCE = 4096  # Tokens. Their copies in float32 would otherwise be half of a large image's memory.
 
 RotateHeads = Callable[[Tensor, Tensor, Heads], tuple[Tensor, Tensor]]
 
@@ -26,6 +27,9 @@ def split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
 
 
 def _rotate(x: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
+    if len(x) > _ROTATED_AT_ONCE:
+        pieces = zip(x.split(_ROTATED_AT_ONCE), rotation.split(_ROTATED_AT_ONCE), strict=True)
+        return torch.cat([_rotate(*piece, heads) for piece in pieces])
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     shape, pair_axis = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
     first, second = x[..., : heads.rotated_dim].float().unflatten(-1, shape).unbind(pair_axis)
@@ -117,18 +121,27 @@ class ReferenceAttention:
     def _attend(self, call: _Call, queries: Tensor, cache: KvCache) -> Tensor:
         """[sequences, tokens, heads * head_dim] in and out."""
         heads = self._heads
-        lines = call.lines[:, None] + self._head_offsets
+        by_head = queries.unflatten(2, (heads.kv, heads.group, heads.dim))
+        at_once = max(1, _GATHERED_VALUES // (call.lines.shape[1] * heads.dim))
+        if at_once >= heads.kv:
+            return self._attend_heads(call, by_head, self._head_offsets, cache).reshape(queries.shape)
+        pieces = zip(by_head.split(at_once, 2), self._head_offsets.split(at_once), strict=True)
+        return torch.cat([self._attend_heads(call, *piece, cache) for piece in pieces], 2).flatten(2)
+
+    def _attend_heads(self, call: _Call, queries: Tensor, head_offsets: Tensor, cache: KvCache) -> Tensor:
+        """[sequences, tokens, KV heads, group, head_dim] in and out, for the KV heads that have these offsets."""
+        heads = self._heads
+        lines = call.lines[:, None] + head_offsets
         keys = _read(cache.keys, lines, cache.key_scale, queries.dtype)  # [sequences, kv_heads, keys, head_dim]
         values = _read(cache.values, lines, cache.value_scale, queries.dtype)
         numbers = torch.arange(lines.shape[2], device=lines.device, dtype=torch.int32)
         visible = ((call.first_keys <= numbers) & (numbers < call.end_keys))[:, None]
         attend = functools.partial(functional.scaled_dot_product_attention, attn_mask=visible, scale=heads.score_scale)
-        by_head = queries.unflatten(2, (heads.kv, heads.group, heads.dim))
         if queries.shape[1] == 1:  # A group's heads pass for tokens, so each key is read once.
-            return attend(by_head[:, 0], keys, values).reshape(queries.shape)
+            return attend(queries[:, 0], keys, values)[:, None]
         # Or they pass for a batch. With keys that are broadcast over heads, torch's fused kernel misreads the mask.
         keys, values = (each.expand(heads.group, -1, -1, -1) for each in (keys, values))
-        return attend(by_head[0].permute(2, 1, 0, 3), keys, values).permute(2, 1, 0, 3).reshape(queries.shape)
+        return attend(queries[0].permute(2, 1, 0, 3), keys, values).permute(2, 1, 0, 3)[None]
 
     def _call(self, batch: PagedBatch, sequences: Integers, rows: Integers) -> _Call:
         """No slot is read that none of `rows` sees, since it may hold NaN."""
