@@ -210,6 +210,17 @@ def test_the_estimate_lies_under_the_cards_limits(folder):
     assert speeds("--gpu L40S --images 1", LLAMA_VISION_11B)[0] < 0.85 * speeds("--gpu L40S", LLAMA_VISION_11B)[0]
 
 
+def test_the_total_speed_counts_the_prompts(folder):
+    def estimate(line):
+        return planned(folder(QWEN2_7B), f"--gpu H100 {line}")["estimate"]
+
+    short, long = (estimate(f"--prompt-tokens {tokens} --output-tokens 128") for tokens in (1, 2048))
+    assert short["output_tokens_per_second"] == pytest.approx(256 * short["tokens_per_second_per_request"], rel=0.01)
+    prompt_s = 128 / long["output_tokens_per_second"] - 128 / (256 * long["tokens_per_second_per_request"])
+    assert prompt_s == pytest.approx(0.047, rel=0.1)  # As measured on that card.
+    assert estimate("")["output_tokens_per_second"] is None
+
+
 def test_an_estimate_needs_a_cards_name_and_says_what_it_is(folder):
     model = folder(QWEN2_7B)
     assert planned(model, "--gpu-memory 80GiB")["estimate"] is None

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from triptych_cli import flags, lineup
-from triptych_cli.plan.settings import PlanSettings, plan_fields
+from triptych_cli.plan.settings import PlanSettings, server_fields
 from triptych_cli.process import configure_process
 from triptych_common.errors import RequestError, StartupError
 from triptych_common.settings import LlmSettings
@@ -17,7 +17,7 @@ ALL_LAUNCH_FIELDS = [*lineup.SERVER_FIELDS, *flags.fields_of(PlanSettings)]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help="The same as --model.")
     parser.add_argument("--json", action="store_true", help="Print JSON, with the keys of /v1/capacity.")
-    flags.add_flags(parser, plan_fields(), ALL_LAUNCH_FIELDS)
+    flags.add_flags(parser, [*flags.fields_of(PlanSettings), *server_fields()], ALL_LAUNCH_FIELDS)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -42,7 +42,7 @@ class PlanSettings:
             raise StartupError("a video needs a length; give --video-seconds or --video-frames")
 
 
-def plan_fields() -> list[flags.Field]:
-    """Its own, and those of the servers that affect memory, admission and speed."""
+def server_fields() -> list[flags.Field]:
+    """The servers' flags that affect memory, admission and speed."""
     servers = flags.fields_of(LlmSettings, lineup.StackSettings)
-    return [*flags.fields_of(PlanSettings), *(field for field in servers if field.name in _SERVER_FLAGS.split())]
+    return [field for field in servers if field.name in _SERVER_FLAGS.split()]

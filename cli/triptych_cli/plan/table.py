@@ -149,7 +149,10 @@ def _weights_read(estimate: dict[str, Any], count: int) -> str:
 
 def _speed(estimate: dict[str, Any], count: int) -> str:
     alone, full = (_two_digits(estimate[f"tokens_per_second_{case}"]) for case in ("alone", "per_request"))
-    return f"about {alone} tokens/s a request alone, {full} with {count} at once\n{'':16}({estimate['note']})"
+    lines = [f"a decode step gives about {alone} tokens/s for one request, and {full} each with {count} at once"]
+    if total := estimate["output_tokens_per_second"]:
+        lines.append(f"with their prompts, about {_two_digits(total)} output tokens/s in all")
+    return f"\n{'':16}".join([*lines, f"({estimate['note']})"])
 
 
 def _two_digits(number: float) -> str:

@@ -37,7 +37,7 @@ class Family:
     processor: Callable[[Checkpoint], MediaProcessor] | None = None
     tower: str | None = None  # In triptych_encoder.towers.
     tower_modules: tuple[str, ...] = ()  # The checkpoint's top modules that the encoder loads. The rest is the decoder.
-    tower_working_gib: int = 1  # What a plan allows on a card for a batch of tiles, or for one tile that is larger.
+    tower_chunks_mlp: bool = False  # Whether a large tile's MLP runs in pieces, so that a plan allows nothing for it.
     unused_modules: tuple[str, ...] = ()  # Top modules that no answer depends on, which nobody loads.
     overflows_float16: bool = False  # Then a card computes in bfloat16, or else in float32.
     transcription: str | None = None  # In triptych_llm.serving.speech: the format of a chat model that transcribes too.
@@ -75,35 +75,35 @@ FAMILIES = {
         processor=Qwen2VlProcessor,
         tower="qwen_vl:Qwen2VlTower",
         tower_modules=("visual",),
-        tower_working_gib=2,
+        tower_chunks_mlp=True,
     ),
     "Qwen2_5_VLForConditionalGeneration": Family(
         decoders={"qwen2_5_vl_text": "qwen2:Qwen2Vl"},
         processor=Qwen25VlProcessor,
         tower="qwen_vl:Qwen25VlTower",
         tower_modules=("visual",),
-        tower_working_gib=2,
+        tower_chunks_mlp=True,
     ),
     "Qwen3VLForConditionalGeneration": Family(
         decoders={"qwen3_vl_text": "qwen3:Qwen3Vl"},
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen3VlTower",
         tower_modules=("visual",),
-        tower_working_gib=2,
+        tower_chunks_mlp=True,
     ),
     "Qwen3VLMoeForConditionalGeneration": Family(
         decoders={"qwen3_vl_moe_text": "qwen3_moe:Qwen3VlMoe"},
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen3VlTower",
         tower_modules=("visual",),
-        tower_working_gib=2,
+        tower_chunks_mlp=True,
     ),
     "Qwen3_5ForConditionalGeneration": Family(
         decoders={"qwen3_5_text": "qwen3_5:Qwen35"},
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen35Tower",
         tower_modules=("visual",),
-        tower_working_gib=2,
+        tower_chunks_mlp=True,
         unused_modules=("mtp",),  # It drafts tokens for speculative decoding.
     ),
     "Qwen3_5MoeForConditionalGeneration": Family(
@@ -111,7 +111,7 @@ FAMILIES = {
         processor=Qwen3VlProcessor,
         tower="qwen_vl:Qwen35Tower",
         tower_modules=("visual",),
-        tower_working_gib=2,
+        tower_chunks_mlp=True,
         unused_modules=("mtp",),
     ),
     "Qwen2AudioForConditionalGeneration": Family(

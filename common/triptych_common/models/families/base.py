@@ -65,6 +65,11 @@ class MediaProcessor(ABC):
     def modalities(self) -> tuple[Modality, ...]:
         return tuple(self.placeholders)
 
+    @property
+    def most_tile_pixels(self) -> int:
+        """Of the largest tile, if a whole image is one. Tiles of a fixed size, which are small, count as none."""
+        return 0
+
     def with_flags(self, mm_processor_kwargs: Mapping[str, Any], media_io_kwargs: Mapping[str, Any]) -> Self:
         """A copy with the server's settings. Raises StartupError."""
         try:

@@ -103,6 +103,10 @@ class Gemma4Processor(MediaProcessor):
                 self._ceilings = self._ceilings | {modality: budget}
         self._sampling = self._sampling.with_arguments(arguments, io.video)
 
+    @property
+    def most_tile_pixels(self) -> int:
+        return max(self._ceilings.values()) * self.cell**2
+
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         """A video drops frames only once they are at the lowest budget."""
         if original.samples:

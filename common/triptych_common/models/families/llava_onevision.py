@@ -10,6 +10,8 @@ from triptych_common.media import Detail, Modality, Size
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families.general import GeneralVideoProcessor, bounded
 
+_USUAL_GRIDS = [(384, 384), (2304, 2304)]  # The smallest and the largest.
+
 
 class OnevisionProcessor(GeneralVideoProcessor):
     """Shows a prompt's only image whole and as a grid of crops. One of several is only padded to a square.
@@ -24,6 +26,12 @@ class OnevisionProcessor(GeneralVideoProcessor):
         self._crop_tokens: int = self.settings.get("num_image_tokens") or 729
         self.frame_tokens = self.min_embeddings = math.ceil(math.isqrt(self._crop_tokens) / 2) ** 2
         self.closing_tokens = 1  # The embedding that also ends each of an image's rows.
+
+    @property
+    def most_tile_pixels(self) -> int:
+        """The largest grid, and the whole image in a crop, which is the smallest."""
+        areas = [math.prod(sides) for sides in self.image_settings.get("image_grid_pinpoints") or _USUAL_GRIDS]
+        return max(areas) + min(areas)
 
     def among(self, originals: Sequence[Size]) -> Self:
         processor = copy.copy(self)

@@ -46,6 +46,10 @@ class Mistral3Processor(GeneralProcessor):
             if self._edge > (ceiling := self._server._edge if self._server else self._longest):
                 raise over_ceiling(f"{scope}size.longest_edge", f"at most {ceiling}")
 
+    @property
+    def most_tile_pixels(self) -> int:
+        return self._edge**2
+
     def sizes(self, original: Size, detail: Detail) -> list[Size]:
         sizes = [self._scaled(original, min(self._edge, LOW_SIDE) if detail == Detail.LOW else self._edge)]
         for edge in range(max(sizes[0].sides) - self.cell, 0, -self.cell):

@@ -64,6 +64,10 @@ class Qwen2VlProcessor(MediaProcessor):
         return max(1, math.isqrt(self._largest_cells)) * self.cell
 
     @property
+    def most_tile_pixels(self) -> int:
+        return self._largest_cells * self.cell**2
+
+    @property
     def _largest_cells(self) -> int:
         return int(max(self._image_bounds.most, self._most_pixels(PAIR))) // self.cell**2
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from triptych_common.errors import StartupError
-from triptych_common.settings import GIB, LlmSettings
+from triptych_common.settings import LlmSettings
 from triptych_kernels.selection import AMPERE, KV_DTYPES
 from triptych_llm.layers.block_layout import BlockLayout
 from triptych_llm.layers.cache_size import CacheSize
@@ -18,6 +18,7 @@ from triptych_llm.serving.capacity.experts import DENSE
 from triptych_llm.serving.capacity.planning.adapters import AdapterOutline
 from triptych_llm.serving.capacity.planning.backend import Backend, card_backend, cpu_backend
 from triptych_llm.serving.capacity.planning.model import Kind, ModelOutline
+from triptych_llm.serving.capacity.planning.tower import tower_working_bytes
 from triptych_llm.serving.capacity.planning.weights import Weight, rank_weights, total_bytes, tower_weights
 from triptych_llm.worker.sizing import (
     CPU_KV_BYTES,
@@ -159,12 +160,14 @@ class MemoryPlan:
         host = next((each for each in ranks if each.device == device), DeviceMemory(0, device, rank=None))
         backend = self._backend(device)
         weights = tower_weights(self.model, self.settings, backend)
-        batch_bytes = self.model.family.tower_working_gib * GIB
+        encoder_bytes = (
+            0 if device == CPU else tower_working_bytes(self.model, self.settings, backend) + CUDA_CONTEXT_BYTES
+        )
         with_encoder = dataclasses.replace(
             host,
             tower_weight_bytes=total_bytes(weights),
             adapter_bytes=host.adapter_bytes + self.adapters.tower_bytes(weights, backend),
-            working_bytes=0 if device == CPU else host.working_bytes + batch_bytes + CUDA_CONTEXT_BYTES,
+            working_bytes=host.working_bytes + encoder_bytes,
         )
         if host.rank is None:
             return [*ranks, with_encoder]

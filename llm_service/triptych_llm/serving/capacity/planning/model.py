@@ -59,15 +59,15 @@ class ModelOutline:
         self.adapters = adapters
         self.family = family_of(checkpoint)
         self.quantization = quantization_of(checkpoint)
-        self._config = checkpoint.parsed_config(transformers.AutoConfig.for_model)
-        self.text_config: Any = self._config if self._config.is_encoder_decoder else self._config.get_text_config()
+        self.config = checkpoint.parsed_config(transformers.AutoConfig.for_model)
+        self.text_config: Any = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
         self.experts = ExpertChoice.of(self.text_config)
-        self.stored_dtype: torch.dtype = self._config.dtype or self.text_config.dtype or torch.bfloat16
+        self.stored_dtype: torch.dtype = self.config.dtype or self.text_config.dtype or torch.bfloat16
 
     def cache_spec(self, num_ranks: int = 1) -> KvCacheSpec:
         """That of each rank. Raises StartupError, with the numbers that work, if the heads do not divide."""
         try:
-            return decoder_class(self.family, self._config).kv_cache_spec(self._config, TensorParallel(0, num_ranks))
+            return decoder_class(self.family, self.config).kv_cache_spec(self.config, TensorParallel(0, num_ranks))
         except CannotLoad as error:
             raise StartupError(str(error)) from None
 
@@ -92,15 +92,19 @@ class ModelOutline:
         return [each for each in self._parameters if self.family.is_tower_tensor(each.module)]
 
     @functools.cached_property
-    def _parameters(self) -> list[Parameter]:
-        """From a model that is built without memory. A tied head is a second copy, as it is in the LLM service."""
+    def on_meta(self) -> transformers.PreTrainedModel:
+        """transformers' model, built without memory. Raises CannotCount."""
         try:
             with torch.device("meta"):
-                model = getattr(transformers, self.checkpoint.architecture)(self._config)
+                return getattr(transformers, self.checkpoint.architecture)(self.config)
         except Exception as error:  # Its modules raise errors of many kinds.
             cause = " ".join(str(error).split())[:300]
             raise CannotCount(f"cannot count the weights of {self.checkpoint.name}: {cause}") from None
-        return list(self._parameters_of(model))
+
+    @functools.cached_property
+    def _parameters(self) -> list[Parameter]:
+        """A tied head is a second copy, as it is in the LLM service."""
+        return list(self._parameters_of(self.on_meta))
 
     def _parameters_of(self, model: transformers.PreTrainedModel) -> Iterator[Parameter]:
         stored_as: dict[torch.Tensor, str] = {}  # A tied head is read from its table, and so is quantized if that is.

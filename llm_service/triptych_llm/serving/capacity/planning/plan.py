@@ -51,7 +51,7 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
         "tower_weight_bytes": sum(each.tower_weight_bytes for each in memory.devices),
         "adapter_bytes": memory.fullest.adapter_bytes,
         "working_bytes": memory.fullest.working_bytes,
-        "max_model_len": _context_length(memory),
+        "max_model_len": planned_context(memory),
         "max_positions": spec.max_positions,
         "max_queued_requests": settings.max_num_queued_reqs,
         "weights_fit": not memory.overfull,
@@ -67,7 +67,7 @@ def plan(memory: MemoryPlan, card: Card | None, processor: MediaProcessor | None
         "devices": [_device(each, memory.kv_bytes) for each in memory.devices],
         "video": _video(fit),
         "audio_seconds": sum(size.samples for size in fit.sizes) / SAMPLE_RATE,
-        "estimate": _estimate(memory, card, fit) if card and fit.requests else None,
+        "estimate": _estimate(memory, card, fit, workload.output_tokens > 0) if card and fit.requests else None,
     }
 
 
@@ -76,7 +76,7 @@ def _fit(memory: MemoryPlan, processor: MediaProcessor | None, workload: Workloa
     _, max_seqs = step_limits(settings, on_cpu=settings.device == CPU)
     # With no cache at all, a request is still shown at its own size, and not shrunk to fit one.
     cache = dataclasses.replace(memory.cache, total_blocks=ENDLESS) if memory.overfull else memory.cache
-    limits = PromptLimits.of(settings, memory.spec, _context_length(memory), cache)
+    limits = PromptLimits.of(settings, memory.spec, planned_context(memory), cache)
     fit = fit_workload(workload, processor, limits, max_seqs)
     return fit._replace(requests=0, limited_by="weights") if memory.overfull else fit
 
@@ -98,7 +98,8 @@ def _name(dtype: torch.dtype) -> str:
     return "fp8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")
 
 
-def _context_length(memory: MemoryPlan) -> int:
+def planned_context(memory: MemoryPlan) -> int:
+    """Raises StartupError, with what would help, if --max-model-len is more than the cache holds."""
     positions = memory.spec.max_positions
     try:
         return context_length(memory.settings, positions, memory.cache.longest_sequence() or positions)
@@ -143,13 +144,16 @@ def _video(fit: Fit) -> dict[str, int] | None:
     return next(({"frames": s.frames, "width": s.width, "height": s.height} for s in fit.sizes if s.frames), None)
 
 
-def _estimate(memory: MemoryPlan, card: Card, fit: Fit) -> dict[str, Any]:
+def _estimate(memory: MemoryPlan, card: Card, fit: Fit, has_answers: bool) -> dict[str, Any]:
     request = speed.Decoding(fit.sequence_tokens + fit.output_tokens / 2, fit.cross_embeddings)
-    step = speed.DecodeStep(memory, card, request)
+    times = speed.CardTimes(memory, card, request)
+    step_s = times.decode_seconds(fit.requests)
+    request_s = times.prompt_seconds(fit.sequence_tokens) + fit.output_tokens * step_s / fit.requests  # Of the card.
     return {
-        "tokens_per_second_alone": round(1 / step.seconds(1), 1),
-        "tokens_per_second_per_request": round(1 / step.seconds(fit.requests), 1),
-        "weight_bytes_read_alone": step.weight_bytes(1),
-        "weight_bytes_read": step.weight_bytes(fit.requests),
+        "tokens_per_second_alone": round(1 / times.decode_seconds(1), 1),
+        "tokens_per_second_per_request": round(1 / step_s, 1),
+        "output_tokens_per_second": round(fit.output_tokens / request_s, 1) if has_answers else None,
+        "weight_bytes_read_alone": times.weight_bytes(1),
+        "weight_bytes_read": times.weight_bytes(fit.requests),
         "note": speed.NOTE,
     }

@@ -1,4 +1,4 @@
-"""An estimate of a decode step's time, from a card's rates."""
+"""An estimate of a card's time for a decode step and for a prompt, from its rates."""
 
 import re
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from triptych_llm.serving.capacity.planning.memory import MemoryPlan
 from triptych_llm.serving.capacity.planning.model import Kind
 from triptych_llm.serving.capacity.planning.sharding import ROW_PARALLEL
 from triptych_llm.serving.capacity.planning.weights import Weight, rank_weights
+from triptych_llm.worker.sizing import step_limits
 
-NOTE = "an estimate from the card's bandwidth and arithmetic, not a measurement"
+NOTE = "an estimate of the card's work alone, not a measurement; the host and the encoder make a server slower"
 
 # The shares of their peaks that memory, links and arithmetic are taken to reach.
 _BANDWIDTH_SHARE = 0.8
@@ -38,8 +39,8 @@ class Decoding(NamedTuple):
     cross_embeddings: int
 
 
-class DecodeStep:
-    """A step in which each request gets one token, on the first rank, for which no other has to wait longer."""
+class CardTimes:
+    """Those of the first rank, for which no other has to wait longer."""
 
     def __init__(self, memory: MemoryPlan, card: Card, request: Decoding) -> None:
         self._memory = memory
@@ -58,16 +59,26 @@ class DecodeStep:
         self._dense = [weight for weight in self._weights if weight.part.experts == DENSE]
         self._experts = [weight for weight in self._weights if weight.part.experts != DENSE]
 
-    def seconds(self, num_requests: int) -> float:
-        """The card's work comes in turns, while the host launches what follows."""
+    def decode_seconds(self, num_requests: int) -> float:
+        """Of a step that gives each a token. The card's work comes in turns, while the host launches what follows."""
         widens = self._is_reference or num_requests > MOST_FUSED_TOKENS
         matmuls_s = self._matmuls_s(self._dense, num_requests, widens)
         matmuls_s += self._matmuls_s(self._experts, num_requests, widens=self._is_reference)
         caches_s = self._attention_s(num_requests) + self._recurrence_s(num_requests)
-        return max(matmuls_s + caches_s + self._collectives_s(num_requests), self._launches_s(num_requests))
+        collectives_s = self._collectives_s(num_requests, num_logits=num_requests)
+        return max(matmuls_s + caches_s + collectives_s, self._launches_s(num_requests))
+
+    def prompt_seconds(self, num_tokens: int) -> float:
+        """A prompt's share of steps that are full of such prompts. Only its last token needs the head."""
+        step_tokens, _ = step_limits(self._memory.settings, on_cpu=False)
+        in_layers = [weight for weight in self._dense if weight.part.layer is not None]
+        step_s = self._matmuls_s(in_layers, step_tokens, widens=True) + self._collectives_s(step_tokens, num_logits=0)
+        step_s += self._matmuls_s(self._experts, step_tokens, widens=self._is_reference)
+        attention_s = self._kernel_s(0, self._attention_operations(context_tokens=num_tokens / 2))
+        return num_tokens * (step_s / step_tokens + attention_s)
 
     def weight_bytes(self, num_requests: int) -> int:
-        """Those that it reads: of the experts only the chosen, and of a table next to nothing."""
+        """Those that a decode step reads: of the experts only the chosen, and of a table next to nothing."""
         return round(_bytes_read(self._weights, num_requests))
 
     def _is_read(self, weight: Weight) -> bool:
@@ -75,11 +86,11 @@ class DecodeStep:
         is_skipped = _CROSS_KV.search(weight.part.module) or weight.part.layer in self._skipped
         return weight.part.kind is Kind.LINEAR and not is_skipped
 
-    def _matmuls_s(self, weights: list[Weight], num_requests: int, widens: bool) -> float:
-        moved_bytes = _bytes_read(weights, num_requests)
+    def _matmuls_s(self, weights: list[Weight], num_tokens: int, widens: bool) -> float:
+        moved_bytes = _bytes_read(weights, num_tokens)
         if widens:  # The widened copy is written, and read.
-            moved_bytes += 2 * self._item_bytes * _elements_read([w for w in weights if w.is_packed], num_requests)
-        return self._kernel_s(moved_bytes, 2 * num_requests * _elements_read(weights, 1))
+            moved_bytes += 2 * self._item_bytes * _elements_read([w for w in weights if w.is_packed], num_tokens)
+        return self._kernel_s(moved_bytes, 2 * num_tokens * _elements_read(weights, 1))
 
     def _attention_s(self, num_requests: int) -> float:
         """A layer that shares another's keys and values reads them again."""
@@ -87,21 +98,25 @@ class DecodeStep:
         value_bytes = kv_dtype.itemsize * (_REFERENCE_KV_PASSES if self._is_reference else 1)
         if self._is_reference and kv_dtype != self._memory.backend.dtype:  # The widened copy is written, and read.
             value_bytes += 2 * self._item_bytes
-        kv_values = sum(self._keys(kind) * 2 * kind.heads.kv * kind.heads.dim for kind in self._attention)
-        operations = sum(self._keys(kind) * 4 * kind.heads.query * kind.heads.dim for kind in self._attention)
-        return self._kernel_s(num_requests * kv_values * value_bytes, num_requests * operations)
+        context = self._request.context_tokens
+        kv_values = sum(self._keys(kind, context) * 2 * kind.heads.kv * kind.heads.dim for kind in self._attention)
+        return num_requests * self._kernel_s(kv_values * value_bytes, self._attention_operations(context))
+
+    def _attention_operations(self, context_tokens: float) -> float:
+        """For one token."""
+        return sum(self._keys(kind, context_tokens) * 4 * kind.heads.query_width for kind in self._attention)
 
     def _recurrence_s(self, num_requests: int) -> float:
         """Each state is read and written."""
         passes = _REFERENCE_STATE_PASSES if self._is_reference else 2
         return self._kernel_s(num_requests * passes * self._memory.spec.state_bytes, operations=0)
 
-    def _keys(self, kind: CacheKind) -> float:
+    def _keys(self, kind: CacheKind, context_tokens: float) -> float:
         if isinstance(kind, CrossAttention):
             return self._request.cross_embeddings
         if isinstance(kind, SlidingWindow):
-            return min(kind.num_tokens, self._request.context_tokens)
-        return self._request.context_tokens
+            return min(kind.num_tokens, context_tokens)
+        return context_tokens
 
     def _kernel_s(self, moved_bytes: float, operations: float) -> float:
         """Memory and arithmetic overlap, so the slower one counts."""
@@ -111,7 +126,7 @@ class DecodeStep:
             moved_bytes / (card.gb_per_s * 1e9 * _BANDWIDTH_SHARE), operations / (tflops * 1e12 * _ARITHMETIC_SHARE)
         )
 
-    def _collectives_s(self, num_requests: int) -> float:
+    def _collectives_s(self, num_tokens: int, num_logits: int) -> float:
         """An all-reduce follows each embedding and row-parallel layer, and a ring sends its rows twice."""
         settings = self._memory.settings
         if (num_ranks := settings.tensor_parallel_size) == 1:
@@ -121,7 +136,7 @@ class DecodeStep:
         widths = [part.rows for part in parts if part.module.endswith(ROW_PARALLEL)]
         widths += [weight.part.columns for weight in self._tables]
         vocab_size = self._memory.model.text_config.vocab_size
-        values = num_requests * (2 * sum(widths) + vocab_size) * (num_ranks - 1) / num_ranks
+        values = (num_tokens * 2 * sum(widths) + num_logits * vocab_size) * (num_ranks - 1) / num_ranks
         sending_s: float = values * self._item_bytes / (link.gb_per_s * 1e9 * _BANDWIDTH_SHARE)
         return sending_s + (len(widths) + 1) * link.latency_us * 1e-6
 
