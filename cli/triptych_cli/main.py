@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from triptych_cli import batch, bench, chat, flags, lineup, plan, services, supervisor, tiny, transcribe, usage
+from triptych_cli import batch, bench, chat, doctor, flags, lineup, plan, services, supervisor, tiny, transcribe, usage
 from triptych_cli.process import model_prefix
 from triptych_common import VERSION
 from triptych_common.errors import StartupError
@@ -25,6 +25,7 @@ TOOLS: dict[str, tuple[str, ModuleType]] = {
     "batch": ("Run a file of requests in OpenAI's batch format against a server.", batch),
     "usage": ("Add up usage logs, by tenant, user, model or day.", usage),
     "plan": ("Say how many requests fit, from the model's config alone.", plan),
+    "doctor": ("Report this machine's device and memory, and check the kernels on it.", doctor),
     "bench": ("Load-test any OpenAI-compatible server.", bench),
     "tiny": ("Write a tiny random checkpoint, to try a family without its weights.", tiny),
 }
