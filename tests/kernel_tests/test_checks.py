@@ -78,6 +78,11 @@ def test_one_wrong_output_of_a_wide_layer_is_caught():
         assert relative_error(expected.index_fill(1, torch.tensor([77]), wrong), expected) > 0.1
 
 
+def test_a_lone_output_that_is_near_zero_may_be_rounded():
+    """As the gate of a shared expert is. In 16 bits the weights' own rounding is then far more than the result."""
+    assert passes(ReferenceKernels(CPU, torch.bfloat16), LinearCheck(Matrix(1, 256, torch.float32)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_backend_of_old_cards_passes_in_16_bits(dtype):

@@ -7,27 +7,25 @@ import shutil
 import sys
 
 import pytest
-import torch
 
 from support import decoders
 from support.adapters import read_adapters, write_adapter
 from support.broken_kernels import FaultyBackend
 from support.families import every
+from support.made_up_cards import CU130, V100, pretend
 from support.plans import AWQ, QWEN2_7B, RELEASES, config_folder
 from support.quantized import quantize
 from triptych_cli import doctor, main
-from triptych_cli.doctor import diagnosis, machine
+from triptych_cli.doctor import diagnosis
 from triptych_cli.doctor.model_checks import ModelChecks
 from triptych_common.errors import StartupError
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.settings import GIB, LlmSettings
-from triptych_kernels import CannotLoad, Heads, driver
+from triptych_kernels import CannotLoad, Heads
 from triptych_kernels.checks.attention import AttentionCheck
 from triptych_kernels.checks.isolation import Workers
 from triptych_llm.serving.capacity.planning.machine import Gpu, Machine
 from triptych_llm.serving.capacity.planning.model import ModelOutline
-
-V100 = driver.Driver("535.183.01", (12, 2), [driver.Card("Tesla V100-SXM2-16GB", (7, 0))])
 
 
 def run_doctor(line=""):
@@ -68,13 +66,13 @@ def test_wrong_and_crashing_kernels_are_reported_without_secrets_and_the_rest_st
     monkeypatch.setattr(diagnosis, "Backend", FaultyBackend)
     monkeypatch.setenv("HF_TOKEN", "hf_not_for_others")
     monkeypatch.setenv("HOME", str(tmp_path))
-    report, error = run_doctor(f"{tiny('qwen3.5')} --device cpu")
+    report, error = run_doctor(f"{tiny('qwen3.5-text')} --device cpu")
     failed = lines(report, "FAILED")
     assert error == f"found {len(failed)} problems"
-    assert any(line.startswith("RMS norm") and "where 2e-04 is allowed" in line for line in failed)
+    assert any(line.startswith("RMS norm") and "where 0.0002 is allowed" in line for line in failed)
     assert any(line.startswith("sigmoid gate") and line.endswith("Segmentation fault") for line in failed)
     assert any(line.endswith("RuntimeError: no *** at https://***@proxy in ~/x") for line in failed)
-    assert {line.split()[0] for line in failed} == {"RMS", "sigmoid", "layer", "fused"}
+    assert {line.split()[0] for line in failed} == {"RMS", "sigmoid", "head", "fused"}
     assert "  ok" in report.partition("Segmentation fault")[2] and "hf_not_for_others" not in report
 
 
@@ -97,12 +95,10 @@ def test_a_model_is_checked_without_its_weights_and_with_its_flags(tiny, tmp_pat
 
 
 def test_a_card_that_torch_cannot_use_is_reported_with_the_build_to_install(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    for module in (driver, machine):
-        monkeypatch.setattr(module, "read_driver", lambda: V100)
+    pretend(monkeypatch, CU130, 535, [V100])
     report, error = run_doctor()
-    assert error == "found 1 problem" and lines(report, "driver") == ["535.183.01, for CUDA 12.2"]
-    assert lines(report, "card") == ["Tesla V100-SXM2-16GB, compute capability 7.0"]
+    assert error == "found 1 problem" and lines(report, "driver") == ["535.1, for CUDA 12.2"]
+    assert lines(report, "card") == ["Tesla V100, compute capability 7.0"]
     assert "cannot use Tesla V100" in report and "cu126" in report
 
 
@@ -162,7 +158,7 @@ def test_real_models_have_their_own_kernels(tmp_path):
     assert "Gated DeltaNet 16 heads of 128 by 128, 16 key heads" in described(RELEASES["Qwen3.5-0.8B"])
     few_layers = RELEASES["Qwen3-30B-A3B"] | AWQ | {"num_hidden_layers": 1}
     experts = "experts 8 of 128, 2048 wide and 384 within, uint4 in groups of 128, swiglu"
-    assert experts in described(few_layers, tensor_parallel_size=2)
+    assert {experts, "linear 2048 to 128, bfloat16"} < described(few_layers, tensor_parallel_size=2)
     assert described(QWEN2_7B, enable_lora=True) - described(QWEN2_7B) == {
         f"adapters {shape}, rank 16" for shape in ("3584 to 4608", "3584 to 3584", "3584 to 37888", "18944 to 3584")
     }

@@ -12,6 +12,7 @@ from triptych_kernels.checks.matrix import input_groups
 from triptych_kernels.quantized_weight import Encoding, QuantizedWeight
 from triptych_kernels.weights import Index, Parts, Weights, listed
 from triptych_llm.serving.capacity.planning.model import ModelOutline
+from triptych_llm.serving.capacity.planning.sharding import ROUTERS
 
 _ENCODINGS: dict[str, Encoding] = {"fp8": "e4m3", "nvfp4": "e2m1"}  # Any other layout has integers.
 _SCALE_DTYPES = {"fp8": torch.float32, "nvfp4": torch.float8_e4m3fn}
@@ -47,9 +48,10 @@ class OutlinedWeights(Weights):
         """They are all transformers' own, and a recorder reads only a layer's first expert."""
 
     def _scheme_of(self, module: str) -> Scheme | None:
-        """A table is taken to be float, since no kernel reads it."""
+        """Routers are left float, whatever a config says. So are tables here, since no kernel reads one."""
         quantization = self._model.quantization
-        return quantization.scheme_of(module) if quantization and "embed_tokens" not in module else None
+        is_float = module.endswith(ROUTERS) or "embed_tokens" in module
+        return quantization.scheme_of(module) if quantization and not is_float else None
 
     def _joined(self, parts: list[tuple[str, Index]], scheme: Scheme | None) -> Tensor | QuantizedWeight:
         on_meta = functools.partial(torch.empty, device="meta")

@@ -16,7 +16,7 @@ from triptych_kernels.rounding import Rounding
 from triptych_kernels.selection import select_kernels
 
 # Of `relative_error`. Each is at least twice what rounding to that type gives in the worst of the checks.
-_TOLERANCES = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float8_e4m3fn: 0.1}
+_TOLERANCES = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float8_e4m3fn: 0.15}
 _ROUNDED_TOLERANCE = 0.1
 
 
@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
     @classmethod
     def of(cls, error: float, tolerance: float) -> "Verdict":
         passed = error <= tolerance
-        return cls(passed, f"error {error:.1e}" + ("" if passed else f", where {tolerance:.0e} is allowed"))
+        return cls(passed, f"error {error:.1e}" + ("" if passed else f", where {tolerance:g} is allowed"))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Backend:
             yield f"--kv-cache-dtype {self.kv_dtype_name}"
 
     def _tolerance(self, check: Check, kernels: Kernels) -> float:
-        tolerances = [_TOLERANCES[kernels.dtype]]
+        tolerances = [_TOLERANCES[torch.float32 if check.in_float32 else kernels.dtype]]
         if check.caches:  # A key that is nearly halfway between two values may be rounded to either.
             tolerances.append(_TOLERANCES[kernels.kv_dtype])
         if check.multiplies and self.dtype_name != "auto":

@@ -19,6 +19,8 @@ class Check(ABC):
     kernel: ClassVar[str]
     multiplies: ClassVar[bool] = False  # Whether a CPU's --activations and --dtype round its operands.
     caches: ClassVar[bool] = False  # Whether --kv-cache-dtype does.
+    in_float32: ClassVar[bool] = False  # Whether it computes in that, whatever the backend's type.
+    least_size: ClassVar[float] = 1e-6  # As for `relative_error`.
 
     @abstractmethod
     def run(self, kernels: Kernels) -> Iterator[Tensor]:
@@ -30,7 +32,7 @@ class Check(ABC):
 
     def error(self, kernels: Kernels, twin: Kernels) -> float:
         pairs = zip(self.run(kernels), self.expected(twin), strict=True)
-        return max(relative_error(actual, expected) for actual, expected in pairs)
+        return max(relative_error(actual, expected, self.least_size) for actual, expected in pairs)
 
 
 class Draw:
@@ -57,12 +59,15 @@ class Draw:
         return torch.hstack([angles.cos(), angles.sin()])
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """That of the worst span of a row, as a share of the span's size or of the row's. NaN counts as infinite."""
+def relative_error(actual: Tensor, expected: Tensor, least_size: float = Check.least_size) -> float:
+    """That of the worst span of a row, as a share of the largest of its size, the row's and `least_size`.
+
+    Sizes are root mean squares, and NaN counts as infinite.
+    """
     if actual.shape != expected.shape:
         raise ValueError(f"the result has the shape {list(actual.shape)}, and its twin's {list(expected.shape)}")
     expected = expected.cpu().float()
-    sizes = torch.maximum(_mean_squares(expected), expected.square().mean(1, keepdim=True)).clamp_(min=1e-12)
+    sizes = torch.maximum(_mean_squares(expected), expected.square().mean(1, keepdim=True)).clamp_(min=least_size**2)
     errors = _mean_squares(actual.cpu().float() - expected) / sizes
     return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().sqrt())
 

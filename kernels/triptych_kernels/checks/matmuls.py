@@ -33,6 +33,7 @@ _ROWS_OF_A_BUSY_EXPERT = 17
 class LinearCheck(Check):
     kernel = "linear"
     multiplies = True
+    least_size = 1.0  # That of its sums. A layer may have one output, which is then near zero by chance.
 
     matrix: Matrix
     activation: Activation = "none"
@@ -71,6 +72,7 @@ class LinearCheck(Check):
 @dataclass(frozen=True)
 class RouterCheck(Check):
     kernel = "router"
+    in_float32 = True
 
     count: int
     top_k: int

@@ -13,6 +13,7 @@ from triptych_kernels.interface import Kernels
 @dataclass(frozen=True)
 class NucleusCheck(Check):
     kernel = "top-k and top-p"
+    in_float32 = True
 
     vocab_size: int
 
