@@ -1,11 +1,18 @@
-"""The clocks and the check of gpu.py."""
+"""The card and the clocks of gpu.py."""
 
+import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from triptych_kernels import Kernels
+from triptych_kernels.checks.backend import Backend
+from triptych_kernels.selection import KV_DTYPES
 
 GPU = torch.cuda.is_available()
 CALLS_PER_GRAPH = 8
@@ -15,21 +22,54 @@ QUEUED_CALLS = 40
 Work = Callable[[], Tensor]
 
 
-class Bench:
-    """The card, or the CPU for Triton's interpreter, and the speed at which it reads memory."""
+class Skipped(Exception):
+    """Its text says what this card cannot run."""
 
-    def __init__(self, tiny: bool, int8: bool) -> None:
+
+@dataclass(frozen=True)
+class Interpreted(Backend):
+    """The Triton kernels on the CPU, by default in float16, since the interpreter's bfloat16 products are wrong."""
+
+    def build(self) -> Kernels:
+        from triptych_kernels.cuda.backend import TritonKernels
+
+        dtype = torch.float32 if self.dtype_name == "float32" or self.overflows_float16 else torch.float16
+        return TritonKernels(torch.device("cpu"), dtype, self.quantization == "int8", KV_DTYPES[self.kv_dtype_name])
+
+
+class Bench:
+    """The card with the backend that a service would choose, or Triton's interpreter, and the speed of its memory."""
+
+    def __init__(self, tiny: bool, int8: bool, families: Sequence[str] = ()) -> None:
         self.tiny = tiny
         self.int8 = int8
-        self.device = torch.device("cuda" if GPU else "cpu")
-        self.dtype = torch.bfloat16 if GPU else torch.float16
-        probe = torch.rand(1 << (20 if tiny else 30), device=self.device)
+        self.families = families  # If only some are to be checked.
+        self.backend = Backend("cuda") if GPU else Interpreted("cpu")
+        kernels = self.kernels()
+        self.device = kernels.device
+        self.dtype = kernels.dtype
+        self._times_graphs = GPU and kernels.replays
+        probe = torch.rand(1 << 20 if tiny else min(1 << 30, self.free_bytes // 8), device=self.device)
         self.bytes_per_ms = probe.nbytes / (replayed_ms(probe.sum) if GPU else step_ms(probe.sum))
         self._larger_than_cache = probe[: 1 << 26].clone()
 
+    @property
+    def free_bytes(self) -> int:
+        """Of the card, once torch has given back what it only keeps in reserve."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def kernels(self, **flags: Any) -> Kernels:
+        """`flags` are fields of a Backend."""
+        return replace(self.backend, **flags).build()
+
     def kernel_ms(self, work: Work) -> float:
-        """The card's time, as in a CUDA graph. Before each call a read of other memory empties the card's cache."""
-        if not GPU:
+        """The card's time, as in a CUDA graph. Before each call a read of other memory empties the card's cache.
+
+        A backend that records no graphs is timed as it runs, with its launches.
+        """
+        if not self._times_graphs:
             return step_ms(work)
         flush = self._larger_than_cache.sum
         return statistics.median(replayed_ms(flush, work) - replayed_ms(flush) for _ in range(3))
