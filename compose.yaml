@@ -63,7 +63,7 @@ services:
       llm: {condition: service_healthy}
     healthcheck:
       <<: *checks
-      test: [CMD, python, -m, triptych_cli.probe, "http://127.0.0.1:8000/health"]
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
 
   prometheus:
     profiles: [monitoring]

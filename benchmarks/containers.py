@@ -56,9 +56,9 @@ def health_checks(containers: Iterable[Container]) -> Iterator[int | None]:
 @contextlib.contextmanager
 def serving(bridge: Bridge) -> Iterator[None]:
     """Runs `triptych serve` at SERVE_URL."""
-    probe = bridge.on_host([sys.executable, "-m", "triptych_cli.probe", f"{SERVE_URL}/health"])
+    probe = bridge.on_host([sys.executable, "-c", f"import urllib.request as r; r.urlopen('{SERVE_URL}/health')"])
     with started(bridge.on_host(["env", "HF_HUB_OFFLINE=1", sys.executable, "-m", "triptych_cli", "serve"])) as process:
-        while subprocess.run(probe).returncode:
+        while subprocess.run(probe, stderr=subprocess.DEVNULL).returncode:
             if process.poll() is not None:
                 sys.exit(f"`triptych serve` exited with {process.returncode}")
             time.sleep(1)
