@@ -17,7 +17,7 @@ from triptych_llm.structured_output import trial
 from triptych_llm.structured_output.calls import TAGGED
 from triptych_llm.structured_output.compiler import GrammarCompiler
 from triptych_llm.structured_output.lane import Lane
-from triptych_llm.structured_output.masks import Budget, Position
+from triptych_llm.structured_output.masks import Budget, MaskThreads, Position
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 
@@ -82,6 +82,17 @@ async def test_a_mask_that_does_not_end_fails_its_request_and_holds_up_no_other(
     assert fine is False and matcher.masks == 1
     for error in failed:
         assert error.message.endswith("The likely cause is the pattern '^a+$' at #/properties/code.")
+
+
+def test_a_thread_that_is_given_up_is_replaced():
+    stuck, fine = SlowMatcher(), SlowMatcher()
+    fine.released.set()
+    positions = [Position([stuck], Budget(0.01)), Position([fine], Budget())]
+    try:
+        MaskThreads(num_cores=1).fill(positions)
+        assert [(each.mask, each.budget.is_spent) for each in positions] == [(None, True), (b"", False)]
+    finally:
+        stuck.released.set()
 
 
 def test_a_budget_forgives_a_slow_mask_but_not_a_slow_habit():

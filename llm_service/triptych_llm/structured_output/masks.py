@@ -7,10 +7,11 @@ computed on threads that their caller can walk away from.
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,28 +64,51 @@ class Position:
         self.mask = masks[0]
 
 
-class _Job:
+class _Job(NamedTuple):
     """Some work of one request, such as masks, which one thread does in turn."""
 
-    def __init__(self, work: Sequence[Callable[[], None]], budget: Budget) -> None:
-        self.budget = budget
-        self._work = work
-        self._began: tuple[int, float] | None = None  # The thread's clock, and its reading before the current piece.
+    pieces: Sequence[Callable[[], None]]
+    budget: Budget
+
+
+class _Runner:
+    """Takes jobs from a shared queue, on one thread, until it is given up."""
+
+    def __init__(self, jobs: deque[_Job]) -> None:
+        self._jobs = jobs
+        self._lock = threading.Lock()  # So that it is never given up with a job that its caller still needs.
+        self._current: tuple[Budget, int, float] | None = None  # With the thread's clock, and its reading before.
+        self._is_given_up = False
 
     def run(self) -> None:
         clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else time.CLOCK_MONOTONIC
-        for piece in self._work:
-            if self.budget.is_spent:
-                return
-            self._began = clock, time.clock_gettime(clock)
-            piece()
-            cpu_s = self.current_cpu_s()
-            self._began = None
-            self.budget.charge(cpu_s)
+        now = time.clock_gettime(clock)
+        while job := self._next_job():
+            for piece in job.pieces:
+                if job.budget.is_spent:
+                    break
+                self._current = job.budget, clock, now
+                piece()
+                self._current = None
+                began, now = now, time.clock_gettime(clock)
+                job.budget.charge(now - began)
 
-    def current_cpu_s(self) -> float:
-        began = self._began
-        return time.clock_gettime(began[0]) - began[1] if began else 0.0
+    def _next_job(self) -> _Job | None:
+        with self._lock:
+            try:
+                return None if self._is_given_up else self._jobs.popleft()
+            except IndexError:
+                return None
+
+    def gives_up(self) -> bool:
+        """Whether its current piece has outlasted its budget. It then takes no other job."""
+        with self._lock:
+            if current := self._current:
+                budget, clock, began = current
+                if time.clock_gettime(clock) - began > budget.credit_s + budget.earned_s:
+                    budget.is_spent = True
+                self._is_given_up = budget.is_spent
+            return self._is_given_up
 
 
 class MaskThreads:
@@ -100,25 +124,27 @@ class MaskThreads:
         for position in positions:
             if position.mask is None:
                 by_request[position.budget].append(position.compute_mask)
-        jobs: list[_Job] = []
+        jobs: deque[_Job] = deque()
         for budget, own in by_request.items():
             num_jobs = min(-(-len(own) // _CHOICES_PER_THREAD), self._num_cores)
-            jobs += (_Job(own[start::num_jobs], budget) for start in range(num_jobs))
+            jobs += [_Job(own[start::num_jobs], budget) for start in range(num_jobs)]
         self._finish(jobs)
 
     def run(self, work: Callable[[], bytes], budget: Budget) -> bytes:
         """Other work on a grammar. The result is empty if the budget was spent first."""
         results: list[bytes] = []
-        self._finish([_Job([lambda: results.append(work())], budget)])
+        self._finish(deque([_Job([lambda: results.append(work())], budget)]))
         return b"".join(results)
 
-    def _finish(self, unstarted: Sequence[_Job]) -> None:
-        jobs = {self._threads.submit(job.run): job for job in unstarted}
-        while jobs:
-            done, running = wait(jobs, _POLL_S)
+    def _finish(self, jobs: deque[_Job]) -> None:
+        """A runner that is given up is replaced, so that other requests' jobs do not wait for it."""
+        runners = dict(self._start(jobs) for _ in range(min(len(jobs), self._num_cores)))
+        while runners:
+            done, running = wait(runners, _POLL_S)
             for future in done:
                 future.result()
-            for job in map(jobs.__getitem__, running):
-                if job.current_cpu_s() > job.budget.credit_s + job.budget.earned_s:
-                    job.budget.is_spent = True
-            jobs = {future: jobs[future] for future in running if not jobs[future].budget.is_spent}
+            runners = dict(self._start(jobs) if runners[each].gives_up() else (each, runners[each]) for each in running)
+
+    def _start(self, jobs: deque[_Job]) -> tuple[Future[None], _Runner]:
+        runner = _Runner(jobs)
+        return self._threads.submit(runner.run), runner
