@@ -19,6 +19,7 @@ from triptych_common.telemetry import streams
 from triptych_kernels import CannotLoad
 from triptych_llm.ranks.deadman import DeadmanTimer
 from triptych_llm.ranks.link import Link
+from triptych_llm.worker import stages
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Watch:
         if self.serving.is_set():
             self._exit(f"rank {self._rank} failed: {one_line(error)}", error)
         logger.debug("rank %d cannot start", self._rank, exc_info=error)
-        self._exit(f"rank {self._rank} cannot start: {one_line(error)}")
+        self._exit(f"rank {self._rank} cannot start: {stages.WARM_UP.explain(error) or one_line(error)}")
 
     def close(self, fault: str | None = None) -> None:
         """Ends the other ranks, cleanly unless there is a `fault`, and leaves this process running."""

@@ -152,6 +152,10 @@ class DecodeGraphs:
         result = work()  # It also compiles the kernels, which cannot happen during a recording.
         try:
             replay = self._record(work)
+        except torch.OutOfMemoryError:
+            advice = "lower --gpu-memory-utilization or --kv-cache-memory"
+            logger.warning("for lack of memory a step cannot be recorded as a CUDA graph, and will be slow; %s", advice)
+            replay = work
         except RuntimeError:
             logger.warning("a step cannot be recorded as a CUDA graph, so its shape will run eagerly", exc_info=True)
             replay = work
