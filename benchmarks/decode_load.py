@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.engine.detokenizer import Detokenizer
@@ -21,6 +21,18 @@ SAMPLING = {
     "top-p alone": SamplingParams(temperature=0.6, top_p=0.9),
 }
 STEP_TOKENS = 4096
+
+
+class NoText(NamedTuple):
+    """Stands in for a tokenizer."""
+
+    size: int
+
+    def has_text(self, *_: object) -> bool:
+        return False
+
+    def decode(self, *_: object) -> str:
+        return ""
 
 
 def decoding_engine(

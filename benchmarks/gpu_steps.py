@@ -1,12 +1,14 @@
-"""The engine's part of gpu.py: the sampler, and whole steps beside transformers."""
+"""The engine's part of gpu.py: the sampler, the model's steps beside transformers, and the engine's whole steps."""
 
+import itertools
 import statistics
 import time
+import timeit
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
+from decode_load import SAMPLING, NoText, decoding_engine
 from gpu_timing import GPU, Bench, error, queued_ms, step_ms
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen2Config
@@ -14,14 +16,12 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from triptych_common.models.families import FAMILIES
 from triptych_kernels import PAGE
 from triptych_kernels.cuda.backend import TritonKernels
-from triptych_kernels.transfers import to_lists
 from triptych_kernels.weights import Index, Weights
 from triptych_llm.layers.scope import Scope
-from triptych_llm.models import load_decoder
-from triptych_llm.request import SamplingParams
-from triptych_llm.worker import sampler
+from triptych_llm.models import Decoder, load_decoder
 from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
 from triptych_llm.worker.protocol import SequenceChunk
+from triptych_llm.worker.sampler import Sampler, SamplerConfig, SamplerState
 
 REAL = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 REAL |= {"num_attention_heads": 28, "num_key_value_heads": 4}
@@ -30,12 +30,8 @@ TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 # Sequences, the new tokens of each, and their context. The one of 8 is a draft.
 STEPS = [(1, 1, 1024), (32, 1, 1024), (128, 1, 1024), (1, 8, 1024), (1, 2048, 2048)]
 TINY_STEPS = [(3, 1, 32), (1, 16, 16)]
-SAMPLING = {
-    "greedy": SamplingParams(temperature=0),
-    "Qwen's defaults": SamplingParams(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05),
-    "top-p alone": SamplingParams(temperature=0.6, top_p=0.9),
-}
 PROMPT_TOKENS = 1000
+ENGINE_STEPS = 48
 
 
 class InMemory(Weights):
@@ -60,33 +56,28 @@ class InMemory(Weights):
 
 def sampling(bench: Bench) -> None:
     vocab_size = (TINY if bench.tiny else REAL)["vocab_size"]
+    sampler = Sampler(bench.kernels())
     for name, params in SAMPLING.items():
-        for sequences in (1, 3) if bench.tiny else (1, 256):
+        for sequences in (3,) if bench.tiny else (1, 256):
             prompts = torch.randint(vocab_size, (sequences, PROMPT_TOKENS)).tolist()
-            states = [sampler.SamplerState(sampler.SamplerConfig(params, prompt)) for prompt in prompts]
-            rounds = [
-                sampled_ms(5 * torch.randn(sequences, vocab_size, device=bench.device), states) for _ in range(15)
-            ]
+            states = [SamplerState(SamplerConfig(params, prompt)) for prompt in prompts]
+            logits = (5 * torch.randn(sequences, vocab_size, device=bench.device) for _ in range(15 if GPU else 2))
+            rounds = [sampled_ms(sampler, each, states) for each in logits]
             whole_ms, host_ms = map(statistics.median, zip(*rounds, strict=True))
             print(f"sampling {sequences} with {name}: {whole_ms:.2f} ms, {host_ms:.2f} ms without its last wait")
 
 
-def sampled_ms(logits: Tensor, states: list[sampler.SamplerState]) -> tuple[float, float]:
-    """On an idle card: the whole call, and that less its wait for the results."""
-    waits_s = []
-
-    def waiting(tensors: list[Tensor]) -> list[Any]:
-        started = time.perf_counter()
-        tensors[0].cpu()
-        waits_s.append(time.perf_counter() - started)
-        return to_lists(tensors)
-
+def sampled_ms(sampler: Sampler, logits: Tensor, states: list[SamplerState]) -> tuple[float, float]:
+    """On an idle card: the whole of it, and that less its wait for the results."""
     logits[0, 0].item()
-    with mock.patch.object(sampler, "to_lists", waiting):
-        started = time.perf_counter()
-        sampler.sample(logits, states)
-        whole_s = time.perf_counter() - started
-    return whole_s * 1e3, (whole_s - sum(waits_s)) * 1e3
+    started = time.perf_counter()
+    draw = sampler.launch(logits, states)
+    launched = time.perf_counter()
+    draw.token_ids.cpu()
+    wait_s = time.perf_counter() - launched
+    draw.collect()
+    whole_s = time.perf_counter() - started
+    return whole_s * 1e3, (whole_s - wait_s) * 1e3
 
 
 def steps(bench: Bench) -> None:
@@ -119,6 +110,20 @@ def steps(bench: Bench) -> None:
                 card_ms = queued_ms(ours)
                 notes.append(f"on the card alone {card_ms:.2f} ms and {bench.share(read_bytes, card_ms)}")
             print(f"step {sequences} × {new} of {context}, {'graph' if graphs else 'eager'}: {', '.join(notes)}")
+    engine_steps(bench, decoder, weight_bytes)
+
+
+def engine_steps(bench: Bench, decoder: Decoder, weight_bytes: int) -> None:
+    """Decode as it is served, from scheduling to the sampled token, without the detokenizer and the network."""
+    context, num_steps = (16, 2) if bench.tiny else (PROMPT_TOKENS, ENGINE_STEPS)
+    for sequences, overlaps in itertools.product((2,) if bench.tiny else (1, 32, 128), (False, True)):
+        runner = ModelRunner(decoder, sequences * 2 * context // PAGE, PAGE, cuda_graphs=GPU)
+        params = SAMPLING["Qwen's defaults"]
+        step = decoding_engine(runner, NoText(decoder.vocab_size), params, sequences, context, overlaps)
+        ms = timeit.timeit(step, number=num_steps) / num_steps * 1e3
+        read_bytes = weight_bytes + sequences * context * decoder.cache_spec.token_bytes(2)
+        how = "overlapped" if overlaps else "in turn"
+        print(f"engine, {sequences} of {context}, {how}: {ms:.2f} ms, {bench.share(read_bytes, ms)} for 16 bits")
 
 
 def in_transformers(model: Any, tokens: list[int], cached: int, sequences: int) -> tuple[Tensor, float]:

@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from triptych_kernels import nucleus
 from triptych_kernels.experts import ExpertBank, ExpertWeights, Routing
 from triptych_kernels.low_rank import AdapterBank, AdapterPlan
 from triptych_kernels.paged_batch import Integers, PagedBatch
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, RecurrentState, StateBatch
+from triptych_kernels.sampling import drawing, penalizing
 from triptych_kernels.transfers import upload
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "swiglu", "geglu"]
@@ -168,6 +168,11 @@ class Kernels(ABC):
     replays = False  # Whether a step may be recorded as a CUDA graph.
     attends_in_place = True  # Otherwise it copies keys, so its working memory depends on the contexts.
 
+    @property
+    def queues_work(self) -> bool:
+        """Whether a call may return before the device has done its work."""
+        return self.device.type != "cpu"
+
     def place(self, tensor: Tensor) -> Tensor:
         """A copy of `tensor` that can be an activation or a norm's weight."""
         return tensor.to(self.device, self.dtype, copy=True).contiguous()
@@ -187,9 +192,13 @@ class Kernels(ABC):
         """The same layers, of which a backend may join some into faster calls. The result does not change."""
         return LayerSequence(layers)
 
-    def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor, most_kept: int) -> Tensor:
-        """The smallest of each row's sampling weights that top-k and top-p keep, as in `nucleus.least_kept`."""
-        return nucleus.least_kept(weights, top_k, top_p, most_kept)
+    def penalize(self, logits: Tensor, entries: Tensor, rows: penalizing.PenaltyRows) -> None:
+        """Applies the sampler's penalties to float32 logits, in place."""
+        penalizing.penalize(logits, entries, rows)
+
+    def choose(self, logits: Tensor, rows: drawing.DrawRows) -> Tensor:
+        """A token for each row of float32 logits."""
+        return drawing.choose(logits, rows)
 
     @abstractmethod
     def linear(

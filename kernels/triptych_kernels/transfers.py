@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -24,15 +23,6 @@ def upload_array(values: NDArray[Any], device: torch.device) -> Tensor:
     pinned = torch.empty(values.shape, dtype=tensor.dtype, pin_memory=True)
     pinned.numpy()[...] = values
     return pinned.to(device, non_blocking=True)
-
-
-def upload_bits(packed: NDArray[np.uint8], count: int, device: torch.device) -> Tensor:
-    """Boolean [rows, count], from bytes whose lowest bit comes first. A card gets the bytes, and unpacks them."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.unpackbits(packed, axis=1, count=count, bitorder="little").view(bool))
-    shifts = torch.arange(8, dtype=torch.uint8, device=device)
-    bits = (upload_array(packed, device)[..., None] >> shifts).bitwise_and_(1)
-    return bits.view(torch.bool).flatten(1)[:, :count]
 
 
 class Download:

@@ -108,6 +108,7 @@ def _build_engine(settings: LlmSettings, checkpoint: Checkpoint, runner: ModelRu
         max_adapters=settings.max_loras or math.inf,
         vocab_size=runner.decoder.vocab_size,
         max_lookahead=settings.encoder_lookahead_memory // EmbeddingShape.of(checkpoint).most_bytes,
+        async_scheduling=settings.async_scheduling and runner.decoder.kernels.queues_work,
     )
     with stages.WARM_UP.explaining():
         run_smallest_step(runner)  # It compiles the kernels.

@@ -11,9 +11,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from support.pictures import data_url, noise
 from support.rest import CHAT, error_of, image, running_gateway
 from support.scripts import Script
-from support.stack import running_llm
+from support.stack import before_sampling, running_llm
 from triptych_llm.structured_output.calls import TAGGED
-from triptych_llm.worker.sampler import Sampler
 
 PATH = "/v1/responses"
 PHOTO = {"type": "input_image", "image_url": data_url(noise(0)), "detail": "low"}
@@ -132,7 +131,7 @@ async def test_what_a_reply_repeats_is_limited(gateway):
 
 
 async def test_a_failure_in_mid_stream(gateway, sdk, monkeypatch):
-    monkeypatch.setattr(Sampler, "launch", lambda *_: 1 / 0)
+    before_sampling(monkeypatch, lambda *_: 1 / 0)
     assert [event.type for event in await streamed(gateway, {"input": "a"})][-2:] == ["error", "response.failed"]
     with pytest.raises(openai.APIError, match="The decoder failed"):
         async for _ in await sdk.responses.create(model="tiny", input="a", stream=True):

@@ -13,10 +13,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.calls import eventually, request
 from support.pictures import data_url, noise
 from support.rest import CHAT, body, error_of, events, image, running_gateway
-from support.stack import TowerGate, running_encoder, running_llm
+from support.stack import TowerGate, before_sampling, running_encoder, running_llm
 from triptych_gateway.openai.chat.translate import chat_request
 from triptych_gateway.routes import bodies
-from triptych_llm.worker.sampler import Sampler
 
 
 @pytest.fixture(scope="module")
@@ -226,8 +225,8 @@ async def test_a_disconnect_cancels_the_work_in_both_services(llm, gateway, monk
 
 
 async def test_a_failure_in_mid_stream_is_an_error_event(llm, gateway, monkeypatch):
-    launch, steps = Sampler.launch, iter(range(3))
-    monkeypatch.setattr(Sampler, "launch", lambda *args: launch(*args) if next(steps, None) is not None else 1 / 0)
+    steps = iter(range(3))
+    before_sampling(monkeypatch, lambda *_: next(steps, None) is not None or 1 / 0)
     response = await gateway.post(CHAT, json=body("a", stream=True))
     assert response.status_code == 200 and events(response)[-1]["error"]["type"] == "server_error"
     assert await llm.is_idle()

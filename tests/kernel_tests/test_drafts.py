@@ -11,7 +11,7 @@ from support.backends import assert_close, backends, make_kernels
 from support.checksum_engine import NoText
 from support.decoders import TOKENS, load_decoder
 from support.guessers import BoldGuesser
-from support.sampling import sample
+from support.sampling import sample, sampler_for
 from triptych_llm.engine.core import EngineCore
 from triptych_llm.engine.detokenizer import Detokenizer
 from triptych_llm.engine.sequence_state import SequenceState
@@ -22,7 +22,7 @@ from triptych_llm.worker import verification
 from triptych_llm.worker.draft_costs import measure_draft_costs
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ModelRunner
-from triptych_llm.worker.sampler import Sampler, SamplerConfig, SamplerState
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState
 from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
 from triptych_llm.worker.worker import Worker
 
@@ -51,7 +51,7 @@ def test_verifying_gives_the_tokens_of_sampling_one_by_one(device):
     expected = list(zip(*(sample(each.clone(), states) for each in logits.unbind(1)), strict=True))
 
     states = list(map(SamplerState, configs))
-    sampler = Sampler()
+    sampler = sampler_for(logits)
     got = [[] for _ in configs]
     for _ in range(10):
         right = [wanted[len(own) :][: rng.randrange(7)] for wanted, own in zip(expected, got, strict=True)]
@@ -69,11 +69,11 @@ def test_verifying_gives_the_tokens_of_sampling_one_by_one(device):
 
 @DEVICES
 def test_plain_drafts_are_verified_at_once(device):
-    sampler = Sampler()
-    sampler.choose = Mock(wraps=sampler.choose)
     logits = 100 * torch.eye(20, device=device).repeat(len(PLAIN), 1)
+    sampler = sampler_for(logits)
+    sampler.kernels = Mock(wraps=sampler.kernels)
     results = verification.verify(sampler, logits, list(map(SamplerState, PLAIN)), [list(range(19))] * len(PLAIN))
-    assert list(map(len, results)) == [20] * len(PLAIN) and sampler.choose.call_count == 2
+    assert list(map(len, results)) == [20] * len(PLAIN) and sampler.kernels.choose.call_count == 2
 
 
 def generate(runner, prompts, answers=None):

@@ -24,6 +24,7 @@ from triptych_llm.request import MediaPart, Message, Request
 from triptych_llm.worker import model_runner
 from triptych_llm.worker.layout import CrossView, Layout
 from triptych_llm.worker.model_runner import MediaEmbeddings, ModelRunner
+from triptych_llm.worker.pending_tokens import PendingToken
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -212,7 +213,10 @@ def test_replayed_steps(tmp_path, monkeypatch, backend, options):
     recorded.clear()
     for counts in ({0: 1, 1: 1, 2: 1}, {3: 1, 2: 1, 1: 1, 0: 1}, {1: 1}, {2: 3, 0: 1}, {3: 3}, {0: 1}):
         spans = [(i, done[i], done[i] + count) for i, count in counts.items()]
-        logits = runner.execute([chunk(start, tokens[i, start:end].tolist(), blocks[i]) for i, start, end in spans])
+        inputs = [chunk(start, tokens[i, start:end].tolist(), blocks[i]) for i, start, end in spans]
+        drawn = torch.tensor([0, inputs[-1].chunk.token_ids[-1]], device=kernels.device)
+        inputs[-1].chunk.token_ids[-1] = 0
+        logits = runner.execute([*inputs[:-1], inputs[-1]._replace(pending=PendingToken(drawn, 1))])
         assert_close(logits, torch.stack([expected[i][end - 1] for i, _, end in spans]), kernels.dtype, slack=5)
         done = [count + counts.get(i, 0) for i, count in enumerate(done)]
     assert len(recorded) == 2  # For four tokens and for one, however sequences share them.

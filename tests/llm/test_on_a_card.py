@@ -83,6 +83,16 @@ async def test_a_card_that_is_too_old_for_triton_sizes_its_cache_and_answers(tin
     assert "reference kernels" in caplog.text
 
 
+@pytest.mark.parametrize("family", ["qwen2-vl", "mllama", "qwen3.5"])
+async def test_overlapping_steps_changes_no_answer(tiny, family):
+    sampling = {"seed": 1, "top_p": 0.9, "repetition_penalty": 1.3}
+    answers = []
+    for overlaps in (False, True):
+        async with on_card(tiny(family), "float32", async_scheduling=overlaps) as llm:
+            answers.append((await llm.generate(request(*prompt_of(family), sampling=sampling, max_tokens=60))).tokens)
+    assert answers[0] == answers[1]
+
+
 async def test_a_transcript_is_the_cpus(tiny, monkeypatch):
     monkeypatch.setattr(window_decoder, "_FALLBACK_TEMPERATURES", (0.0,))
     recording = wav(sound(0, 0.9))

@@ -1,17 +1,15 @@
 import random
-import warnings
 from collections import Counter
 
 import pytest
 import torch
 import transformers
 
-from support.sampling import sample
-from triptych_kernels.nucleus import least_kept
-from triptych_kernels.transfers import upload_bits
+from support.sampling import sample, sampler_for
+from triptych_kernels.sampling.drawing import draw_by_blocks, draw_in_order, weights
+from triptych_kernels.sampling.masks import rule_out
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.drawing import draw_by_blocks, draw_in_order, packed_settings, settings_of, weights
-from triptych_llm.worker.sampler import SamplerConfig, SamplerState
+from triptych_llm.worker.sampler import SamplerConfig, SamplerState, draw_rows
 from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
 
 
@@ -43,7 +41,7 @@ def test_filters_match_transformers_in_a_mixed_batch(seed):
         )
         for _ in logits
     ]
-    result, _ = weights(logits, settings_of(list(map(packed_settings, settings)), [1.0] * 8), least_kept)
+    result = weights(logits, draw_rows([SamplerState(SamplerConfig(each)) for each in settings], [1.0] * 8))
     expected = torch.stack([transformers_probabilities(*pair) for pair in zip(logits, settings, strict=True)])
     torch.testing.assert_close(result / result.sum(1, keepdim=True), expected, atol=1e-6, rtol=1e-4)
 
@@ -120,25 +118,27 @@ def test_a_card_samples_what_the_cpu_does():
 
 
 @pytest.mark.gpu
-def test_a_batch_with_qwens_defaults_waits_for_the_card_once():
+def test_a_batch_with_qwens_defaults_waits_for_the_card_only_when_it_is_collected():
     config = {"prompt_token_ids": range(500), "top_logprobs": 2, "min_tokens": 9, "stop_token_ids": [5]}
     qwen = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05, "logit_bias": {7: 1}}
     states = [state_of(config, **qwen) if row % 3 else state_of(temperature=0) for row in range(256)]
     logits = torch.randn(256, 152064, device="cuda")
-    torch.cuda.set_sync_debug_mode("warn")
+    sampler = sampler_for(logits)
+    sampler.launch(logits.clone(), states).collect()
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        with warnings.catch_warnings(record=True) as waits:
-            warnings.simplefilter("always")
-            sample(logits, states)
+        draw = sampler.launch(logits, states)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) == 1, [(each.filename, each.lineno) for each in waits]
+    assert [each.token_id for each in draw.collect()] == draw.token_ids.tolist()
 
 
 @pytest.mark.gpu
 def test_a_card_unpacks_masks_as_the_cpu_does():
     packed = torch.randint(256, (3, 50), dtype=torch.uint8).numpy()
-    on_card, on_cpu = (upload_bits(packed, 397, torch.device(device)) for device in ("cuda", "cpu"))
+    on_card, on_cpu = (torch.zeros(3, 397, device=device) for device in ("cuda", "cpu"))
+    rule_out(on_card, packed)
+    rule_out(on_cpu, packed)
     assert torch.equal(on_card.cpu(), on_cpu)
 
 

@@ -1,5 +1,6 @@
 """What goes from rank 0 to the others, and how they record CUDA graphs together."""
 
+import asyncio
 import gc
 import threading
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from support import oracle
 from support.backends import make_kernels
 from support.calls import request
 from support.decoders import chunk, load_decoder, on_ranks
-from support.ranks import machine
+from support.ranks import machine, machines
 from support.stack import running_llm
 from triptych_llm.ranks.lockstep import on_all_ranks_or_none
 from triptych_llm.ranks.progress import Progress
@@ -94,6 +95,15 @@ def test_ranks_replay_the_same_shapes_and_a_failed_recording_is_eager_on_all(tin
         return len(recorded), replayed
 
     assert on_ranks(2, run) == [(2, [0])] * 2
+
+
+@pytest.mark.slow
+async def test_pending_tokens_reach_the_other_rank(tiny_llama, tmp_path):
+    questions = [request("7" * length, max_tokens=length) for length in (5, 12, 30)]
+    with machines(tmp_path, tiny_llama, 2, "--served-model-name", "tiny", overlaps=True) as (first, _):
+        async with running_llm(tiny_llama) as one, first.wait_until_serving().client() as two:
+            expected, actual = [await asyncio.gather(*map(each.generate, questions)) for each in (one, two)]
+    assert [each.tokens for each in actual] == [each.tokens for each in expected]
 
 
 def test_a_thread_that_spins_while_its_card_passes_nothing_does_not_move(monkeypatch):

@@ -51,7 +51,7 @@ def config(tmp_path):
         (
             """Qwen/Qwen3-VL-8B-Instruct --mm-encoder-tp-mode data --async-scheduling --mm-processor-cache-gb 0 -tp 1
             --media-io-kwargs '{"video": {"num_frames": -1}}' --limit-mm-per-prompt.video 0 --max-model-len 128k""",
-            "--mm-encoder-tp-mode --async-scheduling --mm-processor-cache-gb",
+            "--mm-encoder-tp-mode --mm-processor-cache-gb",
             {"media_io_kwargs": {"video": {"num_frames": -1}}, "max_model_len": 128_000},
         ),
         (

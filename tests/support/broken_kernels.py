@@ -13,7 +13,7 @@ from triptych_kernels.experts import Routing
 from triptych_kernels.low_rank import AdapterPlan
 from triptych_kernels.reference import ReferenceKernels
 
-_GIVE_NOTHING = ("store", "replan", "replan_recurrent", "fuse")
+_GIVE_NOTHING = ("store", "replan", "replan_recurrent", "fuse", "penalize")
 
 
 class Tampered:
@@ -35,7 +35,9 @@ class Tampered:
         result = self._inner(*(each._inner if isinstance(each, Tampered) else each for each in arguments), **options)
         if isinstance(result, torch.Tensor | Routing):
             numbers = result.weights if isinstance(result, Routing) else result
-            if is_broken:
+            if is_broken and self._operation == "choose":
+                numbers[-1] ^= 1
+            elif is_broken:
                 numbers[-1, -1] += numbers.abs().mean() / 10
             return result
         is_data = result is None or isinstance(result, KvCache | RecurrentState | AdapterPlan)

@@ -17,6 +17,7 @@ from support.processes import TRIPTYCH, free_ports, is_gone, is_listening, start
 from support.stack import Llm, Lockstep
 from triptych.v1 import llm_pb2_grpc
 from triptych_common.rpc import channels
+from triptych_kernels import Kernels
 
 _FAULTY = pathlib.Path(__file__).with_name("faulty_ranks")
 
@@ -53,11 +54,12 @@ class Machine:
 
 
 @contextlib.contextmanager
-def machine(folder, model, *flags, serve_in=None, faulty=False, lockstep=0):
+def machine(folder, model, *flags, serve_in=None, faulty=False, lockstep=0, overlaps=False):
     """Starts `triptych llm`, with -tp 2 on the CPU unless `flags` differ.
 
     With `serve_in`, the words of a command that runs another or none, it starts `triptych serve` through that.
-    Otherwise `lockstep` is the number of requests that a `Lockstep` in its process waits for.
+    Otherwise `lockstep` is the number of requests that a `Lockstep` in its process waits for, and with `overlaps` it
+    schedules as for a card.
     """
     folder.mkdir(parents=True, exist_ok=True)
     (port,) = free_ports(1)
@@ -68,7 +70,9 @@ def machine(folder, model, *flags, serve_in=None, faulty=False, lockstep=0):
         environment |= {"PYTHONPATH": path, "RANK_FAULTS": str(folder)}
     with (folder / "log").open("w") as log:
         if serve_in is None:
-            starting = forked(["llm", model, *flags], environment, log.name, partial(_prepare, faulty, lockstep))
+            starting = forked(
+                ["llm", model, *flags], environment, log.name, partial(_prepare, faulty, lockstep, overlaps)
+            )
         else:
             command = [*serve_in, *TRIPTYCH, "serve", model, *flags]
             starting = started(command, env=environment, stdout=subprocess.DEVNULL, stderr=log)
@@ -79,7 +83,9 @@ def machine(folder, model, *flags, serve_in=None, faulty=False, lockstep=0):
                 print((folder / "log").read_text())
 
 
-def _prepare(faulty, lockstep):
+def _prepare(faulty, lockstep, overlaps):
+    if overlaps:
+        Kernels.queues_work = True
     if faulty:
         sitecustomize.install()
     if lockstep:

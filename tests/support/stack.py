@@ -20,6 +20,7 @@ from triptych_llm.scheduler.drafts import TYPICAL_COSTS
 from triptych_llm.scheduler.scheduler import Scheduler
 from triptych_llm.worker.protocol import SchedulerOutput
 from triptych_llm.worker.sampler import Sampler
+from triptych_llm.worker.trials import GREEDY
 
 llm_server.measure_draft_costs = lambda *_: TYPICAL_COSTS  # So that no test's drafts depend on the machine's load.
 
@@ -113,13 +114,17 @@ class TowerGate:
 
 
 def before_sampling(monkeypatch, see_row):
-    """Calls `see_row(logits, state)` for each row that a token is sampled from. Drafts then go row by row."""
+    """Calls `see_row(logits, state)` for each row that a token is sampled from. Drafts then go row by row.
+
+    Trial steps are left alone.
+    """
     real_launch = Sampler.launch
 
     def launch(sampler, logits, states):
         for row, state in zip(logits, states, strict=True):
-            state.ignores_history = False
-            see_row(row, state)
+            if state.config is not GREEDY:
+                state.ignores_history = False
+                see_row(row, state)
         return real_launch(sampler, logits, states)
 
     monkeypatch.setattr(Sampler, "launch", launch)

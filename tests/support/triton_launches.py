@@ -119,6 +119,6 @@ def experts():
 def sampling():
     """With the vocabularies of Qwen2 and Whisper, whose rows are not aligned."""
     for size in (152064, 51865):
-        top_k = torch.full((2, 1), size)
-        top_p = torch.full((2, 1), 0.9, dtype=torch.float64)
-        TritonKernels(CPU, torch.bfloat16).least_kept(torch.zeros(2, size), top_k, top_p, size)
+        kernels = TritonKernels(CPU, torch.bfloat16)
+        kernels.penalize(torch.zeros(2, size), torch.zeros(9, 2, dtype=torch.int32), np.array([(0, 0, 9, 1.1, 0, 0)]))
+        kernels.choose(torch.zeros(2, size), np.array([(1, 20, 0.9, 0, 0.5)] * 2))

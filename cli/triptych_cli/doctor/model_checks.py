@@ -16,7 +16,7 @@ from triptych_kernels.checks.fused import FusedCheck
 from triptych_kernels.checks.matmuls import AdapterCheck, ExpertsCheck, LinearCheck
 from triptych_kernels.checks.recorder import Recorder
 from triptych_kernels.checks.recurrent import DeltaNetCheck
-from triptych_kernels.checks.sampling import NucleusCheck
+from triptych_kernels.checks.sampling import SamplingCheck
 from triptych_llm.layers.adapters import DecoderAdapters
 from triptych_llm.layers.cache_spec import CacheKind, CrossAttention, Recurrent, SlidingWindow
 from triptych_llm.layers.parallel import TensorParallel
@@ -46,7 +46,7 @@ class ModelChecks:
         checks += self._adapters_to_come(recorder.checks)
         if on_cpu and size == 1:  # Ranks' layers are not fused.
             checks.append(_fused_check(decoder, checks))
-        return _distinct([*checks, NucleusCheck(decoder.vocab_size)])
+        return _distinct([*checks, SamplingCheck(decoder.vocab_size)])
 
     @torch.inference_mode()
     def of_encoder(self) -> list[Check]:

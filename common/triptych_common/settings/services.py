@@ -235,6 +235,7 @@ class LlmSettings(ModelSettings, CallerSettings):
     )
     min_output_tokens: int = setting(256, whole(1), "N", "Context that media must leave for the answer.")
     enforce_eager: bool = setting(False, bool, "", "Do not use CUDA graphs. No effect on a CPU.")
+    async_scheduling: bool = setting(True, bool, "", "Prepare the next step while this one runs. No effect on a CPU.")
     tensor_parallel_size: int = setting(1, whole(1, 1024), "N", "Devices that share each layer of the decoder.")
     nnodes: int = setting(1, whole(1, 1024), "N", "Machines among which those devices are divided equally.")
     node_rank: int = setting(0, whole(0), "N", "This machine's number among them. Only machine 0 serves.")

@@ -13,7 +13,7 @@ from triptych_kernels.checks.matmuls import AdapterCheck, ExpertsCheck, LinearCh
 from triptych_kernels.checks.matrix import Matrix
 from triptych_kernels.checks.norms import GateCheck, HeadNormCheck, LayerNormCheck, RmsNormCheck
 from triptych_kernels.checks.recurrent import DeltaNetCheck
-from triptych_kernels.checks.sampling import NucleusCheck
+from triptych_kernels.checks.sampling import SamplingCheck
 from triptych_kernels.interface import Activation, Heads, Kernels
 from triptych_kernels.quantized_weight import Encoding
 from triptych_kernels.recurrent import DeltaHeads
@@ -62,7 +62,7 @@ CHECKS: list[Check] = [
     ),
     AdapterCheck(200, (70, 24), rank=12),
     AdapterCheck(200, (70,), rank=12, is_table=True),
-    NucleusCheck(1100),
+    SamplingCheck(1100),
 ]
 """Those that every backend has."""
 

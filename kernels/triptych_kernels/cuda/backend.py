@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from triptych_kernels.cuda import elementwise, expert_bank, nucleus
+from triptych_kernels.cuda import elementwise, expert_bank, sampling
 from triptych_kernels.cuda.adapter_bank import TritonBank
 from triptych_kernels.cuda.expert_stack import StackBuilder
 from triptych_kernels.cuda.launch import card_of, power_of_two
@@ -22,6 +22,8 @@ from triptych_kernels.paged_batch import PagedBatch
 from triptych_kernels.quantized_weight import QuantizedWeight
 from triptych_kernels.recurrent import DeltaHeads, RecurrentPlan, StateBatch
 from triptych_kernels.reference import ACTIVATIONS, ReferenceKernels
+from triptych_kernels.sampling.drawing import DrawRows
+from triptych_kernels.sampling.penalizing import PenaltyRows
 
 _GLU_BLOCK = 1024
 
@@ -75,8 +77,11 @@ class TritonKernels(ReferenceKernels):
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         return expert_bank.route(logits, top_k, normalize)
 
-    def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor, most_kept: int) -> Tensor:
-        return nucleus.least_kept(weights, top_k, top_p, most_kept)
+    def penalize(self, logits: Tensor, entries: Tensor, rows: PenaltyRows) -> None:
+        sampling.penalize(logits, entries, rows)
+
+    def choose(self, logits: Tensor, rows: DrawRows) -> Tensor:
+        return sampling.choose(logits, rows)
 
     def adapter_bank(self, num_adapters: int, max_resident: int) -> AdapterBank:
         return TritonBank(self, num_adapters, max_resident)

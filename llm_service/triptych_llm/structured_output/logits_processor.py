@@ -7,20 +7,16 @@ from typing import Self
 import numpy as np
 import torch
 from llguidance import LLTokenizer
-from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_common.errors import InvalidRequest
-from triptych_kernels.transfers import upload_bits
+from triptych_kernels.sampling.masks import Masks, rule_out
 from triptych_llm.structured_output.constraint import likeliest
 from triptych_llm.structured_output.grammar import Grammar
 from triptych_llm.structured_output.masks import MaskThreads, Position
 from triptych_llm.worker.sampler import LogitsProcessor
 
 _QUOTED_CHARS = 40
-
-Masks = NDArray[np.uint8]
-"""[outputs, bytes]: a bit for each token, the lowest first, which is set if the token is allowed."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Vocabulary:
         return np.frombuffer(bytearray().join(masks), np.uint8).reshape(len(positions), -1)
 
     def apply(self, masks: Masks, logits: Tensor) -> None:
-        logits.masked_fill_(upload_bits(~masks, logits.shape[1], logits.device), -torch.inf)
+        rule_out(logits, masks)
         logits[:, self.num_real_tokens :].fill_(-torch.inf)
 
 

@@ -5,12 +5,11 @@ import functools
 from collections.abc import Collection, Container, Sequence
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
+from triptych_kernels.sampling.masks import Masks, allow, forbid
 from triptych_llm.reasoning.parser import MAX_GAP, Markers, Phase, ReasoningParser
-from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Masks, Vocabulary
+from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor, Vocabulary
 from triptych_llm.tokenizer import Tokenizer
 from triptych_llm.worker.sampler import LogitsProcessor
 
@@ -118,26 +117,11 @@ class ThinkingLogitsProcessor(LogitsProcessor):
         if parser.phase is Phase.UNDECIDED:
             if self._direct is None:
                 mask.fill(0)
-            _allow(mask, tokens.opening(parser.held))
+            allow(mask, tokens.opening(parser.held))
         elif parser.phase is Phase.GAP:
-            _allow(mask, tokens.beginning(parser.gap))
+            allow(mask, tokens.beginning(parser.gap))
         elif parser.phase.is_thinking:
             position = (self._direct or self._answer).position
             mask.fill(0xFF)
-            _forbid(mask, [token_id for token_id in tokens.eos_token_ids if not position.allows(token_id)])
-            _forbid(mask, tokens.overrunning(parser.held.lstrip("\n")))
-
-
-def _allow(mask: Masks, token_ids: Sequence[int]) -> None:
-    np.bitwise_or.at(mask, *_bits(token_ids))
-
-
-def _forbid(mask: Masks, token_ids: Sequence[int]) -> None:
-    offsets, bits = _bits(token_ids)
-    np.bitwise_and.at(mask, offsets, ~bits)
-
-
-def _bits(token_ids: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """Each token's byte of a mask, and its bit of that."""
-    offsets, shifts = np.divmod(np.array(token_ids, np.int64), 8)
-    return offsets, (1 << shifts).astype(np.uint8)
+            forbid(mask, [token_id for token_id in tokens.eos_token_ids if not position.allows(token_id)])
+            forbid(mask, tokens.overrunning(parser.held.lstrip("\n")))

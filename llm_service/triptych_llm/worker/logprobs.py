@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triptych_kernels.sampling.rows import take_rows
 from triptych_llm.worker.protocol import Logprob
-from triptych_llm.worker.rows import take_rows
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych_kernels import Kernels
+from triptych_kernels.sampling.rows import beside
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.rows import beside
 
 _LEAST_ROOM = 256  # Entries of a region beyond those that its sequence has.
 _LEAST_CAPACITY = 1 << 14
@@ -23,12 +24,11 @@ class Penalties:
 
     def __init__(self, params: SamplingParams, prompt_token_ids: Sequence[int]) -> None:
         strengths = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        self.strengths = array("f", strengths).tobytes()
-        self.needs_counts = bool(params.presence_penalty or params.frequency_penalty)
-        self.token_ids = array("i")
-        self.counts = array("i")
-        self.table: _Table | None = None  # That which has a copy of the entries, in `region`.
-        self.region = range(0)
+        self.row = array("d", (0, 0, 0, *strengths))  # Its own of PenaltyRows, without the first column's value.
+        self.entries = array("i")  # In pairs.
+        self.table: _Table | None = None  # That which has a copy of them,
+        self.start = 0  # from this entry on,
+        self.room = 0  # with room for so many.
         self._places: dict[int, int] = {}
         self._unread_prompt = prompt_token_ids if params.repetition_penalty != 1 else ()
 
@@ -38,85 +38,77 @@ class Penalties:
 
     def count(self, token_id: int) -> None:
         """Call it at most once after each step that penalized this sequence."""
-        place = self._places.setdefault(token_id, len(self.token_ids))
-        if place == len(self.token_ids):
-            self.token_ids.append(token_id)
-            self.counts.append(0)
-        self.counts[place] += 1
-        if self.table and place < len(self.region):
-            self.table.changes.extend((self.region[place], token_id, self.counts[place]))
+        place = self._places.setdefault(token_id, len(self._places))
+        if 2 * place < len(self.entries):
+            count = self.entries[2 * place + 1] = self.entries[2 * place + 1] + 1
+        else:
+            self.entries.extend((token_id, count := 1))
+            self.row[2] = place + 1
+        if self.table and place < self.room:
+            self.table.changes += self.start + place, token_id, count
         else:
             self.table = None
 
     def read_prompt(self, vocab_size: int) -> None:
         """The first call takes in the prompt, less its tokens that are only inputs."""
         new = [token_id for token_id in set(self._unread_prompt).difference(self._places) if token_id < vocab_size]
-        self._places.update(zip(new, itertools.count(len(self.token_ids))))
-        self.token_ids.extend(new)
-        self.counts.extend([0] * len(new))
+        self._places.update(zip(new, itertools.count(len(self._places))))
+        self.entries.frombytes(np.array([new, [0] * len(new)], np.int32).T.tobytes())
+        self.row[2] = len(self._places)
         self._unread_prompt = ()
 
     @property
     def wanted_room(self) -> int:
-        return len(self.token_ids) + max(_LEAST_ROOM, len(self.token_ids) // 2)
+        return len(self._places) + max(_LEAST_ROOM, len(self._places) // 2)
+
+    def move_to(self, table: "_Table", start: int) -> None:
+        self.table = table
+        self.start = start
+        self.row[1] = start
+        self.room = self.wanted_room
 
 
 class _Table:
     """Sequences' entries on the device, each one's in a region of its own. No region is used twice."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
-        self.entries = torch.empty(2, capacity, dtype=torch.int32, device=device)  # Token ids, and their counts.
+        self.entries = torch.empty(capacity, 2, dtype=torch.int32, device=device)
         self.num_free = capacity
-        self.changes = array("i")  # That the device lacks: each is a place, a token id and a count.
+        self.changes: list[int] = []  # That the device lacks, in threes: a place, a token id and a count.
 
     def add(self, newcomers: Sequence[Penalties]) -> None:
         """Uploads their entries, to neighbouring regions. There must be room."""
-        offsets = [0, *itertools.accumulate(each.wanted_room for each in newcomers)]
-        entries = np.zeros((2, offsets[-1]), np.int32)
-        for each, offset in zip(newcomers, offsets, strict=False):
-            entries[:, offset : offset + len(each.token_ids)] = each.token_ids, each.counts
-        start = self.num_free - offsets[-1]
-        self.entries[:, start : self.num_free] = beside(self.entries, entries, np.int32)
-        self.num_free = start
-        for each, (first, end) in zip(newcomers, itertools.pairwise(offsets), strict=True):
-            each.table = self
-            each.region = range(start + first, start + end)
+        *offsets, size = 0, *itertools.accumulate(each.wanted_room for each in newcomers)
+        entries = np.zeros(2 * size, np.int32)
+        for each, offset in zip(newcomers, offsets, strict=True):
+            entries[2 * offset :][: len(each.entries)] = each.entries
+        self.entries[self.num_free - size : self.num_free] = beside(self.entries, entries.reshape(-1, 2), np.int32)
+        self.num_free -= size
+        for each, offset in zip(newcomers, offsets, strict=True):
+            each.move_to(self, self.num_free + offset)
 
     def write_changes(self) -> None:
         if self.changes:
-            changes = beside(self.entries, np.array(self.changes).reshape(-1, 3).T, np.int32)
-            self.entries[:, changes[0]] = changes[1:]
-            del self.changes[:]
+            changes = beside(self.entries, np.array(self.changes, np.int32).reshape(-1, 3), np.int32)
+            self.entries[changes[:, 0]] = changes[:, 1:]
+            self.changes = []
 
 
 class Penalizer:
     """Applies penalties on one device. When its table is full it starts another, for the sequences of that step."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
         self._table: _Table | None = None
 
     def __call__(self, logits: Tensor, by_row: Mapping[int, Penalties]) -> None:
-        """In place, in a number of operations that does not depend on the rows."""
-        if not by_row:
-            return
-        penalties = list(by_row.values())
-        table = self._table_with(penalties, logits)
-        lengths = np.array([len(each.token_ids) for each in penalties])
-        shifts = np.array([each.region.start for each in penalties]) - (lengths.cumsum() - lengths)
-        total = int(lengths.sum())
-        integers = beside(logits, [lengths, shifts, np.array(list(by_row)) * logits.shape[1]])
-        strengths = beside(logits, np.frombuffer(bytearray().join(each.strengths for each in penalties), "3f"), "f")
-
-        owners = torch.repeat_interleave(integers[0], output_size=total)  # From here on, all is for each entry.
-        shift, row_start = integers[1:].index_select(1, owners)
-        repetition, presence, frequency = strengths.index_select(0, owners).T
-        token_ids, counts = table.entries.index_select(1, shift + torch.arange(total, device=logits.device))
-        places = row_start + token_ids
-        values = logits.take(places)
-        values = torch.where(values > 0, values / repetition, values * repetition)
-        if any(each.needs_counts for each in penalties):
-            values = torch.where(counts > 0, values - (presence + frequency * counts), values)
-        logits.put_(places, values)
+        """In place."""
+        if by_row:
+            penalties = list(by_row.values())
+            table = self._table_with(penalties, logits)
+            rows = np.frombuffer(bytearray().join([each.row for each in penalties])).reshape(-1, 6)
+            rows[:, 0] = list(by_row)
+            self._kernels.penalize(logits, table.entries, rows)
 
     def _table_with(self, penalties: Sequence[Penalties], logits: Tensor) -> _Table:
         """One that has all their entries."""

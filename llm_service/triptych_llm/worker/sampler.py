@@ -8,6 +8,7 @@ import logging
 import math
 import random
 from abc import ABC, abstractmethod
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,16 +20,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from triptych_common.errors import RequestError, overflow
-from triptych_kernels import nucleus
+from triptych_kernels import Kernels
+from triptych_kernels.sampling.drawing import DrawRows
+from triptych_kernels.sampling.rows import beside, put_rows, take_rows
 from triptych_kernels.transfers import Download
 from triptych_llm.request import SamplingParams
-from triptych_llm.worker.drawing import choose, packed_settings, settings_of
 from triptych_llm.worker.logprobs import StepLogprobs, logprobs_by_row
 from triptych_llm.worker.penalties import Penalizer, Penalties
 from triptych_llm.worker.protocol import Logprob, SampledToken, SampleResult
-from triptych_llm.worker.rows import beside, put_rows, take_rows
 
 logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5
 
 
 class LogitsProcessor(ABC):
@@ -69,7 +72,7 @@ class SamplerState:
     def __init__(self, config: SamplerConfig) -> None:
         self.config = config
         self.params = params = config.params
-        self.settings = packed_settings(params)
+        self.draw_row = _draw_row(params)
         self._random = random.Random(None if params.seed is None else params.seed % 2**64)
         self.quantiles = deque([1 - self._random.random()])  # Of the next tokens. A second try draws the same.
         self.num_tokens_lacking = config.min_tokens  # Before it may stop.
@@ -137,10 +140,9 @@ class Draw:
 class Sampler:
     """Samples the steps of one device."""
 
-    def __init__(self, least_kept: nucleus.LeastKept = nucleus.least_kept) -> None:
-        """`least_kept` is that of the device's kernels."""
-        self.choose = functools.partial(choose, least_kept=least_kept)
-        self._penalize = Penalizer()
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._penalize = Penalizer(kernels)
 
     def launch(self, logits: Tensor, states: Sequence[SamplerState]) -> Draw:
         """Begins to draw a token for each state. `logits` is [states, vocabulary], and is overwritten.
@@ -155,10 +157,22 @@ class Sampler:
         self._penalize(logits, {row: state.penalties for row, state in enumerate(states) if state.penalties})
         _apply_processors(logits, extras)
         _postpone_ends(logits, {row: state.config for row, state in extras.items() if state.num_tokens_lacking > 0})
-        settings = settings_of([state.settings for state in states], [state.quantiles[0] for state in states])
-        token_ids = self.choose(logits, settings)
+        token_ids = self.kernels.choose(logits, draw_rows(states, [state.quantiles[0] for state in states]))
         own_logits = logits.gather(1, token_ids[:, None])[:, 0] if extras else peaks  # Only processors read them.
         return Draw(states, token_ids, [peaks, own_logits], logprobs)
+
+
+def draw_rows(states: Sequence[SamplerState], quantiles: Sequence[float]) -> DrawRows:
+    rows = np.frombuffer(bytearray().join([state.draw_row for state in states])).reshape(-1, 5)
+    rows[:, 4] = quantiles
+    return rows
+
+
+def _draw_row(params: SamplingParams) -> bytes:
+    """A sequence's own of DrawRows, without the quantile's value."""
+    temperature = min(params.temperature, 1e30) if params.temperature >= _GREEDY_BELOW else 0
+    top_k = params.top_k if params.top_k > 0 else math.inf
+    return array("d", (temperature, top_k, params.top_p, params.min_p, 0)).tobytes()
 
 
 def row_peaks(logits: Tensor) -> Tensor | NDArray[np.float32]:

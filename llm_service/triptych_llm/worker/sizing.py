@@ -16,7 +16,8 @@ from triptych_llm.worker.cuda_graphs import graph_sizes
 from triptych_llm.worker.model_runner import ChunkInput, ModelRunner
 from triptych_llm.worker.protocol import PromptToken
 from triptych_llm.worker.sampler import SamplerConfig
-from triptych_llm.worker.trials import StepShape, run_trial, trial_inputs
+from triptych_llm.worker.token_limits import AllowedTokensLogitsProcessor
+from triptych_llm.worker.trials import GREEDY, StepShape, run_trial, trial_inputs
 
 CPU_KV_BYTES = 2 * GIB
 CPU_PLAIN_CONTEXT = 2048  # From here on attention is much of a step, and smaller chunks are as efficient.
@@ -28,10 +29,7 @@ _FEWEST_STATES = 2  # A sequence's own, and a snapshot.
 _MOST_STATES_A_SEQUENCE = 4  # For each of --max-num-seqs.
 _LONG_TRIAL_TOKENS = 1024
 _WIDE_TRIAL_CONTEXT = 1024
-# At this temperature, the nucleus is nearly all of the vocabulary.
-_COSTLIEST_SAMPLING = SamplerConfig(
-    SamplingParams(temperature=1e6, top_p=0.99, repetition_penalty=1.1), prompt_token_ids=[0], top_logprobs=1
-)
+_WIDEST_NUCLEUS = SamplingParams(temperature=1e6, top_p=0.99, repetition_penalty=1.1)
 
 
 def outside_torch_bytes(settings: LlmSettings) -> int:
@@ -138,7 +136,10 @@ def _run_largest_step(settings: LlmSettings, decoder: Decoder) -> None:
     """Raises torch's peak of reserved memory to what serving will need."""
     max_tokens, max_seqs = largest_step(settings, decoder.cache_spec)
     length = min(-(-max_tokens // max_seqs), decoder.cache_spec.max_positions)
-    run_trial(*_trial(settings, decoder, StepShape(max_seqs, length)), _COSTLIEST_SAMPLING)
+    everything = AllowedTokensLogitsProcessor(range(decoder.vocab_size))
+    costliest = SamplerConfig(_WIDEST_NUCLEUS, prompt_token_ids=[0], top_logprobs=1, logits_processors=[everything])
+    samplers = [costliest, GREEDY, *[costliest] * max_seqs]  # With a gap among them, each stage copies its rows.
+    run_trial(*_trial(settings, decoder, StepShape(max_seqs, length)), samplers)
 
 
 def _run_longest_contexts(settings: LlmSettings, decoder: Decoder) -> None:

@@ -1,17 +1,17 @@
 """The logits processors of `allowed_token_ids` and `bad_words`."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from triptych_common.errors import InvalidRequest
-from triptych_kernels.transfers import upload
-from triptych_llm.worker.rows import beside
+from triptych_kernels.sampling.masks import allow, rule_out
+from triptych_kernels.sampling.rows import beside
 from triptych_llm.worker.sampler import LogitsProcessor
 
 
@@ -19,16 +19,16 @@ class AllowedTokensLogitsProcessor(LogitsProcessor):
     """Rules out all tokens but those given. It has no history, so a request's choices can share one."""
 
     def __init__(self, token_ids: Iterable[int]) -> None:
-        self._token_ids = torch.tensor(list(token_ids))
+        listed = list(token_ids)
+        self._mask = np.zeros(max(listed) // 8 + 1, np.uint8)
+        allow(self._mask, listed)
 
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
-        for each in processors:
-            each._token_ids = upload(each._token_ids, logits.device)  # Only the first time.
-        token_ids = [each._token_ids for each in processors]
-        places = _places(logits, torch.cat(token_ids), list(map(len, token_ids)))
-        allowed = logits.take(places)
-        logits.fill_(-torch.inf).put_(places, allowed)
+        masks = np.zeros((len(processors), -(-logits.shape[1] // 8)), np.uint8)
+        for each, mask in zip(processors, masks, strict=True):
+            mask[: len(each._mask)] = each._mask
+        rule_out(logits, masks)
 
     def accept(self, token_id: int, logit: float) -> bool:
         _check_any_was_left(logit, "allowed_token_ids")
@@ -74,11 +74,12 @@ class BadWordsLogitsProcessor(LogitsProcessor):
     @classmethod
     def restrict(cls, processors: Sequence[Self], logits: Tensor) -> None:
         banned = [
-            [token_id for ending in each.endings for token_id in each.words.last_tokens.get(ending, ())]
-            for each in processors
+            row * logits.shape[1] + token_id
+            for row, each in enumerate(processors)
+            for ending in each.endings
+            for token_id in each.words.last_tokens.get(ending, ())
         ]
-        places = _places(logits, beside(logits, list(itertools.chain(*banned))), list(map(len, banned)))
-        logits.put_(places, logits.new_full(places.shape, -torch.inf))
+        logits.put_(beside(logits, banned), logits.new_full([len(banned)], -torch.inf))
 
     def accept(self, token_id: int, logit: float) -> bool:
         _check_any_was_left(logit, "bad_words")
@@ -86,12 +87,6 @@ class BadWordsLogitsProcessor(LogitsProcessor):
             longer = (ending + spelling for ending in self.endings)
             self.endings = [b"", *(ending for ending in longer if len(ending) <= self.words.longest_start)]
         return False
-
-
-def _places(logits: Tensor, token_ids: Tensor, counts: Sequence[int]) -> Tensor:
-    """Where tokens are in the flattened logits, given end to end with so many for each row."""
-    rows = torch.repeat_interleave(beside(logits, counts), output_size=len(token_ids))
-    return token_ids.add(rows, alpha=logits.shape[1])
 
 
 def _check_any_was_left(chosen_logit: float, param: str) -> None:

@@ -13,7 +13,7 @@ from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelR
 from triptych_llm.worker.protocol import NO_STATE, SequenceChunk, StateSlots
 from triptych_llm.worker.sampler import Sampler, SamplerConfig, SamplerState
 
-_GREEDY = SamplerConfig(SamplingParams(temperature=0))
+GREEDY = SamplerConfig(SamplingParams(temperature=0))
 
 
 class StepShape(NamedTuple):
@@ -66,11 +66,12 @@ def trial_inputs(runner: ModelRunner, shape: StepShape, blocks: Sequence[int] = 
     return inputs
 
 
-def run_trial(runner: ModelRunner, inputs: list[ChunkInput], sampler: SamplerConfig = _GREEDY) -> float:
-    """Runs one step with its sampling, and gives its seconds."""
-    states = [SamplerState(sampler) for each in inputs for _ in range(each.chunk.num_logits)]
+def run_trial(runner: ModelRunner, inputs: list[ChunkInput], samplers: Sequence[SamplerConfig] = (GREEDY,)) -> float:
+    """Runs one step, whose rows take those samplers in turn, and gives its seconds."""
+    num_rows = sum(each.chunk.num_logits for each in inputs)
+    states = list(map(SamplerState, itertools.islice(itertools.cycle(samplers), num_rows)))
     started = time.perf_counter()
-    Sampler(runner.decoder.kernels.least_kept).launch(runner.execute(inputs), states).collect()
+    Sampler(runner.decoder.kernels).launch(runner.execute(inputs), states).collect()
     return time.perf_counter() - started
 
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from triptych_llm.worker.drawing import settings_of
+from triptych_kernels.sampling.rows import take_rows
 from triptych_llm.worker.protocol import SampledToken, SampleResult
-from triptych_llm.worker.rows import take_rows
-from triptych_llm.worker.sampler import Sampler, SamplerState, row_peaks
+from triptych_llm.worker.sampler import Sampler, SamplerState, draw_rows, row_peaks
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +72,10 @@ def _sample_all_rows(sampler: Sampler, logits: Tensor, going: Sequence[_Verifica
     if not going:
         return
     rows = [row for each in going for row in each.rows_left]
-    packed = [each.state.settings for each in going for _ in each.rows_left]
+    states = [each.state for each in going for _ in each.rows_left]
     quantiles = [each.state.quantile(ahead) for each in going for ahead in range(len(each.rows_left))]
-    token_ids = dict(
-        zip(rows, sampler.choose(take_rows(logits, rows), settings_of(packed, quantiles)).tolist(), strict=True)
-    )
+    chosen = sampler.kernels.choose(take_rows(logits, rows), draw_rows(states, quantiles))
+    token_ids = dict(zip(rows, chosen.tolist(), strict=True))
     for each in going:
         while each.goes_on:
             each.results.append(each.state.accept(token_ids[each.rows_left[0]]))

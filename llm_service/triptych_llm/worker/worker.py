@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from triptych_common.errors import RequestError
+from triptych_kernels.sampling.rows import take_rows
 from triptych_llm.layers.cache_size import TableShape
 from triptych_llm.worker.layout import Layout
 from triptych_llm.worker.model_runner import ChunkInput, MediaEmbeddings, ModelRunner
@@ -24,7 +25,6 @@ from triptych_llm.worker.protocol import (
     SequenceChunk,
     WorkerOutput,
 )
-from triptych_llm.worker.rows import take_rows
 from triptych_llm.worker.sampler import Draw, Sampler, SamplerConfig, SamplerState
 from triptych_llm.worker.step_times import StepTimes, StepWork
 from triptych_llm.worker.trials import run_smallest_step
@@ -78,7 +78,7 @@ class Worker:
         self.tables = tables
         self.step_times = StepTimes()
         self.shared_step_times = StepTimes()  # Of the steps during which an encoder worked on the same cores.
-        self._sampler = Sampler(runner.decoder.kernels.least_kept)
+        self._sampler = Sampler(runner.decoder.kernels)
         self._sequences: dict[int, _WorkerSequence] = {}
         self._suspects: dict[int, int] = {}  # Those that were lost in a failed step, each with the end of its chunk.
         self._alignments: dict[int, Alignment] = {}  # Of those that ask for one.
@@ -134,7 +134,8 @@ class Worker:
         chunks = [each.chunk for each in inputs]
         if chunks and launch.logits is not None:
             try:
-                return self._sample_launched(launch, inputs, _rows_of(inputs, launch.inputs, launch.logits))
+                launch.logits = _rows_of(inputs, launch.inputs, launch.logits)
+                return self._sample_launched(launch, inputs, launch.logits)
             except Exception:
                 logger.exception("sampling failed in a step of %d sequences", len(chunks))
             launch.logits = None

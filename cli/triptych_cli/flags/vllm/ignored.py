@@ -48,7 +48,7 @@ IGNORED = {
     "it tunes vLLM's scheduler": """
         max-num-scheduled-tokens= max-num-active-seqs= max-num-partial-prefills= max-long-partial-prefills= watermark=
         long-prefill-token-threshold= long-prefill-token-threshold-adaptive scheduler-reserve-full-isl stream-interval=
-        prefill-schedule-interval= enable-prefill-hold prefill-hold-ttft-weight= prefill-hold-max-wait= async-scheduling
+        prefill-schedule-interval= enable-prefill-hold prefill-hold-ttft-weight= prefill-hold-max-wait=
         async-scheduling-depth= cache-aware-admission-window= cache-aware-admission-threshold= num-scheduler-steps=
         multi-step-stream-outputs scheduler-delay-factor= num-lookahead-slots= disable-async-output-proc
         performance-mode= sse-keep-alive-interval=""",
