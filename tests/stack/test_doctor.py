@@ -70,7 +70,7 @@ def test_wrong_and_crashing_kernels_are_reported_without_secrets_and_the_rest_st
     failed = lines(report, "FAILED")
     assert error == f"found {len(failed)} problems"
     assert any(line.startswith("RMS norm") and "where 0.0002 is allowed" in line for line in failed)
-    assert any(line.startswith("sigmoid gate") and line.endswith("Segmentation fault") for line in failed)
+    assert any(line.startswith("head") and line.endswith("Segmentation fault") for line in failed)
     assert any(line.endswith("RuntimeError: no *** at https://***@proxy in ~/x") for line in failed)
     assert {line.split()[0] for line in failed} == {"RMS", "sigmoid", "head", "fused"}
     assert "  ok" in report.partition("Segmentation fault")[2] and "hf_not_for_others" not in report
@@ -88,7 +88,7 @@ def test_a_model_is_checked_without_its_weights_and_with_its_flags(tiny, tmp_pat
         "encoder",
         "layer",
         "linear",
-        "top-k",
+        "sampling",
     }
     assert all("--quantization int8" in line for line in passed if line.startswith("linear"))
     assert len(lines(report, "rank")) == 2 and "with a KV cache of float16" in report

@@ -45,12 +45,12 @@ class Tampered:
 
 
 class FaultyKernels(ReferenceKernels):
-    """Its gate crashes the process, its head norms raise, and its RMS norm forgets the epsilon."""
-
-    def sigmoid_gate(self, x, gates):
-        os.kill(os.getpid(), signal.SIGSEGV)
+    """Its head norms crash the process, its gate raises, and its RMS norm forgets the epsilon."""
 
     def rms_norm_heads(self, x, weights, eps):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    def sigmoid_gate(self, x, gates):
         raise RuntimeError(f"no {os.environ['HF_TOKEN']} at https://me:word@proxy\nin {os.path.expanduser('~/x')}")
 
     def rms_norm(self, x, weight, eps):

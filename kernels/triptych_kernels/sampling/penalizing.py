@@ -14,7 +14,8 @@ PenaltyRows = NDArray[np.float64]
 def penalize(logits: Tensor, entries: Tensor, rows: PenaltyRows) -> None:
     """In place. `entries` is int32 [entries, 2]: a token id, and how often it was sampled. A row has no id twice."""
     numbers, starts, lengths = rows[:, :3].T.astype(np.int64)
-    total = int(lengths.sum())
+    if not (total := int(lengths.sum())):
+        return
     integers = beside(logits, [lengths, starts - (lengths.cumsum() - lengths), numbers * logits.shape[1]])
     owners = torch.repeat_interleave(integers[0], output_size=total)  # From here on, all is for each entry.
     shift, row_start = integers[1:].index_select(1, owners)

@@ -1,4 +1,4 @@
-"""The engine's core: schedule, execute, update. It has no threads and does no I/O."""
+"""The engine's core: schedule, launch, sample, update. It has no threads and does no I/O."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

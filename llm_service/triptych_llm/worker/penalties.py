@@ -17,6 +17,7 @@ from triptych_llm.request import SamplingParams
 
 _LEAST_ROOM = 256  # Entries of a region beyond those that its sequence has.
 _LEAST_CAPACITY = 1 << 14
+_FIRST_ENTRY, _NUM_ENTRIES = 1, 2  # Columns of PenaltyRows.
 
 
 class Penalties:
@@ -39,22 +40,22 @@ class Penalties:
     def count(self, token_id: int) -> None:
         """Call it at most once after each step that penalized this sequence."""
         place = self._places.setdefault(token_id, len(self._places))
-        if 2 * place < len(self.entries):
-            count = self.entries[2 * place + 1] = self.entries[2 * place + 1] + 1
-        else:
-            self.entries.extend((token_id, count := 1))
-            self.row[2] = place + 1
+        if 2 * place == len(self.entries):
+            self.entries.extend((token_id, 0))
+            self.row[_NUM_ENTRIES] = place + 1
+        count = self.entries[2 * place + 1] + 1
+        self.entries[2 * place + 1] = count
         if self.table and place < self.room:
             self.table.changes += self.start + place, token_id, count
         else:
-            self.table = None
+            self.table = None  # Its next step gives it a larger region.
 
     def read_prompt(self, vocab_size: int) -> None:
         """The first call takes in the prompt, less its tokens that are only inputs."""
         new = [token_id for token_id in set(self._unread_prompt).difference(self._places) if token_id < vocab_size]
         self._places.update(zip(new, itertools.count(len(self._places))))
         self.entries.frombytes(np.array([new, [0] * len(new)], np.int32).T.tobytes())
-        self.row[2] = len(self._places)
+        self.row[_NUM_ENTRIES] = len(self._places)
         self._unread_prompt = ()
 
     @property
@@ -64,7 +65,7 @@ class Penalties:
     def move_to(self, table: "_Table", start: int) -> None:
         self.table = table
         self.start = start
-        self.row[1] = start
+        self.row[_FIRST_ENTRY] = start
         self.room = self.wanted_room
 
 

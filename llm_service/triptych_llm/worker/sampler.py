@@ -127,14 +127,13 @@ class Draw:
         """Waits for the tokens, and moves the states on. Call it once, and before they are sampled again."""
         token_ids, peaks, logits, *listed = self._download.lists()
         logprobs = logprobs_by_row(self._logprob_rows, listed)
-        return [
-            state.accept(token_id, logit, logprobs.get(row, ()))
-            if math.isfinite(peak)
-            else overflow("decoder", "logits")
-            for row, (state, token_id, peak, logit) in enumerate(
-                zip(self._states, token_ids, peaks, logits, strict=True)
-            )
-        ]
+        results: list[SampleResult] = []
+        for row, state in enumerate(self._states):
+            if math.isfinite(peaks[row]):
+                results.append(state.accept(token_ids[row], logits[row], logprobs.get(row, ())))
+            else:
+                results.append(overflow("decoder", "logits"))
+        return results
 
 
 class Sampler:

@@ -137,7 +137,7 @@ class Worker:
                 launch.logits = _rows_of(inputs, launch.inputs, launch.logits)
                 return self._sample_launched(launch, inputs, launch.logits)
             except Exception:
-                logger.exception("sampling failed in a step of %d sequences", len(chunks))
+                logger.exception("a step of %d sequences failed", len(chunks))
             launch.logits = None
             launch.has_failed = True
         if launch.has_failed:
