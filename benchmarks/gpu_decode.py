@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from gpu_steps import REAL, TINY
 from gpu_timing import GPU, Bench, step_ms
 from random_decoder import RandomDecoder
 
@@ -10,16 +11,13 @@ from triptych_kernels import PAGE
 from triptych_llm.worker.model_runner import ModelRunner
 from triptych_llm.worker.trials import StepShape, trial_inputs
 
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
-REAL = QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4), strict=True), vocab_size=152064)
-TINY = QWEN2 | dict(zip(SIZES, (64, 96, 1, 4, 2), strict=True), vocab_size=128)
 SPARE_BYTES = 4 * GIB  # For the KV cache, the activations and a weight that is being loaded.
 
 
 def decode(bench: Bench) -> None:
     """A step's time includes building its batch on the host, and ends when its logits are there."""
-    model = RandomDecoder(TINY if bench.tiny else REAL, "int8" if bench.int8 else "bfloat16")
+    model = RandomDecoder(QWEN2 | (TINY if bench.tiny else REAL), "int8" if bench.int8 else "bfloat16")
     if GPU:
         model = model.with_layers(model.layers_within(bench.free_bytes - SPARE_BYTES))
     decoder = model.load(bench.kernels(quantization="int8" if bench.int8 else None))

@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from triptych_common.models.families import FAMILIES
 from triptych_kernels import PAGE
-from triptych_kernels.cuda.backend import TritonKernels
 from triptych_kernels.weights import Index, Weights
 from triptych_llm.layers.scope import Scope
 from triptych_llm.models import Decoder, load_decoder
@@ -84,7 +83,7 @@ def steps(bench: Bench) -> None:
     """A step's time includes building its batch on the host, and ends when its logits are there."""
     with bench.device:
         model = AutoModelForCausalLM.from_config(Qwen2Config(**TINY if bench.tiny else REAL), dtype=bench.dtype).eval()
-    kernels = TritonKernels(bench.device, bench.dtype, bench.int8)
+    kernels = bench.kernels(quantization="int8" if bench.int8 else None)
     decoder = load_decoder(FAMILIES["Qwen2ForCausalLM"], model.config, Scope(InMemory(model.state_dict()), kernels))
     weight_bytes = sum(weight.nbytes for name, weight in model.named_parameters() if "embed" not in name)
     for sequences, new, context in TINY_STEPS if bench.tiny else STEPS:

@@ -31,7 +31,6 @@ class Image(NamedTuple):
     root: Path
     environment: Mapping[str, str]
     volumes: Mapping[str, Path]  # Any other starts empty.
-    user: Sequence[str] = ()  # The words before a command that drop its privileges.
 
 
 def this_machine() -> Image:
@@ -103,7 +102,6 @@ class Container:
         ]
         for variable, value in {**image.environment, **service["environment"]}.items():
             self._enter += ["--setenv", variable, value]
-        self._enter += image.user
 
     def is_healthy(self) -> bool:
         """Runs the service's own health check."""

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 
-from triptych_common.errors import StartupError
+from triptych_common.errors import StartupError, as_startup_error
 from triptych_llm.ranks.placement import CPU, card_number
 from triptych_llm.serving.capacity.planning.deployment import Deployment
 
@@ -30,11 +30,9 @@ def check_devices(devices: Iterable[str]) -> None:
     from triptych_kernels import CannotLoad
     from triptych_kernels.selection import check_cards
 
-    try:
+    with as_startup_error(CannotLoad):
         if numbers := sorted({card_number(device) for device in devices if device != CPU}):
             check_cards(numbers)
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
 
 
 def check_apart(deployments: Sequence[Deployment]) -> None:

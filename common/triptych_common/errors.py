@@ -1,10 +1,21 @@
 """Every error that a caller can see. Each has one gRPC code and one HTTP status."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import ClassVar
 
 
 class StartupError(Exception):
     """A service cannot start. The message is one line, for the person who typed the command."""
+
+
+@contextlib.contextmanager
+def as_startup_error(kind: type[Exception]) -> Iterator[None]:
+    """Raises a StartupError in place of an error of that kind, whose message must be fit for one."""
+    try:
+        yield
+    except kind as error:
+        raise StartupError(str(error)) from None
 
 
 class RequestError(Exception):

@@ -16,7 +16,7 @@ from triptych_common import VERSION
 from triptych_common.audio.importing import import_librosa
 from triptych_common.byte_budget import ByteBudget
 from triptych_common.cpus import CpuUse, max_threads, uncontended_clock
-from triptych_common.errors import StartupError
+from triptych_common.errors import StartupError, as_startup_error
 from triptych_common.media import Modality
 from triptych_common.models.adapters import Adapter, adapters_of
 from triptych_common.models.checkpoint import Checkpoint
@@ -59,11 +59,8 @@ _WARM_UP = LoadingStage(
 @contextlib.contextmanager
 def _stage(stage: LoadingStage) -> Iterator[None]:
     """Raises StartupError if the block runs out of memory, or finds that the tower cannot be served."""
-    try:
-        with stage.explaining():
-            yield
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
+    with as_startup_error(CannotLoad), stage.explaining():
+        yield
 
 
 def _batch_bytes(settings: EncoderSettings, kernels: Kernels) -> int:

@@ -1,12 +1,11 @@
 """Builds everything that serves one checkpoint."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from triptych_common.errors import StartupError
+from triptych_common.errors import StartupError, as_startup_error
 from triptych_common.models.adapters import Adapter, adapters_of
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import MediaProcessor, media_processor
@@ -49,7 +48,7 @@ def load_model(
     formats = read_text_formats(settings, checkpoint, processor, adapters)
 
     load = load_lead_runner or partial(load_runner, settings, checkpoint)
-    with _as_startup_error():
+    with as_startup_error(CannotLoad):
         core = _build_engine(settings, checkpoint, load(adapters, encoder_gpu_bytes))
     decoder = core.worker.runner.decoder
     base = formats[0]
@@ -66,17 +65,9 @@ def load_model(
 def measure_model(model: ServedModel, core: EngineCore) -> None:
     """Records the graphs, and times steps and drafts. Call it on the engine's thread, before any request."""
     limits = core.scheduler.config.max_seqs, core.scheduler.config.max_batched_tokens
-    with _as_startup_error(), stages.WARM_UP.explaining():
+    with as_startup_error(CannotLoad), stages.WARM_UP.explaining():
         profile(core.worker, *limits, model.limits.max_model_len)
         core.scheduler.drafts.costs = measure_draft_costs(core.worker.runner, *limits)
-
-
-@contextlib.contextmanager
-def _as_startup_error() -> Iterator[None]:
-    try:
-        yield
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
 
 
 def _served_model(

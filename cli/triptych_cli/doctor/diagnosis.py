@@ -10,7 +10,7 @@ from triptych_cli.doctor.fit import describe_fit
 from triptych_cli.doctor.model_checks import ModelChecks
 from triptych_cli.doctor.report import Report
 from triptych_common.cpus import max_threads
-from triptych_common.errors import StartupError
+from triptych_common.errors import as_startup_error
 from triptych_common.models.adapters import adapters_of, resolve_model
 from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad
@@ -39,11 +39,8 @@ def diagnose(report: Report, settings: LlmSettings, encoder_device: str, has_mod
 @contextlib.contextmanager
 def _step(report: Report, subject: str) -> Iterator[None]:
     """An error ends the block, and becomes one of the report's problems."""
-    with report.noting_errors(subject):
-        try:
-            yield
-        except CannotLoad as error:
-            raise StartupError(str(error)) from None
+    with report.noting_errors(subject), as_startup_error(CannotLoad):
+        yield
 
 
 class _Diagnosis:

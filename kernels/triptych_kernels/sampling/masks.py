@@ -25,15 +25,15 @@ def rule_out(logits: Tensor, masks: Masks) -> None:
 
 
 def allow(mask: Masks, token_ids: Sequence[int]) -> None:
-    np.bitwise_or.at(mask, *_bits(token_ids))
+    np.bitwise_or.at(mask, *bits_of(token_ids))
 
 
 def forbid(mask: Masks, token_ids: Sequence[int]) -> None:
-    offsets, bits = _bits(token_ids)
+    offsets, bits = bits_of(token_ids)
     np.bitwise_and.at(mask, offsets, ~bits)
 
 
-def _bits(token_ids: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+def bits_of(token_ids: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     """Each token's byte of a mask, and its bit of that."""
     offsets, shifts = np.divmod(np.array(token_ids, np.int64), 8)
     return offsets, (1 << shifts).astype(np.uint8)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from llguidance import LLTokenizer
 
+from triptych_kernels.sampling.masks import bits_of
 from triptych_llm.speculation.sources import NO_DRAFT, Draft
 from triptych_llm.speculation.spelling import Spelling
 from triptych_llm.structured_output.logits_processor import GrammarLogitsProcessor
@@ -33,8 +34,7 @@ class _ByteTokens:
         spellings = {byte: index.tokenize_bytes(bytes([byte])) for byte in range(256) if byte not in SPACE}
         token_ids = {byte: tokens[0] for byte, tokens in spellings.items() if len(tokens) == 1}
         self._bytes = np.array(list(token_ids), np.uint8)
-        self._offsets, shifts = np.divmod(list(token_ids.values()), 8)
-        self._bits = (1 << shifts).astype(np.uint8)
+        self._offsets, self._bits = bits_of(list(token_ids.values()))
 
     def allowed(self, mask: bytes) -> bytes:
         return self._bytes[np.frombuffer(mask, np.uint8)[self._offsets] & self._bits > 0].tobytes()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from triptych_common.errors import StartupError
+from triptych_common.errors import as_startup_error
 from triptych_common.models.families import Family
 from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad
@@ -31,9 +31,7 @@ def card_backend(
     settings: LlmSettings, stored: torch.dtype, family: Family, name: str, capability: tuple[int, int]
 ) -> Backend:
     modern = capability >= AMPERE
-    try:
+    with as_startup_error(CannotLoad):
         dtype = card_dtype(settings.dtype, stored, name, modern, family.overflows_float16)
         check_kv_dtype(settings.kv_cache_dtype, name, capability)
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
     return Backend("triton" if modern else "reference", dtype, dtype, stored, holds_fp8(capability))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from triptych_common.errors import StartupError
+from triptych_common.errors import StartupError, as_startup_error
 from triptych_common.models.adapters import Adapter
 from triptych_common.models.checkpoint import Checkpoint
 from triptych_common.models.families import family_of
@@ -66,10 +66,8 @@ class ModelOutline:
 
     def cache_spec(self, num_ranks: int = 1) -> KvCacheSpec:
         """That of each rank. Raises StartupError, with the numbers that work, if the heads do not divide."""
-        try:
+        with as_startup_error(CannotLoad):
             return decoder_class(self.family, self.config).kv_cache_spec(self.config, TensorParallel(0, num_ranks))
-        except CannotLoad as error:
-            raise StartupError(str(error)) from None
 
     @property
     def parallel_sizes(self) -> list[int]:

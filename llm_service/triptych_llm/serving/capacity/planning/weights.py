@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from triptych_common.errors import StartupError
+from triptych_common.errors import as_startup_error
 from triptych_common.models.quantization import Scheme
 from triptych_common.settings import LlmSettings
 from triptych_kernels import CannotLoad, DeltaHeads, Heads
@@ -36,10 +36,8 @@ def rank_weights(model: ModelOutline, settings: LlmSettings, backend: Backend, r
     parallel = TensorParallel(rank, settings.tensor_parallel_size)
     spec = model.cache_spec(parallel.size)
     heads: dict[int | None, Heads | DeltaHeads] = {cache.layer: cache.kind.heads for cache in spec.layers}
-    try:
+    with as_startup_error(CannotLoad):
         parts = [_own_part(each, parallel, heads.get(each.layer, spec.heads)) for each in model.decoder_parameters]
-    except CannotLoad as error:
-        raise StartupError(str(error)) from None
     return [_in_decoder(part, settings, backend) for part in parts]
 
 
